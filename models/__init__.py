@@ -1,0 +1,1 @@
+"""Plain single-device Flax models that load Hugging Face checkpoints."""
