@@ -151,21 +151,16 @@ def load_gpt2(
     """
     config = dataclasses.replace(_read_config(name_or_folder), dropout=dropout, dtype=dtype)
     weights = hub.Weights(name_or_folder, prefix="transformer.")
-
-    def build() -> GPT2:
-        return GPT2(config, nnx.Rngs(seed))
-
-    graph, shapes, keys = nnx.split(nnx.eval_shape(build), nnx.Param, ...)
-    params = nnx.from_flat_state(
-        (path, param.replace(weights.take(_stored_name(path), param.get_value())))
-        for path, param in nnx.to_flat_state(shapes)
-    )
+    model = nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0)))
+    rngs = nnx.Rngs(dropout=seed)
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Param):
+            node.set_value(weights.take(_stored_name(path), node.get_value()))
+        elif isinstance(node, nnx.Dropout) and dropout:
+            node.rngs = rngs.dropout.fork()
     weights.check_tied("lm_head.weight", "wte.weight")
     weights.check_all_used(buffers=(".attn.bias", ".attn.masked_bias"))
-    if dropout:
-        # Under jit the unused random weights are never computed.
-        keys = jax.jit(lambda: nnx.state(build(), nnx.RngState))()
-    return nnx.merge(graph, params, keys)
+    return model
 
 
 def _stored_name(path: tuple[object, ...]) -> str:
