@@ -97,9 +97,9 @@ def test_bfloat16_compute_gives_nearby_float32_logits(name, tmp_path):
 
 def test_loaded_gpt2_drops_out_only_in_training(tmp_path):
     model = load_gpt2(gpt2().write(tmp_path), dropout=0.5)
-    assert not np.allclose(model(TOKENS), model(TOKENS))
+    assert not np.allclose(call_gpt2(model, TOKENS), call_gpt2(model, TOKENS))
     model.eval()
-    np.testing.assert_allclose(model(TOKENS)[:, -1], EXPECTED["gpt2"], atol=2e-5)
+    np.testing.assert_allclose(call_gpt2(model, TOKENS)[:, -1], EXPECTED["gpt2"], atol=2e-5)
 
 
 def test_gpt2_initialisation_scales_residual_projections_by_depth():
