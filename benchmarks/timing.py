@@ -1,0 +1,42 @@
+"""Times several functions against each other on a machine whose speed drifts."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timing:
+    milliseconds: tuple[float, ...]
+
+    @property
+    def best(self) -> float:
+        return min(self.milliseconds)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.milliseconds)
+
+    @property
+    def spread(self) -> float:
+        """Slowest minus fastest, as a share of the median."""
+        return (max(self.milliseconds) - self.best) / self.median
+
+
+def time_interleaved(functions: Sequence[Callable[[], object]], rounds: int) -> list[Timing]:
+    """Calls each function once a round, so that a slow spell hits them all alike.
+
+    The functions must block until their work is done. One untimed round comes first.
+    """
+    for function in functions:
+        function()
+    samples: list[list[float]] = [[] for _ in functions]
+    for round_index in range(rounds):
+        for position in range(len(functions)):
+            # Each round starts one further on, so that none is always first.
+            index = (round_index + position) % len(functions)
+            start = time.perf_counter()
+            functions[index]()
+            samples[index].append((time.perf_counter() - start) * 1e3)
+    return [Timing(tuple(times)) for times in samples]
