@@ -1,0 +1,76 @@
+"""Reads training text and cuts it into batches."""
+
+import codecs
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_ENCODINGS_BY_MARK = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16",
+}
+
+
+class TextError(ValueError):
+    """Text that cannot be trained on. The message is one line, meant for the user."""
+
+
+def builtin_text() -> str:
+    """The Python language reference: about 500 KB of English that needs no download."""
+    return "\n".join(topics.values())
+
+
+def read_text(path: Path) -> str:
+    """A file's text, the same whichever Unicode encoding and line ends it was saved with."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise TextError(f"Cannot read {path}: {error.strerror}.") from None
+    encoding = next(
+        (name for marks, name in _ENCODINGS_BY_MARK.items() if data.startswith(marks)), "UTF-8"
+    )
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise TextError(
+            f"{path} is not valid {encoding}: see byte {data[error.start]:#04x} "
+            f"at offset {error.start}. Save it as UTF-8."
+        ) from None
+    # Unmarked UTF-16 of English is valid UTF-8, with a NUL beside each letter.
+    if "\0" in text:
+        raise TextError(
+            f"{path} holds NUL bytes, so it is binary or UTF-16 without a byte-order mark. "
+            "Save it as UTF-8."
+        )
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    # Some editors save an accent apart from its letter, which would tokenize differently.
+    return unicodedata.normalize("NFC", text)
+
+
+def byte_tokens(text: str) -> list[int]:
+    return list(text.encode())
+
+
+class Batches:
+    """Random windows of a text. Each iteration gives the same endless sequence of batches."""
+
+    def __init__(self, tokens: Sequence[int], source: str, size: int, length: int) -> None:
+        if len(tokens) <= length:
+            raise TextError(
+                f"{source} is too short: it has {len(tokens)} tokens, "
+                f"and one training sequence needs {length + 1}."
+            )
+        self._windows = np.lib.stride_tricks.sliding_window_view(
+            np.asarray(tokens, np.int32), length + 1
+        )
+        self._size = size
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        rng = np.random.default_rng(0)
+        while True:
+            rows = self._windows[rng.integers(len(self._windows), size=self._size)]
+            yield {"tokens": rows[:, :-1], "targets": rows[:, 1:]}
