@@ -1,0 +1,59 @@
+"""Automatic data, tensor and pipeline parallelism for JAX, with the numbers of one device.
+
+The names here are the public API. Everything else may change between releases.
+"""
+
+from autopar.api.check import check
+from autopar.api.parallelize import Step, parallelize
+from autopar.errors import (
+    ArgumentError,
+    AutoparError,
+    BatchError,
+    CouplingError,
+    LayoutError,
+    MeshError,
+    MismatchError,
+    ProgramError,
+    StrategyError,
+    UnsupportedError,
+)
+from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
+from autopar.layout.mesh import ProcessMesh, make_mesh, merge_meshes
+from autopar.layout.placements import Partial, Replicate, Shard
+from autopar.pipeline.schedule import Job, Schedule, make_schedule
+from autopar.report.plan import Plan
+from autopar.runtime.arrays import gather
+from autopar.runtime.devices import simulate_devices
+from autopar.strategy import Pipeline, Strategy
+
+__all__ = [
+    "ArgumentError",
+    "AutoparError",
+    "BatchError",
+    "CouplingError",
+    "Job",
+    "LayoutError",
+    "MeshError",
+    "MismatchError",
+    "OpDistAttr",
+    "Partial",
+    "Pipeline",
+    "Plan",
+    "ProcessMesh",
+    "ProgramError",
+    "Replicate",
+    "Schedule",
+    "Shard",
+    "Step",
+    "Strategy",
+    "StrategyError",
+    "TensorDistAttr",
+    "UnsupportedError",
+    "check",
+    "gather",
+    "make_mesh",
+    "make_schedule",
+    "merge_meshes",
+    "parallelize",
+    "simulate_devices",
+]

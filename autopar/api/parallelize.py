@@ -1,0 +1,151 @@
+"""`parallelize`, and the `Step` that it returns."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+
+from autopar.api import trees
+from autopar.api.call import Call
+from autopar.api.leaves import Sharding, check_shardings, splits_batch
+from autopar.api.planned import PlannedStep, Request, trace_step
+from autopar.api.signature import Names, Numbers, Signature
+from autopar.errors import ArgumentError, BatchError, MeshError
+from autopar.layout.mesh import ProcessMesh, as_mesh
+from autopar.report.plan import Plan
+from autopar.strategy import Strategy, as_strategy
+
+_RESERVED_AXES = ("fsdp", "cp")
+
+
+class Step:
+    """A parallelized function. Each new set of argument shapes is planned and compiled once."""
+
+    def __init__(self, request: Request, signature: Signature) -> None:
+        functools.update_wrapper(self, request.fn, updated=())
+        self._request, self._signature = request, signature
+        self._cache: dict[Hashable, PlannedStep] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """What `jax.jit` of the function gives on one device, to rounding."""
+        with trees.tracking_objects():
+            call = Call(self._signature, args, kwargs)
+            call.require_data()
+            planned = self._planned(call)
+            result = planned.traced.result
+            (returned,), _ = result.structure.build(
+                result.leaves(*planned.run(call.leaves)), inner=False
+            )
+            return returned
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """What a call would do. Takes `ShapeDtypeStruct`s too, and needs no devices."""
+        with trees.tracking_objects():
+            return self._planned(Call(self._signature, args, kwargs)).plan
+
+    def compile(self, *args: Any, **kwargs: Any) -> dict[str, jax.stages.Compiled]:
+        """Every executable that a call runs, by name. The call itself then compiles nothing."""
+        with trees.tracking_objects():
+            return self._planned(Call(self._signature, args, kwargs)).executor.executables
+
+    def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The arguments in the order given, laid out as the plan wants them.
+
+        NNX objects are moved in place. Nothing is deleted.
+        """
+        with trees.tracking_objects():
+            call = Call(self._signature, args, kwargs)
+            call.require_data()
+            leaves = self._planned(call).place(call.leaves)
+        trees.update_objects(call.objects, call.structure, leaves)
+        return call.with_static(call.structure.around(leaves, call.objects))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _planned(self, call: Call) -> PlannedStep:
+        key = call.key
+        planned = self._cache.get(key)
+        if planned is None:
+            planned = PlannedStep(self._request, trace_step(self._request, call), call)
+            self._cache[key] = planned
+        return planned
+
+
+def parallelize(
+    fn: Callable[..., Any] | None = None,
+    mesh: ProcessMesh | jax.sharding.Mesh | None = None,
+    *,
+    strategy: Strategy | Mapping[str, Any] | None = None,
+    shardings: Mapping[str, Sharding] | None = None,
+    batch_argnums: Numbers = None,
+    batch_argnames: Names = None,
+    static_argnums: Numbers = (),
+    static_argnames: Names = (),
+    donate_argnums: Numbers = (),
+    donate_argnames: Names = (),
+) -> Any:
+    """Runs `fn` on a mesh of devices, with the numbers of `jax.jit(fn)` on one.
+
+    Without `fn` it is a decorator: `@parallelize(mesh=mesh)`.
+
+    Args:
+        fn: Any function that `jax.jit` accepts, usually a whole training step. NNX objects among
+            its arguments are updated in place, as under `nnx.jit`.
+        mesh: The devices. `dp` splits the batch, `pp` holds pipeline stages, and other axes
+            split what `shardings` says.
+        strategy: Micro-batches and their schedule.
+        shardings: Glob patterns over dotted leaf paths, each with a `PartitionSpec` or a list of
+            placements. The first match wins, and the other leaves follow by propagation.
+        batch_argnums: The arguments whose leaves hold examples along dimension 0. The default is
+            the parameter named `batch`.
+        batch_argnames: The same by name.
+        static_argnums: As for `jax.jit`.
+        static_argnames: As for `jax.jit`.
+        donate_argnums: The arguments whose memory the step may reuse. A call deletes them.
+        donate_argnames: The same by name.
+
+    Returns:
+        A `Step`.
+
+    >>> import numpy as np
+    >>> step = parallelize(lambda w, batch: (batch @ w).sum(), ProcessMesh([0, 1], ["dp"]))
+    >>> float(step(np.ones((3, 2)), np.ones((4, 3))))
+    24.0
+    """
+
+    def wrap(fn: Callable[..., Any]) -> Step:
+        if not callable(fn):
+            raise ArgumentError(
+                f"The first argument must be the function, but is {fn!r}. As a decorator, write "
+                "@ap.parallelize(mesh=mesh)."
+            )
+        request = Request(fn, _checked_mesh(mesh), as_strategy(strategy), shardings or {})
+        check_shardings(request.shardings, request.mesh)
+        signature = Signature(
+            fn,
+            batch=(batch_argnums, batch_argnames),
+            static=(static_argnums, static_argnames),
+            donate=(donate_argnums, donate_argnames),
+        )
+        if splits_batch(request.mesh, request.strategy.pipeline) and not signature.has_batch:
+            raise BatchError(
+                f"The mesh {request.mesh} or the strategy splits the batch, but the function has "
+                "no parameter named `batch`. Say which arguments hold examples with batch_argnums "
+                "or batch_argnames."
+            )
+        return Step(request, signature)
+
+    return wrap if fn is None else wrap(fn)
+
+
+def _checked_mesh(given: Any) -> ProcessMesh:
+    if given is None:
+        raise MeshError("parallelize needs a mesh, such as ap.make_mesh(dp=jax.device_count()).")
+    mesh = as_mesh(given)
+    for axis in _RESERVED_AXES:
+        if mesh.axis_size(axis) > 1:
+            raise MeshError(f"The axis name {axis!r} is reserved, and not supported. Use dp or tp.")
+    return mesh

@@ -1,0 +1,127 @@
+"""Flattens arguments and results to arrays and back. NNX objects keep their identity."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+Path = tuple[str, ...]
+_TAG = "autopar"
+
+
+def _nnx() -> Any:
+    """The NNX module, if the user imported it. If not, no argument can be an NNX object."""
+    return sys.modules.get("flax.nnx")
+
+
+def tracking_objects() -> contextlib.AbstractContextManager[Any]:
+    """Within this, NNX objects that were flattened are updated when they are rebuilt."""
+    return nnx.update_context(_TAG) if (nnx := _nnx()) else contextlib.nullcontext()
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """Everything about a pytree but its arrays. Those of its NNX objects come last.
+
+    Attributes:
+        tree: The pytree, with each NNX object as one leaf.
+        objects: Which of those leaves are NNX objects.
+        graph: The NNX graph of the objects, which records what they share.
+        state: The pytree of their arrays.
+    """
+
+    tree: Any
+    objects: tuple[int, ...] = ()
+    graph: Any = None
+    state: Any = None
+
+    @property
+    def plain_count(self) -> int:
+        return self.tree.num_leaves - len(self.objects)
+
+    def build(self, leaves: Sequence[Any], *, inner: bool) -> tuple[Any, Sequence[Any]]:
+        """The pytree and its NNX objects: new ones if `inner`, else the caller's own, updated."""
+        objects: Sequence[Any] = ()
+        if self.graph is not None:
+            with _nnx().merge_context(_TAG, inner) as context:
+                objects = context.merge(self.graph, self.states(leaves))
+        return self.around(leaves, objects), objects
+
+    def states(self, leaves: Sequence[Any]) -> Any:
+        """The NNX state of all the objects, keyed by their positions."""
+        return self.state.unflatten(leaves[self.plain_count :])
+
+    def outline(self, leaves: Sequence[Any]) -> Any:
+        """The pytree over any leaves, with each NNX object as its state."""
+        states = self.states(leaves) if self.objects else {}
+        return self.around(leaves, [states.get(i) for i in range(len(self.objects))])
+
+    def around(self, leaves: Sequence[Any], objects: Sequence[Any]) -> Any:
+        """The pytree with the plain ones among `leaves`, and the given NNX objects."""
+        flat = list(leaves[: self.plain_count])
+        for position, node in zip(self.objects, objects, strict=False):
+            flat.insert(position, node)
+        return self.tree.unflatten(flat)
+
+
+def flatten(tree: Any, extra: Sequence[Any] = ()) -> tuple[list[Any], Structure, Sequence[Any]]:
+    """The arrays, structure and NNX objects of a pytree, with those of `extra` objects too."""
+    nnx = _nnx()
+    objects = _find_objects(tree) if nnx else ()
+    if not objects and not extra:
+        leaves, treedef = jax.tree.flatten(tree)
+        return leaves, Structure(treedef), ()
+    ids = {id(node) for node in objects}
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda node: id(node) in ids)
+    positions = tuple(i for i, leaf in enumerate(leaves) if id(leaf) in ids)
+    objects = (*(leaves[i] for i in positions), *extra)
+    with nnx.split_context(_TAG) as context:
+        graph, state = context.split(objects)
+    arrays, state_tree = jax.tree.flatten(state)
+    plain = [leaf for leaf in leaves if id(leaf) not in ids]
+    return plain + arrays, Structure(treedef, positions, graph, state_tree), objects
+
+
+def _find_objects(tree: Any) -> Sequence[Any]:
+    """The NNX objects in a pytree. A `State` is plain data, though it holds variables."""
+    nnx = _nnx()
+    kinds = (nnx.Pytree, nnx.Variable)
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, (*kinds, nnx.State)))
+    return [node for node in nodes if isinstance(node, kinds)]
+
+
+def update_objects(objects: Sequence[Any], structure: Structure, leaves: Sequence[Any]) -> None:
+    """Writes `leaves` into the NNX objects from which they were flattened."""
+    if objects:
+        _nnx().update(objects, structure.states(leaves))
+
+
+def leaf_paths(
+    tree: Any, structure: Structure, leaves: Sequence[Any], extra: Sequence[Path] = ()
+) -> tuple[list[Path], list[Path]]:
+    """The keys that lead to each array of a flattened pytree, and to each of its NNX objects."""
+    objects = {id(node) for node in _find_objects(tree)} if structure.objects else set()
+    found = _with_paths(tree, objects)
+    roots = [*(path for path, node in found if id(node) in objects), *extra]
+    plain = [path for path, node in found if id(node) not in objects]
+    inside = _with_paths(structure.states(leaves), set()) if structure.state else []
+    return plain + [(*roots[int(root)], *rest) for (root, *rest), _ in inside], roots
+
+
+def _with_paths(tree: Any, stop_at: set[int]) -> list[tuple[Path, Any]]:
+    # Stopping at NNX variables leaves out their `.value`, which says nothing.
+    variable = nnx.Variable if (nnx := _nnx()) else ()
+    found, _ = jax.tree.flatten_with_path(
+        tree, is_leaf=lambda node: id(node) in stop_at or isinstance(node, variable)
+    )
+    paths = []
+    for keys, node in found:
+        is_open = id(node) not in stop_at and isinstance(node, variable)
+        inside = [k[1:] for k, _ in jax.tree.flatten_with_path(node)[0]] if is_open else [()]
+        for more in inside:
+            names = (jax.tree_util.keystr([key], simple=True) for key in (*keys, *more))
+            paths.append((tuple(names), node))
+    return paths

@@ -1,0 +1,1 @@
+"""Analytic estimates of work and memory."""

@@ -1,0 +1,73 @@
+"""What an op costs one device, from its shapes alone."""
+
+import math
+from collections.abc import Sequence
+
+from autopar.ir import names
+from autopar.ir.program import Op, Program, Value
+from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.placements import Shape
+
+# Other ops are bound by memory, and mostly fuse: each element counts as this many matmul FLOPs.
+_FLOPS_PER_ELEMENT = 8
+
+
+def local_bytes(value: Value, attr: TensorDistAttr) -> int:
+    """The size of one device's piece of `value`."""
+    return math.prod(attr.local_shape(value.shape)) * value.dtype.itemsize
+
+
+def repeats(op: Op) -> int:
+    """How often an op runs its regions. A `while` counts once, for want of a trip count."""
+    return op.params["length"] if op.name == "scan" else 1
+
+
+def matmul_flops(op: Op) -> int:
+    """The FLOPs of the matmuls and convolutions in an op, on one device."""
+    if op.regions:
+        return repeats(op) * max(sum(map(matmul_flops, region.ops)) for region in op.regions)
+    if op.name not in names.MATMULS:
+        return 0
+    (lhs, rhs, *_), (result,) = _local_shapes(op)
+    if op.name == "conv_general_dilated":
+        summed = [rhs[d] for d in op.params["dimension_numbers"].rhs_spec[1:]]
+    elif op.name == "dot_general":
+        summed = [lhs[d] for d in op.params["dimension_numbers"][0][0]]
+    else:
+        numbers = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+        summed = [lhs[d] for d in numbers[0][0]]
+    return 2 * math.prod(result) * math.prod(summed)
+
+
+def work(op: Op) -> int:
+    """The time that an op takes one device, in matmul FLOPs."""
+    if op.regions:
+        return repeats(op) * max(sum(map(work, region.ops)) for region in op.regions)
+    if op.name in names.VIEWS:
+        return 0
+    return matmul_flops(op) or _FLOPS_PER_ELEMENT * sum(map(math.prod, _local_shapes(op)[1]))
+
+
+def temporary_bytes(program: Program) -> int:
+    """The most bytes that a laid-out program holds at once, besides its inputs and outputs."""
+    outputs = set(program.outputs)
+    live: dict[Value, int] = {}
+    total = peak = 0
+    for op in reversed(program.ops):
+        for value in op.inputs:
+            producer = program.producers.get(value)
+            stored = producer and producer.name not in names.VIEWS and value not in outputs
+            if stored and value not in live:
+                live[value] = local_bytes(value, program.attrs[value])
+                total += live[value]
+        peak = max(peak, total + max(map(temporary_bytes, op.regions), default=0))
+        total -= sum(live.pop(value, 0) for value in op.outputs)
+    return peak
+
+
+def _local_shapes(op: Op) -> tuple[list[Shape], list[Shape]]:
+    def shapes(values: Sequence[Value], attrs: Sequence[TensorDistAttr] | None) -> list[Shape]:
+        return [attrs[i].local_shape(v.shape) if attrs else v.shape for i, v in enumerate(values)]
+
+    dist = op.dist_attr
+    return shapes(op.inputs, dist and dist.operands), shapes(op.outputs, dist and dist.results)

@@ -1,0 +1,52 @@
+"""The errors that autopar raises, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AutoparError(Exception):
+    """The base of every error that autopar raises."""
+
+
+class ArgumentError(AutoparError, TypeError):
+    """An argument is of a kind that cannot be used."""
+
+
+class StrategyError(AutoparError, ValueError):
+    """A strategy is malformed, or asks for more than the model can give."""
+
+
+class MeshError(AutoparError, ValueError):
+    """A mesh is malformed, or does not fit the machine."""
+
+
+class LayoutError(AutoparError, ValueError):
+    """A layout is impossible for its tensor or its mesh."""
+
+
+class BatchError(AutoparError, ValueError):
+    """The batch cannot be split as the mesh and strategy ask."""
+
+
+class CouplingError(AutoparError, ValueError):
+    """Examples interact, so micro-batches would not give the numbers of the whole batch."""
+
+
+class UnsupportedError(AutoparError, ValueError):
+    """The function does something that autopar cannot reproduce exactly."""
+
+
+class ProgramError(AutoparError, ValueError):
+    """A program breaks an invariant of the IR."""
+
+
+class MismatchError(AutoparError, AssertionError):
+    """`check` found results that differ from one device's."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    """Says that `name` is not among `known`, and suggests the nearest."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Unknown {what} {name!r}.{hint} The choices are: {', '.join(known)}."

@@ -1,0 +1,1 @@
+"""The immutable `Program`, and the only code that reads jaxprs."""

@@ -1,0 +1,34 @@
+"""Everything that differs between the supported JAX releases, told apart by features."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants, whether or not closed jaxprs are a type of their own."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carries."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def name_stack(eqn: JaxprEqn) -> Iterator[tuple[str, bool]]:
+    """An equation's scopes and transformations, outermost first, and which are the latter."""
+    for entry in eqn.source_info.name_stack.stack:
+        yield entry.name, type(entry).__name__ == "Transform"
+
+
+def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Hides a `jax.set_mesh` of the user's."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.set_mesh(None)

@@ -1,0 +1,82 @@
+"""Runs a `Program` by binding its primitives, which under a trace makes it a jaxpr again."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from autopar.ir.program import Constant, Op, Program, Value
+
+Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
+
+
+def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) -> list[Any]:
+    """The outputs of `program`. `apply` runs one op, and defaults to `bind`."""
+    apply = apply or bind
+    env: dict[Value, Any] = dict(zip(program.inputs, args, strict=True))
+
+    def read(value: Value) -> Any:
+        return value.data if isinstance(value, Constant) else env[value]
+
+    for checkpoint, group in itertools.groupby(program.ops, lambda op: op.origin.checkpoint):
+        ops = list(group)
+        # Without a barrier, XLA would merge a recomputation with the forward pass it repeats.
+        held = {v: env[v] for op in ops for v in op.inputs if v in env} if checkpoint else {}
+        if held:
+            env.update(zip(held, lax.optimization_barrier(list(held.values())), strict=True))
+        for op in ops:
+            env.update(zip(op.outputs, apply(op, [read(v) for v in op.inputs]), strict=True))
+        env.update(held)
+    return [read(value) for value in program.outputs]
+
+
+def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[Any]:
+    """Runs an op that has a JAX primitive. `apply` runs the ops of its regions."""
+    if op.regions:
+        return _CONTROL_FLOW[op.name](op, args, lambda r, *xs: evaluate(r, xs, apply))
+    assert op.primitive is not None, f"{op.name} has no primitive"
+    result = op.primitive.bind(*args, **op.primitive.get_bind_params(dict(op.params)))
+    return result if op.primitive.multiple_results else [result]
+
+
+def _parts(op: Op, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    start = op.params["num_consts"]
+    end = start + op.params["num_carry"]
+    return list(args[:start]), list(args[start:end]), list(args[end:])
+
+
+def _scan(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
+    consts, init, stacked = _parts(op, args)
+
+    def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = run(op.regions[0], *consts, *carry, *xs)
+        return results[: len(init)], results[len(init) :]
+
+    options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
+    final, ys = lax.scan(body, init, stacked, **options)
+    return [*final, *ys]
+
+
+def _while(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
+    consts, init, _ = _parts(op, args)
+    body, test = op.regions
+    return lax.while_loop(
+        lambda carry: run(test, *consts, *carry)[0], lambda carry: run(body, *consts, *carry), init
+    )
+
+
+def _cond(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
+    # `lax.switch` would drop the params by which `lax.platform_dependent` prunes branches.
+    assert op.primitive is not None
+    *operands, index = args
+    branches = tuple(
+        jax.make_jaxpr(lambda *xs, region=region: run(region, *xs, 0))(*operands)
+        for region in op.regions
+    )
+    params = {k: v for k, v in op.params.items() if k not in ("num_consts", "num_carry")}
+    return op.primitive.bind(index, *operands, branches=branches, **params)
+
+
+_CONTROL_FLOW = {"cond": _cond, "scan": _scan, "while": _while}

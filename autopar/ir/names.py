@@ -1,0 +1,60 @@
+"""The names of autopar's own ops, and the families of JAX primitives that passes tell apart."""
+
+import numpy as np
+
+from autopar.ir.program import Op, Value
+
+ACCUMULATE = "accumulate"
+"""Combines the micro-batches' values by `kind`: sum, max, min, or last if they are all equal."""
+COLLECT = "collect"
+"""Stacks the micro-batches' values along a new dimension `dim`."""
+FULL = "full"
+"""A tensor whose every piece is filled with `value`, whatever its layout."""
+IDENTITY = "identity"
+MICRO_BATCH = "micro_batch"
+"""The number of the running micro-batch."""
+RESHARD = "reshard"
+"""Changes a layout by the reshard function `func`."""
+TRANSFER = "transfer"
+"""Moves a value to stage `to`. It becomes a reshard once layouts are chosen."""
+
+MERGES = frozenset({ACCUMULATE, COLLECT})
+"""These run in a loop, and their results exist only after it."""
+
+
+def _family(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+ELEMENTWISE = _family("""
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt identity
+    igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1
+    logistic lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or polygamma
+    polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
+    square sub tan tanh tanpi xor zeta
+""")
+VIEWS = _family("broadcast_in_dim copy identity reshape squeeze transpose")
+"""XLA folds these into their users, so storing their results would only cost memory."""
+MATMULS = _family("conv_general_dilated dot_general ragged_dot_general")
+CHEAP = (
+    ELEMENTWISE
+    | VIEWS
+    | _family("""
+        bitcast_convert_type concatenate dynamic_slice full iota micro_batch pad reduce_and
+        reduce_max reduce_min reduce_or reduce_sum rev slice split stack tile unstack
+    """)
+)
+"""These cost about as much to compute again as to store and read back."""
+
+
+def is_heavy(op: Op) -> bool:
+    """Whether the op is, or holds, a matmul or convolution."""
+    return op.name in MATMULS or any(is_heavy(o) for region in op.regions for o in region.ops)
+
+
+def counter() -> Value:
+    """A result for a `MICRO_BATCH` op. Unsigned, so that indexing by it needs no wrap-around."""
+    return Value((), np.dtype(np.uint32))

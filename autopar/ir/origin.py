@@ -1,0 +1,62 @@
+"""Where an op came from: its role in the step, its place in the model, and the user's line."""
+
+import dataclasses
+import enum
+import functools
+import importlib.util
+import os
+import sysconfig
+from typing import Any
+
+_LIBRARIES = ("autopar", "chex", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "optax")
+
+
+class Role(enum.StrEnum):
+    """The part of a training step that an op belongs to."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OTHER = "other"
+    """Outside differentiation: the optimizer, metrics, or a function without gradients."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """What an op, its copies and the ops made for it remember of the user's code.
+
+    Attributes:
+        tracebacks: The op's own, then those of the calls that it was inlined from.
+        checkpoint: A token shared by the ops that recompute one `jax.checkpoint` call.
+    """
+
+    role: Role = Role.OTHER
+    struct_name: str = "/"
+    tracebacks: tuple[Any, ...] = ()
+    checkpoint: object | None = None
+
+    @functools.cached_property
+    def source(self) -> str:
+        """The innermost line outside JAX and its libraries, as `file:line`."""
+        for traceback in filter(None, self.tracebacks):
+            for code, offset in zip(*traceback.raw_frames(), strict=True):
+                if _is_users(code.co_filename):
+                    return f"{_shorten(code.co_filename)}:{traceback.code_addr2line(code, offset)}"
+        return "an unknown line"
+
+
+def _shorten(file: str) -> str:
+    return file.removeprefix(os.getcwd() + os.sep)
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    if file.startswith(_library_folders()) or file.startswith("<frozen"):
+        return False
+    # Some installations keep third-party packages, users' models among them, inside this folder.
+    return not file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
+    return tuple(path + os.sep for spec in specs for path in spec.submodule_search_locations or ())

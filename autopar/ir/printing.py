@@ -1,0 +1,74 @@
+"""Programs as text."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from autopar.ir import names
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import ProcessMesh
+
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+def type_text(value: Value, attr: TensorDistAttr | None = None) -> str:
+    """A value's type, with its layout if it has one: `f32[8,4]@[dp, -]`."""
+    dtype = str(value.dtype)
+    for long, short in _SHORT_DTYPES.items():
+        dtype = dtype.replace(long, short)
+    layout = f"@{attr}" if attr and any(attr.entries) else ""
+    return f"{dtype}[{','.join(map(str, value.shape))}]{layout}"
+
+
+def mesh_text(mesh: ProcessMesh) -> str:
+    """A mesh's shape and devices: `(dp=2, tp=2) 0-3`."""
+    ids = mesh.process_ids
+    if len(ids) > 2 and ids == tuple(range(ids[0], ids[-1] + 1)):
+        return f"{mesh} {ids[0]}-{ids[-1]}"
+    return f"{mesh} {','.join(map(str, ids))}"
+
+
+def program_text(program: Program) -> str:
+    """One line for each op, with its layouts, mesh, role, struct name and source line."""
+    return "\n".join(_Printer().lines(program))
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.numbers: dict[Value, int] = collections.defaultdict(itertools.count().__next__)
+
+    def lines(self, program: Program) -> Iterator[str]:
+        for value in program.inputs:
+            yield f"input {self._definitions([value], program)}"
+        for op in program.ops:
+            results = f"{self._definitions(op.outputs, program)} = " if op.outputs else ""
+            yield f"{results}{_op_name(op)}({self._uses(op.inputs)})  # {_comment(op)}"
+            for region in op.regions:
+                yield from (f"    {line}" for line in self.lines(region))
+        yield f"return {self._uses(program.outputs)}"
+
+    def _definitions(self, values: Sequence[Value], program: Program) -> str:
+        return ", ".join(f"{self._uses([v])}: {type_text(v, program.attrs.get(v))}" for v in values)
+
+    def _uses(self, values: Sequence[Value]) -> str:
+        return ", ".join(
+            _constant_text(v) if isinstance(v, Constant) else f"%{self.numbers[v]}" for v in values
+        )
+
+
+def _constant_text(constant: Constant) -> str:
+    if constant.ndim or not isinstance(constant.dtype, np.dtype):
+        return f"constant {type_text(constant)}"
+    return str(np.asarray(constant.data))
+
+
+def _op_name(op: Op) -> str:
+    return f"{op.name}[{op.params['func'].name}]" if op.name == names.RESHARD else op.name
+
+
+def _comment(op: Op) -> str:
+    where = [mesh_text(op.dist_attr.mesh)] if op.dist_attr else []
+    return " | ".join([*where, op.role, op.struct_name, op.source])

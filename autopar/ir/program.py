@@ -1,0 +1,147 @@
+"""`Program`, `Op` and `Value`: an immutable, flattened view of a jaxpr."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+
+from autopar.ir.origin import Origin, Role
+from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
+from autopar.layout.placements import Shape
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor at its whole shape. Values are equal only to themselves."""
+
+    shape: Shape
+    dtype: Any
+    weak_type: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def like(self, shape: Shape | None = None) -> "Value":
+        """A new value of this type, or of this type at another shape."""
+        return Value(self.shape if shape is None else shape, self.dtype, self.weak_type)
+
+    def struct(self) -> jax.ShapeDtypeStruct:
+        """This type, as JAX takes it for tracing."""
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Constant(Value):
+    """A value known at trace time. No op defines it, and every device has it whole."""
+
+    data: Any = None
+
+
+class Site(NamedTuple):
+    """When and where an op runs. On one stage, sites run in their sorted order.
+
+    Attributes:
+        phase: Even phases run once per step, and odd ones are loops over the micro-batches.
+        stage: The pipeline stage.
+        backward: In a loop, whether the op is in the stage's backward job.
+    """
+
+    phase: int = 0
+    stage: int = 0
+    backward: bool = False
+
+    @property
+    def in_loop(self) -> bool:
+        return self.phase % 2 == 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """One operation: a JAX primitive with its own params, or one of `autopar.ir.names`.
+
+    `scan`, `while` and `cond` hold `regions`, whose inputs each stand for the op's input at the
+    same position. The inputs are `num_consts` constants, `num_carry` carries, then a scan's
+    stacked values; the outputs are the carries, then the rest. A `while` has a body and a
+    predicate, in that order. A `cond` has its branches, and its last input chooses among them.
+    """
+
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    primitive: Primitive | None = None
+    regions: tuple["Program", ...] = ()
+    origin: Origin = dataclasses.field(default_factory=Origin)
+    site: Site = dataclasses.field(default_factory=Site)
+    dist_attr: OpDistAttr | None = None
+
+    @property
+    def role(self) -> Role:
+        return self.origin.role
+
+    @property
+    def struct_name(self) -> str:
+        return self.origin.struct_name
+
+    @property
+    def source(self) -> str:
+        return self.origin.source
+
+    @property
+    def dist(self) -> OpDistAttr:
+        """The dist attr of an op that is known to have one."""
+        assert self.dist_attr is not None, f"{self.name} has no dist attr yet"
+        return self.dist_attr
+
+    def replace(self, **changes: Any) -> "Op":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """Ops in an order in which each value is defined once, before its uses."""
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+    input_attrs: tuple[TensorDistAttr, ...] = ()
+    """Empty until layouts are chosen."""
+
+    @functools.cached_property
+    def producers(self) -> Mapping[Value, Op]:
+        """The op that defines each value."""
+        return {value: op for op in self.ops for value in op.outputs}
+
+    @functools.cached_property
+    def attrs(self) -> Mapping[Value, TensorDistAttr]:
+        """The layout of each value, once layouts are chosen."""
+        attrs = dict(zip(self.inputs, self.input_attrs, strict=False))
+        for op in self.ops:
+            if op.dist_attr:
+                attrs.update(zip(op.outputs, op.dist_attr.results, strict=True))
+        return attrs
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, those in regions too."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+    def replace(self, **changes: Any) -> "Program":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)

@@ -1,0 +1,183 @@
+"""Turns a function into a `Program`, inlining every call that it makes."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from autopar.errors import UnsupportedError
+from autopar.ir import compat
+from autopar.ir.origin import Origin, Role
+from autopar.ir.program import Constant, Op, Program, Value
+
+# The step is already differentiated, so a custom derivative has nothing left to say.
+_CALLS = {
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+_IDENTITIES = {"device_put", "name", "reshard", "sharding_constraint", "stop_gradient"}
+_REFUSED = {"pure_callback", "shard_map"}
+_LARGEST_EMBEDDED = 1 << 14
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A program whose last inputs are the large arrays that the function closed over."""
+
+    program: Program
+    captured: tuple[Any, ...]
+
+
+def trace(fn: Callable[..., Sequence[Any]], inputs: Sequence[Value]) -> Traced:
+    """Traces `fn`, which takes and returns flat arrays, at the types of `inputs`."""
+    reader = _Reader(captured={})
+    program = reader.read(_jaxpr_of(fn, inputs), inputs, Origin())
+    captured = list((reader.captured or {}).values())
+    program = program.replace(inputs=(*inputs, *(value for value, _ in captured)))
+    return Traced(program, tuple(array for _, array in captured))
+
+
+def trace_snippet(
+    fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], origin: Origin
+) -> Program:
+    """Traces a pass's own `fn` into ops over `inputs`, all of the given origin."""
+    program = _Reader().read(_jaxpr_of(fn, inputs), inputs, Origin())
+    return program.replace(ops=tuple(op.replace(origin=origin) for op in program.ops))
+
+
+def _jaxpr_of(fn: Callable[..., Any], inputs: Sequence[Value]) -> Any:
+    # An ambient mesh would leak into the types, and tie the program to its devices.
+    with compat.no_ambient_mesh():
+        return jax.make_jaxpr(fn)(*(value.struct() for value in inputs))
+
+
+def _value(aval: Any) -> Value:
+    return Value(aval.shape, aval.dtype, aval.weak_type)
+
+
+class _Reader:
+    """Reads one jaxpr, and the calls inside it, into one list of ops."""
+
+    def __init__(self, captured: dict[int, tuple[Value, Any]] | None = None) -> None:
+        self.ops: list[Op] = []
+        self.captured = captured
+
+    def read(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> Program:
+        outputs = self._inline(jaxpr, inputs, caller)
+        return Program(tuple(inputs), tuple(self.ops), tuple(outputs))
+
+    def _inline(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(jaxpr)
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        env.update(zip(jaxpr.constvars, map(self._closed_over, consts), strict=True))
+
+        def read(atom: Any) -> Value:
+            if isinstance(atom, Literal):
+                return Constant(atom.aval.shape, atom.aval.dtype, atom.aval.weak_type, atom.val)
+            return env[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, tuple(map(read, eqn.invars)), _origin(eqn, caller))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _closed_over(self, array: Any) -> Value:
+        if isinstance(array, jax.core.Tracer):
+            raise UnsupportedError(
+                "The function closes over a value that jax.jit, jax.grad or jax.vmap is tracing. "
+                "Put ap.parallelize outermost, with those transformations inside it."
+            )
+        value = _value(jax.typeof(array))
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if self.captured is not None and (is_key or value.size > _LARGEST_EMBEDDED):
+            return self.captured.setdefault(id(array), (value, array))[0]
+        # On the host, a constant is tied to no device.
+        data = array if is_key or not isinstance(array, jax.Array) else np.asarray(array)
+        return Constant(value.shape, value.dtype, value.weak_type, data)
+
+    def _equation(
+        self, eqn: JaxprEqn, inputs: tuple[Value, ...], origin: Origin
+    ) -> Sequence[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _IDENTITIES:
+            return inputs
+        if name == "remat2" and params["differentiated"] and np.any(params["prevent_cse"]):
+            origin = dataclasses.replace(origin, checkpoint=origin.checkpoint or object())
+        if name in _CALLS:
+            return self._inline(params[_CALLS[name]], inputs, origin)
+        read_control_flow = _CONTROL_FLOW.get(name)
+        if name in _REFUSED or (eqn.effects and not read_control_flow):
+            raise UnsupportedError(
+                f"{origin.source}: {name} cannot run under ap.parallelize, where every device "
+                "would repeat it. Return the values from the step, and use them outside it."
+            )
+        outputs = tuple(_value(var.aval) for var in eqn.outvars)
+        op = Op(name, inputs, outputs, params, eqn.primitive, origin=origin)
+        self.ops.append(read_control_flow(op) if read_control_flow else op)
+        return outputs
+
+
+def _origin(eqn: JaxprEqn, caller: Origin) -> Origin:
+    role, struct_name = caller.role, caller.struct_name
+    for name, is_transform in compat.name_stack(eqn):
+        if not is_transform:
+            struct_name += f"{name}/"
+        elif role is Role.OTHER:  # The outermost derivative decides.
+            role = {"jvp": Role.FORWARD, "transpose": Role.BACKWARD}.get(name, role)
+    tracebacks = (eqn.source_info.traceback, *caller.tracebacks)
+    return Origin(role, struct_name, tracebacks, caller.checkpoint)
+
+
+def _region(jaxpr: Any, op: Op) -> Program:
+    inputs = [_value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+    return _Reader().read(jaxpr, inputs, dataclasses.replace(op.origin, checkpoint=None))
+
+
+def _read_scan(op: Op) -> Op:
+    consts, carry = compat.scan_arity(op.params)
+    params = {name: op.params[name] for name in ("length", "reverse", "unroll")}
+    params |= {"num_consts": consts, "num_carry": carry}
+    return op.replace(params=params, regions=(_region(op.params["jaxpr"], op),))
+
+
+def _read_cond(op: Op) -> Op:
+    params = dict(op.params, num_consts=len(op.inputs), num_carry=0)
+    index, *operands = op.inputs
+    branches = [_region(branch, op) for branch in params.pop("branches")]
+    regions = tuple(b.replace(inputs=(*b.inputs, index.like())) for b in branches)
+    return op.replace(inputs=(*operands, index), params=params, regions=regions)
+
+
+def _read_while(op: Op) -> Op:
+    first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
+    test, step = (jax.extend.core.jaxpr_as_fun(op.params[k]) for k in ("cond_jaxpr", "body_jaxpr"))
+    # Under vmap each example stops on its own: the loop runs until all have, and masks the rest.
+    masked = op.params["cond_jaxpr"].out_avals[0].ndim > 0
+
+    def running(*args: Any) -> Any:
+        return test(*args[:first], *args[first + second :])[0]
+
+    def body(*args: Any) -> list[Any]:
+        stepped = step(*args[first:])
+        if not masked:
+            return stepped
+        mask = running(*args)
+        return [
+            jax.lax.select(jax.lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
+            for new, old in zip(stepped, args[first + second :], strict=True)
+        ]
+
+    regions = [_jaxpr_of(fn, op.inputs) for fn in (body, lambda *args: running(*args).any())]
+    params = {"num_consts": first + second, "num_carry": len(op.outputs), "masked": masked}
+    return op.replace(params=params, regions=tuple(_region(r, op) for r in regions))
+
+
+_CONTROL_FLOW = {"cond": _read_cond, "scan": _read_scan, "while": _read_while}

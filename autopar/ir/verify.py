@@ -1,0 +1,60 @@
+"""Checks the invariants that every pass relies on and must keep."""
+
+from typing import NoReturn
+
+from autopar.errors import ProgramError
+from autopar.ir import names
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.layout.dist_attr import fits
+
+
+def verify(program: Program) -> Program:
+    """Returns `program`, or raises `ProgramError` naming the first op that breaks an invariant."""
+    defined: set[Value] = set(program.inputs)
+    if len(defined) != len(program.inputs):
+        raise ProgramError("The program has the same value as two of its inputs.")
+    for op in program.ops:
+        for i, value in enumerate(op.inputs):
+            if value not in defined and not isinstance(value, Constant):
+                _fail(op, f"uses operand {i} before it is defined")
+        if not defined.isdisjoint(op.outputs):
+            _fail(op, "defines a value that is already defined")
+        defined.update(op.outputs)
+        for region in op.regions:
+            if len(region.inputs) != len(op.inputs):
+                _fail(op, f"has {len(op.inputs)} operands, but a region has {len(region.inputs)}")
+            verify(region)
+        if program.input_attrs or op.dist_attr:
+            _verify_dist_attr(op, program)
+    for i, value in enumerate(program.outputs):
+        if value not in defined and not isinstance(value, Constant):
+            raise ProgramError(f"Output {i} of the program is never defined.")
+    return program
+
+
+def _verify_dist_attr(op: Op, program: Program) -> None:
+    dist = op.dist_attr
+    if dist is None:
+        _fail(op, "has no dist attr, though the program is laid out")
+    if (len(dist.operands), len(dist.results)) != (len(op.inputs), len(op.outputs)):
+        _fail(op, "needs one dist attr for each operand and result")
+    for attr in (*dist.operands, *dist.results):
+        if attr.mesh is dist.mesh or attr.mesh == dist.mesh:
+            continue
+        if not set(attr.mesh.process_ids) <= set(dist.mesh.process_ids):
+            _fail(op, f"runs on {dist.mesh!r}, but has a tensor on {attr.mesh!r}")
+        if op.name != names.RESHARD:
+            _fail(op, "spans several meshes, which only a reshard may")
+    for i, (value, wanted) in enumerate(zip(op.inputs, dist.operands, strict=True)):
+        if isinstance(value, Constant):
+            if any(wanted.entries):
+                _fail(op, f"takes operand {i} as {wanted}, but constants are replicated")
+        elif (given := program.attrs.get(value)) is not wanted and given != wanted:
+            _fail(op, f"takes operand {i} as {wanted!r}, but it is {given!r}")
+    for value, attr in zip(op.outputs, dist.results, strict=True):
+        if attr.ndim != value.ndim or (any(attr.entries) and not fits(attr, value.shape)):
+            _fail(op, f"gives a result of shape {value.shape} the layout {attr}")
+
+
+def _fail(op: Op, problem: str) -> NoReturn:
+    raise ProgramError(f"{op.source}: {op.name} {problem}.")

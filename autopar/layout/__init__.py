@@ -1,0 +1,1 @@
+"""Meshes, placements and dist attrs. Nothing here needs the devices to exist."""

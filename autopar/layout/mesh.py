@@ -1,0 +1,162 @@
+"""`ProcessMesh`: a named grid of device numbers."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.errors import ArgumentError, MeshError, unknown_name
+from autopar.strategy import is_count
+
+PIPELINE_AXIS = "pp"
+BATCH_AXES = ("dp",)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class ProcessMesh:
+    """A grid of devices with named dimensions. Ids are positions in `jax.devices()`.
+
+    >>> mesh = ProcessMesh([[0, 1, 2], [3, 4, 5]], ["dp", "tp"])
+    >>> mesh.shape, mesh.process_ids
+    ((2, 3), (0, 1, 2, 3, 4, 5))
+    """
+
+    shape: tuple[int, ...]
+    process_ids: tuple[int, ...]
+    dim_names: tuple[str, ...]
+
+    def __init__(self, ids: Any, dim_names: Sequence[str] | None = None) -> None:
+        grid = _id_grid(ids)
+        if dim_names is None:
+            dim_names = [f"d{i}" for i in range(grid.ndim)]
+        names = (dim_names,) if isinstance(dim_names, str) else tuple(dim_names)
+        if len(names) != grid.ndim or len(set(names)) != len(names):
+            raise MeshError(
+                f"A mesh of shape {grid.shape} needs {grid.ndim} different names, but got {names}."
+            )
+        object.__setattr__(self, "shape", grid.shape)
+        object.__setattr__(self, "process_ids", tuple(grid.ravel().tolist()))
+        object.__setattr__(self, "dim_names", names)
+
+    @property
+    def size(self) -> int:
+        """The number of devices."""
+        return len(self.process_ids)
+
+    def axis_size(self, *axes: str) -> int:
+        """The number of devices along `axes` together. An absent axis counts as 1."""
+        return math.prod(
+            n for name, n in zip(self.dim_names, self.shape, strict=True) if name in axes
+        )
+
+    def select(self, axis: str, indices: Iterable[int]) -> "ProcessMesh":
+        """The sub-mesh at `indices` along `axis`, which it keeps."""
+        if axis not in self.dim_names:
+            raise MeshError(unknown_name("mesh axis", axis, self.dim_names))
+        grid = np.take(self._grid(), list(indices), self.dim_names.index(axis))
+        return ProcessMesh(grid, self.dim_names)
+
+    def to_jax(self) -> jax.sharding.Mesh:
+        """The same mesh over this machine's devices."""
+        devices = jax.devices()
+        needed = max(self.process_ids) + 1
+        if needed > len(devices):
+            raise MeshError(
+                f"The mesh {self} needs {needed} devices, but JAX sees {len(devices)}. Use a "
+                f"smaller mesh, or call ap.simulate_devices({needed}) before JAX starts. "
+                "step.plan(...) works without the devices."
+            )
+        return jax.sharding.Mesh(np.array(devices)[self._grid(), ...], self.dim_names)
+
+    @classmethod
+    def from_jax(cls, mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> "ProcessMesh":
+        """The `ProcessMesh` of a JAX mesh. An abstract one gets the first devices."""
+        if isinstance(mesh, jax.sharding.AbstractMesh):
+            return make_mesh(**mesh.shape)
+        position = {device: i for i, device in enumerate(jax.devices())}
+        if foreign := [device for device in mesh.devices.flat if device not in position]:
+            raise MeshError(f"The mesh holds {foreign[0]}, which is not among jax.devices().")
+        ids = [position[device] for device in mesh.devices.flat]
+        return cls(np.reshape(ids, mesh.devices.shape), mesh.axis_names)
+
+    def _grid(self) -> np.ndarray:
+        return np.reshape(self.process_ids, self.shape)
+
+    def __str__(self) -> str:
+        sizes = zip(self.dim_names, self.shape, strict=True)
+        return f"({', '.join(f'{name}={size}' for name, size in sizes)})"
+
+    def __repr__(self) -> str:
+        return f"ProcessMesh({self._grid().tolist()}, {list(self.dim_names)})"
+
+
+def _id_grid(ids: Any) -> np.ndarray:
+    try:
+        grid = np.asarray(ids)
+    except ValueError:
+        raise MeshError(f"The ids of a mesh must form a rectangle, but are {ids}.") from None
+    if grid.size == 0 or grid.dtype.kind not in "iu" or grid.min() < 0:
+        raise MeshError(f"The ids of a mesh must be non-negative integers, but are {ids}.")
+    if len(np.unique(grid)) != grid.size:
+        raise MeshError(f"A mesh can hold each device once, but its ids are {grid.tolist()}.")
+    return grid
+
+
+def make_mesh(**sizes: int) -> ProcessMesh:
+    """A mesh over the first devices, with the last axis named holding neighbours.
+
+    `dp` splits the batch, `pp` holds pipeline stages, and any other axis, such as `tp`, splits
+    weights as `shardings` says.
+
+    >>> make_mesh(pp=2, tp=2)
+    ProcessMesh([[0, 1], [2, 3]], ['pp', 'tp'])
+    """
+    if not sizes:
+        raise MeshError("A mesh needs at least one axis, as in make_mesh(dp=8).")
+    for name, size in sizes.items():
+        if not is_count(size):
+            raise MeshError(f"The size of {name} must be a positive integer, but is {size!r}.")
+    shape = tuple(sizes.values())
+    return ProcessMesh(np.arange(math.prod(shape)).reshape(shape), tuple(sizes))
+
+
+def merge_meshes(meshes: Iterable[ProcessMesh]) -> ProcessMesh:
+    """Equal meshes merge to themselves, others to a 1-D mesh of all their devices.
+
+    >>> merge_meshes([ProcessMesh([2, 3], ["x"]), ProcessMesh([0, 2], ["x"])])
+    ProcessMesh([0, 2, 3], ['merged'])
+    """
+    distinct = {as_mesh(mesh) for mesh in meshes}
+    if not distinct:
+        raise MeshError("merge_meshes needs at least one mesh.")
+    if len(distinct) == 1:
+        return distinct.pop()
+    return ProcessMesh(sorted({i for mesh in distinct for i in mesh.process_ids}), ["merged"])
+
+
+def as_mesh(mesh: Any) -> ProcessMesh:
+    """The `ProcessMesh` that a user's `mesh` argument stands for."""
+    if isinstance(mesh, ProcessMesh):
+        return mesh
+    if isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
+        return ProcessMesh.from_jax(mesh)
+    raise ArgumentError(
+        f"Expected a mesh, such as ap.make_mesh(dp=8) or a jax.sharding.Mesh, but got {mesh!r}."
+    )
+
+
+def stage_meshes(mesh: ProcessMesh) -> tuple[ProcessMesh, ...]:
+    """The mesh of each pipeline stage."""
+    if PIPELINE_AXIS not in mesh.dim_names:
+        return (mesh,)
+    return tuple(mesh.select(PIPELINE_AXIS, [i]) for i in range(mesh.axis_size(PIPELINE_AXIS)))
+
+
+def join_stages(meshes: Sequence[ProcessMesh]) -> ProcessMesh:
+    """The mesh that some of `stage_meshes` form together."""
+    names = meshes[0].dim_names
+    grids = [mesh._grid() for mesh in meshes]
+    return ProcessMesh(np.concatenate(grids, names.index(PIPELINE_AXIS)), names)

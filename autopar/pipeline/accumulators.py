@@ -1,0 +1,57 @@
+"""Tidies the sums over micro-batches: one accumulator per gradient, in float32 at least."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.ir import names
+from autopar.ir.edit import Builder, clone, prune, rewrite, use_counts
+from autopar.ir.program import Op, Program, Site, Value
+from autopar.rules.rule import rule_for
+
+_MOVABLE = frozenset(
+    {"add", "add_any", "convert_element_type", "reduce_sum", "reshape", "squeeze", "transpose"}
+)
+
+
+def tidy_accumulators(program: Program) -> Program:
+    """Moves linear ops on accumulated sums into the loop, then widens low-precision sums."""
+    return rewrite(prune(_merge(program)), _widen)
+
+
+def _is_sum(op: Op) -> bool:
+    return op.name == names.ACCUMULATE and op.params["kind"] == "sum"
+
+
+def _merge(program: Program) -> Program:
+    """A weight used many times on one stage would otherwise keep an accumulator for each use."""
+    counts = use_counts(program)
+    sums: dict[Value, Op] = {}  # The accumulators that have a single user.
+
+    def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
+        if _is_sum(op) and counts[op.outputs[0]] == 1:
+            sums[op.outputs[0]] = op
+        if op.name not in _MOVABLE or not all(value in sums for value in op.inputs):
+            return None
+        parts, rule = [sums[value] for value in op.inputs], rule_for(op)
+        if not rule or not rule.linear_in or len({part.site.phase for part in parts}) > 1:
+            return None
+        site = max(part.site for part in parts)
+        term = builder.add(clone(op, [part.inputs[0] for part in parts], site=site))
+        total = parts[0].replace(inputs=term, outputs=op.outputs, site=site)
+        if counts[op.outputs[0]] == 1:
+            sums[op.outputs[0]] = total
+        return builder.add(total)
+
+    return rewrite(program, rewriter)
+
+
+def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
+    dtype = op.outputs[0].dtype
+    if not _is_sum(op) or not jnp.issubdtype(dtype, np.floating) or dtype.itemsize >= 4:
+        return None
+    term = builder.call(lambda x: x.astype(np.float32), op.inputs, op.origin, op.site)
+    total = builder.add(op.replace(inputs=(term,), outputs=(term.like(),)))
+    after = Site(op.site.phase + 1, op.site.stage)
+    return [builder.call(lambda x: x.astype(dtype), total, op.origin, after)]

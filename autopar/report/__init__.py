@@ -1,0 +1,1 @@
+"""A plan as its users see it: figures, warnings and text."""

@@ -1,0 +1,97 @@
+"""`Plan`: what a parallelized step will do, known before anything compiles."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax.sharding import NamedSharding
+
+from autopar.ir.program import Value
+from autopar.layout.dist_attr import TensorDistAttr, across_stages, named_sharding
+from autopar.layout.mesh import ProcessMesh
+from autopar.pipeline.boundary import Boundary
+from autopar.pipeline.execution import Execution
+from autopar.pipeline.schedule import Schedule
+from autopar.report import figures
+from autopar.report.figures import Collective, Fallback
+from autopar.report.rank_program import RankProgram, rank_program
+from autopar.report.text import plan_text
+from autopar.strategy import Strategy
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """The layouts, stages, schedule and costs of a step. Print it for a summary.
+
+    Attributes:
+        mesh: The mesh that was asked for.
+        strategy: The strategy that was asked for.
+    """
+
+    mesh: ProcessMesh
+    strategy: Strategy
+    _execution: Execution
+    _boundary: Boundary
+    _as_arguments: Callable[[Sequence[Any]], Any]
+    _as_result: Callable[[Sequence[Any], Sequence[Any]], Any]
+
+    @property
+    def in_shardings(self) -> tuple[Any, ...]:
+        """The arguments, with a `NamedSharding` for each array and a state for each NNX object."""
+        return self._as_arguments(self._shardings(self._execution.arguments))
+
+    @property
+    def out_shardings(self) -> Any:
+        """The same for the result."""
+        results, arguments = self._execution.results, self._execution.arguments
+        return self._as_result(self._shardings(results), self._shardings(arguments))
+
+    @property
+    def layouts(self) -> Mapping[str, TensorDistAttr]:
+        """The devices and layout of each array among the arguments, by its dotted path."""
+        paths = [leaf.path for leaf in self._boundary.leaves]
+        return dict(zip(paths, self._attrs(self._execution.arguments), strict=True))
+
+    @property
+    def schedule(self) -> Schedule:
+        """The jobs of each pipeline rank."""
+        return self._execution.schedule
+
+    @functools.cached_property
+    def bubble(self) -> float:
+        """The idle share of the micro-batch loop, from the jobs' estimated costs."""
+        return figures.bubble(self._execution)
+
+    @functools.cached_property
+    def collectives(self) -> Sequence[Collective]:
+        """Every exchange between devices, each with the user's line."""
+        return tuple(figures.collectives(self._execution))
+
+    @functools.cached_property
+    def peak_bytes(self) -> int:
+        """The predicted peak memory of the fullest device."""
+        return max(figures.peak_bytes(self._execution).values(), default=0)
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """The ops that run whole for want of a rule. They cost speed, never correctness."""
+        return figures.fallbacks(self._execution.program)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the step computes what one device does. A step that would not is refused."""
+        return True
+
+    def program(self, rank: int) -> RankProgram:
+        """What the device with this id runs."""
+        return rank_program(self._execution, self.mesh, rank)
+
+    def _attrs(self, arrays: Sequence[Sequence[Value]]) -> list[TensorDistAttr]:
+        return [across_stages([self._execution.attrs[v] for v in parts]) for parts in arrays]
+
+    def _shardings(self, arrays: Sequence[Sequence[Value]]) -> list[NamedSharding]:
+        return [named_sharding(attr) for attr in self._attrs(arrays)]
+
+    def __repr__(self) -> str:
+        return plan_text(self._execution, self._boundary, self.mesh, self.strategy)

@@ -1,0 +1,78 @@
+"""What one device runs."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from autopar.errors import MeshError
+from autopar.ir import compat, names
+from autopar.ir.printing import program_text
+from autopar.ir.program import Op, Program
+from autopar.layout.mesh import ProcessMesh
+from autopar.pipeline.execution import Execution
+from autopar.pipeline.jobs import is_transfer, make_jobs
+from autopar.spmd.partition import run_on_pieces
+
+SEND, RECEIVE = "send", "receive"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RankProgram:
+    """The ops of one device, in the order of its jobs. Those of a loop appear once."""
+
+    _program: Program
+    _mesh: ProcessMesh
+
+    @property
+    def ops(self) -> Sequence[Op]:
+        """The ops, with a `send` or a `receive` for each transfer between stages."""
+        return self._program.ops
+
+    @functools.cached_property
+    def jaxpr(self) -> Any:
+        """The same at the shapes of this device's pieces, with the collectives spelled out.
+
+        What the device receives follows its inputs, and what it sends follows its outputs.
+        """
+        program, attrs = self._program, self._program.attrs
+        given = [op for op in program.ops if op.name in (RECEIVE, names.MICRO_BATCH)]
+        sends = [op for op in program.ops if op.name == SEND]
+        inputs = (*program.inputs, *(op.outputs[0] for op in given))
+        outputs = (*program.outputs, *(op.inputs[0] for op in sends))
+        left_out = {*given, *sends}
+        local = Program(inputs, tuple(op for op in program.ops if op not in left_out), outputs)
+        pieces = [value.like(attrs[value].local_shape(value.shape)).struct() for value in inputs]
+        axes = list(zip(self._mesh.dim_names, self._mesh.shape, strict=True))
+        with compat.no_ambient_mesh():
+            return jax.make_jaxpr(lambda *xs: run_on_pieces(local, xs), axis_env=axes)(*pieces)
+
+    def __repr__(self) -> str:
+        return program_text(self._program)
+
+
+def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProgram:
+    """The whole program, pruned to the ops whose mesh holds `rank`."""
+    if rank not in mesh.process_ids:
+        raise MeshError(f"The mesh has no device {rank!r}. Its ids are {list(mesh.process_ids)}.")
+    ops = []
+    for job in make_jobs(execution.program):
+        for op in job.ops:
+            if not is_transfer(op):
+                ops += [op] if rank in op.dist.mesh.process_ids else []
+                continue
+            if rank in op.dist.operands[0].mesh.process_ids:
+                dist = dataclasses.replace(op.dist, results=())
+                ops.append(op.replace(name=SEND, outputs=(), dist_attr=dist))
+            if rank in op.dist.results[0].mesh.process_ids:
+                dist = dataclasses.replace(op.dist, operands=())
+                ops.append(op.replace(name=RECEIVE, inputs=(), dist_attr=dist))
+    whole, attrs = execution.program, execution.attrs
+    inputs, outputs = (
+        tuple(value for value in values if rank in attrs[value].mesh.process_ids)
+        for values in (whole.inputs, whole.outputs)
+    )
+    own = next((attrs[value].mesh for value in (*inputs, *outputs)), mesh)
+    return RankProgram(Program(inputs, tuple(ops), outputs, tuple(attrs[v] for v in inputs)), own)

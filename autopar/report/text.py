@@ -1,0 +1,122 @@
+"""A plan as a screen of text."""
+
+import collections
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from autopar.cost.ops import local_bytes
+from autopar.ir import names
+from autopar.ir.edit import dependents
+from autopar.ir.origin import Role
+from autopar.ir.printing import type_text
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, stage_meshes
+from autopar.pipeline.boundary import Boundary
+from autopar.pipeline.execution import Execution
+from autopar.report import figures
+from autopar.strategy import Strategy
+
+_MOST_ROWS = 10
+_MOST_JOBS = 20
+
+
+def plan_text(
+    execution: Execution, boundary: Boundary, mesh: ProcessMesh, strategy: Strategy
+) -> str:
+    count, stages = execution.micro_batches, stage_meshes(mesh)
+    title = f"Plan for the mesh {mesh}: {count} micro-batch{'es' * (count > 1)}"
+    if len(stages) > 1:
+        title += f", {strategy.pipeline.schedule_mode}, {figures.bubble(execution):.0%} idle"
+    sections = [
+        "\n".join([title, *(f"Warning: {text}" for text in _warnings(execution, boundary, mesh))]),
+        _table(
+            ("stage", "devices", "work", "arguments", "peak memory"), _stages(execution, stages)
+        ),
+        _table(("split arguments", "count", "type and layout"), _layouts(execution, boundary)),
+        _table(("collective", "axes", "per step", "sent per device", "line"), _traffic(execution)),
+        "\n".join(_schedule(execution)) if len(stages) > 1 else "",
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _warnings(execution: Execution, boundary: Boundary, mesh: ProcessMesh) -> Iterator[str]:
+    program = execution.program
+    layouts = {attr for op in program.walk() for attr in op.dist.results}
+    used = {axis for attr in layouts for axes in attr.dims_mapping for axis in axes}
+    for axis, size in zip(mesh.dim_names, mesh.shape, strict=True):
+        if size > 1 and axis not in (*used, PIPELINE_AXIS):
+            yield f"{axis} splits nothing, so its devices repeat the work. Name it in `shardings`."
+    for fallback in figures.fallbacks(program) if used else ():
+        yield f"{fallback.source}: {fallback.name} has no rule, so it runs whole."
+    if execution.micro_batches > 1:
+        leaves = zip(execution.arguments, boundary.leaves, strict=True)
+        batch = dependents(program, [v for vs, leaf in leaves if leaf.holds_examples for v in vs])
+        for op in program.ops:
+            in_model = op.role is Role.FORWARD or op.site.phase == 0
+            if in_model and not op.site.in_loop and op.outputs[0] in batch and names.is_heavy(op):
+                yield f"{op.source}: {op.name} runs on the whole batch, so it saves no memory."
+                break
+
+
+def _stages(execution: Execution, stages: Sequence[ProcessMesh]) -> Iterator[Sequence[str]]:
+    work, peaks = figures.job_work(execution), figures.peak_bytes(execution)
+    held: collections.Counter[ProcessMesh] = collections.Counter()
+    for value, attr in zip(execution.program.inputs, execution.program.input_attrs, strict=True):
+        held[attr.mesh] += local_bytes(value, attr)
+    for i, mesh in enumerate(stages):
+        ids = mesh.process_ids
+        devices = ",".join(map(str, ids)) if len(ids) <= 4 else f"{ids[0]},{ids[1]},...,{ids[-1]}"
+        share = (work[i, False] + work[i, True]) / work.total() if work.total() else 1 / len(stages)
+        yield str(i), devices, f"{share:.0%}", _size(held[mesh]), _size(peaks[mesh])
+
+
+def _layouts(execution: Execution, boundary: Boundary) -> list[Sequence[str]]:
+    """One row for the leaves whose paths differ only in their numbers, such as repeated layers."""
+    rows: collections.Counter[tuple[str, str]] = collections.Counter()
+    for (value, *_), leaf in zip(execution.arguments, boundary.leaves, strict=True):
+        if any(execution.attrs[value].entries):
+            path = re.sub(r"(?<=[._])\d+(?=\.)", "*", leaf.path)
+            rows[path, type_text(value, execution.attrs[value])] += 1
+    return [(path, str(count), layout) for (path, layout), count in rows.items()]
+
+
+def _traffic(execution: Execution) -> list[Sequence[str]]:
+    times: collections.Counter[tuple[str, ...]] = collections.Counter()
+    sent: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for found in figures.collectives(execution):
+        key = found.kind, ",".join(found.axes), found.source
+        times[key] += found.times
+        sent[key] += found.times * found.bytes
+    return [(*key[:2], str(times[key]), _size(size), key[2]) for key, size in sent.most_common()]
+
+
+def _schedule(execution: Execution) -> Iterator[str]:
+    for rank, jobs in enumerate(execution.schedule.ranks):
+        shown = " ".join(map(str, jobs[:_MOST_JOBS]))
+        yield f"rank {rank}: {shown}{' ...' * (len(jobs) > _MOST_JOBS)}"
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1000 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    from rich.console import Console
+    from rich.table import Table
+
+    rows = list(rows)
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows[:_MOST_ROWS]:
+        table.add_row(*row)
+    out = io.StringIO()
+    Console(
+        file=out, width=1000, markup=False, emoji=False, force_jupyter=False, color_system=None
+    ).print(table)
+    lines = [line.rstrip() for line in out.getvalue().splitlines()] if rows else []
+    if len(rows) > _MOST_ROWS:
+        lines.append(f"... and {len(rows) - _MOST_ROWS} more")
+    return "\n".join(lines)

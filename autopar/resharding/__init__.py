@@ -1,0 +1,1 @@
+"""The reshard functions, their registry, and the search that composes them."""

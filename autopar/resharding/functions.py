@@ -1,0 +1,214 @@
+"""The built-in reshard functions: one collective, or one local step, each."""
+
+import abc
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from autopar.layout.dist_attr import TensorDistAttr, cuts_of, entry_of
+from autopar.layout.placements import Partial, Shape, Split
+from autopar.resharding.shards import Axes, all_reduce, summed
+
+
+class ReshardFunction(abc.ABC):
+    """One move between two layouts. The search composes moves into any change of layout."""
+
+    name: str
+
+    @property
+    def kind(self) -> str:
+        """What `plan.collectives` calls this move."""
+        return self.name
+
+    @abc.abstractmethod
+    def is_suitable(self, src: TensorDistAttr, dst: TensorDistAttr) -> bool:
+        """Whether this move alone turns `src` into `dst`."""
+
+    @abc.abstractmethod
+    def cost(self, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> float:
+        """The elements that one device sends, for a tensor of this whole shape."""
+
+    @abc.abstractmethod
+    def lower(
+        self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
+    ) -> jax.Array:
+        """Turns this device's piece under `src` into its piece under `dst`, in `shard_map`."""
+
+
+def changed_axes(src: TensorDistAttr, dst: TensorDistAttr) -> Axes:
+    """The axes of one mesh that do something else in `dst` than in `src`."""
+    return tuple(a for a in src.mesh.dim_names if entry_of(src, a) != entry_of(dst, a))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """Axes that are neighbours on one dimension, and so can act as one.
+
+    Attributes:
+        blocks: How many separate stretches a piece has above these axes: 1 unless it is strided.
+    """
+
+    axes: Axes
+    dim: int
+    blocks: int
+    count: int
+
+    @staticmethod
+    def of(attr: TensorDistAttr, axes: Axes) -> "_Run | None":
+        entry = entry_of(attr, axes[0])
+        if not isinstance(entry, Split) or not set(axes) <= set(attr.dims_mapping[entry.dim]):
+            return None
+        on_dim, cuts = attr.dims_mapping[entry.dim], cuts_of(attr, entry.dim)
+        positions = [i for i, axis in enumerate(on_dim) if axis in axes]
+        if any(math.prod(cuts[i]) != cuts[j][0] for i, j in itertools.pairwise(positions)):
+            return None
+        first = positions[0]
+        blocks = cuts[first][0] // attr.mesh.axis_size(*on_dim[:first])
+        ordered = tuple(on_dim[i] for i in positions)
+        return _Run(ordered, entry.dim, blocks, attr.mesh.axis_size(*axes))
+
+    def scatter(self, x: jax.Array) -> jax.Array:
+        """The pieces that the devices get from `x`, stacked on a new first dimension."""
+        head, size, tail = x.shape[: self.dim], x.shape[self.dim], x.shape[self.dim + 1 :]
+        local = -(-size // self.count)
+        if padding := local * self.count - size:
+            x = jnp.pad(x, [(0, padding * (d == self.dim)) for d in range(x.ndim)])
+        x = x.reshape(*head, self.blocks, self.count, local // self.blocks, *tail)
+        return jnp.moveaxis(x, self.dim + 1, 0).reshape(self.count, *head, local, *tail)
+
+    def join(self, pieces: jax.Array, size: int) -> jax.Array:
+        """Undoes `scatter`, for a dimension that had `size`."""
+        head, tail = pieces.shape[1 : self.dim + 1], pieces.shape[self.dim + 2 :]
+        pieces = pieces.reshape(self.count, *head, self.blocks, -1, *tail)
+        x = jnp.moveaxis(pieces, 0, self.dim + 1).reshape(*head, -1, *tail)
+        return lax.slice_in_dim(x, 0, size, axis=self.dim)
+
+
+_Side = _Run | Partial | None
+"""What all the changed axes do on one side of a move: split, hold terms, or replicate."""
+
+
+def _sides(src: TensorDistAttr, dst: TensorDistAttr) -> tuple[_Side, _Side] | None:
+    axes = changed_axes(src, dst) if src.mesh == dst.mesh else ()
+    sides: list[_Side] = []
+    for attr in (src, dst) if axes else ():
+        entry, *others = {entry_of(attr, axis) for axis in axes}
+        if not others and not isinstance(entry, Split):
+            sides.append(entry)
+        elif run := _Run.of(attr, axes):
+            sides.append(run)
+    return (sides[0], sides[1]) if len(sides) == 2 else None
+
+
+def _elements(attr: TensorDistAttr, shape: Shape) -> int:
+    return math.prod(attr.local_shape(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class _AxisMove(ReshardFunction):
+    """A move in which some axes, acting as one of n devices, all change in the same way.
+
+    Attributes:
+        accepts: Takes the two sides.
+        sent: Takes n, and gives the multiple of the smaller piece that a device sends.
+        move: Takes the piece, the axes, the two sides, and the shape of the new piece.
+    """
+
+    name: str
+    collective: str | None
+    accepts: Callable[[_Side, _Side], bool]
+    sent: Callable[[int], float]
+    move: Callable[..., jax.Array]
+
+    @property
+    def kind(self) -> str:
+        return self.collective or self.name
+
+    def is_suitable(self, src: TensorDistAttr, dst: TensorDistAttr) -> bool:
+        sides = _sides(src, dst)
+        return sides is not None and self.accepts(*sides)
+
+    def cost(self, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> float:
+        smaller = min(_elements(src, shape), _elements(dst, shape))
+        return smaller * self.sent(src.mesh.axis_size(*changed_axes(src, dst)))
+
+    def lower(
+        self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
+    ) -> jax.Array:
+        sides = _sides(src, dst)
+        assert sides is not None
+        return self.move(x, changed_axes(src, dst), *sides, dst.local_shape(shape))
+
+
+def _slice(x: jax.Array, axes: Axes, src: None, dst: _Run, local: Shape) -> jax.Array:
+    return lax.dynamic_index_in_dim(dst.scatter(x), lax.axis_index(dst.axes), keepdims=False)
+
+
+def _gather(x: jax.Array, axes: Axes, src: _Run, dst: None, local: Shape) -> jax.Array:
+    return src.join(lax.all_gather(x, src.axes), local[src.dim])
+
+
+def _exchange(x: jax.Array, axes: Axes, src: _Run, dst: _Run, local: Shape) -> jax.Array:
+    return src.join(lax.all_to_all(dst.scatter(x), src.axes, 0, 0, tiled=True), local[src.dim])
+
+
+def _reduce(x: jax.Array, axes: Axes, src: Partial, dst: None, local: Shape) -> jax.Array:
+    return all_reduce(x, axes, src.reduce_type)
+
+
+def _reduce_scatter(x: jax.Array, axes: Axes, src: Partial, dst: _Run, local: Shape) -> jax.Array:
+    return summed(lambda x: lax.psum_scatter(dst.scatter(x), dst.axes), x, axes, src.reduce_type)
+
+
+def _mask(x: jax.Array, axes: Axes, src: None, dst: Partial, local: Shape) -> jax.Array:
+    if dst.reduce_type != "sum":
+        return x
+    return jnp.where(lax.axis_index(axes) == 0, x, jnp.zeros_like(x))
+
+
+def _between(src: type | None, dst: type | None) -> Callable[[_Side, _Side], bool]:
+    return lambda a, b: isinstance(a, src or type(None)) and isinstance(b, dst or type(None))
+
+
+def _can_exchange(src: _Side, dst: _Side) -> bool:
+    both = isinstance(src, _Run) and isinstance(dst, _Run)
+    return both and src.axes == dst.axes and src.dim != dst.dim  # type: ignore[union-attr]
+
+
+def _can_reduce_scatter(src: _Side, dst: _Side) -> bool:
+    return isinstance(src, Partial) and src.reduce_type in ("sum", "avg") and isinstance(dst, _Run)
+
+
+class _SameStatus(ReshardFunction):
+    """Each device sends its piece to the device at the same place in another mesh."""
+
+    name = "same_status"
+
+    def is_suitable(self, src: TensorDistAttr, dst: TensorDistAttr) -> bool:
+        same_layout = (src.mesh.shape, src.entries) == (dst.mesh.shape, dst.entries)
+        return same_layout and src.mesh != dst.mesh
+
+    def cost(self, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> float:
+        return _elements(src, shape)
+
+    def lower(
+        self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
+    ) -> jax.Array:
+        return x  # The piece is unchanged; the executor carries it between the meshes.
+
+
+SAME_STATUS = _SameStatus()
+BUILT_IN: tuple[ReshardFunction, ...] = (
+    _AxisMove("r_to_s", None, _between(None, _Run), lambda n: 0, _slice),
+    _AxisMove("s_to_r", "all_gather", _between(_Run, None), lambda n: n - 1, _gather),
+    _AxisMove("s_to_s", "all_to_all", _can_exchange, lambda n: (n - 1) / n, _exchange),
+    _AxisMove("p_to_s", "reduce_scatter", _can_reduce_scatter, lambda n: n - 1, _reduce_scatter),
+    _AxisMove("p_to_r", "all_reduce", _between(Partial, None), lambda n: 2 * (n - 1) / n, _reduce),
+    _AxisMove("r_to_p", None, _between(None, Partial), lambda n: 0, _mask),
+    SAME_STATUS,
+)

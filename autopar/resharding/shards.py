@@ -1,0 +1,74 @@
+"""Arithmetic on one device's piece of a tensor. These run inside `shard_map`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autopar.layout.dist_attr import TensorDistAttr, cuts_of
+from autopar.layout.placements import Shape
+
+Axes = tuple[str, ...]
+
+
+def neutral(kind: str, dtype: Any) -> Any:
+    """The value that leaves a reduction of this kind unchanged."""
+    if kind not in ("max", "min"):
+        return np.zeros((), dtype)
+    if jnp.issubdtype(dtype, np.integer):
+        bounds = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        bounds = (False, True) if dtype == np.bool_ else (-np.inf, np.inf)  # type: ignore[assignment]
+    return np.asarray(bounds[kind == "min"], dtype)
+
+
+def fill_padding(x: jax.Array, axes: Axes, dim: int, size: int, kind: str) -> jax.Array:
+    """Makes a piece neutral past the `size` of a dimension, so that it can be reduced over."""
+    position = lax.axis_index(axes) * x.shape[dim] + lax.broadcasted_iota(np.int32, x.shape, dim)
+    return jnp.where(position < size, x, neutral(kind, x.dtype))
+
+
+def locate(
+    index: jax.Array, attr: TensorDistAttr, shape: Shape, dim: int
+) -> tuple[jax.Array, jax.Array]:
+    """Where positions along `dim` lie in their device's piece, and which are this device's."""
+    axes = attr.dims_mapping[dim]
+    padded = attr.local_shape(shape)[dim] * attr.mesh.axis_size(*axes)
+    mine = jnp.ones(index.shape, bool)
+    for axis, (outer, count) in zip(axes, cuts_of(attr, dim), strict=True):
+        rest = padded // (outer * count)
+        mine &= index // rest % count == lax.axis_index(axis)
+        index = index // (rest * count) * rest + index % rest
+    return index, mine
+
+
+def all_reduce(x: jax.Array, axes: Axes, kind: str) -> jax.Array:
+    """Reduces over mesh axes in the tensor's own dtype."""
+    if kind in ("sum", "avg"):
+        return summed(lambda x: lax.psum(x, axes), x, axes, kind)
+    reduce = lax.pmax if kind == "max" else lax.pmin
+    if x.dtype == np.bool_:
+        return reduce(x.astype(np.uint8), axes).astype(bool)
+    if not jnp.issubdtype(x.dtype, np.floating):
+        return reduce(x, axes)
+    # A collective max may drop a NaN, which `jnp.max` never does. So reduce integers that sort
+    # as the floats do, with NaN at the winning end.
+    info = np.iinfo(f"int{8 * x.dtype.itemsize}")
+
+    def flip_negatives(bits: jax.Array) -> jax.Array:
+        return jnp.where(bits < 0, bits ^ info.max, bits)
+
+    order = flip_negatives(lax.bitcast_convert_type(x, info.dtype))
+    order = jnp.where(jnp.isnan(x), info.max if kind == "max" else info.min, order)
+    return lax.bitcast_convert_type(flip_negatives(reduce(order, axes)), x.dtype)
+
+
+def summed(
+    collective: Callable[[jax.Array], jax.Array], x: jax.Array, axes: Axes, kind: str
+) -> jax.Array:
+    """Runs a summing collective for the kind sum or avg. Booleans add as `or`."""
+    total = collective(x.astype(np.int32) if x.dtype == np.bool_ else x)
+    return (total / lax.axis_size(axes) if kind == "avg" else total).astype(x.dtype)

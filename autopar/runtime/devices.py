@@ -1,0 +1,39 @@
+"""Simulated devices."""
+
+import os
+
+import jax
+
+from autopar.errors import MeshError
+from autopar.strategy import is_count
+
+# Simulated devices take turns on a few cores, so one can wait long for another. By default XLA
+# ends the process when a collective has waited for a minute.
+_PATIENCE = {
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
+    "--xla_cpu_collective_call_terminate_timeout_seconds": 1800,
+}
+
+
+def simulate_devices(count: int) -> None:
+    """Makes JAX see `count` CPU devices. Call it before JAX creates its first array.
+
+    Calling it again with the same count does nothing, so a notebook cell can be run twice.
+    """
+    if not is_count(count):
+        raise MeshError(f"The number of devices must be a positive integer, but is {count!r}.")
+    try:
+        jax.config.update("jax_num_cpu_devices", int(count))
+    except RuntimeError:
+        devices = jax.devices()
+        if (len(devices), devices[0].platform) == (count, "cpu"):
+            return
+        raise MeshError(
+            f"Cannot simulate {count} devices: JAX has already started, with {len(devices)} "
+            f"{devices[0].platform} device(s). Call ap.simulate_devices({count}) right after the "
+            "imports, before any array exists. In a notebook, restart the kernel first."
+        ) from None
+    jax.config.update("jax_platforms", "cpu")
+    flags = os.environ.get("XLA_FLAGS", "")
+    added = [f"{flag}={seconds}" for flag, seconds in _PATIENCE.items() if flag not in flags]
+    os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()

@@ -1,0 +1,122 @@
+"""Gives every op its dist attr, and puts reshards wherever a value is wanted in another layout."""
+
+from collections.abc import Sequence
+
+from autopar.ir import names
+from autopar.ir.origin import Origin
+from autopar.ir.program import Constant, Op, Program, Site, Value
+from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr, attr_of
+from autopar.layout.mesh import ProcessMesh, merge_meshes
+from autopar.resharding.search import Move, find_moves
+from autopar.spmd.layouts import Layouts, Port
+
+
+def distribute(program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh]) -> Program:
+    """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
+    layouts = Layouts(program, ports, meshes)
+    stage_of = {i: stage for port in ports for i, stage in port.inputs.items()}
+    input_attrs = [
+        layouts.stored(layouts.made(value, meshes[stage_of[i]]), value)
+        for i, value in enumerate(program.inputs)
+    ]
+    inserter = _Inserter(layouts, program, input_attrs)
+    for op in program.ops:
+        inserter.add(op, op.site)
+    outputs = []
+    for i, value in enumerate(program.outputs):
+        op = program.producers[value]
+        wanted = layouts.stored(layouts.wanted((program, i), meshes[op.site.stage]), value)
+        outputs.append(inserter.convert(value, wanted, op.origin, op.site))
+    return inserter.finish(outputs)
+
+
+class _Inserter:
+    """Rebuilds one program or region."""
+
+    def __init__(self, layouts: Layouts, program: Program, attrs: Sequence[TensorDistAttr]):
+        self.layouts, self.program = layouts, program
+        self.ops: list[Op] = []
+        self.attrs = dict(zip(program.inputs, attrs, strict=True))
+        self.loop_of: dict[Value, int] = {}
+        self.copies: dict[tuple[Value, TensorDistAttr], list[tuple[Site, Value]]] = {}
+
+    def finish(self, outputs: Sequence[Value]) -> Program:
+        input_attrs = tuple(self.attrs[value] for value in self.program.inputs)
+        return Program(self.program.inputs, tuple(self.ops), tuple(outputs), input_attrs)
+
+    def add(self, op: Op, site: Site) -> None:
+        layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
+        operands = tuple([layouts.wanted((op, i), mesh) for i in range(len(op.inputs))])
+        inputs = tuple(
+            [self.convert(v, a, op.origin, site) for v, a in zip(op.inputs, operands, strict=True)]
+        )
+        if op.name == names.TRANSFER:
+            (result,) = op.outputs
+            arrived = layouts.made(result, layouts.meshes[op.params["to"]])
+            (move,) = find_moves(operands[0], arrived, result.shape)
+            self._move(move, inputs[0], result, op.origin, site, to=op.params["to"])
+            return
+        dist = OpDistAttr(mesh, operands, tuple([layouts.made(v, mesh) for v in op.outputs]))
+        regions = tuple(self._region(region, op.origin, site) for region in op.regions)
+        self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
+
+    def _region(self, region: Program, origin: Origin, site: Site) -> Program:
+        layouts, mesh, site = self.layouts, self.layouts.meshes[site.stage], Site(stage=site.stage)
+        inner = _Inserter(layouts, region, [layouts.made(value, mesh) for value in region.inputs])
+        for op in region.ops:
+            inner.add(op, site)
+        outputs = []
+        for i, value in enumerate(region.outputs):
+            made_by = region.producers[value].origin if value in region.producers else origin
+            outputs.append(inner.convert(value, layouts.wanted((region, i), mesh), made_by, site))
+        return inner.finish(outputs)
+
+    def convert(self, value: Value, wanted: TensorDistAttr, origin: Origin, site: Site) -> Value:
+        """`value` in the `wanted` layout, for an op at `site`."""
+        given = (
+            attr_of(wanted.mesh, value.ndim) if isinstance(value, Constant) else self.attrs[value]
+        )
+        if given is wanted or given == wanted:
+            return value
+        if value in self.layouts.graph.zeros:  # Zeros are zeros in any layout.
+            dist = OpDistAttr(wanted.mesh, (), (wanted,))
+            zeros = Op(names.FULL, (), (value.like(),), {"value": 0}, None, (), origin, site, dist)
+            return self._append(zeros)
+        moves = find_moves(given, wanted, value.shape)
+        if site.in_loop and self.loop_of.get(value) != site.phase:
+            # The value is the same for every micro-batch, so it need travel only once.
+            sent = [i for i, m in enumerate(moves) if m.func.cost(m.src, m.dst, value.shape)]
+            once = sent[-1] + 1 if sent else 0
+            value = self._follow(moves[:once], value, origin, Site(site.phase - 1, site.stage))
+            moves = moves[once:]
+        return self._follow(moves, value, origin, site)
+
+    def _follow(self, moves: Sequence[Move], value: Value, origin: Origin, site: Site) -> Value:
+        for move in moves:
+            copies = self.copies.setdefault((value, move.dst), [])
+            shared = next((copy for made_at, copy in copies if _reaches(made_at, site)), None)
+            if shared is None:
+                shared = self._move(move, value, value.like(), origin, site)
+                copies.append((site, shared))
+            value = shared
+        return value
+
+    def _move(
+        self, move: Move, value: Value, result: Value, origin: Origin, site: Site, **params: int
+    ) -> Value:
+        dist = OpDistAttr(merge_meshes([move.src.mesh, move.dst.mesh]), (move.src,), (move.dst,))
+        all_params = {"func": move.func, **params}
+        op = Op(names.RESHARD, (value,), (result,), all_params, None, (), origin, site, dist)
+        return self._append(op)
+
+    def _append(self, op: Op) -> Value:
+        self.ops.append(op)
+        self.attrs.update(zip(op.outputs, op.dist.results, strict=True))
+        if op.site.in_loop and op.name not in names.MERGES:
+            self.loop_of.update(dict.fromkeys(op.outputs, op.site.phase))
+        return op.outputs[0]
+
+
+def _reaches(made_at: Site, site: Site) -> bool:
+    """Whether a value made at one site can serve an op at another on the same stage."""
+    return made_at <= site and (made_at.phase == site.phase or not made_at.in_loop)
