@@ -1,7 +1,7 @@
 """`check`: compares a parallelized step with the same function on one device."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from autopar.api import trees
 from autopar.api.call import Call, FlatFunction
+from autopar.api.distance import Distance, distance
 from autopar.api.parallelize import Step
 from autopar.api.planned import PlannedStep, TracedStep, trace_step
 from autopar.errors import ArgumentError, MismatchError
@@ -29,7 +30,8 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
 
     Gradients are compared where they enter the optimizer. What follows from them is compared
     with one device's result for the same gradients, so Adam's magnifying the noise on a zero
-    gradient raises no alarm. Nothing is donated or updated.
+    gradient raises no alarm. Gradients computed in bfloat16 or float16 are compared as one tree.
+    Nothing is donated or updated.
 
     Returns:
         The relative L2 error of each result and gradient, by name.
@@ -60,16 +62,23 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
             expected[i] = array
 
     labels = [".".join(path) for path in traced.result.paths] + _gradient_labels(traced, gradients)
-    is_gradient = [value in gradients for value in (*program.outputs, *gradients)]
-    noise = rtol * _root_mean_square([_numbers(x) for x in expected[count:]])
-    errors = {
-        label: _error(array, _numbers(reference), noise if is_noisy else 0.0)
-        for label, array, reference, is_noisy in zip(
-            labels, arrays, expected, is_gradient, strict=True
-        )
-    }
+    distances = [distance(x, y) for x, y in zip(arrays, expected, strict=True)]
+    tree, is_rough = Distance.total(distances[count:]), _is_low_precision(program)
+    errors = {}
+    for label, value, leaf in zip(labels, (*program.outputs, *gradients), distances, strict=True):
+        if value not in gradients:
+            errors[label] = leaf.relative
+        elif is_rough:
+            errors[label] = tree.relative if leaf.error else 0.0
+        else:
+            errors[label] = 0.0 if leaf.is_noise_beside(tree, rtol) else leaf.relative
     _raise_if_beyond(errors, rtol)
     return errors
+
+
+def _is_low_precision(program: Program) -> bool:
+    dtypes = {v.dtype for op in program.walk() if op.role is Role.BACKWARD for v in op.outputs}
+    return any(jnp.issubdtype(dtype, np.floating) and dtype.itemsize < 4 for dtype in dtypes)
 
 
 def _gradients(program: Program) -> dict[Value, None]:
@@ -119,42 +128,6 @@ def _gradient_labels(traced: TracedStep, gradients: Mapping[Value, None]) -> lis
             label = f"gradient {i} from {program.producers[value].source}"
         labels[label] = None
     return list(labels)
-
-
-def _numbers(array: Any) -> np.ndarray:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    array = np.asarray(array)
-    is_rounded = jnp.issubdtype(array.dtype, np.floating) and array.dtype.itemsize < 4
-    return array.astype(np.float32) if is_rounded else array
-
-
-def _root_mean_square(arrays: Sequence[np.ndarray]) -> float:
-    total = sum(_norm(array[np.isfinite(array)]) ** 2 for array in arrays)
-    return (total / max(1, sum(array.size for array in arrays))) ** 0.5
-
-
-def _norm(array: np.ndarray) -> float:
-    return float(np.sqrt(np.square(np.abs(array), dtype=np.float64).sum()))
-
-
-def _error(array: jax.Array, expected: np.ndarray, noise: float) -> float:
-    """The relative L2 error of the worst replica. Entries of the size of `noise` count as zero."""
-    squares: dict[int, float] = {}
-    for shard in array.addressable_shards:
-        found, wanted = _numbers(shard.data), expected[shard.index]
-        if expected.dtype.kind not in "fc":
-            distance = 0.0 if np.array_equal(found, wanted) else np.inf
-        else:
-            differs = (found != wanted) & ~(np.isnan(found) & np.isnan(wanted))
-            distance = np.nan_to_num(
-                _norm(found[differs] - wanted[differs]), nan=np.inf, posinf=np.inf
-            )
-        squares[shard.replica_id] = squares.get(shard.replica_id, 0.0) + distance**2
-    worst, size = max(squares.values()) ** 0.5, _norm(expected[np.isfinite(expected)] * 1.0)
-    if worst == 0 or max(worst, size) <= noise * expected.size**0.5:
-        return 0.0
-    return worst / size if size else np.inf
 
 
 def _raise_if_beyond(errors: Mapping[str, float], rtol: float) -> None:

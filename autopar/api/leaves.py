@@ -174,8 +174,8 @@ def pair_outputs(
             if len(path) >= length and (length or len(path) == 1):
                 waiting[path[len(path) - length :], value.shape, value.dtype].append(i)
         for j, (path, value) in enumerate(outputs):
-            if replaces[j] is None and len(path) >= length:
-                if candidates := waiting[path[len(path) - length :], value.shape, value.dtype]:
-                    replaces[j] = old = candidates.popleft()
-                    del free[old]
+            candidates = waiting[path[len(path) - length :], value.shape, value.dtype]
+            if replaces[j] is None and len(path) >= length and candidates:
+                replaces[j] = old = candidates.popleft()
+                del free[old]
     return tuple(replaces)

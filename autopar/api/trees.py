@@ -122,6 +122,6 @@ def _with_paths(tree: Any, stop_at: set[int]) -> list[tuple[Path, Any]]:
         is_open = id(node) not in stop_at and isinstance(node, variable)
         inside = [k[1:] for k, _ in jax.tree.flatten_with_path(node)[0]] if is_open else [()]
         for more in inside:
-            names = (jax.tree_util.keystr([key], simple=True) for key in (*keys, *more))
+            names = (jax.tree_util.keystr((key,), simple=True) for key in (*keys, *more))
             paths.append((tuple(names), node))
     return paths

@@ -1,7 +1,6 @@
 """What an op costs one device, from its shapes alone."""
 
 import math
-from collections.abc import Sequence
 
 from autopar.ir import names
 from autopar.ir.program import Op, Program, Value
@@ -66,8 +65,8 @@ def temporary_bytes(program: Program) -> int:
 
 
 def _local_shapes(op: Op) -> tuple[list[Shape], list[Shape]]:
-    def shapes(values: Sequence[Value], attrs: Sequence[TensorDistAttr] | None) -> list[Shape]:
-        return [attrs[i].local_shape(v.shape) if attrs else v.shape for i, v in enumerate(values)]
-
-    dist = op.dist_attr
-    return shapes(op.inputs, dist and dist.operands), shapes(op.outputs, dist and dist.results)
+    shapes = [value.shape for value in (*op.inputs, *op.outputs)]
+    if dist := op.dist_attr:
+        attrs = (*dist.operands, *dist.results)
+        shapes = [attr.local_shape(shape) for attr, shape in zip(attrs, shapes, strict=True)]
+    return shapes[: len(op.inputs)], shapes[len(op.inputs) :]

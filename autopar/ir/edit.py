@@ -1,7 +1,7 @@
 """Pure helpers with which passes build new programs."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def use_counts(program: Program) -> collections.Counter[Value]:
     return counts
 
 
-def dependents(program: Program, roots: Sequence[Value]) -> set[Value]:
+def dependents(program: Program, roots: Iterable[Value]) -> set[Value]:
     """`roots`, and every value computed from one of them."""
     found = set(roots)
     for op in program.ops:

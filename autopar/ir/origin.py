@@ -50,7 +50,7 @@ def _shorten(file: str) -> str:
 
 @functools.cache
 def _is_users(file: str) -> bool:
-    if file.startswith(_library_folders()) or file.startswith("<frozen"):
+    if file.startswith((*_library_folders(), "<frozen")):
         return False
     # Some installations keep third-party packages, users' models among them, inside this folder.
     return not file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file

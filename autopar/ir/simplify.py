@@ -38,7 +38,7 @@ def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
     drawn = result.shape[key.ndim :]
     if not (
         str(key.dtype) == "key<fry>"
-        and jax.config.jax_threefry_partitionable
+        and jax.threefry_partitionable.value
         and len(op.outputs) == 1
         and result.dtype.itemsize <= 4
         and result.shape == (*key.shape, *op.params["shape"])

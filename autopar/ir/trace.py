@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from autopar.errors import UnsupportedError
 from autopar.ir import compat
@@ -63,6 +63,10 @@ def _value(aval: Any) -> Value:
     return Value(aval.shape, aval.dtype, aval.weak_type)
 
 
+def _constant(aval: Any, data: Any) -> Constant:
+    return Constant(aval.shape, aval.dtype, aval.weak_type, data)
+
+
 class _Reader:
     """Reads one jaxpr, and the calls inside it, into one list of ops."""
 
@@ -81,7 +85,7 @@ class _Reader:
 
         def read(atom: Any) -> Value:
             if isinstance(atom, Literal):
-                return Constant(atom.aval.shape, atom.aval.dtype, atom.aval.weak_type, atom.val)
+                return _constant(atom.aval, atom.val)
             return env[atom]
 
         for eqn in jaxpr.eqns:
@@ -101,7 +105,7 @@ class _Reader:
             return self.captured.setdefault(id(array), (value, array))[0]
         # On the host, a constant is tied to no device.
         data = array if is_key or not isinstance(array, jax.Array) else np.asarray(array)
-        return Constant(value.shape, value.dtype, value.weak_type, data)
+        return _constant(value, data)
 
     def _equation(
         self, eqn: JaxprEqn, inputs: tuple[Value, ...], origin: Origin
@@ -149,7 +153,7 @@ def _read_scan(op: Op) -> Op:
 
 
 def _read_cond(op: Op) -> Op:
-    params = dict(op.params, num_consts=len(op.inputs), num_carry=0)
+    params = {**op.params, "num_consts": len(op.inputs), "num_carry": 0}
     index, *operands = op.inputs
     branches = [_region(branch, op) for branch in params.pop("branches")]
     regions = tuple(b.replace(inputs=(*b.inputs, index.like())) for b in branches)
@@ -158,7 +162,7 @@ def _read_cond(op: Op) -> Op:
 
 def _read_while(op: Op) -> Op:
     first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
-    test, step = (jax.extend.core.jaxpr_as_fun(op.params[k]) for k in ("cond_jaxpr", "body_jaxpr"))
+    test, step = (jaxpr_as_fun(op.params[k]) for k in ("cond_jaxpr", "body_jaxpr"))
     # Under vmap each example stops on its own: the loop runs until all have, and masks the rest.
     masked = op.params["cond_jaxpr"].out_avals[0].ndim > 0
 

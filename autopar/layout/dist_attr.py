@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -111,10 +112,13 @@ class TensorDistAttr:
         splits = sorted((e, axis) for axis, e in self._by_axis.items() if isinstance(e, Split))
         return tuple(tuple(a for e, a in splits if e.dim == d) for d in range(self.ndim))
 
-    @property
-    def partial(self) -> dict[str, str]:
+    @functools.cached_property
+    def partial(self) -> Mapping[str, str]:
         """The reduce type that is pending along each partial axis."""
-        return {axis: e.reduce_type for axis, e in self._by_axis.items() if isinstance(e, Partial)}
+        entries = self._by_axis.items()
+        return types.MappingProxyType(
+            {a: e.reduce_type for a, e in entries if isinstance(e, Partial)}
+        )
 
     @property
     def placements(self) -> list[Placement]:

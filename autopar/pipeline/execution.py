@@ -86,7 +86,7 @@ def unroll(staged: Staged, boundary: Boundary, schedule: Schedule, count: int) -
     )
     last_use = {buffer: i for buffer, i in last_use.items() if buffer.value not in kept}
 
-    still_needed = collections.defaultdict(set)
+    still_needed: dict[JobProgram, set[Value]] = collections.defaultdict(set)
     for i, (event, m) in enumerate(events):
         if isinstance(event, JobProgram):
             still_needed[event] |= {v for v in _reads(event) if last_use.get(buffers.of(v, m)) != i}

@@ -112,7 +112,9 @@ class Loop:
         rows = self._reshape(piece, _with_dim(piece.shape, dim, outer, rest), origin, self.site)
         stack = piece.like(_with_dim(piece.shape, dim, outer, self.time.count, rest))
         op = Op(names.COLLECT, (rows,), (stack,), {"dim": dim + 1}, origin=origin, site=self.site)
-        return self._reshape(*self.builder.add(op), whole.shape, origin, Site(self.site.phase + 1))
+        return self._reshape(
+            self.builder.add(op)[0], whole.shape, origin, Site(self.site.phase + 1)
+        )
 
     def _reshape(self, value: Value, shape: Shape, origin: Origin, site: Site) -> Value:
         return self.builder.call(lambda x: x.reshape(shape), [value], origin, site)

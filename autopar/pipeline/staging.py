@@ -60,7 +60,7 @@ def _demand_outputs(
     for value, old in zip(program.outputs, boundary.replaces, strict=True):
         if old is None:
             held.append({max(demands.homes.get(value, {stages - 1}))})
-            demands.need(value, Site(phase, *held[-1]))
+            demands.need(value, Site(phase, min(held[-1])))
         else:
             held.append(demands.holders[program.inputs[old]])
             replaced.append((value, held[-1]))
@@ -78,7 +78,7 @@ def _demand_outputs(
     for value, holders in replaced:
         if not holders:
             holders.add(max(demands.homes.get(value, {stages - 1})))
-            demands.need(value, Site(phase, *holders))
+            demands.need(value, Site(phase, min(holders)))
     settle()
     for holders in demands.holders.values():
         holders.update(() if holders else {stages - 1})

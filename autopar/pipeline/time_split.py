@@ -101,7 +101,7 @@ class _Splitter:
         if loop not in self.loops:
             site = Site(2 * loop + 1)
             counter = Op(names.MICRO_BATCH, (), (names.counter(),), site=site)
-            self.loops[loop] = Loop(self.time, self.builder, *self.builder.add(counter), site)
+            self.loops[loop] = Loop(self.time, self.builder, self.builder.add(counter)[0], site)
         operands = zip(op.inputs, self.time.wanted(op), strict=True)
         results = self.loops[loop].add(
             op, [self._piece(v, loop, e, op.origin) for v, e in operands]

@@ -59,7 +59,11 @@ def collectives(execution: Execution) -> list[Collective]:
             op.inputs,
         )
         if sent := round(func.cost(src, dst, value.shape) * value.dtype.itemsize):
-            kind, axes = ("send", (PIPELINE_AXIS,)) if is_transfer(op) else (func.kind, changed_axes(src, dst))
+            kind, axes = (
+                ("send", (PIPELINE_AXIS,))
+                if is_transfer(op)
+                else (func.kind, changed_axes(src, dst))
+            )
             yield Collective(kind, axes, sent, times, op.source, stage)
 
     return [

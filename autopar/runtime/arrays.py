@@ -89,7 +89,7 @@ def gather(tree: Any) -> Any:
         if not isinstance(leaf, jax.Array):
             return leaf
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            data = np.array(jax.random.key_data(leaf))
+            data = jnp.asarray(np.array(jax.random.key_data(leaf)))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         return np.array(leaf)  # A view would pin the device's buffer, and block its donation.
 

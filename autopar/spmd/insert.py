@@ -1,5 +1,6 @@
 """Gives every op its dist attr, and puts reshards wherever a value is wanted in another layout."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from autopar.ir import names
@@ -38,6 +39,7 @@ class _Inserter:
         self.ops: list[Op] = []
         self.attrs = dict(zip(program.inputs, attrs, strict=True))
         self.loop_of: dict[Value, int] = {}
+        self.pending_since: dict[Value, Origin] = {}  # The line to show for a reduction.
         self.copies: dict[tuple[Value, TensorDistAttr], list[tuple[Site, Value]]] = {}
 
     def finish(self, outputs: Sequence[Value]) -> Program:
@@ -83,6 +85,8 @@ class _Inserter:
             zeros = Op(names.FULL, (), (value.like(),), {"value": 0}, None, (), origin, site, dist)
             return self._append(zeros)
         moves = find_moves(given, wanted, value.shape)
+        if value in self.pending_since:
+            origin = dataclasses.replace(self.pending_since[value], checkpoint=origin.checkpoint)
         if site.in_loop and self.loop_of.get(value) != site.phase:
             # The value is the same for every micro-batch, so it need travel only once.
             sent = [i for i, m in enumerate(moves) if m.func.cost(m.src, m.dst, value.shape)]
@@ -112,6 +116,10 @@ class _Inserter:
     def _append(self, op: Op) -> Value:
         self.ops.append(op)
         self.attrs.update(zip(op.outputs, op.dist.results, strict=True))
+        for value, attr in zip(op.outputs, op.dist.results, strict=True):
+            if attr.partial:
+                earlier = (self.pending_since[v] for v in op.inputs if v in self.pending_since)
+                self.pending_since[value] = next(earlier, op.origin)
         if op.site.in_loop and op.name not in names.MERGES:
             self.loop_of.update(dict.fromkeys(op.outputs, op.site.phase))
         return op.outputs[0]

@@ -17,7 +17,12 @@ from autopar.resharding.search import Move
 from autopar.resharding.shards import fill_padding
 from autopar.rules.rule import Rule, resized, rule_for
 
-_COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum, "last": lambda _, new: new}
+_COMBINE: dict[str, Any] = {
+    "sum": jnp.add,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "last": lambda _, new: new,
+}
 
 
 def run_on_pieces(program: Program, pieces: Sequence[Any]) -> list[Any]:

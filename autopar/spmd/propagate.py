@@ -76,7 +76,7 @@ class _Propagation:
             if choice := self._choose(node, positional=not holds_examples):
                 self.choices[node] = choice
                 self._announce(node)
-            elif holds_examples:
+            elif holds_examples and node.op:
                 blocked.append(node)
 
     def _announce(self, node: Node) -> None:

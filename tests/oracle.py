@@ -1,0 +1,120 @@
+"""Compares a parallel step with the same function under `jax.jit` on one device."""
+
+import collections
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import autopar as ap
+
+ROOT = Path(__file__).parent.parent
+
+
+def numbers(array):
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return np.asarray(array)
+
+
+def relative_error(found, expected):
+    found, expected = (np.asarray(x).astype(np.complex128) for x in (found, expected))
+    return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def assert_replicas_agree(array, name=""):
+    """JAX takes replication on trust here, and would read just one replica."""
+    seen = {}
+    for shard in array.addressable_shards:
+        data = numbers(shard.data)
+        np.testing.assert_array_equal(data, seen.setdefault(str(shard.index), data), err_msg=name)
+
+
+def assert_same(found, expected, rtol=1e-5):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    leaves = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
+    for (path, x), y in leaves:
+        name = jax.tree_util.keystr(path)
+        assert (x.shape, x.dtype) == (y.shape, y.dtype), name
+        if isinstance(x, jax.Array):
+            assert_replicas_agree(x, name)
+        x, y = numbers(x), numbers(y)
+        if not jnp.issubdtype(y.dtype, np.inexact):
+            np.testing.assert_array_equal(x, y, err_msg=name)
+            continue
+        finite = np.isfinite(y)
+        np.testing.assert_array_equal(x[~finite], y[~finite], err_msg=name)
+        assert relative_error(x[finite], y[finite]) <= rtol, name
+
+
+def parallel(fn, micro=1, shardings=None, donate=(), mode="1F1B", **axes):
+    pipeline = ap.Pipeline(accumulate_steps=micro, schedule_mode=mode)
+    return ap.parallelize(
+        fn,
+        ap.make_mesh(**(axes or {"dp": 1})),
+        strategy=ap.Strategy(pipeline=pipeline),
+        shardings=shardings,
+        donate_argnums=donate,
+    )
+
+
+def assert_exact(fn, *args, rtol=1e-5, **options):
+    """Runs `fn` both ways, and returns the plan."""
+    step = parallel(fn, **options)
+    assert_same(step(*args), jax.jit(fn)(*args), rtol)
+    return step.plan(*args)
+
+
+def gradient_step(loss_fn, has_aux=False):
+    def step(params, batch):
+        return jax.value_and_grad(loss_fn, has_aux=has_aux)(params, batch)
+
+    return step
+
+
+def traffic(plan):
+    """How often each kind of collective runs per step, along each set of axes."""
+    counts = collections.Counter()
+    for collective in plan.collectives:
+        counts[collective.kind, *collective.axes] += collective.times
+    return counts
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def mlp(depth=4, width=16, batch=16):
+    """The parameters and batch for `mlp_loss`."""
+    params = [
+        {"w": normal(width, width, seed=i) / width**0.5, "b": normal(width, seed=i) / 10}
+        for i in range(depth)
+    ]
+    return params, {"x": normal(batch, width, seed=90), "y": normal(batch, width, seed=91)}
+
+
+def mlp_apply(params, x):
+    for layer in params:
+        x = jnp.tanh(x @ layer["w"] + layer["b"])
+    return x
+
+
+def mlp_loss(params, batch):
+    return jnp.mean((mlp_apply(params, batch["x"]) - batch["y"]) ** 2)
+
+
+def sgd_step(params, batch):
+    loss, grads = jax.value_and_grad(mlp_loss)(params, batch)
+    return jax.tree.map(lambda w, g: w - 0.1 * g, params, grads), loss
+
+
+def run_script(source, timeout=240):
+    """Runs Python in a fresh process, which a hang cannot take the suite down with."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,13 @@
+"""The examples in the README and the docs run as they stand."""
+
+import re
+
+import pytest
+
+from tests.oracle import ROOT, run_script
+
+
+@pytest.mark.parametrize("page", ["README.md"])
+def test_examples_run(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert blocks and run_script("\n".join(blocks))

@@ -1,0 +1,29 @@
+import copy
+import dataclasses
+
+import pytest
+
+import autopar as ap
+
+
+def test_dicts_and_letter_case_give_the_same_frozen_record():
+    strategy = ap.Strategy(pipeline={"schedule_mode": "fthenb", "accumulate_steps": 2})
+    same = ap.Strategy(pipeline=ap.Pipeline(schedule_mode="FThenB", accumulate_steps=2))
+    assert strategy == same == copy.deepcopy(same) and hash(strategy) == hash(same)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        strategy.pipeline.accumulate_steps = 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "match"),
+    [
+        ({"accumulate_step": 2}, "Did you mean 'accumulate_steps'"),
+        ({"schedule_mode": "1F2B"}, "Did you mean '1F1B'"),
+        ({"accumulate_steps": 0}, "accumulate_steps must be a positive integer, but is 0"),
+        ({"micro_batch_size": 2.0}, "micro_batch_size must be a positive integer"),
+        ({"enable": "no"}, "enable must be True, False or None"),
+    ],
+)
+def test_bad_fields(fields, match):
+    with pytest.raises(ap.StrategyError, match=match):
+        ap.Pipeline(**fields)
