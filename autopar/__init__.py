@@ -21,7 +21,9 @@ from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, make_mesh, merge_meshes
 from autopar.layout.placements import Partial, Replicate, Shard
 from autopar.pipeline.schedule import Job, Schedule, make_schedule
+from autopar.report.figures import Collective, Fallback
 from autopar.report.plan import Plan
+from autopar.report.rank_program import RankProgram
 from autopar.runtime.arrays import gather
 from autopar.runtime.devices import simulate_devices
 from autopar.strategy import Pipeline, Strategy
@@ -30,7 +32,9 @@ __all__ = [
     "ArgumentError",
     "AutoparError",
     "BatchError",
+    "Collective",
     "CouplingError",
+    "Fallback",
     "Job",
     "LayoutError",
     "MeshError",
@@ -41,6 +45,7 @@ __all__ = [
     "Plan",
     "ProcessMesh",
     "ProgramError",
+    "RankProgram",
     "Replicate",
     "Schedule",
     "Shard",

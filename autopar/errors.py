@@ -1,7 +1,8 @@
-"""The errors that autopar raises, and the wording that they share."""
+"""The errors that autopar raises, and the checks and wording that they share."""
 
 import difflib
 from collections.abc import Iterable
+from numbers import Integral
 
 
 class AutoparError(Exception):
@@ -50,3 +51,9 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, known, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return f"Unknown {what} {name!r}.{hint} The choices are: {', '.join(known)}."
+
+
+def require_count(what: str, value: object, error: type[AutoparError]) -> None:
+    """Raises `error` unless `value` is a whole number of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise error(f"{what} must be a positive integer, but is {value!r}.")

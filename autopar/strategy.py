@@ -2,17 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any, Self
 
-from autopar.errors import ArgumentError, StrategyError, unknown_name
+from autopar.errors import ArgumentError, StrategyError, require_count, unknown_name
 
 SCHEDULE_MODES = ("FThenB", "1F1B")
 EXECUTORS = ("auto", "jobs")
-
-
-class _Default(int):
-    """A default that can be told from the same number when it is given."""
 
 
 class _Section:
@@ -44,11 +39,6 @@ def canonical_mode(field: str, given: Any, modes: Sequence[str]) -> str:
     raise StrategyError(unknown_name(field, str(given), modes))
 
 
-def is_count(value: Any) -> bool:
-    """Whether `value` is a whole number of at least 1."""
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pipeline(_Section):
     """Micro-batching, and the order in which stages work through the micro-batches.
@@ -58,13 +48,14 @@ class Pipeline(_Section):
         schedule_mode: `"1F1B"` or `"FThenB"`, in any letter case.
         accumulate_steps: Micro-batches per step. Without a `pp` axis, this is gradient
             accumulation.
-        micro_batch_size: Examples per micro-batch and replica: the other way to say it.
+        micro_batch_size: Examples per micro-batch and replica: the other way to say it. An
+            `accumulate_steps` above 1 must agree with it.
         executor: `"jobs"` runs each job as its own `shard_map`; `"auto"` chooses that.
     """
 
     enable: bool | None = None
     schedule_mode: str = "1F1B"
-    accumulate_steps: int = _Default(1)
+    accumulate_steps: int = 1
     micro_batch_size: int | None = None
     executor: str = "auto"
 
@@ -73,12 +64,9 @@ class Pipeline(_Section):
             object.__setattr__(self, field, canonical_mode(field, getattr(self, field), modes))
         if not isinstance(self.enable, bool | None):
             raise StrategyError(f"enable must be True, False or None, but is {self.enable!r}.")
-        counts = {"accumulate_steps": self.accumulate_steps}
+        require_count("accumulate_steps", self.accumulate_steps, StrategyError)
         if self.micro_batch_size is not None:
-            counts["micro_batch_size"] = self.micro_batch_size
-        for field, count in counts.items():
-            if not is_count(count):
-                raise StrategyError(f"{field} must be a positive integer, but is {count!r}.")
+            require_count("micro_batch_size", self.micro_batch_size, StrategyError)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,8 +86,3 @@ class Strategy(_Section):
 def as_strategy(given: Strategy | Mapping[str, Any] | None) -> Strategy:
     """The `Strategy` that a user's `strategy=` argument stands for."""
     return Strategy._coerce(given)
-
-
-def is_given(count: int) -> bool:
-    """Whether the user set this field, if only to its default."""
-    return not isinstance(count, _Default)

@@ -7,7 +7,10 @@ import pytest
 from tests.oracle import ROOT, run_script
 
 
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S))
+
+
 @pytest.mark.parametrize("page", ["README.md"])
 def test_examples_run(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    assert blocks and run_script("\n".join(blocks))
+    assert run_script(examples(page))

@@ -1,14 +1,13 @@
-"""One call of a step: its arguments as flat arrays, and its function as a flat function."""
+"""One call of a step: its arguments as flat arrays."""
 
-import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from autopar.api import trees
 from autopar.api.signature import Argument, Signature
-from autopar.api.trees import Path, Structure
 from autopar.errors import ArgumentError, UnsupportedError
 from autopar.ir.program import Value
 
@@ -45,21 +44,17 @@ class Call:
     def values(self) -> list[Value]:
         return [Value(*leaf_type) for leaf_type in self.types]
 
-    def owners(self) -> list[Argument]:
-        """The argument that each array belongs to."""
-        paths, _ = trees.leaf_paths(self._tree, self.structure, self.leaves)
-        return [self.arguments[int(path[0])] for path in paths]
-
-    def paths(self) -> tuple[list[Path], list[Path]]:
-        """The paths of the arrays and of the NNX objects, each from its argument's name."""
-        arrays, objects = (
-            [(self.arguments[int(first)].name, *rest) for first, *rest in paths]
-            for paths in trees.leaf_paths(self._tree, self.structure, self.leaves)
-        )
-        return arrays, objects
+    @functools.cached_property
+    def paths(self) -> trees.Paths:
+        names = [argument.name for argument in self.arguments]
+        return trees.find_paths(self._tree, names, self.structure, self.leaves)
 
     def path(self, leaf: int) -> str:
-        return ".".join(self.paths()[0][leaf])
+        return ".".join(self.paths.arrays[leaf])
+
+    def owner(self, leaf: int) -> Argument:
+        """The argument that an array belongs to."""
+        return self.arguments[self.paths.owners[leaf] or 0]
 
     def require_data(self) -> None:
         """Raises unless each leaf has contents, before any of them is donated."""
@@ -92,54 +87,10 @@ class Call:
         except (TypeError, OverflowError):
             raise ArgumentError(
                 f"{self.path(i)} is a {type(leaf).__name__} that JAX cannot take as an array. "
-                "Convert it, or name its argument in static_argnums."
+                "Convert it, or move it to a static argument, as eqx.partition does for Equinox."
             ) from None
+        if isinstance(leaf, jax.Ref):
+            raise UnsupportedError(
+                f"{self.path(i)} is a mutable reference. Pass an array, and return the new one."
+            )
         return aval.shape, aval.dtype, aval.weak_type
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """How a flat function's outputs become what the user's function returned.
-
-    Attributes:
-        paths: The path of each output.
-        unchanged: For each array of the structure, the argument that it still is, or `None` if it
-            is the next output. NNX state that a step only reads is neither copied nor donated.
-    """
-
-    structure: Structure
-    paths: tuple[Path, ...]
-    unchanged: tuple[int | None, ...]
-
-    def leaves(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-        fresh = iter(outputs)
-        return [next(fresh) if i is None else arguments[i] for i in self.unchanged]
-
-
-class FlatFunction:
-    """The user's function over flat arrays. Tracing it sets `result`."""
-
-    result: Result
-
-    def __init__(self, fn: Callable[..., Any], call: Call) -> None:
-        self.fn, self.call = fn, call
-
-    def __call__(self, *leaves: Any) -> list[Any]:
-        with trees.tracking_objects():
-            dynamic, objects = self.call.structure.build(leaves, inner=True)
-            given = list(zip(self.call.arguments, self.call.with_static(dynamic), strict=True))
-            args = [value for argument, value in given if not argument.is_keyword]
-            kwargs = {argument.name: value for argument, value in given if argument.is_keyword}
-            returned = self.fn(*args, **kwargs)
-            outputs, structure, _ = trees.flatten((returned,), objects)
-        paths, _ = trees.leaf_paths((returned,), structure, outputs, self.call.paths()[1])
-        state = {id(leaves[i]): i for i in range(self.call.structure.plain_count, len(leaves))}
-        arguments = self.call.paths()[0]
-        unchanged: list[int | None] = [None] * len(outputs)
-        for i in range(structure.plain_count, len(outputs)):
-            same = state.get(id(outputs[i]))
-            unchanged[i] = same if same is not None and arguments[same] == paths[i] else None
-        fresh = [i for i, same in enumerate(unchanged) if same is None]
-        named = [("result", *p[1:]) if p[0] == "0" else p for p in paths]
-        self.result = Result(structure, tuple(named[i] for i in fresh), tuple(unchanged))
-        return [outputs[i] for i in fresh]

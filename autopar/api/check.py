@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.api import trees
-from autopar.api.call import Call, FlatFunction
 from autopar.api.distance import Distance, distance
 from autopar.api.parallelize import Step
-from autopar.api.planned import PlannedStep, TracedStep, trace_step
+from autopar.api.planned import PlannedStep
+from autopar.api.tracing import TracedStep, trace_step
 from autopar.errors import ArgumentError, MismatchError
 from autopar.ir import compat
-from autopar.ir.edit import dependents, prune, substitute
-from autopar.ir.evaluate import evaluate
+from autopar.ir.edit import prune, substitute
+from autopar.ir.evaluate import bind_verbatim, evaluate
 from autopar.ir.origin import Role
-from autopar.ir.program import Program, Value
+from autopar.ir.program import Constant, Program, Value
 from autopar.pipeline.boundary import Boundary
 from autopar.runtime.arrays import gather
 
@@ -42,26 +42,22 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
     if not isinstance(step, Step):
         raise ArgumentError(f"check needs the result of ap.parallelize, but got {step!r}.")
     with trees.tracking_objects():
-        call = Call(step._signature, args, kwargs)
+        call = step._call(args, kwargs)
         call.require_data()
-        traced = trace_step(step._request, call)
-    program, count = traced.program, len(traced.program.outputs)
-    gradients = _gradients(prune(program))
-    arrays, _ = PlannedStep(step._request, _probing(traced, gradients), call).run(call.leaves)
-    found = gather(arrays)
+        original = trace_step(step._request, call)
+    traced, program = original.traced, original.traced.program
+    # A gradient that is made and used inside one call, such as a scan, does not show.
+    gradients = _gradients(prune(traced.verbatim))
+    probing = PlannedStep(step._request, _probing(original, gradients), call.structure)
+    arrays, _ = probing.run(call.leaves)
 
-    inputs = gather([*call.leaves, *traced.captured])
-    follows = dependents(program, gradients) - set(gradients)
-    direct = [i for i, value in enumerate(program.outputs) if value not in follows]
-    flat = FlatFunction(step._request.fn, call)
+    count, oracle = len(program.outputs), _fed_with(traced.verbatim, gradients)
+    inputs = gather([*call.leaves, *traced.captured, *arrays[count:]])
     with compat.no_ambient_mesh():
-        plain = jax.jit(lambda *xs: [x for i, x in enumerate(flat(*xs)) if i in direct])
-        fed = _fed_with(program, gradients)
-        expected = jax.jit(lambda *xs: evaluate(fed, xs))(*inputs, *found[count:])
-        for i, array in zip(direct, plain(*inputs[: len(call.leaves)]), strict=True):
-            expected[i] = array
+        expected = jax.jit(lambda *xs: evaluate(oracle, xs, bind_verbatim))(*inputs)
 
-    labels = [".".join(path) for path in traced.result.paths] + _gradient_labels(traced, gradients)
+    labels = [".".join(path) for path in original.result.paths]
+    labels += _gradient_labels(program, original.boundary, gradients)
     distances = [distance(x, y) for x, y in zip(arrays, expected, strict=True)]
     tree, is_rough = Distance.total(distances[count:]), _is_low_precision(program)
     errors = {}
@@ -85,15 +81,17 @@ def _gradients(program: Program) -> dict[Value, None]:
     """The results of backward ops that the rest of the step reads."""
     used = {v for op in program.ops if op.role is not Role.BACKWARD for v in op.inputs}
     made = (value for op in program.ops if op.role is Role.BACKWARD for value in op.outputs)
-    return dict.fromkeys(value for value in made if value in used or value in program.outputs)
+    used.update(program.outputs)
+    return dict.fromkeys(v for v in made if v in used and not isinstance(v, Constant))
 
 
-def _probing(traced: TracedStep, gradients: Mapping[Value, None]) -> TracedStep:
+def _probing(step: TracedStep, gradients: Mapping[Value, None]) -> TracedStep:
     """The step with its gradients as further outputs, and with nothing donated."""
-    program = traced.program.replace(outputs=(*traced.program.outputs, *gradients))
-    leaves = tuple(dataclasses.replace(leaf, donated=False) for leaf in traced.boundary.leaves)
-    boundary = Boundary(leaves, (*traced.boundary.replaces, *[None] * len(gradients)))
-    return dataclasses.replace(traced, program=program, boundary=boundary)
+    program = step.traced.program.replace(outputs=(*step.traced.program.outputs, *gradients))
+    leaves = tuple(dataclasses.replace(leaf, donated=False) for leaf in step.boundary.leaves)
+    boundary = Boundary(leaves, (*step.boundary.replaces, *[None] * len(gradients)))
+    traced = dataclasses.replace(step.traced, program=program)
+    return dataclasses.replace(step, traced=traced, boundary=boundary)
 
 
 def _fed_with(program: Program, gradients: Mapping[Value, None]) -> Program:
@@ -107,25 +105,28 @@ def _fed_with(program: Program, gradients: Mapping[Value, None]) -> Program:
     return prune(Program(inputs, tuple(ops), (*program.outputs, *gradients)))
 
 
-def _gradient_labels(traced: TracedStep, gradients: Mapping[Value, None]) -> list[str]:
+def _gradient_labels(
+    program: Program, boundary: Boundary, gradients: Mapping[Value, None]
+) -> list[str]:
     """Names each gradient after the weight that it goes on to replace."""
-    program, boundary = traced.program, traced.boundary
     model_reads = {v for op in program.ops if op.role is Role.FORWARD for v in op.inputs}
     updates = {
         value: boundary.leaves[old].path
         for value, old in zip(program.outputs, boundary.replaces, strict=True)
         if old is not None and program.inputs[old] in model_reads
     }
-    for op in reversed(program.ops):
-        for result in op.outputs:
-            if result in updates and op.role is not Role.BACKWARD:
-                same_shape = [value for value in op.inputs if value.shape == result.shape]
+    for user in reversed(program.ops):
+        for result in user.outputs:
+            if result in updates and user.role is not Role.BACKWARD:
+                same_shape = [value for value in user.inputs if value.shape == result.shape]
                 updates.update((v, updates[result]) for v in same_shape if v not in updates)
     labels: dict[str, None] = {}
     for i, value in enumerate(gradients):
         label = f"gradient of {updates.get(value)}"
         if value not in updates or label in labels:
-            label = f"gradient {i} from {program.producers[value].source}"
+            label = f"gradient {i}" + (
+                f" from {op.source}" if (op := program.producers.get(value)) else ""
+            )
         labels[label] = None
     return list(labels)
 

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from autopar.ir.program import is_key
+
 
 class Distance(NamedTuple):
     """The L2 norms of a difference and of the expected array, and its number of elements."""
@@ -51,7 +53,7 @@ def _error(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _numbers(array: Any) -> np.ndarray:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array.dtype):
         array = jax.random.key_data(array)
     array = np.asarray(array)
     is_narrow = jnp.issubdtype(array.dtype, np.floating) and array.dtype.itemsize < 4

@@ -1,17 +1,19 @@
 """`parallelize`, and the `Step` that it returns."""
 
+import copy
 import functools
-import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 
 from autopar.api import trees
+from autopar.api.batch import splits_batch
 from autopar.api.call import Call
-from autopar.api.leaves import Sharding, check_shardings, splits_batch
-from autopar.api.planned import PlannedStep, Request, trace_step
+from autopar.api.planned import PlannedStep
+from autopar.api.shardings import Sharding, check_shardings
 from autopar.api.signature import Names, Numbers, Signature
+from autopar.api.tracing import Request, trace_step
 from autopar.errors import ArgumentError, BatchError, MeshError
 from autopar.layout.mesh import ProcessMesh, as_mesh
 from autopar.report.plan import Plan
@@ -21,20 +23,24 @@ _RESERVED_AXES = ("fsdp", "cp")
 
 
 class Step:
-    """A parallelized function. Each new set of argument shapes is planned and compiled once."""
+    """A parallelized function. Each new set of argument shapes is planned and compiled once.
+
+    It comes from `parallelize`.
+    """
 
     def __init__(self, request: Request, signature: Signature) -> None:
         functools.update_wrapper(self, request.fn, updated=())
         self._request, self._signature = request, signature
         self._cache: dict[Hashable, PlannedStep] = {}
+        self._bound: tuple[Any, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What `jax.jit` of the function gives on one device, to rounding."""
-        with trees.tracking_objects():
-            call = Call(self._signature, args, kwargs)
+        with trees.tracking_objects(), jax.disable_jit(False):
+            call = self._call(args, kwargs)
             call.require_data()
             planned = self._planned(call)
-            result = planned.traced.result
+            result = planned.result
             (returned,), _ = result.structure.build(
                 result.leaves(*planned.run(call.leaves)), inner=False
             )
@@ -43,12 +49,12 @@ class Step:
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call would do. Takes `ShapeDtypeStruct`s too, and needs no devices."""
         with trees.tracking_objects():
-            return self._planned(Call(self._signature, args, kwargs)).plan
+            return self._planned(self._call(args, kwargs)).plan
 
     def compile(self, *args: Any, **kwargs: Any) -> dict[str, jax.stages.Compiled]:
         """Every executable that a call runs, by name. The call itself then compiles nothing."""
         with trees.tracking_objects():
-            return self._planned(Call(self._signature, args, kwargs)).executor.executables
+            return self._planned(self._call(args, kwargs)).executor.executables
 
     def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The arguments in the order given, laid out as the plan wants them.
@@ -56,20 +62,25 @@ class Step:
         NNX objects are moved in place. Nothing is deleted.
         """
         with trees.tracking_objects():
-            call = Call(self._signature, args, kwargs)
+            call = self._call(args, kwargs)
             call.require_data()
             leaves = self._planned(call).place(call.leaves)
         trees.update_objects(call.objects, call.structure, leaves)
-        return call.with_static(call.structure.around(leaves, call.objects))
+        return call.with_static(call.structure.around(leaves, call.objects))[len(self._bound) :]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        bound = copy.copy(self)
+        bound._bound = () if instance is None else (instance,)
+        return bound
+
+    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        return Call(self._signature, (*self._bound, *args), kwargs)
 
     def _planned(self, call: Call) -> PlannedStep:
         key = call.key
         planned = self._cache.get(key)
         if planned is None:
-            planned = PlannedStep(self._request, trace_step(self._request, call), call)
+            planned = PlannedStep(self._request, trace_step(self._request, call), call.structure)
             self._cache[key] = planned
         return planned
 

@@ -1,7 +1,7 @@
 """Names the arguments of a call, and says which are static, donated, or hold the batch."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from autopar.errors import ArgumentError, unknown_name
@@ -22,9 +22,9 @@ class Argument(NamedTuple):
 
 
 class Signature:
-    """A function's parameters. As under `jax.jit`, a role holds by position and by keyword."""
+    """A function's parameters. As under `jax.jit`, an option holds by position and by keyword."""
 
-    def __init__(self, fn: Callable[..., Any], **roles: tuple[Numbers, Names]) -> None:
+    def __init__(self, fn: Callable[..., Any], **options: tuple[Numbers, Names]) -> None:
         try:
             parameters = list(inspect.signature(fn).parameters.values())
         except ValueError:  # Some built-in callables do not say.
@@ -32,49 +32,48 @@ class Signature:
         self._kinds = {parameter.name: parameter.kind for parameter in parameters}
         self._positional = [p.name for p in parameters if p.kind < _Kind.VAR_POSITIONAL]
         self._rest = next((p.name for p in parameters if p.kind == _Kind.VAR_POSITIONAL), None)
-        if roles["batch"] == (None, None):
-            roles["batch"] = None, {"batch"} & {*self._kinds}
-        self._roles = {role: self._resolve(role, *given) for role, given in roles.items()}
+        if options["batch"] == (None, None):
+            options["batch"] = None, {"batch"} & {*self._kinds}
+        self._options = {option: self._resolve(option, *given) for option, given in options.items()}
         for other in ("donate", "batch"):
-            if both := self._roles["static"] & self._roles[other]:
+            if both := self._options["static"] & self._options[other]:
                 raise ArgumentError(
                     f"The argument {both.pop()} is static, so it cannot be in {other}_argnums too."
                 )
 
     @property
     def has_batch(self) -> bool:
-        return bool(self._roles["batch"])
+        return bool(self._options["batch"])
 
     def describe(self, positional: int, keywords: Iterable[str]) -> tuple[Argument, ...]:
         """The arguments of a call with so many positional ones and these keywords."""
         given = [(self._name_at(i), False) for i in range(positional)]
         given += [(name, True) for name in keywords]
-        roles = [self._roles[role] for role in ("static", "donate", "batch")]
-        return tuple(Argument(name, key, *(name in role for role in roles)) for name, key in given)
+        options = [self._options[option] for option in ("static", "donate", "batch")]
+        return tuple(
+            Argument(name, key, *(name in option for option in options)) for name, key in given
+        )
 
     def _name_at(self, position: int) -> str:
         extra = position - len(self._positional)
         return self._positional[position] if extra < 0 else f"{self._rest or 'args'}.{extra}"
 
-    def _resolve(self, role: str, numbers: Numbers, names: Names) -> set[str]:
+    def _resolve(self, option: str, numbers: Numbers, names: Names) -> set[str]:
         found = {names} if isinstance(names, str) else set(names or ())
         for name in found - {*self._kinds}:
             if _Kind.VAR_KEYWORD not in self._kinds.values():
                 raise ArgumentError(
-                    f"{role}_argnames: {unknown_name('argument', name, self._kinds)}"
+                    f"{option}_argnames: {unknown_name('argument', name, self._kinds)}"
                 )
         count = len(self._positional)
+        listed = ", ".join(self._positional + [f"*{self._rest}"] * bool(self._rest))
         for number in [numbers] if isinstance(numbers, int) else numbers or ():
             if not isinstance(number, int) or not (
                 number >= 0 if self._rest else -count <= number < count
             ):
                 raise ArgumentError(
-                    f"{role}_argnums has {number!r}, but the function's positional arguments are "
-                    f"{_numbered(self._positional)}. Use one of those numbers, or {role}_argnames."
+                    f"{option}_argnums has {number!r}, but the function's positional arguments are "
+                    f"({listed}). Count from 0, or use {option}_argnames."
                 )
             found.add(self._name_at(number + count if number < 0 else number))
         return found
-
-
-def _numbered(names: Sequence[str]) -> Mapping[int, str]:
-    return dict(enumerate(names))

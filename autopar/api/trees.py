@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -99,28 +99,51 @@ def update_objects(objects: Sequence[Any], structure: Structure, leaves: Sequenc
         _nnx().update(objects, structure.states(leaves))
 
 
-def leaf_paths(
-    tree: Any, structure: Structure, leaves: Sequence[Any], extra: Sequence[Path] = ()
-) -> tuple[list[Path], list[Path]]:
-    """The keys that lead to each array of a flattened pytree, and to each of its NNX objects."""
-    objects = {id(node) for node in _find_objects(tree)} if structure.objects else set()
-    found = _with_paths(tree, objects)
-    roots = [*(path for path, node in found if id(node) in objects), *extra]
-    plain = [path for path, node in found if id(node) not in objects]
-    inside = _with_paths(structure.states(leaves), set()) if structure.state else []
-    return plain + [(*roots[int(root)], *rest) for (root, *rest), _ in inside], roots
+class Paths(NamedTuple):
+    """The keys that lead to each array of a flattened tuple, and to each of its NNX objects.
+
+    Attributes:
+        owners: For each array, the position in the tuple at which its path starts.
+    """
+
+    arrays: list[Path]
+    objects: list[Path]
+    owners: list[int | None]
+
+
+def find_paths(
+    tree: tuple[Any, ...],
+    names: Sequence[str],
+    structure: Structure,
+    leaves: Sequence[Any],
+    extra: Sequence[Path] = (),
+) -> Paths:
+    """The paths of what `flatten` gave. `names` starts those of the tuple, `extra` the others."""
+    ids = {id(node) for node in _find_objects(tree)} if structure.objects else set()
+    found = [
+        ((name, *path), node, owner)
+        for owner, (name, subtree) in enumerate(zip(names, tree, strict=True))
+        for path, node in _with_paths(subtree, ids)
+    ]
+    arrays: list[tuple[Path, int | None]] = [(p, i) for p, node, i in found if id(node) not in ids]
+    objects: list[tuple[Path, int | None]] = [(p, i) for p, node, i in found if id(node) in ids]
+    objects += [(path, None) for path in extra]
+    for position, state in sorted(structure.states(leaves).items()) if objects else ():
+        root, owner = objects[position]
+        arrays += [((*root, *path), owner) for path, _ in _with_paths(state, set())]
+    return Paths([p for p, _ in arrays], [p for p, _ in objects], [i for _, i in arrays])
 
 
 def _with_paths(tree: Any, stop_at: set[int]) -> list[tuple[Path, Any]]:
-    # Stopping at NNX variables leaves out their `.value`, which says nothing.
+    """The leaves and their paths, which leave out the `.value` of an NNX variable."""
     variable = nnx.Variable if (nnx := _nnx()) else ()
     found, _ = jax.tree.flatten_with_path(
         tree, is_leaf=lambda node: id(node) in stop_at or isinstance(node, variable)
     )
     paths = []
     for keys, node in found:
-        is_open = id(node) not in stop_at and isinstance(node, variable)
-        inside = [k[1:] for k, _ in jax.tree.flatten_with_path(node)[0]] if is_open else [()]
+        is_box = id(node) not in stop_at and isinstance(node, variable)
+        inside = [k[1:] for k, _ in jax.tree.flatten_with_path(node)[0]] if is_box else [()]
         for more in inside:
             names = (jax.tree_util.keystr((key,), simple=True) for key in (*keys, *more))
             paths.append((tuple(names), node))

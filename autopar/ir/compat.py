@@ -1,7 +1,7 @@
 """Everything that differs between the supported JAX releases, told apart by features."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,13 @@ def name_stack(eqn: JaxprEqn) -> Iterator[tuple[str, bool]]:
     """An equation's scopes and transformations, outermost first, and which are the latter."""
     for entry in eqn.source_info.name_stack.stack:
         yield entry.name, type(entry).__name__ == "Transform"
+
+
+def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Any]] | None:
+    """For a high-level primitive, such as `searchsorted`, the same in ordinary ones."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return None
+    return lambda *args: eqn.primitive.to_lojax(*args, **eqn.params)
 
 
 def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:

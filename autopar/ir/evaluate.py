@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.program import Constant, Op, Program, Value, is_key
 
 Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
 
@@ -36,14 +36,26 @@ def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[An
     """Runs an op that has a JAX primitive. `apply` runs the ops of its regions."""
     if op.regions:
         return _CONTROL_FLOW[op.name](op, args, lambda r, *xs: evaluate(r, xs, apply))
+    if any(is_key(value.dtype) for value in op.inputs):
+        with jax.threefry_partitionable(op.origin.threefry_partitionable):
+            return _bind_primitive(op, args)
+    return _bind_primitive(op, args)
+
+
+def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    """Runs an op of `Traced.verbatim` just as JAX would."""
+    with op.origin.context.manager:
+        return _bind_primitive(op, args)
+
+
+def _bind_primitive(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     assert op.primitive is not None, f"{op.name} has no primitive"
     result = op.primitive.bind(*args, **op.primitive.get_bind_params(dict(op.params)))
     return result if op.primitive.multiple_results else [result]
 
 
 def _parts(op: Op, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    start = op.params["num_consts"]
-    end = start + op.params["num_carry"]
+    start, end = op.carries.start, op.carries.stop
     return list(args[:start]), list(args[start:end]), list(args[end:])
 
 
@@ -75,8 +87,7 @@ def _cond(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[An
         jax.make_jaxpr(lambda *xs, region=region: run(region, *xs, 0))(*operands)
         for region in op.regions
     )
-    params = {k: v for k, v in op.params.items() if k not in ("num_consts", "num_carry")}
-    return op.primitive.bind(index, *operands, branches=branches, **params)
+    return op.primitive.bind(index, *operands, branches=branches, **op.params)
 
 
 _CONTROL_FLOW = {"cond": _cond, "scan": _scan, "while": _while}

@@ -16,10 +16,12 @@ MICRO_BATCH = "micro_batch"
 RESHARD = "reshard"
 """Changes a layout by the reshard function `func`."""
 TRANSFER = "transfer"
-"""Moves a value to stage `to`. It becomes a reshard once layouts are chosen."""
+"""Moves a value to stage `to`. Once layouts are chosen, it is a reshard between two meshes."""
 
+RESHARDS = frozenset({RESHARD, TRANSFER})
 MERGES = frozenset({ACCUMULATE, COLLECT})
-"""These run in a loop, and their results exist only after it."""
+"""These run in a loop, and their results exist only after it. The last pass gives them the running
+result as a second operand, and `collect` the micro-batch number as a third."""
 
 
 def _family(names: str) -> frozenset[str]:
@@ -38,6 +40,7 @@ ELEMENTWISE = _family("""
 """)
 VIEWS = _family("broadcast_in_dim copy identity reshape squeeze transpose")
 """XLA folds these into their users, so storing their results would only cost memory."""
+SCATTERS = _family("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 MATMULS = _family("conv_general_dilated dot_general ragged_dot_general")
 CHEAP = (
     ELEMENTWISE
@@ -53,6 +56,11 @@ CHEAP = (
 def is_heavy(op: Op) -> bool:
     """Whether the op is, or holds, a matmul or convolution."""
     return op.name in MATMULS or any(is_heavy(o) for region in op.regions for o in region.ops)
+
+
+def is_threefry(key: Value) -> bool:
+    """Whether these are keys of JAX's default generator, the only one whose draws can be split."""
+    return str(key.dtype) == "key<fry>"
 
 
 def counter() -> Value:

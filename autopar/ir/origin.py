@@ -1,5 +1,6 @@
 """Where an op came from: its role in the step, its place in the model, and the user's line."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -7,6 +8,8 @@ import importlib.util
 import os
 import sysconfig
 from typing import Any
+
+import jax
 
 _LIBRARIES = ("autopar", "chex", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "optax")
 
@@ -27,12 +30,20 @@ class Origin:
     Attributes:
         tracebacks: The op's own, then those of the calls that it was inlined from.
         checkpoint: A token shared by the ops that recompute one `jax.checkpoint` call.
+        context: The JAX settings under which the op was traced.
     """
 
     role: Role = Role.OTHER
     struct_name: str = "/"
     tracebacks: tuple[Any, ...] = ()
     checkpoint: object | None = None
+    context: Any = None
+
+    @property
+    def threefry_partitionable(self) -> bool:
+        """The one setting that changes an op's numbers without showing in its params."""
+        with self.context.manager if self.context else contextlib.nullcontext():
+            return jax.threefry_partitionable.value
 
     @functools.cached_property
     def source(self) -> str:

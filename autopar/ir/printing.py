@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from autopar.ir import names
-from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 
@@ -19,7 +19,7 @@ def type_text(value: Value, attr: TensorDistAttr | None = None) -> str:
     dtype = str(value.dtype)
     for long, short in _SHORT_DTYPES.items():
         dtype = dtype.replace(long, short)
-    layout = f"@{attr}" if attr and any(attr.entries) else ""
+    layout = f"@{attr}" if attr and not attr.is_replicated else ""
     return f"{dtype}[{','.join(map(str, value.shape))}]{layout}"
 
 
@@ -60,13 +60,17 @@ class _Printer:
 
 
 def _constant_text(constant: Constant) -> str:
-    if constant.ndim or not isinstance(constant.dtype, np.dtype):
+    if constant.ndim or is_key(constant.dtype):
         return f"constant {type_text(constant)}"
     return str(np.asarray(constant.data))
 
 
 def _op_name(op: Op) -> str:
-    return f"{op.name}[{op.params['func'].name}]" if op.name == names.RESHARD else op.name
+    return (
+        f"{op.name}[{op.params['func'].name}]"
+        if "func" in op.params and op.name in names.RESHARDS
+        else op.name
+    )
 
 
 def _comment(op: Op) -> str:

@@ -4,14 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 
 from autopar.ir.origin import Origin, Role
+from autopar.ir.site import Site
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.placements import Shape
+
+
+def is_key(dtype: Any) -> bool:
+    """Whether a dtype is that of PRNG keys, which NumPy and most arithmetic do not know."""
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -50,30 +56,12 @@ class Constant(Value):
     data: Any = None
 
 
-class Site(NamedTuple):
-    """When and where an op runs. On one stage, sites run in their sorted order.
-
-    Attributes:
-        phase: Even phases run once per step, and odd ones are loops over the micro-batches.
-        stage: The pipeline stage.
-        backward: In a loop, whether the op is in the stage's backward job.
-    """
-
-    phase: int = 0
-    stage: int = 0
-    backward: bool = False
-
-    @property
-    def in_loop(self) -> bool:
-        return self.phase % 2 == 1
-
-
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Op:
     """One operation: a JAX primitive with its own params, or one of `autopar.ir.names`.
 
     `scan`, `while` and `cond` hold `regions`, whose inputs each stand for the op's input at the
-    same position. The inputs are `num_consts` constants, `num_carry` carries, then a scan's
+    same position. A loop's inputs are `num_consts` constants, `num_carry` carries, then a scan's
     stacked values; the outputs are the carries, then the rest. A `while` has a body and a
     predicate, in that order. A `cond` has its branches, and its last input chooses among them.
     """
@@ -105,6 +93,12 @@ class Op:
         """The dist attr of an op that is known to have one."""
         assert self.dist_attr is not None, f"{self.name} has no dist attr yet"
         return self.dist_attr
+
+    @property
+    def carries(self) -> range:
+        """The positions of a loop's carries among its inputs. They are its first outputs too."""
+        first = self.params.get("num_consts", 0)
+        return range(first, first + self.params.get("num_carry", 0))
 
     def replace(self, **changes: Any) -> "Op":
         """A copy with some fields changed."""

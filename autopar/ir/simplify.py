@@ -10,8 +10,12 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+from autopar.ir import names
 from autopar.ir.edit import Builder, clone, prune, rewrite
 from autopar.ir.program import Constant, Op, Program, Value
+
+# Normalising an index takes about five ops. A bound keeps the search short elsewhere.
+_DEEPEST_FOLD = 12
 
 
 def simplify(program: Program) -> Program:
@@ -22,7 +26,7 @@ def simplify(program: Program) -> Program:
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if op.name == "random_bits":
             return _count_random_bits(op, builder)
-        if op.name == "gather" or op.name.startswith("scatter"):
+        if op.name == "gather" or op.name in names.SCATTERS:
             return _batch_arange_index(op, builder, producers)
         if op.name == "optimization_barrier":
             # One op can be split one way only, and the operands have nothing in common.
@@ -37,8 +41,8 @@ def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
     key, result = op.inputs[0], op.outputs[0]
     drawn = result.shape[key.ndim :]
     if not (
-        str(key.dtype) == "key<fry>"
-        and jax.threefry_partitionable.value
+        names.is_threefry(key)
+        and op.origin.threefry_partitionable
         and len(op.outputs) == 1
         and result.dtype.itemsize <= 4
         and result.shape == (*key.shape, *op.params["shape"])
@@ -112,7 +116,7 @@ def _fold_column(indices: Value, column: int, producers: Mapping[Value, Op]) -> 
             if column < part.shape[-1]:
                 return _fold_column(part, column, producers)
             column -= part.shape[-1]
-    folded = _fold(indices, producers, depth=12)
+    folded = _fold(indices, producers, _DEEPEST_FOLD)
     return None if folded is None else folded[..., column]
 
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from autopar.errors import UnsupportedError
 from autopar.ir import compat
 from autopar.ir.origin import Origin, Role
-from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.program import Constant, Op, Program, Value, is_key
 
 # The step is already differentiated, so a custom derivative has nothing left to say.
 _CALLS = {
@@ -25,14 +24,21 @@ _CALLS = {
 }
 _IDENTITIES = {"device_put", "name", "reshard", "sharding_constraint", "stop_gradient"}
 _REFUSED = {"pure_callback", "shard_map"}
+# Larger constants become inputs, or every job that reads one would compile in a copy of it.
 _LARGEST_EMBEDDED = 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A program whose last inputs are the large arrays that the function closed over."""
+    """A traced function.
+
+    Attributes:
+        program: Its last inputs are the `captured` arrays, which the function closed over.
+        verbatim: The same values from JAX's own equations, with nothing respelled: an oracle.
+    """
 
     program: Program
+    verbatim: Program
     captured: tuple[Any, ...]
 
 
@@ -42,7 +48,9 @@ def trace(fn: Callable[..., Sequence[Any]], inputs: Sequence[Value]) -> Traced:
     program = reader.read(_jaxpr_of(fn, inputs), inputs, Origin())
     captured = list((reader.captured or {}).values())
     program = program.replace(inputs=(*inputs, *(value for value, _ in captured)))
-    return Traced(program, tuple(array for _, array in captured))
+    return Traced(
+        program, program.replace(ops=tuple(reader.verbatim)), tuple(array for _, array in captured)
+    )
 
 
 def trace_snippet(
@@ -72,6 +80,7 @@ class _Reader:
 
     def __init__(self, captured: dict[int, tuple[Value, Any]] | None = None) -> None:
         self.ops: list[Op] = []
+        self.verbatim: list[Op] = []
         self.captured = captured
 
     def read(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> Program:
@@ -89,7 +98,17 @@ class _Reader:
             return env[atom]
 
         for eqn in jaxpr.eqns:
-            results = self._equation(eqn, tuple(map(read, eqn.invars)), _origin(eqn, caller))
+            operands, origin, name = (
+                tuple(map(read, eqn.invars)),
+                _origin(eqn, caller),
+                eqn.primitive.name,
+            )
+            start = len(self.verbatim)
+            results = tuple(self._equation(eqn, operands, origin))
+            # Gradients must show, so a `jit` around the whole step stays inlined there too.
+            if name not in _IDENTITIES and (name != "jit" or origin.role is not Role.OTHER):
+                op = Op(name, operands, results, eqn.params, eqn.primitive, origin=origin)
+                self.verbatim[start:] = [op]
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -100,11 +119,12 @@ class _Reader:
                 "Put ap.parallelize outermost, with those transformations inside it."
             )
         value = _value(jax.typeof(array))
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        if self.captured is not None and (is_key or value.size > _LARGEST_EMBEDDED):
+        if self.captured is not None and (is_key(value.dtype) or value.size > _LARGEST_EMBEDDED):
             return self.captured.setdefault(id(array), (value, array))[0]
         # On the host, a constant is tied to no device.
-        data = array if is_key or not isinstance(array, jax.Array) else np.asarray(array)
+        data = (
+            array if is_key(value.dtype) or not isinstance(array, jax.Array) else np.asarray(array)
+        )
         return _constant(value, data)
 
     def _equation(
@@ -117,6 +137,8 @@ class _Reader:
             origin = dataclasses.replace(origin, checkpoint=origin.checkpoint or object())
         if name in _CALLS:
             return self._inline(params[_CALLS[name]], inputs, origin)
+        if expansion := compat.expansion(eqn):
+            return self._inline(_jaxpr_of(expansion, inputs), inputs, origin)
         read_control_flow = _CONTROL_FLOW.get(name)
         if name in _REFUSED or (eqn.effects and not read_control_flow):
             raise UnsupportedError(
@@ -137,7 +159,7 @@ def _origin(eqn: JaxprEqn, caller: Origin) -> Origin:
         elif role is Role.OTHER:  # The outermost derivative decides.
             role = {"jvp": Role.FORWARD, "transpose": Role.BACKWARD}.get(name, role)
     tracebacks = (eqn.source_info.traceback, *caller.tracebacks)
-    return Origin(role, struct_name, tracebacks, caller.checkpoint)
+    return Origin(role, struct_name, tracebacks, caller.checkpoint, eqn.ctx)
 
 
 def _region(jaxpr: Any, op: Op) -> Program:
@@ -153,7 +175,7 @@ def _read_scan(op: Op) -> Op:
 
 
 def _read_cond(op: Op) -> Op:
-    params = {**op.params, "num_consts": len(op.inputs), "num_carry": 0}
+    params = dict(op.params)
     index, *operands = op.inputs
     branches = [_region(branch, op) for branch in params.pop("branches")]
     regions = tuple(b.replace(inputs=(*b.inputs, index.like())) for b in branches)

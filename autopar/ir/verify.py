@@ -24,12 +24,31 @@ def verify(program: Program) -> Program:
             if len(region.inputs) != len(op.inputs):
                 _fail(op, f"has {len(op.inputs)} operands, but a region has {len(region.inputs)}")
             verify(region)
+        if op.regions:
+            _verify_regions(op)
+        _verify_site(op, program)
         if program.input_attrs or op.dist_attr:
             _verify_dist_attr(op, program)
     for i, value in enumerate(program.outputs):
         if value not in defined and not isinstance(value, Constant):
             raise ProgramError(f"Output {i} of the program is never defined.")
     return program
+
+
+def _verify_regions(op: Op) -> None:
+    for region in op.regions[:1] if op.name == "while" else op.regions:
+        if [v.dtype for v in region.outputs] != [v.dtype for v in op.outputs]:
+            _fail(op, "has a region whose outputs are not of the types of its results")
+
+
+def _verify_site(op: Op, program: Program) -> None:
+    for i, value in enumerate(op.inputs):
+        if (producer := program.producers.get(value)) is None:
+            continue
+        made = producer.site.after_loop() if producer.name in names.MERGES else producer.site
+        made = made.on_stage(producer.params["to"]) if producer.name == names.TRANSFER else made
+        if made.stage != op.site.stage or made > op.site:
+            _fail(op, f"runs at {op.site}, but operand {i} is made at {made}")
 
 
 def _verify_dist_attr(op: Op, program: Program) -> None:
@@ -43,16 +62,16 @@ def _verify_dist_attr(op: Op, program: Program) -> None:
             continue
         if not set(attr.mesh.process_ids) <= set(dist.mesh.process_ids):
             _fail(op, f"runs on {dist.mesh!r}, but has a tensor on {attr.mesh!r}")
-        if op.name != names.RESHARD:
+        if op.name not in names.RESHARDS:
             _fail(op, "spans several meshes, which only a reshard may")
     for i, (value, wanted) in enumerate(zip(op.inputs, dist.operands, strict=True)):
         if isinstance(value, Constant):
-            if any(wanted.entries):
+            if not wanted.is_replicated:
                 _fail(op, f"takes operand {i} as {wanted}, but constants are replicated")
         elif (given := program.attrs.get(value)) is not wanted and given != wanted:
             _fail(op, f"takes operand {i} as {wanted!r}, but it is {given!r}")
     for value, attr in zip(op.outputs, dist.results, strict=True):
-        if attr.ndim != value.ndim or (any(attr.entries) and not fits(attr, value.shape)):
+        if attr.ndim != value.ndim or (not attr.is_replicated and not fits(attr, value.shape)):
             _fail(op, f"gives a result of shape {value.shape} the layout {attr}")
 
 

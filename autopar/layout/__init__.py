@@ -1,1 +1,1 @@
-"""Meshes, placements and dist attrs. Nothing here needs the devices to exist."""
+"""Meshes, placements and dist attrs. Only conversions to and from JAX's meshes see devices."""

@@ -6,20 +6,19 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from autopar.errors import LayoutError, unknown_name
 from autopar.layout.mesh import ProcessMesh, join_stages
 from autopar.layout.placements import (
     SUM,
-    Cut,
     Entry,
     Partial,
     Placement,
     Replicate,
     Shape,
     Shard,
+    Span,
     Split,
     are_contiguous,
     divide_evenly,
@@ -44,7 +43,7 @@ class TensorDistAttr:
 
     mesh: ProcessMesh
     ndim: int
-    entries: tuple[Entry, ...]
+    _entries: tuple[Entry, ...]
     """What each axis of the mesh does. An axis of size 1 does nothing."""
 
     def __init__(
@@ -68,7 +67,7 @@ class TensorDistAttr:
     def _fill(self, mesh: ProcessMesh, ndim: int, entries: Mapping[str, Entry]) -> None:
         axes = zip(mesh.dim_names, mesh.shape, strict=True)
         vars(self).update(
-            mesh=mesh, ndim=ndim, entries=tuple(entries.get(a) if n > 1 else None for a, n in axes)
+            mesh=mesh, ndim=ndim, _entries=tuple(entries.get(a) if n > 1 else None for a, n in axes)
         )
 
     @classmethod
@@ -123,7 +122,7 @@ class TensorDistAttr:
     @property
     def placements(self) -> list[Placement]:
         """One placement per mesh axis."""
-        found = [Shard(e.dim) if isinstance(e, Split) else e or Replicate() for e in self.entries]
+        found = [Shard(e.dim) if isinstance(e, Split) else e or Replicate() for e in self._entries]
         if self.from_placements(self.mesh, found, self.ndim) != self:
             raise LayoutError(
                 f"Placements cannot express {self}: they split a dimension in the mesh's order."
@@ -133,9 +132,14 @@ class TensorDistAttr:
     @property
     def spec(self) -> PartitionSpec:
         """The `PartitionSpec` of this layout."""
-        if self.partial or not all(are_contiguous(self._cuts(d)) for d in range(self.ndim)):
+        if self.partial or not all(are_contiguous(self._spans(d)) for d in range(self.ndim)):
             raise LayoutError(f"A PartitionSpec cannot express {self}.")
-        return PartitionSpec(*(a[0] if len(a) == 1 else a or None for a in self.dims_mapping))
+        return spec_of(self.dims_mapping)
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every device of the mesh holds the whole tensor."""
+        return not any(self._entries)
 
     def local_shape(self, shape: Shape) -> Shape:
         """The shape of each device's piece, padded where a size does not divide."""
@@ -143,22 +147,22 @@ class TensorDistAttr:
 
     @functools.cached_property
     def _by_axis(self) -> dict[str, Entry]:
-        return dict(zip(self.mesh.dim_names, self.entries, strict=True))
+        return dict(zip(self.mesh.dim_names, self._entries, strict=True))
 
     @functools.cached_property
     def _counts(self) -> Shape:
         return tuple(self.mesh.axis_size(*axes) for axes in self.dims_mapping)
 
-    def _cuts(self, dim: int) -> list[Cut]:
+    def _spans(self, dim: int) -> list[Span]:
         return sorted(
             (entry.outer, size)
-            for entry, size in zip(self.entries, self.mesh.shape, strict=True)
+            for entry, size in zip(self._entries, self.mesh.shape, strict=True)
             if isinstance(entry, Split) and entry.dim == dim
         )
 
     def _dim_text(self, dim: int) -> str:
         parts, covered = [], 1
-        for axis, (outer, size) in zip(self.dims_mapping[dim], self._cuts(dim), strict=True):
+        for axis, (outer, size) in zip(self.dims_mapping[dim], self._spans(dim), strict=True):
             parts += [axis] if outer == covered else [str(outer // covered), axis]
             covered = outer * size
         return "*".join(parts) or "-"
@@ -203,6 +207,16 @@ def attr_of(mesh: ProcessMesh, ndim: int, entries: tuple[Entry, ...] = ()) -> Te
     return attr
 
 
+def entries_of(attr: TensorDistAttr) -> tuple[Entry, ...]:
+    """What each axis of the mesh does with the tensor."""
+    return attr._entries
+
+
+def spec_of(dims_mapping: Iterable[tuple[str, ...]]) -> PartitionSpec:
+    """A dims mapping as JAX spells it."""
+    return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in dims_mapping))
+
+
 def entry_of(attr: TensorDistAttr, axis: str) -> Entry:
     """What `axis` does with the tensor."""
     return attr._by_axis.get(axis)
@@ -219,9 +233,9 @@ def on_mesh(attr: TensorDistAttr, mesh: ProcessMesh) -> TensorDistAttr:
     return attr_of(mesh, attr.ndim, tuple(entry_of(attr, axis) for axis in mesh.dim_names))
 
 
-def cuts_of(attr: TensorDistAttr, dim: int) -> list[Cut]:
-    """The cuts of a dimension, in the order of its `dims_mapping`."""
-    return attr._cuts(dim)
+def spans_of(attr: TensorDistAttr, dim: int) -> list[Span]:
+    """The spans of a dimension, in the order of its `dims_mapping`."""
+    return attr._spans(dim)
 
 
 def padded_dims(attr: TensorDistAttr, shape: Shape) -> list[int]:
@@ -231,12 +245,14 @@ def padded_dims(attr: TensorDistAttr, shape: Shape) -> list[int]:
 
 def fits(attr: TensorDistAttr, shape: Shape) -> bool:
     """Whether a tensor of `shape` can have this layout. Only consecutive pieces can be padded."""
-    cuts = [attr._cuts(dim) for dim in range(attr.ndim)]
-    return all(are_contiguous(c) or divide_evenly(n, c) for n, c in zip(shape, cuts, strict=True))
+    spans = [attr._spans(dim) for dim in range(attr.ndim)]
+    return all(are_contiguous(c) or divide_evenly(n, c) for n, c in zip(shape, spans, strict=True))
 
 
 def storable(attr: TensorDistAttr, shape: Shape) -> TensorDistAttr:
     """The nearest layout that a `jax.Array` can have: no partial axes, strides or padding."""
+    if attr.is_replicated:
+        return attr
     dims: list[tuple[str, ...]] = list(attr.dims_mapping)
     for dim in padded_dims(attr, shape):
         axes, dims[dim] = dims[dim], ()
@@ -244,15 +260,7 @@ def storable(attr: TensorDistAttr, shape: Shape) -> TensorDistAttr:
             if size % attr.mesh.axis_size(*dims[other], *axes) == 0:
                 dims[other] += axes
                 break
-    return on_mesh(TensorDistAttr(attr.mesh, dims), attr.mesh)
-
-
-def named_sharding(attr: TensorDistAttr) -> NamedSharding:
-    """The sharding of a storable attr, on an abstract mesh if the machine lacks the devices."""
-    mesh = attr.mesh
-    if max(mesh.process_ids) < jax.device_count():
-        return NamedSharding(mesh.to_jax(), attr.spec)
-    return NamedSharding(jax.sharding.AbstractMesh(mesh.shape, mesh.dim_names), attr.spec)
+    return TensorDistAttr(attr.mesh, dims)
 
 
 def across_stages(attrs: Sequence[TensorDistAttr]) -> TensorDistAttr:

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.errors import ArgumentError, MeshError, unknown_name
-from autopar.strategy import is_count
+from autopar.errors import ArgumentError, MeshError, require_count, unknown_name
 
 PIPELINE_AXIS = "pp"
 BATCH_AXES = ("dp",)
@@ -117,8 +116,7 @@ def make_mesh(**sizes: int) -> ProcessMesh:
     if not sizes:
         raise MeshError("A mesh needs at least one axis, as in make_mesh(dp=8).")
     for name, size in sizes.items():
-        if not is_count(size):
-            raise MeshError(f"The size of {name} must be a positive integer, but is {size!r}.")
+        require_count(f"The size of {name}", size, MeshError)
     shape = tuple(sizes.values())
     return ProcessMesh(np.arange(math.prod(shape)).reshape(shape), tuple(sizes))
 

@@ -52,24 +52,24 @@ class Split(NamedTuple):
 Entry = Split | Partial | None
 """The internal form of a placement. `None` is replicated."""
 
-Cut = tuple[int, int]
+Span = tuple[int, int]
 """The `outer` of one axis on a dimension, and its number of devices."""
 
 
-def are_contiguous(cuts: Iterable[Cut]) -> bool:
-    """Whether the cuts leave each device one consecutive piece."""
+def are_contiguous(spans: Iterable[Span]) -> bool:
+    """Whether the spans leave each device one consecutive piece."""
     covered = 1
-    for outer, count in sorted(cuts):
+    for outer, count in sorted(spans):
         if outer != covered:
             return False
         covered *= count
     return True
 
 
-def divide_evenly(size: int, cuts: Iterable[Cut]) -> bool:
-    """Whether the cuts nest in one another, and split `size` without padding."""
+def divide_evenly(size: int, spans: Iterable[Span]) -> bool:
+    """Whether the spans nest in one another, and split `size` without padding."""
     covered = 1
-    for outer, count in sorted(cuts):
+    for outer, count in sorted(spans):
         if outer % covered:
             return False
         covered = outer * count

@@ -6,9 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.ir import names
-from autopar.ir.edit import Builder, clone, prune, rewrite, use_counts
-from autopar.ir.program import Op, Program, Site, Value
-from autopar.rules.rule import rule_for
+from autopar.ir.dataflow import use_counts
+from autopar.ir.edit import Builder, clone, prune, rewrite
+from autopar.ir.program import Op, Program, Value
+from autopar.layout.dist_attr import OpDistAttr, attr_of
+from autopar.resharding.shards import neutral
+from autopar.rules.registry import rule_for
 
 _MOVABLE = frozenset(
     {"add", "add_any", "convert_element_type", "reduce_sum", "reshape", "squeeze", "transpose"}
@@ -53,5 +56,31 @@ def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
         return None
     term = builder.call(lambda x: x.astype(np.float32), op.inputs, op.origin, op.site)
     total = builder.add(op.replace(inputs=(term,), outputs=(term.like(),)))
-    after = Site(op.site.phase + 1, op.site.stage)
+    after = op.site.after_loop()
     return [builder.call(lambda x: x.astype(dtype), total, op.origin, after)]
+
+
+def add_running_results(program: Program) -> Program:
+    """Gives each merge of a laid-out program the operands that `names.MERGES` describes."""
+
+    def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
+        if op.name not in names.MERGES:
+            return None
+        (total,), (attr,), mesh, kind = (
+            op.outputs,
+            op.dist.results,
+            op.dist.mesh,
+            op.params.get("kind"),
+        )
+        start = {"value": neutral(kind, total.dtype) if kind in ("max", "min") else 0}
+        sources = {attr: Op(names.FULL, (), (total.like(),), start, site=op.site.before_loop())}
+        if op.name == names.COLLECT:
+            sources[attr_of(mesh, 0)] = Op(names.MICRO_BATCH, (), (names.counter(),), site=op.site)
+        inputs = op.inputs
+        for layout, source in sources.items():
+            dist = OpDistAttr(mesh, (), (layout,))
+            inputs += builder.add(source.replace(origin=op.origin, dist_attr=dist))
+        dist = OpDistAttr(mesh, (*op.dist.operands, *sources), op.dist.results)
+        return builder.add(op.replace(inputs=inputs, dist_attr=dist))
+
+    return rewrite(program, rewriter)

@@ -2,11 +2,10 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir.program import Program, Value
+from autopar.ir.program import Program, Value, is_key
 from autopar.layout.dist_attr import TensorDistAttr
 
 
@@ -45,6 +44,6 @@ class Boundary:
 
 
 def _is_weight(value: Value) -> bool:
-    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value.dtype):
         return False
     return jnp.issubdtype(value.dtype, np.inexact) or value.size > 2  # A raw key has 2 elements.

@@ -2,12 +2,11 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 from autopar.ir import names
-from autopar.ir.program import Constant, Op, Program, Site, Value
-from autopar.layout.dist_attr import OpDistAttr, attr_of
-from autopar.resharding.shards import neutral
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.site import Site
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,88 +14,77 @@ class JobProgram:
     """What one stage runs between two transfers.
 
     Attributes:
-        ops: All its ops, with the transfers and the counters.
+        name: Such as `stage0.forward`, or `stage0.update2` for the stage's second of that kind.
+        ops: All its ops, with the transfers that follow it and the micro-batch number.
         program: The part that is compiled. Its inputs and outputs are values of the whole program.
-        transfers: The reshards that send its results, or what its stage holds, to other stages.
-        carries: For each result that builds up over the micro-batches, the input that it updates.
-        counters: The inputs that are the number of the micro-batch.
+        donated: How many of its first inputs give their memory to its first outputs.
     """
 
+    name: str
     site: Site
     ops: tuple[Op, ...]
     program: Program
-    transfers: tuple[Op, ...]
-    carries: Mapping[Value, Value]
-    counters: frozenset[Value]
+    donated: int = 0
 
-
-def is_transfer(op: Op) -> bool:
-    """Whether the op moves a value from its own stage to another."""
-    return op.name == names.RESHARD and "to" in op.params
+    @property
+    def transfers(self) -> list[Op]:
+        return [op for op in self.ops if op.name == names.TRANSFER]
 
 
 def make_jobs(program: Program) -> list[JobProgram]:
-    """The job programs, by phase, and within a phase in an order in which they can run."""
-    program = program.replace(ops=tuple(_with_carries(program.ops)))
+    """The job programs, in an order in which they can run."""
     rounds = _rounds_left(program)
     groups = collections.defaultdict(list)
     for op in program.ops:
         groups[op.site, rounds[op]].append(op)
     exported = set(program.outputs)
     for ops in groups.values():
-        made_here = {value for op in ops if op.name != names.MICRO_BATCH for value in op.outputs}
-        exported.update(v for op in ops for v in op.inputs if is_transfer(op) or v not in made_here)
-    order = sorted(groups, key=lambda key: _turn(*key))
-    return [_job(program, key[0], groups[key], exported) for key in order]
+        made_here = {value for op in ops for value in op.outputs}
+        for op in ops:
+            exported.update(v for v in op.inputs if op.name == names.TRANSFER or v not in made_here)
+
+    jobs, seen = [], collections.Counter[str]()
+    has_loop = any(site.in_loop for site, _ in groups)
+    for key in sorted(groups, key=lambda key: _turn(*key)):
+        site, ops = key[0], groups[key]
+        compiled = _compiled_part(program, ops, exported)
+        name = f"stage{site.stage}.{_kind_name(site, has_loop)}"
+        seen[name] += bool(compiled.ops)
+        name += str(seen[name]) if seen[name] > 1 else ""
+        jobs.append(JobProgram(name, site, tuple(ops), compiled))
+    return jobs
 
 
 def _turn(site: Site, rounds_left: int) -> tuple[int, ...]:
-    return site.phase, -rounds_left, site.backward, -site.stage if site.backward else site.stage
+    return site.phase, -rounds_left, site.kind, -site.stage if site.is_backward else site.stage
 
 
-def _with_carries(ops: Sequence[Op]) -> Iterator[Op]:
-    """Gives each merge the running value as an operand, and `collect` the micro-batch number."""
-    for op in ops:
-        if op.name not in names.MERGES:
-            yield op
-            continue
-        (total,), (attr,), mesh = op.outputs, op.dist.results, op.dist.mesh
-        kind = op.params.get("kind")
-        start = {"value": neutral(kind, total.dtype) if kind in ("max", "min") else 0}
-        before = Site(op.site.phase - 1, op.site.stage)
-        extra = [(names.FULL, total.like(), attr, start, before)]
-        if op.name == names.COLLECT:
-            extra.append((names.MICRO_BATCH, names.counter(), attr_of(mesh, 0), {}, op.site))
-        for name, value, layout, params, site in extra:
-            dist = OpDistAttr(mesh, (), (layout,))
-            yield Op(name, (), (value,), params, origin=op.origin, site=site, dist_attr=dist)
-            dist = dataclasses.replace(op.dist, operands=(*op.dist.operands, layout))
-            op = op.replace(inputs=(*op.inputs, value), dist_attr=dist)
-        yield op
+def _kind_name(site: Site, has_loop: bool) -> str:
+    if site.in_loop:
+        return site.kind.name.lower()
+    return "update" if site.phase else "prepare" if has_loop else "step"
 
 
 def _rounds_left(program: Program) -> dict[Op, int]:
-    """Runs each op outside the loops as late as it can, so that little is held between jobs."""
+    """How many rounds of transfers follow each op in its phase.
+
+    An op outside the loops runs as late as it can, so that little is held between jobs.
+    """
     rounds: dict[Op, int] = {}
     needed_with: dict[tuple[Value, int], int] = {}
     for op in reversed(program.ops):
         phase = op.site.phase
         waits = [needed_with[v, phase] for v in op.outputs if (v, phase) in needed_with]
-        rounds[op] = 0 if op.site.in_loop or not waits else max(waits) + is_transfer(op)
+        rounds[op] = 0 if op.site.in_loop or not waits else max(waits) + (op.name == names.TRANSFER)
         for value in op.inputs:
             needed_with[value, phase] = max(needed_with.get((value, phase), 0), rounds[op])
     return rounds
 
 
-def _job(whole: Program, site: Site, group: Sequence[Op], exported: set[Value]) -> JobProgram:
-    ops = tuple(op for op in group if not is_transfer(op) and op.name != names.MICRO_BATCH)
+def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) -> Program:
+    ops = tuple(op for op in group if op.name not in (names.TRANSFER, names.MICRO_BATCH))
     made = dict.fromkeys(value for op in ops for value in op.outputs)
     used = dict.fromkeys(value for op in ops for value in op.inputs)
     inputs = tuple(v for v in used if v not in made and not isinstance(v, Constant))
     outputs = tuple(value for value in made if value in exported)
-    program = Program(inputs, ops, outputs, tuple(whole.attrs[value] for value in inputs))
-    carries = {op.outputs[0]: op.inputs[1] for op in ops if op.name in names.MERGES}
-    producers = whole.producers
-    counters = {v for v in inputs if v in producers and producers[v].name == names.MICRO_BATCH}
-    transfers = tuple(filter(is_transfer, group))
-    return JobProgram(site, tuple(group), program, transfers, carries, frozenset(counters))
+    return Program(inputs, ops, outputs, tuple(whole.attrs[value] for value in inputs))

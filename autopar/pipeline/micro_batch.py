@@ -10,9 +10,11 @@ from jax import lax
 from autopar.ir import names
 from autopar.ir.edit import Builder, substitute
 from autopar.ir.origin import Origin
-from autopar.ir.program import Op, Program, Site, Value
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import Site
 from autopar.layout.placements import Entry, Partial, Shape, Split
-from autopar.rules.rule import resized
+from autopar.rules.registry import rule_for
+from autopar.spmd.factor_map import factor_map
 from autopar.spmd.partial import AxisLayout
 
 
@@ -69,12 +71,14 @@ class Loop:
     def add(self, op: Op, pieces: Sequence[Value]) -> tuple[Value, ...]:
         """Adds `op` at the size of a micro-batch."""
         outputs = tuple(map(self.time.piece, op.outputs))
-        params = resized(op, [v.shape for v in pieces], [v.shape for v in outputs])
+        params = op.params
+        if rule := rule_for(op):
+            shapes = [[value.shape for value in values] for values in (pieces, outputs)]
+            params = factor_map(rule).resized(params, *shapes)
         if op.regions:
-            pieces, params = (
-                (self.index, *pieces),
-                {**params, "num_consts": params["num_consts"] + 1},
-            )
+            pieces = (self.index, *pieces)
+        if op.regions and op.name != "cond":
+            params = {**params, "num_consts": params["num_consts"] + 1}
         regions = tuple(self._region(region, op.origin) for region in op.regions)
         return self.builder.add(
             op.replace(
@@ -112,9 +116,7 @@ class Loop:
         rows = self._reshape(piece, _with_dim(piece.shape, dim, outer, rest), origin, self.site)
         stack = piece.like(_with_dim(piece.shape, dim, outer, self.time.count, rest))
         op = Op(names.COLLECT, (rows,), (stack,), {"dim": dim + 1}, origin=origin, site=self.site)
-        return self._reshape(
-            self.builder.add(op)[0], whole.shape, origin, Site(self.site.phase + 1)
-        )
+        return self._reshape(self.builder.add(op)[0], whole.shape, origin, self.site.after_loop())
 
     def _reshape(self, value: Value, shape: Shape, origin: Origin, site: Site) -> Value:
         return self.builder.call(lambda x: x.reshape(shape), [value], origin, site)

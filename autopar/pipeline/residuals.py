@@ -1,7 +1,7 @@
 """Chooses what each stage keeps from forward to backward, and recomputes the rest."""
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -9,19 +9,19 @@ from autopar.cost.ops import local_bytes
 from autopar.ir import names
 from autopar.ir.edit import clone, prune, substitute
 from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import JobKind
+from autopar.resharding.search import Move
 
 # Each kept array costs dispatch time and an allocation, whatever its size.
 _ARRAY_OVERHEAD_BYTES = 1024
 _SOURCE, _SINK, _UNLIMITED = 0, 1, 2**30
 
 
-def fuse_passes(program: Program, stages: Iterable[int]) -> Program:
+def fuse_jobs(program: Program, stages: Collection[int]) -> Program:
     """Moves the forward ops of `stages` into their backward jobs, where nothing need be kept."""
-    fused = {op.site[:2] for op in program.ops if op.site.backward and op.site.stage in stages}
-    ops = [
-        op.replace(site=op.site._replace(backward=True)) if op.site[:2] in fused else op
-        for op in program.ops
-    ]
+    backward = {op.site for op in program.ops if op.site.is_backward and op.site.stage in stages}
+    fused = {site._replace(kind=JobKind.FORWARD): site for site in backward}
+    ops = [op.replace(site=fused[op.site]) if op.site in fused else op for op in program.ops]
     return program.replace(ops=tuple(ops))
 
 
@@ -30,10 +30,10 @@ def choose_residuals(program: Program) -> Program:
     forward = {
         value: op
         for op in program.ops
-        if op.site.in_loop and not op.site.backward and op.name not in names.MERGES
+        if op.site.in_loop and not op.site.is_backward and op.name not in names.MERGES
         for value in op.outputs
     }
-    needed = [v for op in program.ops if op.site.backward for v in op.inputs if v in forward]
+    needed = [v for op in program.ops if op.site.is_backward for v in op.inputs if v in forward]
     if not needed:
         return program
     kept = _minimum_cut(program, forward, dict.fromkeys(needed))
@@ -41,7 +41,7 @@ def choose_residuals(program: Program) -> Program:
     ops: list[Op] = []
     recomputed: dict[Value, Value] = {}
     for op in program.ops:
-        if op.site.backward:
+        if op.site.is_backward:
             # Recompute just before the first use, so that results are not held for long.
             missing, pending = set(), list(op.inputs)
             while pending:
@@ -60,7 +60,7 @@ def choose_residuals(program: Program) -> Program:
 
 def _is_cheap(op: Op) -> bool:
     if op.name == names.RESHARD:
-        return not op.params["func"].cost(*op.dist.operands, *op.dist.results, op.inputs[0].shape)
+        return not Move.of(op).sent(op.inputs[0].shape)
     return op.name in names.CHEAP
 
 

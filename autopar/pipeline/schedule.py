@@ -3,10 +3,12 @@
 import dataclasses
 from typing import NamedTuple
 
-from autopar.errors import StrategyError
-from autopar.strategy import SCHEDULE_MODES, canonical_mode, is_count
+from autopar.errors import StrategyError, require_count
+from autopar.ir.site import JobKind
+from autopar.strategy import SCHEDULE_MODES, canonical_mode
 
 FORWARD, BACKWARD = "F", "D"
+JOB_KINDS = {FORWARD: JobKind.FORWARD, BACKWARD: JobKind.BACKWARD}
 
 
 class Job(NamedTuple):
@@ -42,11 +44,8 @@ def make_schedule(mode: str, stages: int, micro_batches: int) -> Schedule:
     1F0 1D0 1F1 1D1 1F2 1D2
     """
     mode = canonical_mode("schedule_mode", mode, SCHEDULE_MODES)
-    if not is_count(stages) or not is_count(micro_batches):
-        raise StrategyError(
-            f"A schedule needs at least 1 stage and 1 micro-batch, but got {stages!r} and "
-            f"{micro_batches!r}."
-        )
+    require_count("stages", stages, StrategyError)
+    require_count("micro_batches", micro_batches, StrategyError)
     ranks = []
     for stage in range(stages):
         lead = micro_batches if mode == "FThenB" else min(stages - stage, micro_batches)

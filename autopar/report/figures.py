@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from autopar.cost.ops import local_bytes, repeats, temporary_bytes, work
 from autopar.ir import names
 from autopar.ir.program import Op, Program
+from autopar.ir.site import JobKind
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
-from autopar.pipeline.execution import Buffer, Execution
-from autopar.pipeline.jobs import is_transfer
-from autopar.pipeline.schedule import BACKWARD, Job
+from autopar.pipeline.buffers import Buffer
+from autopar.pipeline.execution import Execution
+from autopar.pipeline.schedule import JOB_KINDS
 from autopar.pipeline.simulator import simulate
 from autopar.resharding.functions import changed_axes
-from autopar.rules.rule import rule_for
+from autopar.resharding.search import Move
+from autopar.rules.registry import rule_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,21 +52,15 @@ def collectives(execution: Execution) -> list[Collective]:
         for region in op.regions:
             for inner in region.ops:
                 yield from within(inner, times * repeats(op), stage)
-        if op.name != names.RESHARD:
+        if op.name not in names.RESHARDS:
             return
-        func, (src,), (dst,), (value,) = (
-            op.params["func"],
-            op.dist.operands,
-            op.dist.results,
-            op.inputs,
-        )
-        if sent := round(func.cost(src, dst, value.shape) * value.dtype.itemsize):
-            kind, axes = (
-                ("send", (PIPELINE_AXIS,))
-                if is_transfer(op)
-                else (func.kind, changed_axes(src, dst))
+        move, (value,) = Move.of(op), op.inputs
+        if sent := round(move.sent(value.shape) * value.dtype.itemsize):
+            crosses = op.name == names.TRANSFER
+            axes = (PIPELINE_AXIS,) if crosses else changed_axes(move.src, move.dst)
+            yield Collective(
+                "send" if crosses else move.func.kind, axes, sent, times, op.source, stage
             )
-            yield Collective(kind, axes, sent, times, op.source, stage)
 
     return [
         found
@@ -78,27 +74,23 @@ def fallbacks(program: Program) -> list[Fallback]:
     return list(dict.fromkeys(Fallback(op.name, op.source) for op in unknown))
 
 
-def job_work(execution: Execution) -> collections.Counter[tuple[int, bool]]:
-    """The work per micro-batch of each stage's forward job (False) and backward job (True)."""
-    totals: collections.Counter[tuple[int, bool]] = collections.Counter()
+def job_work(execution: Execution) -> collections.Counter[tuple[int, JobKind]]:
+    """The work per micro-batch of each kind of job on each stage."""
+    totals: collections.Counter[tuple[int, JobKind]] = collections.Counter()
     for op in execution.program.ops:
         if op.site.in_loop:
-            totals[op.site.stage, op.site.backward] += work(op)
+            totals[op.site.stage, op.site.kind] += work(op)
     return totals
 
 
 def bubble(execution: Execution) -> float:
     totals = job_work(execution)
-
-    def duration(job: Job) -> float:
-        return totals[job.stage, job.kind == BACKWARD]
-
-    return simulate(execution.schedule, duration).bubble
+    return simulate(execution.schedule, lambda job: totals[job.stage, JOB_KINDS[job.kind]]).bubble
 
 
 def peak_bytes(execution: Execution) -> collections.Counter[ProcessMesh]:
     """The most that a device of each stage holds: arguments, buffers, and a job's temporaries."""
-    attrs = execution.attrs
+    attrs = execution.program.attrs
     held: collections.Counter[ProcessMesh] = collections.Counter()
     live: set[Buffer] = set()
 
@@ -117,11 +109,12 @@ def peak_bytes(execution: Execution) -> collections.Counter[ProcessMesh]:
 
     allocate(tuple(Buffer(value) for values in execution.arguments for value in values))
     peaks = held.copy()
-    scratch = {task: temporary_bytes(task.program) for task in execution.tasks}
+    scratch = {job: temporary_bytes(job.program) for job in execution.jobs}
     for step in execution.instructions:
-        free(step.inputs[: step.task.donated] if step.task else ())
+        donated, extra = (0, 0) if step.is_transfer else (step.job.donated, scratch[step.job])
+        free(step.inputs[:donated])
         allocate(step.outputs)
         for mesh in {attrs[value].mesh for value, _ in step.outputs}:
-            peaks[mesh] = max(peaks[mesh], held[mesh] + (scratch[step.task] if step.task else 0))
+            peaks[mesh] = max(peaks[mesh], held[mesh] + extra)
         free(step.frees)
     return peaks

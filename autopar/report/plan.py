@@ -8,7 +8,7 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from autopar.ir.program import Value
-from autopar.layout.dist_attr import TensorDistAttr, across_stages, named_sharding
+from autopar.layout.dist_attr import TensorDistAttr, across_stages
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
@@ -17,12 +17,14 @@ from autopar.report import figures
 from autopar.report.figures import Collective, Fallback
 from autopar.report.rank_program import RankProgram, rank_program
 from autopar.report.text import plan_text
+from autopar.report.warnings import find_warnings
+from autopar.runtime.arrays import sharding_of
 from autopar.strategy import Strategy
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """The layouts, stages, schedule and costs of a step. Print it for a summary.
+    """The layouts, stages, schedule and costs of a step. It comes from `Step.plan`; print it.
 
     Attributes:
         mesh: The mesh that was asked for.
@@ -38,7 +40,7 @@ class Plan:
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
-        """The arguments, with a `NamedSharding` for each array and a state for each NNX object."""
+        """The arguments, with a `NamedSharding` for each array that is read, and NNX states."""
         return self._as_arguments(self._shardings(self._execution.arguments))
 
     @property
@@ -49,9 +51,9 @@ class Plan:
 
     @property
     def layouts(self) -> Mapping[str, TensorDistAttr]:
-        """The devices and layout of each array among the arguments, by its dotted path."""
-        paths = [leaf.path for leaf in self._boundary.leaves]
-        return dict(zip(paths, self._attrs(self._execution.arguments), strict=True))
+        """The devices and layout of each array that the step reads, by its dotted path."""
+        leaves = zip(self._boundary.leaves, self._execution.arguments, strict=True)
+        return {leaf.path: self._attr(parts) for leaf, parts in leaves if parts}
 
     @property
     def schedule(self) -> Schedule:
@@ -79,6 +81,11 @@ class Plan:
         return figures.fallbacks(self._execution.program)
 
     @property
+    def warnings(self) -> list[str]:
+        """What is wasteful in this plan, each with what to try."""
+        return list(find_warnings(self._execution, self._boundary, self.mesh))
+
+    @property
     def exact(self) -> bool:
         """Whether the step computes what one device does. A step that would not is refused."""
         return True
@@ -87,11 +94,11 @@ class Plan:
         """What the device with this id runs."""
         return rank_program(self._execution, self.mesh, rank)
 
-    def _attrs(self, arrays: Sequence[Sequence[Value]]) -> list[TensorDistAttr]:
-        return [across_stages([self._execution.attrs[v] for v in parts]) for parts in arrays]
+    def _attr(self, parts: Sequence[Value]) -> TensorDistAttr:
+        return across_stages([self._execution.program.attrs[value] for value in parts])
 
-    def _shardings(self, arrays: Sequence[Sequence[Value]]) -> list[NamedSharding]:
-        return [named_sharding(attr) for attr in self._attrs(arrays)]
+    def _shardings(self, arrays: Sequence[Sequence[Value]]) -> list[NamedSharding | None]:
+        return [sharding_of(self._attr(parts)) if parts else None for parts in arrays]
 
     def __repr__(self) -> str:
         return plan_text(self._execution, self._boundary, self.mesh, self.strategy)

@@ -13,7 +13,6 @@ from autopar.ir.printing import program_text
 from autopar.ir.program import Op, Program
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.execution import Execution
-from autopar.pipeline.jobs import is_transfer, make_jobs
 from autopar.spmd.partition import run_on_pieces
 
 SEND, RECEIVE = "send", "receive"
@@ -58,9 +57,9 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
     if rank not in mesh.process_ids:
         raise MeshError(f"The mesh has no device {rank!r}. Its ids are {list(mesh.process_ids)}.")
     ops = []
-    for job in make_jobs(execution.program):
+    for job in execution.jobs:
         for op in job.ops:
-            if not is_transfer(op):
+            if op.name != names.TRANSFER:
                 ops += [op] if rank in op.dist.mesh.process_ids else []
                 continue
             if rank in op.dist.operands[0].mesh.process_ids:
@@ -69,7 +68,7 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
             if rank in op.dist.results[0].mesh.process_ids:
                 dist = dataclasses.replace(op.dist, operands=())
                 ops.append(op.replace(name=RECEIVE, inputs=(), dist_attr=dist))
-    whole, attrs = execution.program, execution.attrs
+    whole, attrs = execution.program, execution.program.attrs
     inputs, outputs = (
         tuple(value for value in values if rank in attrs[value].mesh.process_ids)
         for values in (whole.inputs, whole.outputs)

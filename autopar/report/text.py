@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from autopar.cost.ops import local_bytes
-from autopar.ir import names
-from autopar.ir.edit import dependents
-from autopar.ir.origin import Role
 from autopar.ir.printing import type_text
-from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, stage_meshes
+from autopar.ir.site import JobKind
+from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
+from autopar.report.warnings import find_warnings
 from autopar.strategy import Strategy
 
 _MOST_ROWS = 10
@@ -23,12 +22,14 @@ _MOST_JOBS = 20
 def plan_text(
     execution: Execution, boundary: Boundary, mesh: ProcessMesh, strategy: Strategy
 ) -> str:
-    count, stages = execution.micro_batches, stage_meshes(mesh)
+    count, stages = execution.micro_batches, execution.meshes
     title = f"Plan for the mesh {mesh}: {count} micro-batch{'es' * (count > 1)}"
     if len(stages) > 1:
         title += f", {strategy.pipeline.schedule_mode}, {figures.bubble(execution):.0%} idle"
     sections = [
-        "\n".join([title, *(f"Warning: {text}" for text in _warnings(execution, boundary, mesh))]),
+        "\n".join(
+            [title, *(f"Warning: {text}" for text in find_warnings(execution, boundary, mesh))]
+        ),
         _table(
             ("stage", "devices", "work", "arguments", "peak memory"), _stages(execution, stages)
         ),
@@ -39,25 +40,6 @@ def plan_text(
     return "\n\n".join(filter(None, sections))
 
 
-def _warnings(execution: Execution, boundary: Boundary, mesh: ProcessMesh) -> Iterator[str]:
-    program = execution.program
-    layouts = {attr for op in program.walk() for attr in op.dist.results}
-    used = {axis for attr in layouts for axes in attr.dims_mapping for axis in axes}
-    for axis, size in zip(mesh.dim_names, mesh.shape, strict=True):
-        if size > 1 and axis not in (*used, PIPELINE_AXIS):
-            yield f"{axis} splits nothing, so its devices repeat the work. Name it in `shardings`."
-    for fallback in figures.fallbacks(program) if used else ():
-        yield f"{fallback.source}: {fallback.name} has no rule, so it runs whole."
-    if execution.micro_batches > 1:
-        leaves = zip(execution.arguments, boundary.leaves, strict=True)
-        batch = dependents(program, [v for vs, leaf in leaves if leaf.holds_examples for v in vs])
-        for op in program.ops:
-            in_model = op.role is Role.FORWARD or op.site.phase == 0
-            if in_model and not op.site.in_loop and op.outputs[0] in batch and names.is_heavy(op):
-                yield f"{op.source}: {op.name} runs on the whole batch, so it saves no memory."
-                break
-
-
 def _stages(execution: Execution, stages: Sequence[ProcessMesh]) -> Iterator[Sequence[str]]:
     work, peaks = figures.job_work(execution), figures.peak_bytes(execution)
     held: collections.Counter[ProcessMesh] = collections.Counter()
@@ -66,17 +48,22 @@ def _stages(execution: Execution, stages: Sequence[ProcessMesh]) -> Iterator[Seq
     for i, mesh in enumerate(stages):
         ids = mesh.process_ids
         devices = ",".join(map(str, ids)) if len(ids) <= 4 else f"{ids[0]},{ids[1]},...,{ids[-1]}"
-        share = (work[i, False] + work[i, True]) / work.total() if work.total() else 1 / len(stages)
+        share = (
+            sum(work[i, kind] for kind in JobKind) / work.total()
+            if work.total()
+            else 1 / len(stages)
+        )
         yield str(i), devices, f"{share:.0%}", _size(held[mesh]), _size(peaks[mesh])
 
 
 def _layouts(execution: Execution, boundary: Boundary) -> list[Sequence[str]]:
     """One row for the leaves whose paths differ only in their numbers, such as repeated layers."""
     rows: collections.Counter[tuple[str, str]] = collections.Counter()
-    for (value, *_), leaf in zip(execution.arguments, boundary.leaves, strict=True):
-        if any(execution.attrs[value].entries):
+    attrs = execution.program.attrs
+    for parts, leaf in zip(execution.arguments, boundary.leaves, strict=True):
+        if parts and not attrs[parts[0]].is_replicated:
             path = re.sub(r"(?<=[._])\d+(?=\.)", "*", leaf.path)
-            rows[path, type_text(value, execution.attrs[value])] += 1
+            rows[path, type_text(parts[0], attrs[parts[0]])] += 1
     return [(path, str(count), layout) for (path, layout), count in rows.items()]
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from autopar.layout.dist_attr import TensorDistAttr, cuts_of, entry_of
+from autopar.layout.dist_attr import TensorDistAttr, entries_of, entry_of, spans_of
 from autopar.layout.placements import Partial, Shape, Split
 from autopar.resharding.shards import Axes, all_reduce, summed
 
@@ -63,12 +63,12 @@ class _Run:
         entry = entry_of(attr, axes[0])
         if not isinstance(entry, Split) or not set(axes) <= set(attr.dims_mapping[entry.dim]):
             return None
-        on_dim, cuts = attr.dims_mapping[entry.dim], cuts_of(attr, entry.dim)
+        on_dim, spans = attr.dims_mapping[entry.dim], spans_of(attr, entry.dim)
         positions = [i for i, axis in enumerate(on_dim) if axis in axes]
-        if any(math.prod(cuts[i]) != cuts[j][0] for i, j in itertools.pairwise(positions)):
+        if any(math.prod(spans[i]) != spans[j][0] for i, j in itertools.pairwise(positions)):
             return None
         first = positions[0]
-        blocks = cuts[first][0] // attr.mesh.axis_size(*on_dim[:first])
+        blocks = spans[first][0] // attr.mesh.axis_size(*on_dim[:first])
         ordered = tuple(on_dim[i] for i in positions)
         return _Run(ordered, entry.dim, blocks, attr.mesh.axis_size(*axes))
 
@@ -190,7 +190,7 @@ class _SameStatus(ReshardFunction):
     name = "same_status"
 
     def is_suitable(self, src: TensorDistAttr, dst: TensorDistAttr) -> bool:
-        same_layout = (src.mesh.shape, src.entries) == (dst.mesh.shape, dst.entries)
+        same_layout = (src.mesh.shape, entries_of(src)) == (dst.mesh.shape, entries_of(dst))
         return same_layout and src.mesh != dst.mesh
 
     def cost(self, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> float:

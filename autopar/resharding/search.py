@@ -8,13 +8,14 @@ import math
 from collections.abc import Iterator
 
 from autopar.errors import LayoutError
+from autopar.ir.program import Op
 from autopar.layout.dist_attr import (
     TensorDistAttr,
-    cuts_of,
     entry_of,
     fits,
     on_mesh,
     padded_dims,
+    spans_of,
     with_entries,
 )
 from autopar.layout.placements import Shape, Split
@@ -30,6 +31,15 @@ class Move:
     func: ReshardFunction
     src: TensorDistAttr
     dst: TensorDistAttr
+
+    @staticmethod
+    def of(op: Op) -> "Move":
+        """The move that a reshard op makes."""
+        return Move(op.params["func"], op.dist.operands[0], op.dist.results[0])
+
+    def sent(self, shape: Shape) -> float:
+        """The elements that one device sends, for a tensor of this whole shape."""
+        return self.func.cost(self.src, self.dst, shape)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,7 +85,7 @@ def _neighbours(
     for dim, axes in enumerate(attr.dims_mapping):
         yield with_entries(attr, dict.fromkeys(axes))
         # An axis can wait on another dimension until its place is free.
-        covered = math.prod(cuts_of(attr, dim)[-1]) if axes else 1
+        covered = math.prod(spans_of(attr, dim)[-1]) if axes else 1
         for axis in changed:
             if shape[dim] % (covered * attr.mesh.axis_size(axis)) == 0:
                 yield with_entries(attr, {axis: Split(dim, covered)})
@@ -86,6 +96,6 @@ def _can_step(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> bool:
         return False
     # Padding depends on all the axes of a dimension, so they come and go together.
     return all(
-        not cuts_of(src, dim) or not cuts_of(dst, dim) or cuts_of(src, dim) == cuts_of(dst, dim)
+        not spans_of(src, dim) or not spans_of(dst, dim) or spans_of(src, dim) == spans_of(dst, dim)
         for dim in {*padded_dims(src, shape), *padded_dims(dst, shape)}
     )

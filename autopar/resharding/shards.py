@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.layout.dist_attr import TensorDistAttr, cuts_of
+from autopar.layout.dist_attr import TensorDistAttr, spans_of
 from autopar.layout.placements import Shape
 
 Axes = tuple[str, ...]
@@ -18,11 +18,13 @@ def neutral(kind: str, dtype: Any) -> Any:
     """The value that leaves a reduction of this kind unchanged."""
     if kind not in ("max", "min"):
         return np.zeros((), dtype)
+    if dtype == np.bool_:
+        return np.asarray(kind == "min")
     if jnp.issubdtype(dtype, np.integer):
-        bounds = np.iinfo(dtype).min, np.iinfo(dtype).max
-    else:
-        bounds = (False, True) if dtype == np.bool_ else (-np.inf, np.inf)  # type: ignore[assignment]
-    return np.asarray(bounds[kind == "min"], dtype)
+        return np.asarray(jnp.iinfo(dtype).max if kind == "min" else jnp.iinfo(dtype).min, dtype)
+    has_infinity = np.isinf(np.asarray(np.inf).astype(dtype))  # Some 8-bit floats do not.
+    largest = np.inf if has_infinity else jnp.finfo(dtype).max
+    return np.asarray(largest if kind == "min" else -largest, dtype)
 
 
 def fill_padding(x: jax.Array, axes: Axes, dim: int, size: int, kind: str) -> jax.Array:
@@ -38,7 +40,7 @@ def locate(
     axes = attr.dims_mapping[dim]
     padded = attr.local_shape(shape)[dim] * attr.mesh.axis_size(*axes)
     mine = jnp.ones(index.shape, bool)
-    for axis, (outer, count) in zip(axes, cuts_of(attr, dim), strict=True):
+    for axis, (outer, count) in zip(axes, spans_of(attr, dim), strict=True):
         rest = padded // (outer * count)
         mine &= index // rest % count == lax.axis_index(axis)
         index = index // (rest * count) * rest + index % rest
@@ -54,6 +56,8 @@ def all_reduce(x: jax.Array, axes: Axes, kind: str) -> jax.Array:
         return reduce(x.astype(np.uint8), axes).astype(bool)
     if not jnp.issubdtype(x.dtype, np.floating):
         return reduce(x, axes)
+    if x.dtype.itemsize == 1:  # These each spell NaN in their own way.
+        return all_reduce(x.astype(np.float32), axes, kind).astype(x.dtype)
     # A collective max may drop a NaN, which `jnp.max` never does. So reduce integers that sort
     # as the floats do, with NaN at the winning end.
     info = np.iinfo(f"int{8 * x.dtype.itemsize}")

@@ -3,7 +3,8 @@
 from typing import Any
 
 from autopar.ir.program import Op
-from autopar.rules.rule import Factor, Rule, factors, register_rule
+from autopar.rules.registry import register_rule
+from autopar.rules.rule import Factor, Rule, factors
 
 
 def _bilinear(op: Op, operands: list[Any], result: list[Any]) -> Rule:

@@ -1,25 +1,26 @@
 """Rules for ops that treat every position alike."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from autopar.ir import names
-from autopar.ir.program import Op
+from autopar.ir.program import Constant, Op, Value
 from autopar.layout.placements import Shape
-from autopar.rules.rule import Rule, factors, register_rule, result_shape
+from autopar.rules.registry import register_rule
+from autopar.rules.rule import Rule, factors, result_shape
 
 _Groups = tuple[tuple[int, ...], ...]
 _LINEAR: dict[str, _Groups] = {
     **dict.fromkeys(["add", "add_any", "sub"], ((0, 1),)),
     **dict.fromkeys(["conj", "copy", "imag", names.IDENTITY, "neg", "real"], ((0,),)),
-    "mul": ((0,), (1,)),
 }
 
 
 @functools.lru_cache(maxsize=4096)
-def broadcasting(operands: tuple[Shape, ...], shape: Shape, results: int, linear: _Groups) -> Rule:
+def _broadcasting(operands: tuple[Shape, ...], shape: Shape, results: int, linear: _Groups) -> Rule:
     """The rule of an op whose operands are scalars, or have the result's sizes or 1."""
     dims = factors(shape)
     operand_dims = [
@@ -37,13 +38,12 @@ def broadcasting(operands: tuple[Shape, ...], shape: Shape, results: int, linear
     "optimization_barrier",
     "platform_index",
     "random_clone",
-    "random_fold_in",
     "random_seed",
     "threefry2x32",
 )
-def _elementwise(op: Op) -> Rule:
+def elementwise(op: Op) -> Rule:
     shapes = tuple(value.shape for value in op.inputs)
-    return broadcasting(shapes, op.outputs[0].shape, len(op.outputs), _linear_groups(op))
+    return _broadcasting(shapes, op.outputs[0].shape, len(op.outputs), _linear_groups(op))
 
 
 def _linear_groups(op: Op) -> _Groups:
@@ -52,8 +52,10 @@ def _linear_groups(op: Op) -> _Groups:
         return (tuple(range(1, len(op.inputs))),)
     if op.name == names.ACCUMULATE:
         return ((0,),) if op.params["kind"] in ("sum", "last") else ()
-    if op.name == "div":
-        return ((0,),) if jnp.issubdtype(dtype, np.inexact) else ()
+    if op.name in ("mul", "div"):
+        # Scaling by 0 or infinity would turn some terms into NaN, where the sum is not.
+        scaled = [0, 1] if op.name == "mul" else [0] * jnp.issubdtype(dtype, np.inexact)
+        return tuple((i,) for i in scaled if _is_ordinary(op.inputs[1 - i], dtype))
     if op.name == "convert_element_type":
         # Terms that were rounded one by one would no longer add up to the rounded sum.
         old = op.inputs[0].dtype
@@ -62,14 +64,19 @@ def _linear_groups(op: Op) -> _Groups:
     return _LINEAR.get(op.name, ()) if all(value.dtype == dtype for value in op.inputs) else ()
 
 
-@register_rule(
-    "bitcast_convert_type", "random_bits", "random_split", "random_unwrap", "random_wrap"
-)
-def _leading_dims(op: Op) -> Rule:
+def _is_ordinary(value: Value, dtype: Any) -> bool:
+    if not isinstance(value, Constant) or value.dtype != dtype:
+        return False
+    data = np.asarray(value.data)
+    return bool(np.all(np.isfinite(data) & (data != 0)))
+
+
+@register_rule("bitcast_convert_type", "random_unwrap", "random_wrap")
+def leading_dims(op: Op) -> Rule:
     """Each element becomes, or is made from, some trailing dimensions."""
-    ranks = [value.ndim for value in (*op.inputs, *op.outputs)]
-    shared = factors(op.inputs[0].shape[: min(ranks)])
-    operand, *results = ([*shared, *[None] * (rank - len(shared))] for rank in ranks)
+    ndims = [value.ndim for value in (*op.inputs, *op.outputs)]
+    shared = factors(op.inputs[0].shape[: min(ndims)])
+    operand, *results = ([*shared, *[None] * (ndim - len(shared))] for ndim in ndims)
     return Rule([operand], results)
 
 

@@ -1,7 +1,8 @@
 """Rules for ops that combine or reorder the elements along some dimensions."""
 
 from autopar.ir.program import Op
-from autopar.rules.rule import Rule, factors, keeping, register_rule
+from autopar.rules.registry import register_rule
+from autopar.rules.rule import Rule, factors, keeping
 
 _COMBINED_BY = {
     "reduce_sum": "sum",

@@ -7,7 +7,8 @@ from typing import Any
 from autopar.ir import names
 from autopar.ir.program import Op
 from autopar.layout.placements import Shape
-from autopar.rules.rule import Factor, Rule, factors, keeping, register_rule, result_shape
+from autopar.rules.registry import register_rule
+from autopar.rules.rule import Factor, Rule, factors, keeping, result_shape
 
 
 @register_rule("transpose")

@@ -1,6 +1,5 @@
 """The user's arrays: laying them out on their stages, and making them whole again."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,64 +7,69 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
-from autopar.ir.program import Value
-from autopar.layout.dist_attr import TensorDistAttr, across_stages
-from autopar.layout.mesh import ProcessMesh
-
-jax_mesh = functools.cache(ProcessMesh.to_jax)
+from autopar.ir.program import is_key
+from autopar.layout.dist_attr import TensorDistAttr, across_stages, spec_of
 
 
-@dataclasses.dataclass(frozen=True)
 class Placer:
-    """Converts between one of the user's arrays and its part on each stage that holds it."""
+    """Converts between one of the user's arrays and its part on each stage that holds it.
 
-    value: Value
-    whole: NamedSharding
-    parts: tuple[NamedSharding, ...]
+    An array that the step does not read has no parts, and stays where it is.
+    """
 
-    @staticmethod
-    def of(value: Value, attrs: Sequence[TensorDistAttr]) -> "Placer":
-        whole, *parts = (_sharding(attr) for attr in (across_stages(attrs), *attrs))
-        return Placer(value, whole, tuple(parts))
+    def __init__(self, attrs: Sequence[TensorDistAttr]) -> None:
+        self._parts = [sharding_of(attr) for attr in attrs]
+        self._whole = sharding_of(across_stages(attrs)) if attrs else None
 
-    def is_placed(self, leaf: Any) -> bool:
-        if not isinstance(leaf, jax.Array):
-            return False
-        given = leaf.sharding
-        return given is self.whole or given.is_equivalent_to(self.whole, self.value.ndim)
-
-    def place(self, leaf: Any) -> jax.Array:
+    def place(self, leaf: Any) -> Any:
         """`leaf` in its layout. If it had to move, donating the result spares the original."""
-        return leaf if self.is_placed(leaf) else jax.device_put(unshared(leaf), self.whole)
+        if self._whole is None or self._is_placed(leaf):
+            return leaf
+        return jax.device_put(unshared(leaf), self._whole)
 
     def split(self, leaf: Any) -> Sequence[jax.Array]:
         """Each stage's part, which may share memory with `leaf`."""
-        if not self.is_placed(leaf):
-            return jax.device_put([leaf] * len(self.parts), list(self.parts))
-        if len(self.parts) == 1:
+        if not self._is_placed(leaf):
+            return [jax.device_put(leaf, part) for part in self._parts]
+        if len(self._parts) == 1:
             return [leaf]
-        shards = {shard.device: shard.data for shard in leaf.addressable_shards}
-        return [
-            self._assemble(part, [shards[d] for d in part.mesh.devices.flat]) for part in self.parts
-        ]
+        return [_assemble(part, [leaf]) for part in self._parts]
 
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
         """One array over all the stages that hold a part, without a copy."""
         if len(parts) == 1:
             return parts[0]
-        if self.value.weak_type:  # Assembling would drop the weak type, and so cause a new trace.
-            return jax.device_put(parts[0], self.whole)
-        return self._assemble(self.whole, [s.data for p in parts for s in p.addressable_shards])
+        if jax.typeof(parts[0]).weak_type:  # Assembling would drop that, and cause a new trace.
+            return jax.device_put(parts[0], self._whole)
+        return _assemble(self._whole, parts)
 
-    def _assemble(self, sharding: NamedSharding, shards: Sequence[jax.Array]) -> jax.Array:
-        return jax.make_array_from_single_device_arrays(self.value.shape, sharding, shards)
+    def _is_placed(self, leaf: Any) -> bool:
+        given = getattr(leaf, "sharding", None)
+        if self._whole is None or not isinstance(given, NamedSharding):
+            return False
+        return given is self._whole or given.is_equivalent_to(self._whole, leaf.ndim)
+
+
+def _assemble(sharding: Any, arrays: Sequence[jax.Array]) -> jax.Array:
+    """An array from the shards of `arrays` that lie on the devices of `sharding`."""
+    shards = {shard.device: shard.data for array in arrays for shard in array.addressable_shards}
+    ordered = [shards[device] for device in sharding.mesh.devices.flat]
+    return jax.make_array_from_single_device_arrays(arrays[0].shape, sharding, ordered)
 
 
 @functools.cache
-def _sharding(attr: TensorDistAttr) -> NamedSharding:
-    return NamedSharding(jax_mesh(attr.mesh), attr.spec)
+def sharding_of(attr: TensorDistAttr) -> NamedSharding:
+    """How pieces lie in a `jax.Array`: side by side, and partial terms on a new first dimension.
+
+    The mesh is abstract if the machine lacks the devices.
+    """
+    mesh: Any = AbstractMesh(attr.mesh.shape, attr.mesh.dim_names)
+    if max(attr.mesh.process_ids) < jax.device_count():
+        mesh = attr.mesh.to_jax()
+    terms = [tuple(attr.partial)] if attr.partial else []
+    return NamedSharding(mesh, spec_of([*terms, *attr.dims_mapping]))
 
 
 def unshared(leaf: Any) -> Any:
@@ -88,7 +92,7 @@ def gather(tree: Any) -> Any:
     def whole(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array):
             return leaf
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf.dtype):
             data = jnp.asarray(np.array(jax.random.key_data(leaf)))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         return np.array(leaf)  # A view would pin the device's buffer, and block its donation.

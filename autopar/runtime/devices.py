@@ -4,8 +4,7 @@ import os
 
 import jax
 
-from autopar.errors import MeshError
-from autopar.strategy import is_count
+from autopar.errors import MeshError, require_count
 
 # Simulated devices take turns on a few cores, so one can wait long for another. By default XLA
 # ends the process when a collective has waited for a minute.
@@ -20,8 +19,7 @@ def simulate_devices(count: int) -> None:
 
     Calling it again with the same count does nothing, so a notebook cell can be run twice.
     """
-    if not is_count(count):
-        raise MeshError(f"The number of devices must be a positive integer, but is {count!r}.")
+    require_count("The number of devices", count, MeshError)
     try:
         jax.config.update("jax_num_cpu_devices", int(count))
     except RuntimeError:

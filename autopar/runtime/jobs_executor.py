@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from autopar.pipeline.execution import Buffer, Execution, Instruction
-from autopar.runtime.compile import buffer_sharding, compile_tasks
+from autopar.pipeline.buffers import Buffer
+from autopar.pipeline.execution import Execution, Instruction
+from autopar.runtime.arrays import sharding_of
+from autopar.runtime.compile import compile_jobs
 
 # With many multi-device calls queued, the CPU runtime of JAX 0.10 deadlocks. The limit holds for
 # the process, since all steps share the runtime's threads.
@@ -17,7 +19,7 @@ _CPU_JOBS_IN_FLIGHT = 16
 _in_flight: collections.deque[jax.Array] = collections.deque()
 
 
-class _Call(NamedTuple):
+class _Slotted(NamedTuple):
     """An instruction, with numbered slots for its buffers."""
 
     run: Callable[..., Sequence[jax.Array]]
@@ -30,8 +32,8 @@ class JobsExecutor:
     """Runs an `Execution`. All tracing and layout work happens here, in the constructor."""
 
     def __init__(self, execution: Execution) -> None:
-        self._compiled = compile_tasks(execution.tasks)
-        self._attrs = execution.attrs
+        self._compiled = compile_jobs(execution.jobs)
+        self._attrs = execution.program.attrs
         self._slot: dict[Buffer, int] = collections.defaultdict(itertools.count().__next__)
         self._arguments = [self._slots(map(Buffer, values)) for values in execution.arguments]
         self._results = [self._slots(map(Buffer, values)) for values in execution.results]
@@ -40,39 +42,39 @@ class JobsExecutor:
         for (value, micro_batch), slot in self._slot.items():
             if value in execution.counters:
                 number = np.asarray(micro_batch, value.dtype)
-                self._start[slot] = jax.device_put(number, buffer_sharding(self._attrs[value]))
+                self._start[slot] = jax.device_put(number, sharding_of(self._attrs[value]))
 
     @property
     def executables(self) -> dict[str, jax.stages.Compiled]:
-        return {task.name: compiled for task, compiled in self._compiled.items()}
+        return {job.name: compiled for job, compiled in self._compiled.items()}
 
     def __call__(self, arguments: list[Sequence[jax.Array]]) -> list[list[jax.Array]]:
         """Maps each argument's parts to each result's. Empties `arguments`, to let them go."""
         slots = self._start.copy()
-        for places in reversed(self._arguments):
-            for slot, part in zip(places, arguments.pop(), strict=True):
+        for held_in in reversed(self._arguments):
+            for slot, part in zip(held_in, arguments.pop(), strict=True):
                 slots[slot] = part
         for run, inputs, outputs, frees in self._calls:
             for slot, array in zip(outputs, run(*[slots[i] for i in inputs]), strict=False):
                 slots[slot] = array
             for slot in frees:
                 slots[slot] = None
-        return [[slots[i] for i in places] for places in self._results]
+        return [[slots[i] for i in held_in] for held_in in self._results]
 
     def _slots(self, buffers: Any) -> list[int]:
         return [self._slot[buffer] for buffer in buffers]
 
-    def _call(self, instruction: Instruction) -> _Call:
+    def _call(self, instruction: Instruction) -> _Slotted:
         run: Callable[..., Sequence[jax.Array]]
-        if instruction.task is None:
-            targets = tuple(buffer_sharding(self._attrs[v]) for v, _ in instruction.outputs)
+        if instruction.is_transfer:
+            targets = tuple(sharding_of(self._attrs[v]) for v, _ in instruction.outputs)
             run = lambda *arrays: jax.device_put(arrays, targets)  # noqa: E731
         elif jax.default_backend() == "cpu":
-            run = _throttled(self._compiled[instruction.task])
+            run = _throttled(self._compiled[instruction.job])
         else:
-            run = self._compiled[instruction.task]
+            run = self._compiled[instruction.job]
         buffers = instruction.inputs, instruction.outputs, instruction.frees
-        return _Call(run, *map(self._slots, buffers))
+        return _Slotted(run, *map(self._slots, buffers))
 
 
 def _throttled(compiled: jax.stages.Compiled) -> Callable[..., Sequence[jax.Array]]:

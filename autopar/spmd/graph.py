@@ -4,10 +4,13 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from autopar.ir.edit import use_counts, zero_values
+from autopar.ir import names
+from autopar.ir.dataflow import use_counts, zero_values
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.layout.mesh import ProcessMesh
-from autopar.rules.rule import Dims, Rule, factors, rule_for
+from autopar.rules.registry import rule_for
+from autopar.rules.rule import Dims, Rule, factors
+from autopar.spmd.factor_map import FactorMap, factor_map
 
 Use = tuple[Op | Program, int]
 """An operand of an op, or an output of a program or region."""
@@ -23,11 +26,11 @@ class Node:
     """Something that makes one choice for each mesh axis: an op, or a link, which has no `op`.
 
     Attributes:
-        values: The values used, then the values made, as in `rule.tensors`.
+        values: The values used, then the values made, as `factors` numbers them.
         meshes: An axis can be chosen only if these all have it.
     """
 
-    rule: Rule
+    factors: FactorMap
     uses: tuple[Use, ...]
     values: tuple[Value, ...]
     meshes: tuple[ProcessMesh, ...]
@@ -47,13 +50,13 @@ class Graph:
 
     def __init__(self, program: Program, meshes: Sequence[ProcessMesh] = ()) -> None:
         self.program = program
-        self.nodes: list[Node] = []
         self.node_of: dict[Op, Node] = {}
         self.neighbours: dict[Value, list[Node]] = collections.defaultdict(list)
         self.use_counts = use_counts(program)
         self.zeros = zero_values(program)
         for outer in program.ops:
-            stages = {outer.site.stage, outer.params.get("to", outer.site.stage)}
+            stages = [outer.site.stage]
+            stages += [outer.params["to"]] if outer.name == names.TRANSFER else []
             self._add_op(outer, tuple(meshes[stage] for stage in stages) if meshes else ())
 
     def link(
@@ -64,10 +67,9 @@ class Graph:
         shared = factors(min((value.shape for value in values), key=len))
         dims: list[Dims] = [[None] * (v.ndim - len(shared)) + [*shared] for v in values]
         rule = Rule(dims[: len(uses)], dims[len(uses) :])
-        return self._add(Node(rule, tuple(uses), values, meshes))
+        return self._add(Node(FactorMap(rule), tuple(uses), values, meshes))
 
     def _add(self, node: Node) -> Node:
-        self.nodes.append(node)
         for value in node.values:
             if not isinstance(value, Constant):
                 self.neighbours[value].append(node)
@@ -84,16 +86,17 @@ class Graph:
             [[None] * v.ndim for v in op.inputs], [[None] * v.ndim for v in op.outputs]
         )
         uses = tuple((op, i) for i in range(len(op.inputs)))
-        self.node_of[op] = self._add(Node(rule, uses, op.inputs + op.outputs, meshes, op))
+        self.node_of[op] = self._add(
+            Node(factor_map(rule), uses, op.inputs + op.outputs, meshes, op)
+        )
 
     def _link_regions(self, op: Op, meshes: tuple[ProcessMesh, ...]) -> None:
-        first, carries = op.params["num_consts"], op.params["num_carry"]
         for i in range(len(op.inputs)):
             uses: list[Use] = [(op, i)]
             made = [region.inputs[i] for region in op.regions]
-            if first <= i < first + carries:
-                uses.append((op.regions[0], i - first))
-                made.append(op.outputs[i - first])
+            if i in op.carries:
+                uses.append((op.regions[0], op.carries.index(i)))
+                made.append(op.outputs[op.carries.index(i)])
             self.link(uses, made, meshes)
-        for j in range(carries, len(op.outputs)):
+        for j in range(len(op.carries), len(op.outputs)):
             self.link([(region, j) for region in op.regions], [op.outputs[j]], meshes)

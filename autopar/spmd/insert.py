@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from autopar.ir import names
 from autopar.ir.origin import Origin
-from autopar.ir.program import Constant, Op, Program, Site, Value
-from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr, attr_of
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.site import Site
+from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr, attr_of, storable
 from autopar.layout.mesh import ProcessMesh, merge_meshes
 from autopar.resharding.search import Move, find_moves
 from autopar.spmd.layouts import Layouts, Port
@@ -17,7 +18,7 @@ def distribute(program: Program, ports: Sequence[Port], meshes: Sequence[Process
     layouts = Layouts(program, ports, meshes)
     stage_of = {i: stage for port in ports for i, stage in port.inputs.items()}
     input_attrs = [
-        layouts.stored(layouts.made(value, meshes[stage_of[i]]), value)
+        storable(layouts.made(value, meshes[stage_of[i]]), value.shape)
         for i, value in enumerate(program.inputs)
     ]
     inserter = _Inserter(layouts, program, input_attrs)
@@ -26,7 +27,7 @@ def distribute(program: Program, ports: Sequence[Port], meshes: Sequence[Process
     outputs = []
     for i, value in enumerate(program.outputs):
         op = program.producers[value]
-        wanted = layouts.stored(layouts.wanted((program, i), meshes[op.site.stage]), value)
+        wanted = storable(layouts.wanted((program, i), meshes[op.site.stage]), value.shape)
         outputs.append(inserter.convert(value, wanted, op.origin, op.site))
     return inserter.finish(outputs)
 
@@ -82,23 +83,23 @@ class _Inserter:
             return value
         if value in self.layouts.graph.zeros:  # Zeros are zeros in any layout.
             dist = OpDistAttr(wanted.mesh, (), (wanted,))
-            zeros = Op(names.FULL, (), (value.like(),), {"value": 0}, None, (), origin, site, dist)
-            return self._append(zeros)
+            zeros = Op(names.FULL, (), (value.like(),), {"value": 0}, dist_attr=dist)
+            return self._append(zeros.replace(origin=origin, site=site))
         moves = find_moves(given, wanted, value.shape)
         if value in self.pending_since:
             origin = dataclasses.replace(self.pending_since[value], checkpoint=origin.checkpoint)
         if site.in_loop and self.loop_of.get(value) != site.phase:
             # The value is the same for every micro-batch, so it need travel only once.
-            sent = [i for i, m in enumerate(moves) if m.func.cost(m.src, m.dst, value.shape)]
+            sent = [i for i, m in enumerate(moves) if m.sent(value.shape)]
             once = sent[-1] + 1 if sent else 0
-            value = self._follow(moves[:once], value, origin, Site(site.phase - 1, site.stage))
+            value = self._follow(moves[:once], value, origin, site.before_loop())
             moves = moves[once:]
         return self._follow(moves, value, origin, site)
 
     def _follow(self, moves: Sequence[Move], value: Value, origin: Origin, site: Site) -> Value:
         for move in moves:
             copies = self.copies.setdefault((value, move.dst), [])
-            shared = next((copy for made_at, copy in copies if _reaches(made_at, site)), None)
+            shared = next((copy for made_at, copy in copies if made_at.reaches(site)), None)
             if shared is None:
                 shared = self._move(move, value, value.like(), origin, site)
                 copies.append((site, shared))
@@ -109,9 +110,9 @@ class _Inserter:
         self, move: Move, value: Value, result: Value, origin: Origin, site: Site, **params: int
     ) -> Value:
         dist = OpDistAttr(merge_meshes([move.src.mesh, move.dst.mesh]), (move.src,), (move.dst,))
-        all_params = {"func": move.func, **params}
-        op = Op(names.RESHARD, (value,), (result,), all_params, None, (), origin, site, dist)
-        return self._append(op)
+        name = names.TRANSFER if params else names.RESHARD
+        op = Op(name, (value,), (result,), {"func": move.func, **params}, dist_attr=dist)
+        return self._append(op.replace(origin=origin, site=site))
 
     def _append(self, op: Op) -> Value:
         self.ops.append(op)
@@ -123,8 +124,3 @@ class _Inserter:
         if op.site.in_loop and op.name not in names.MERGES:
             self.loop_of.update(dict.fromkeys(op.outputs, op.site.phase))
         return op.outputs[0]
-
-
-def _reaches(made_at: Site, site: Site) -> bool:
-    """Whether a value made at one site can serve an op at another on the same stage."""
-    return made_at <= site and (made_at.phase == site.phase or not made_at.in_loop)

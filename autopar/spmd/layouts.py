@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from autopar.ir.program import Program, Value
-from autopar.layout.dist_attr import TensorDistAttr, attr_of, entry_of, storable
+from autopar.layout.dist_attr import TensorDistAttr, attr_of, entry_of
 from autopar.layout.mesh import BATCH_AXES, ProcessMesh
 from autopar.layout.placements import Split
 from autopar.spmd.graph import Graph, Node, Use, used_value
@@ -54,10 +54,6 @@ class Layouts:
     def wanted(self, use: Use, mesh: ProcessMesh) -> TensorDistAttr:
         entries = tuple([axis and axis.wanted.get(use) for axis in self._of_mesh[mesh]])
         return attr_of(mesh, used_value(use).ndim, entries)
-
-    def stored(self, attr: TensorDistAttr, value: Value) -> TensorDistAttr:
-        """The layout of a port's array, which must be one that a `jax.Array` can have."""
-        return storable(attr, value.shape) if any(attr.entries) else attr
 
     def _link(self, port: Port) -> Node:
         program = self.graph.program

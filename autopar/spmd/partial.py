@@ -21,7 +21,7 @@ def settle(graph: Graph, choices: Choices, *, regions_only: bool = False) -> Axi
     sweep = _Sweep(graph, choices)
     for node, choice in choices.items():
         if choice:
-            sweep.record(node, node.rule.entries(choice))
+            sweep.record(node, node.factors.entries(choice))
     for op in graph.program.ops:
         if op.regions or not regions_only:
             sweep.visit(op)
@@ -45,8 +45,8 @@ class _Sweep:
         node = self.graph.node_of[op]
         if self.choices.get(node):
             return
-        entries = node.rule.entries(None)
-        for group in node.rule.linear_in:
+        entries = node.factors.entries(None)
+        for group in node.factors.rule.linear_in:
             if self._can_carry(op, [op.inputs[i] for i in group]):
                 for i in (*group, *range(len(op.inputs), len(entries))):
                     entries[i] = SUM
@@ -69,7 +69,7 @@ class _Sweep:
             self.visit(op)
 
     def _visit_control_flow(self, op: Op) -> None:
-        first, carries = op.params["num_consts"], op.params["num_carry"]
+        first, carries = op.carries.start, len(op.carries)
         # Assume that each carry that starts at zero is a partial sum, and keep those that stay one.
         candidates = [
             j

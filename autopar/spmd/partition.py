@@ -11,11 +11,14 @@ from autopar.ir import names
 from autopar.ir.evaluate import bind, evaluate
 from autopar.ir.program import Op, Program
 from autopar.layout.dist_attr import padded_dims
-from autopar.layout.placements import Split
+from autopar.layout.placements import Shape
 from autopar.resharding.lowering import lower_move
 from autopar.resharding.search import Move
 from autopar.resharding.shards import fill_padding
-from autopar.rules.rule import Rule, resized, rule_for
+from autopar.rules.indexing import indexed_dims
+from autopar.rules.registry import rule_for
+from autopar.spmd.factor_map import FactorMap, factor_map
+from autopar.spmd.lookup import look_up_in_piece
 
 _COMBINE: dict[str, Any] = {
     "sum": jnp.add,
@@ -41,15 +44,14 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
             value = op.params["value"]
             return [jnp.full(shapes[0], value, dtype) if value else jnp.zeros(shapes[0], dtype)]
         case names.RESHARD:
-            move = Move(op.params["func"], *dist.operands, *dist.results)
-            return [lower_move(move, args[0], op.outputs[0].shape)]
+            return [lower_move(Move.of(op), args[0], op.outputs[0].shape)]
         case names.ACCUMULATE:
             term, total = args
             return [_COMBINE[op.params["kind"]](total, term)]
         case names.COLLECT:
             part, parts, index = args
             return [lax.dynamic_update_index_in_dim(parts, part, index, op.params["dim"])]
-    if op.regions or not any(any(a.entries) for a in (*dist.operands, *dist.results)):
+    if op.regions or all(a.is_replicated for a in (*dist.operands, *dist.results)):
         return bind(op, args, _apply)
     results = _apply_split(op, args, shapes)
     if [jnp.shape(result) for result in results] != shapes:
@@ -60,25 +62,21 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     return results
 
 
-def _apply_split(op: Op, args: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> Sequence[Any]:
+def _apply_split(op: Op, args: Sequence[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
     rule = rule_for(op)
     assert rule is not None
-    local = op.replace(params=resized(op, [jnp.shape(arg) for arg in args], shapes))
-    args = [_hide_padding(op, rule, i, arg) for i, arg in enumerate(args)]
-    is_positional = any(
-        factor in rule.positional
-        for i, attr in enumerate(op.dist.operands)
-        for entry in attr.entries
-        if isinstance(entry, Split)
-        for factor in rule.tensors[i][entry.dim]
-    )
-    return [rule.lower(local, *args)] if is_positional and rule.lower else bind(local, args)
+    factors = factor_map(rule)
+    local = op.replace(params=factors.resized(op.params, [jnp.shape(x) for x in args], shapes))
+    pieces = [_hide_padding(op, factors, i, arg) for i, arg in enumerate(args)]
+    if any(op.dist.operands[0].dims_mapping[dim] for dim in indexed_dims(op)):
+        return [look_up_in_piece(local, pieces)]
+    return bind(local, pieces)
 
 
-def _hide_padding(op: Op, rule: Rule, index: int, piece: Any) -> Any:
+def _hide_padding(op: Op, factors: FactorMap, index: int, piece: Any) -> Any:
     """Keeps the padding of the dimensions that an op reduces over out of its result."""
-    attr, shape = op.dist.operands[index], op.inputs[index].shape
+    attr, shape, kind = op.dist.operands[index], op.inputs[index].shape, factors.rule.reduce
     for dim in padded_dims(attr, shape):
-        if rule.reduce and rule.reduces(rule.tensors[index][dim][0]):
-            piece = fill_padding(piece, attr.dims_mapping[dim], dim, shape[dim], rule.reduce)
+        if kind and factors.reduces(factors.tensors[index][dim][0]):
+            piece = fill_padding(piece, attr.dims_mapping[dim], dim, shape[dim], kind)
     return piece

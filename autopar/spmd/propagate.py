@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from autopar.ir import names
 from autopar.ir.program import Value
 from autopar.layout.placements import Entry, Partial, Split, are_contiguous, divide_evenly
-from autopar.rules.rule import Choice
+from autopar.rules.indexing import indexed_dims
+from autopar.spmd.factor_map import Choice
 from autopar.spmd.graph import Graph, Node
 
 
@@ -43,7 +44,7 @@ def propagate(
     """
     state = _Propagation(graph, axis, taken)
     for node, split in {**pinned, **batch}.items():
-        state.choices[node] = split and node.rule.project(len(node.values) - 1, split)
+        state.choices[node] = split and node.factors.project(len(node.values) - 1, split)
     state.spread(batch, holds_examples=True)
     state.spread(pinned, holds_examples=False)
     state.undo_needless({*batch, *pinned})
@@ -73,7 +74,7 @@ class _Propagation:
             if node in self.choices:
                 continue
             # Looking up examples by position would leave them unsplit from there on.
-            if choice := self._choose(node, positional=not holds_examples):
+            if choice := self._choose(node, lookups=not holds_examples):
                 self.choices[node] = choice
                 self._announce(node)
             elif holds_examples and node.op:
@@ -91,7 +92,7 @@ class _Propagation:
         for node in self.graph.neighbours[value]:
             if node not in self.choices:
                 # Ops that only pass a layout on go first, so that the others choose informed.
-                turn = node.rule.reduce is not None
+                turn = node.factors.rule.reduce is not None
                 heapq.heappush(self.queue, (turn, next(self.order), node))
 
     def _resume(self, node: Node) -> None:
@@ -106,24 +107,24 @@ class _Propagation:
                         self.resumed.add(result)
                         self._hint(result, split)
 
-    def _choose(self, node: Node, positional: bool) -> Choice | None:
-        name, rule = self.axis.name, node.rule
+    def _choose(self, node: Node, lookups: bool) -> Choice | None:
+        name, factors = self.axis.name, node.factors
         if name and any(mesh.axis_size(name) != self.axis.size for mesh in node.meshes):
             return None
         hints = [self.hints.get(value) for value in node.values]
-        offered = dict.fromkeys(rule.project(i, hint) for i, hint in enumerate(hints) if hint)
+        offered = dict.fromkeys(factors.project(i, hint) for i, hint in enumerate(hints) if hint)
         candidates = [
             choice
             for choice in offered
-            if choice
-            and (positional or choice.factor not in rule.positional)
-            and self._fits(node, choice)
+            if choice and self._fits(node, choice) and (lookups or not _is_lookup(node, choice))
         ]
 
         def elements_moved(choice: Choice) -> int:
             return sum(
                 value.size
-                for value, hint, entry in zip(node.values, hints, rule.entries(choice), strict=True)
+                for value, hint, entry in zip(
+                    node.values, hints, factors.entries(choice), strict=True
+                )
                 if isinstance(entry, Partial) or (hint and hint != entry)
             )
 
@@ -132,16 +133,18 @@ class _Propagation:
         return candidates[0] if candidates else None
 
     def _fits(self, node: Node, choice: Choice) -> bool:
-        cuts = [(choice.outer, self.axis.size)]
+        spans = [(choice.outer, self.axis.size)]
         for axis, choices in self.taken.items():
             if (other := choices.get(node)) and other.factor is choice.factor:
-                cuts.append((other.outer, axis.size))
-        if divide_evenly(choice.factor.size, cuts):
+                spans.append((other.outer, axis.size))
+        if divide_evenly(choice.factor.size, spans):
             return True
-        return bool(self.axis.name) and are_contiguous(cuts) and node.rule.can_pad(choice.factor)
+        return (
+            bool(self.axis.name) and are_contiguous(spans) and node.factors.can_pad(choice.factor)
+        )
 
     def _entries(self, node: Node) -> list[Entry]:
-        return node.rule.entries(self.choices.get(node))
+        return node.factors.entries(self.choices.get(node))
 
     def undo_needless(self, seeds: set[Node]) -> None:
         """Replicates what is made from replicated values, if a user would have to gather it."""
@@ -183,3 +186,8 @@ class _Propagation:
                 if any(operand is value and entry != made for operand, entry in wanted):
                     return False
         return True
+
+
+def _is_lookup(node: Node, choice: Choice) -> bool:
+    start = node.factors.starts[choice.factor].get(0)
+    return bool(node.op and start and start.dim in indexed_dims(node.op))

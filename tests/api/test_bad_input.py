@@ -76,8 +76,9 @@ def test_more_stages_than_the_model_can_fill(refused):
 
 
 def test_leaves_that_are_not_arrays(refused):
-    refused(ap.ArgumentError, "batch.name is a str.*static_argnums", BATCH | {"name": "a"})
+    refused(ap.ArgumentError, "batch.name is a str.*static argument", BATCH | {"name": "a"})
     refused(ap.ArgumentError, "batch.x is a ShapeDtypeStruct", jax.eval_shape(lambda: BATCH))
+    refused(ap.UnsupportedError, "batch.y is a mutable", BATCH | {"y": jax.new_ref(jnp.ones(16))})
     gone = jax.device_put(BATCH["y"])
     gone.delete()
     refused(ap.ArgumentError, "batch.y has been deleted", BATCH | {"y": gone})
@@ -116,8 +117,14 @@ def test_bad_options(options, error, match):
         ap.parallelize(**{"fn": sgd_step, "mesh": ap.make_mesh(dp=2), **options})
 
 
-@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("steps", [4, 8])
 def test_micro_batch_counts_that_disagree(steps):
     strategy = {"pipeline": {"accumulate_steps": steps, "micro_batch_size": 4}}
     with pytest.raises(ap.StrategyError, match=f"make {8 * steps} examples, but batch.x has 16"):
         ap.parallelize(sgd_step, ap.make_mesh(dp=2), strategy=strategy).plan(PARAMS, BATCH)
+
+
+def test_the_gradient_of_an_integer():
+    step = parallel(lambda n: jax.grad(lambda n: 2.0 * n, allow_int=True)(n))
+    with pytest.raises(ap.UnsupportedError, match="result is the gradient of an integer"):
+        step(3)

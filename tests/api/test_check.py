@@ -4,6 +4,7 @@ import optax
 import pytest
 
 import autopar as ap
+from autopar.ir import trace
 from autopar.spmd import partition
 from tests.oracle import mlp, mlp_apply, parallel
 
@@ -57,3 +58,20 @@ def test_low_precision_gradients_are_compared_as_one_tree():
     assert len(set(ap.check(step, PARAMS, BATCH, rtol=2e-2).values())) == 1
     with pytest.raises(ap.MismatchError, match="bfloat16"):
         ap.check(step, PARAMS, BATCH)
+
+
+def test_the_oracle_does_not_share_the_faults_of_tracing(monkeypatch):
+    read_scan = trace._CONTROL_FLOW["scan"]
+
+    def forwards_only(op):
+        op = read_scan(op)
+        return op.replace(params={**op.params, "reverse": False})
+
+    def loss_fn(w, batch):
+        return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), batch, length=3)[0].sum()
+
+    step = parallel(jax.jit(lambda w, batch: w - jax.grad(loss_fn)(w, batch)), dp=2)
+    assert "gradient of w" in ap.check(step, PARAMS[0]["w"], BATCH["x"])
+    monkeypatch.setitem(trace._CONTROL_FLOW, "scan", forwards_only)
+    with pytest.raises(ap.MismatchError, match="gradient of w"):
+        ap.check(step, PARAMS[0]["w"], BATCH["x"])

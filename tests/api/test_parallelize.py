@@ -41,6 +41,7 @@ def test_methods_and_variadic_arguments():
         def total(self, *arrays):
             return (arrays[1] @ arrays[0]).sum(0)
 
+    assert Trainer().total.place(PARAMS[0]["w"], BATCH["x"])[1].sharding.spec == P("dp", None)
     assert_same(Trainer().total(PARAMS[0]["w"], BATCH["x"]), (BATCH["x"] @ PARAMS[0]["w"]).sum(0))
 
 
@@ -137,3 +138,15 @@ def test_a_step_does_not_keep_its_first_arguments_alive():
     del params
     gc.collect()
     assert reference() is None
+
+
+def test_an_argument_that_is_not_read_stays_where_it_is():
+    step = parallel(lambda params, moments, batch: mlp_apply(params, batch), 2, pp=2)
+    moments = jax.device_put(PARAMS, jax.devices()[5])
+    assert step.place(PARAMS, moments, BATCH["x"])[1][0]["w"] is moments[0]["w"]
+    assert step.plan(PARAMS, moments, BATCH["x"]).in_shardings[1][0] == {"w": None, "b": None}
+
+
+def test_a_step_still_compiles_under_disable_jit():
+    with jax.disable_jit():
+        assert_exact(sgd_step, PARAMS, BATCH, dp=2)

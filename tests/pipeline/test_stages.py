@@ -96,3 +96,28 @@ def test_memory_is_flat_under_1f1b_and_grows_under_fthenb():
 
     assert beyond_arguments("1F1B", 4) == beyond_arguments("1F1B", 16)
     assert beyond_arguments("FThenB", 16) > 2 * beyond_arguments("FThenB", 4)
+
+
+ADAM = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(1e-2))
+
+
+@pytest.mark.parametrize("micro", [1, 4])
+@pytest.mark.parametrize(
+    "tx", [ADAM, optax.MultiSteps(ADAM, 2), optax.apply_if_finite(ADAM, 3)], ids=["adam", "2", "if"]
+)
+def test_optimizer_state_lives_with_its_weight(tx, micro):
+    def loss_fn(params, batch):
+        x = batch["x"]
+        for layer in params:
+            x = jax.nn.relu(x @ layer["w"] + layer["b"])
+        return x.mean()
+
+    def train(params, opt_state, batch):
+        updates, opt_state = tx.update(jax.grad(loss_fn)(params, batch), opt_state)
+        return optax.apply_updates(params, updates), opt_state
+
+    params, batch = mlp(batch=256)
+    plan = assert_exact(train, params, tx.init(params), batch, micro=micro, pp=4)
+    for path, attr in plan.layouts.items():
+        if path.endswith((".w", ".b")):
+            assert attr.mesh.process_ids == (int(path.split(".")[-2]),), path

@@ -130,3 +130,17 @@ def test_a_model_that_cannot_use_micro_batches_gets_a_warning():
     assert "scan runs on the whole batch" in str(
         assert_exact(fn, normal(16, 4), BATCH["x"], micro=2)
     )
+
+
+def test_the_max_of_floats_that_have_no_infinity():
+    def fn(params, batch):
+        return (mlp_apply(params, batch["x"]) - 2).astype(jnp.float8_e4m3fn).max(0).astype(float)
+
+    assert_exact(fn, PARAMS, BATCH, micro=2, dp=2)
+
+
+def test_ops_that_newer_jax_keeps_high_level():
+    def fn(params, batch):
+        return jnp.searchsorted(jnp.linspace(-1, 1, 5), mlp_apply(params, batch["x"]))
+
+    assert_exact(fn, PARAMS, BATCH, micro=2, dp=2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autopar.layout.dist_attr import attr_of, fits
+from autopar.layout.dist_attr import attr_of, entries_of, fits
 from autopar.layout.placements import Partial, Split
 
 REDUCE = {"sum": np.sum, "avg": np.mean, "max": np.max, "min": np.min}
@@ -18,7 +18,7 @@ def regions(attr, shape):
 def _held(attr, shape, dim, device):
     padded = attr.local_shape(shape)[dim] * attr.mesh.axis_size(*attr.dims_mapping[dim])
     index = np.arange(shape[dim])
-    for entry, count, at in zip(attr.entries, attr.mesh.shape, device, strict=True):
+    for entry, count, at in zip(entries_of(attr), attr.mesh.shape, device, strict=True):
         if isinstance(entry, Split) and entry.dim == dim and padded:
             owners = np.tile(np.arange(count).repeat(padded // entry.outer // count), entry.outer)
             index = index[owners[index] == at]
@@ -30,7 +30,7 @@ def scatter(whole, attr, rng):
     pieces = np.full(attr.mesh.shape + attr.local_shape(whole.shape), 77).astype(whole.dtype)
     for local, indices in regions(attr, whole.shape):
         pieces[local] = whole[indices]
-    for axis, entry in enumerate(attr.entries):
+    for axis, entry in enumerate(entries_of(attr)):
         if isinstance(entry, Partial):
             _make_terms(np.moveaxis(pieces, axis, 0), entry.reduce_type, rng)
     return pieces
@@ -52,7 +52,7 @@ def _make_terms(terms, kind, rng):
 
 def assert_holds(pieces, attr, whole):
     """Checks every device's piece, once the partial axes are reduced."""
-    for axis, entry in enumerate(attr.entries):
+    for axis, entry in enumerate(entries_of(attr)):
         if isinstance(entry, Partial):
             reduced = REDUCE[entry.reduce_type](pieces, axis, keepdims=True).astype(pieces.dtype)
             pieces = np.broadcast_to(reduced, pieces.shape)

@@ -36,7 +36,7 @@ def test_only_donated_arguments_are_deleted(donate):
 
 
 def test_weights_are_updated_in_their_own_memory():
-    step = parallel(tied_step, 2, donate=0, pp=2, dp=2)
+    step = parallel(tied_step, 2, donate=0, dp=2, pp=2)
     params, _ = jax.block_until_ready(step(PARAMS, BATCH))
     before = pointers(params)
     assert pointers(step(params, BATCH)[0]) == before
@@ -48,8 +48,9 @@ def test_gradients_are_accumulated_in_place():
 
 
 @pytest.mark.parametrize("convert", [jnp.array, np.array])
-def test_donating_a_placed_copy_spares_the_original(convert):
-    step, original = parallel(sgd_step, donate=0, dp=2), jax.tree.map(convert, PARAMS)
+@pytest.mark.parametrize("axis", ["dp", "pp"])
+def test_donating_a_placed_copy_spares_the_original(convert, axis):
+    step, original = parallel(sgd_step, donate=0, **{axis: 2}), jax.tree.map(convert, PARAMS)
     jax.block_until_ready(step(*step.place(original, BATCH)))
     assert_same(original, PARAMS, rtol=0)
 

@@ -55,3 +55,16 @@ def test_a_call_returns_before_its_jobs_finish():
         os._exit(0)
     """
     assert run_script(script, timeout=120).strip() == "False"
+
+
+def test_donating_an_array_that_the_step_closes_over():
+    script = """
+        import jax.numpy as jnp, autopar as ap
+        from tests.oracle import parallel
+
+        ap.simulate_devices(2)
+        first, x = jnp.ones((256, 256)), jnp.ones((2, 256))
+        step = parallel(lambda w, batch: w + (batch @ first).mean(), donate=0, dp=2)
+        print(step(step(first, x), x)[0, 0])
+    """
+    assert run_script(script).strip() == "513.0"

@@ -81,3 +81,8 @@ def test_the_compiler_adds_no_collectives_of_its_own():
         assert ("all-reduce" in text) == (name == "stage0.update")
         assert not any(kind in text for kind in ("all-gather", "all-to-all", "collective-permute"))
     assert traffic(step.plan(*args)) == {("all_reduce", "dp"): len(jax.tree.leaves(args[0])) + 1}
+
+
+def test_a_partial_sum_is_reduced_before_it_is_divided_by_zero():
+    batch = np.array([1, 0], np.float32)
+    assert_exact(lambda d, batch: jnp.minimum(batch.sum() / d, 5), 0.0, batch, dp=2)

@@ -1,0 +1,80 @@
+"""Checks that the batch can be split as asked, and lays it out."""
+
+from collections.abc import Sequence
+
+from autopar.errors import BatchError, StrategyError
+from autopar.ir.program import Value
+from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import BATCH_AXES, ProcessMesh
+from autopar.strategy import Pipeline
+
+_Arrays = Sequence[tuple[str, Value]]
+
+
+def split_examples(
+    pin: TensorDistAttr | None, value: Value, mesh: ProcessMesh
+) -> TensorDistAttr | None:
+    """The layout of a batch leaf: the batch axes on dimension 0, and what `pin` asks besides."""
+    dims = list(pin.dims_mapping) if pin else [()] * value.ndim
+    taken = {axis for axes in dims for axis in axes}
+    free = tuple(axis for axis in mesh.dim_names if axis in BATCH_AXES and axis not in taken)
+    return TensorDistAttr(mesh, [(*free, *dims[0]), *dims[1:]]) if dims else pin
+
+
+def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:
+    """How many micro-batches a step has. Raises if the batch cannot be split as asked."""
+    replicas = mesh.axis_size(*BATCH_AXES)
+    if not splits_batch(mesh, pipeline):
+        return 1
+    path, size = _batch_size(batch)
+    count, each = (pipeline.accumulate_steps, pipeline.micro_batch_size)
+    if pipeline.enable is False:
+        count, each = 1, None
+    on_replicas = f" on {replicas} data-parallel replicas" if replicas > 1 else ""
+    if each is not None:
+        if size % (each * replicas):
+            raise BatchError(
+                f"{path} has {size} examples, which cannot be split into micro-batches of {each}"
+                f"{on_replicas}. Use a batch that is a multiple of {each * replicas}."
+            )
+        if count > 1 and count * each * replicas != size:
+            raise StrategyError(
+                f"accumulate_steps={count} and micro_batch_size={each}{on_replicas} make "
+                f"{count * each * replicas} examples, but {path} has {size}. Give just one of them."
+            )
+        return size // (each * replicas)
+    if size % (count * replicas):
+        into = f"into {count} micro-batches{on_replicas}" if count > 1 else on_replicas.strip()
+        fitting = [n for n in range(1, size + 1) if size % (n * replicas) == 0]
+        other = (
+            f", or accumulate_steps={min(fitting, key=lambda n: abs(n - count))}" if fitting else ""
+        )
+        raise BatchError(
+            f"{path} has {size} examples, which cannot be split {into}. Use a batch that is a "
+            f"multiple of {count * replicas}{other}."
+        )
+    return int(count)
+
+
+def splits_batch(mesh: ProcessMesh, pipeline: Pipeline) -> bool:
+    asked = pipeline.accumulate_steps > 1 or pipeline.micro_batch_size is not None
+    return mesh.axis_size(*BATCH_AXES) > 1 or (asked and pipeline.enable is not False)
+
+
+def _batch_size(batch: _Arrays) -> tuple[str, int]:
+    if not batch:
+        raise BatchError("The batch holds no arrays, so there is nothing to split.")
+    remedy = "Pass what does not hold examples as another argument."
+    for path, value in batch:
+        if value.ndim == 0:
+            raise BatchError(f"{path} is a scalar, with no dimension 0 to split. {remedy}")
+    first, size = batch[0][0], batch[0][1].shape[0]
+    for path, value in batch:
+        if value.shape[0] != size:
+            raise BatchError(
+                f"{path} has {value.shape[0]} examples along dimension 0, but {first} has {size}. "
+                f"All the leaves of a batch must agree. {remedy}"
+            )
+    if size == 0:
+        raise BatchError(f"{first} has no examples. Pass a batch that is not empty.")
+    return first, size

@@ -1,0 +1,53 @@
+"""Questions that passes ask about a program's values."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from jax.dtypes import float0
+
+from autopar.ir import names
+from autopar.ir.program import Constant, Program, Value, is_key
+
+
+def use_counts(program: Program) -> collections.Counter[Value]:
+    """How often each value is an operand or an output, in regions too."""
+    counts = collections.Counter(program.outputs)
+    counts.update(value for op in program.walk() for value in op.inputs)
+    counts.update(v for op in program.walk() for region in op.regions for v in region.outputs)
+    return counts
+
+
+def dependents(program: Program, roots: Iterable[Value]) -> set[Value]:
+    """`roots`, and every value computed from one of them."""
+    found = set(roots)
+    for op in program.ops:
+        if not found.isdisjoint(op.inputs):
+            found.update(op.outputs)
+    return found
+
+
+def zero_values(program: Program) -> set[Value]:
+    """The operands and results that are known to be all zeros, in regions too."""
+    zeros: set[Value] = set()
+
+    def note_constants(values: Sequence[Value]) -> None:
+        for value in values:
+            if isinstance(value, Constant) and value.ndim == 0 and _is_zero(value):
+                zeros.add(value)
+
+    for op in program.walk():
+        note_constants(op.inputs)
+        for region in op.regions:
+            note_constants(region.outputs)
+        if (op.name in names.VIEWS or op.name == "convert_element_type") and op.inputs[0] in zeros:
+            zeros.update(op.outputs)
+    return zeros
+
+
+def _is_zero(constant: Constant) -> bool:
+    return (
+        not is_key(constant.dtype)
+        and constant.dtype != float0
+        and bool(np.asarray(constant.data) == 0)
+    )

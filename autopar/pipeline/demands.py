@@ -1,0 +1,110 @@
+"""Works back from where values are needed to where, and how late, each op can run."""
+
+import collections
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from autopar.ir import names
+from autopar.ir.dataflow import dependents
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import Site
+from autopar.pipeline.boundary import Boundary
+from autopar.pipeline.homes import Home
+
+
+class Scope(NamedTuple):
+    """Who shares one copy of an op: a stage, or just its `loop` if the op was moved into one."""
+
+    stage: int
+    loop: int | None = None
+
+
+class Demands:
+    """The copies of each op that the step's outputs need.
+
+    Attributes:
+        runs: For each op, the site of its copy in each scope.
+        sends: For each value that changes stage, the stage that each receiver gets it from.
+        holders: For each input, the stages that hold it.
+        output_stages: For each output, the stages that hold it.
+        end: The phase in which the step's outputs are made.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        boundary: Boundary,
+        sites: Mapping[Op, Site],
+        homes: Mapping[Value, Home],
+        stages: int,
+    ) -> None:
+        self.runs: dict[Op, dict[Scope, Site]] = collections.defaultdict(dict)
+        self.sends: dict[Value, dict[int, int]] = collections.defaultdict(dict)
+        self.holders = {value: set(homes.get(value, ())) for value in program.inputs}
+        self.end = max((op.site.after_loop().phase for op in program.ops), default=0)
+        self._program, self._sites, self._homes, self._last = program, sites, homes, stages - 1
+        self._variable = dependents(program, program.inputs)
+        self.output_stages = self._need_outputs(boundary)
+
+    def _need_outputs(self, boundary: Boundary) -> list[set[int]]:
+        """An output that replaces an input lives wherever that input does."""
+        pairs = [
+            (new, None if old is None else self._program.inputs[old])
+            for new, old in zip(self._program.outputs, boundary.replaces, strict=True)
+        ]
+        replacing = [(new, old) for new, old in pairs if old]
+        for new, old in pairs:
+            if old is None:
+                self._need(new, Site(self.end, self._own_stage(new)))
+        self._follow_inputs(replacing)
+        for new, old in replacing:
+            if not self.holders[old]:  # State that nothing else reads.
+                self.holders[old].add(self._own_stage(new))
+                self._need(new, Site(self.end, self._own_stage(new)))
+        self._follow_inputs(replacing)
+        return [self.holders[old] if old else {self._own_stage(new)} for new, old in pairs]
+
+    def _own_stage(self, value: Value) -> int:
+        return max(self._homes.get(value, {self._last}))
+
+    def _follow_inputs(self, replacing: list[tuple[Value, Value]]) -> None:
+        done: set[tuple[Value, int]] = set()
+        # Computing an output on a stage can bring further inputs there.
+        while todo := [
+            (v, s) for v, old in replacing for s in sorted(self.holders[old]) if (v, s) not in done
+        ]:
+            for value, stage in todo:
+                self._need(value, Site(self.end, stage))
+            done.update(todo)
+
+    def _need(self, value: Value, site: Site) -> None:
+        pending = [(value, site)]
+        while pending:
+            value, site = pending.pop()
+            op = self._program.producers.get(value)
+            if op is None:
+                self.holders.get(value, set()).add(site.stage)
+                continue
+            at = self._site_for(op, site)
+            if at.stage != site.stage:
+                self.sends[value][site.stage] = at.stage
+            scope = Scope(at.stage, at.phase if at.in_loop and not op.site.in_loop else None)
+            if scope not in self.runs[op] or at < self.runs[op][scope]:
+                self.runs[op][scope] = at
+                pending += [(operand, at) for operand in op.inputs]
+
+    def _site_for(self, op: Op, user: Site) -> Site:
+        if op in self._sites:
+            return self._sites[op]
+        if op.site.in_loop:
+            return user if user.phase == op.site.phase else op.site.on_stage(user.stage)
+        if user.in_loop and self._is_free_to_repeat(op):
+            return user
+        home = self._homes.get(op.outputs[0], {user.stage})
+        return user.before_loop().on_stage(user.stage if user.stage in home else min(home))
+
+    def _is_free_to_repeat(self, op: Op) -> bool:
+        """Whether redoing `op` for each micro-batch is cheaper than keeping its result."""
+        is_tiny = all(value.size <= 1 for value in (*op.inputs, *op.outputs))
+        is_constant = op.outputs[0] not in self._variable
+        return op.name in names.VIEWS or (op.name in names.CHEAP and (is_tiny or is_constant))

@@ -1,0 +1,109 @@
+"""Cuts the backward ops of a loop to match the cuts of its forward ops."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from autopar.ir import names
+from autopar.ir.program import Op, Program, Value
+from autopar.pipeline.boundary import Boundary
+
+
+def cut_backward(
+    program: Program, boundary: Boundary, forward: Mapping[Op, int], ops: Sequence[Op]
+) -> dict[Op, int]:
+    """The stage of each of the backward `ops`, given those of the forward ones."""
+    holders = _holders(program, boundary.weights(program), forward)
+    stages = max(forward.values(), default=0) + 1
+    return _mirror(ops, holders, _owners(program, boundary, holders), stages)
+
+
+def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
+    """For a cut before each op, and after the last: the bytes made before it and used after."""
+    change = np.zeros(len(ops) + 2, np.int64)
+    last_use = {value: i for i, op in enumerate(ops) for value in op.inputs}
+    for i, op in enumerate(ops):
+        for value in op.outputs:
+            if value in last_use:
+                change[i + 1] += value.nbytes
+                change[last_use[value] + 1] -= value.nbytes
+    return np.cumsum(change)[:-1]
+
+
+def _holders(
+    program: Program, weights: Sequence[Value], forward: Mapping[Op, int]
+) -> dict[Value, set[int]]:
+    """The stages that have each activation, each weight, and each value made from weights."""
+    readers = stages_reading(program, forward)
+    found = {weight: readers[weight] for weight in weights if weight in readers}
+    for op in program.ops:
+        if op in forward:
+            found.update((v, {forward[op], *readers.get(v, ())}) for v in op.outputs)
+        elif op.site.phase == 0 and (known := [found[v] for v in op.inputs if v in found]):
+            found.update(dict.fromkeys(op.outputs, set().union(*known)))
+    return found
+
+
+def stages_reading(program: Program, stage_of: Mapping[Op, int]) -> dict[Value, set[int]]:
+    """The stages whose ops read each value, directly or through ops before the first loop."""
+    readers: dict[Value, set[int]] = {}
+    for op in reversed(program.ops):
+        if op in stage_of:
+            stages = {stage_of[op]}
+        elif op.site.phase == 0:
+            stages = set().union(*(readers.get(value, ()) for value in op.outputs))
+        else:
+            continue
+        for value in op.inputs if stages else ():
+            readers.setdefault(value, set()).update(stages)
+    return readers
+
+
+def _owners(
+    program: Program, boundary: Boundary, holders: Mapping[Value, set[int]]
+) -> dict[Value, set[int]]:
+    """The stages of each weight, for the values made from it and for those that go to update it."""
+    owners = {
+        new: set(holders[program.inputs[old]])
+        for new, old in zip(program.outputs, boundary.replaces, strict=True)
+        if old is not None and program.inputs[old] in holders
+    }
+    for op in reversed(program.ops):
+        if not op.site.in_loop or op.name in names.MERGES:
+            stages = set().union(*(owners.get(value, ()) for value in op.outputs))
+            for value in op.inputs if stages else ():
+                if value.size > 1:
+                    owners.setdefault(value, set()).update(stages)
+    in_loop = {value for op in program.ops if op.site.in_loop for value in op.outputs}
+    return owners | {value: stages for value, stages in holders.items() if value not in in_loop}
+
+
+def _mirror(
+    ops: Sequence[Op],
+    holders: Mapping[Value, set[int]],
+    owners: Mapping[Value, set[int]],
+    stages: int,
+) -> dict[Op, int]:
+    """Cuts in mirror order: weights and gradients stay home, and then the fewest bytes cross."""
+    crossing = crossing_bytes(ops)
+    touches = collections.defaultdict(list)
+    for i, op in enumerate(ops):
+        for value in (*op.inputs, *op.outputs):
+            if value in holders or value in owners:
+                touches[value].append(i)
+    prohibitive = int(crossing.max()) + sum(value.nbytes for value in touches)
+    cuts = [0]
+    for stage in range(stages - 1, 0, -1):  # Ops before this cut run on `stage` or a later one.
+        change = np.zeros(len(ops) + 1, np.int64)
+        for value, (first, *others) in touches.items():
+            home = owners.get(value) or holders[value]
+            cost = prohibitive if value in owners else value.nbytes
+            if min(home) >= stage:
+                change[0] += cost
+                change[max(others, default=first) + 1] -= cost
+            elif max(home) < stage:
+                change[first + 1] += cost
+        cuts.append(cuts[-1] + int(np.argmin((crossing + np.cumsum(change))[cuts[-1] :])))
+    stage_of = stages - np.searchsorted(cuts, np.arange(len(ops)), side="right")
+    return dict(zip(ops, stage_of.tolist(), strict=True))

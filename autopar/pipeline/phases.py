@@ -1,0 +1,122 @@
+"""Decides which ops run in a loop over micro-batches, and refuses steps that couple examples.
+
+From the first matmul on, values are confined to their loop: the rest of the step sees them only
+merged, once the loop is over. Work before that, such as the token count that divides the loss, is
+cheap enough to be done on the whole batch as well.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from autopar.errors import CouplingError
+from autopar.ir import names
+from autopar.ir.program import Op, Program, Value
+from autopar.layout.placements import Partial, Split
+from autopar.pipeline.micro_batch import TimeAxis
+from autopar.rules.registry import rule_for
+
+
+@dataclasses.dataclass(frozen=True)
+class Phases:
+    """Where the ops can run. An op may be in both.
+
+    Attributes:
+        looped: The number of the loop in which an op runs on each micro-batch.
+        whole: The number of loops after which an op runs once.
+    """
+
+    looped: dict[Op, int]
+    whole: dict[Op, int]
+
+
+class _Wait(NamedTuple):
+    """A whole value exists only after so many `loops`, because of `op`."""
+
+    loops: int
+    op: Op
+
+
+def find_phases(program: Program, time: TimeAxis) -> Phases:
+    """Raises `CouplingError` if a matmul would have to run on merged activations."""
+    finder = _Finder(program, time)
+    for op in program.ops:
+        finder.add(op)
+    return finder.phases
+
+
+class _Finder:
+    def __init__(self, program: Program, time: TimeAxis) -> None:
+        self.program, self.time, self.phases = program, time, Phases({}, {})
+        self.confined: dict[Value, int] = {}  # To the loop of this number.
+        self.waits: dict[Value, _Wait] = {}
+        self.coupled: dict[Value, str] = {}  # Made from merged activations, for this reason.
+
+    def add(self, op: Op) -> None:
+        number = self._loop_for(op)
+        made = self.time.made(op.outputs)
+        is_split = any(self.time.wanted(op) + made)
+        is_deep = any(v in self.confined for v in op.inputs) or (is_split and names.is_heavy(op))
+        if number is not None and is_deep:
+            self.phases.looped[op] = number
+            self.confined.update(dict.fromkeys(op.outputs, number))
+            return
+        if number is not None and any(isinstance(entry, Split) for entry in made):
+            self.phases.looped[op] = number
+        self._add_whole(op)
+
+    def _loop_for(self, op: Op) -> int | None:
+        """The loop in which `op` could run, if any."""
+        first_possible = max((self.waits[v].loops for v in op.inputs if v in self.waits), default=0)
+        numbers = {self.confined[v] for v in op.inputs if v in self.confined} or {first_possible}
+        needs_finished_loop = len(numbers) > 1 or min(numbers) < first_possible
+        needs_other_examples = any(
+            value in self.confined and self.time.layout.made.get(value) not in (None, wanted)
+            for value, wanted in zip(op.inputs, self.time.wanted(op), strict=True)
+        )
+        is_coupled = any(value in self.coupled for value in op.inputs)
+        if needs_finished_loop or needs_other_examples or is_coupled or self.time.obstacle(op):
+            return None
+        return min(numbers)
+
+    def _add_whole(self, op: Op) -> None:
+        waits = [wait for value in op.inputs if (wait := self._wait_for(value, op))]
+        if waits:
+            self.waits.update(dict.fromkeys(op.outputs, max(waits, key=lambda wait: wait.loops)))
+        self.phases.whole[op] = max((wait.loops for wait in waits), default=0)
+        reason = self._coupling(op, waits)
+        if reason and names.is_heavy(op):
+            raise CouplingError(
+                f"{reason} Splitting the step into {self.time.count} micro-batches would change "
+                "its numbers. Use accumulate_steps=1, which is exact on any mesh, or keep the "
+                "examples apart until the loss is summed."
+            )
+        if reason:  # A scalar holds no examples: a logged statistic may steer the optimizer.
+            self.coupled.update((value, reason) for value in op.outputs if value.size > 1)
+
+    def _wait_for(self, value: Value, user: Op) -> _Wait | None:
+        if value not in self.confined:
+            return self.waits.get(value)
+        cause = user if self._is_activation(value) else self.program.producers[value]
+        return _Wait(self.confined[value] + 1, cause)
+
+    def _is_activation(self, value: Value) -> bool:
+        return value in self.confined and isinstance(self.time.layout.made.get(value), Split)
+
+    def _coupling(self, op: Op, waits: list[_Wait]) -> str | None:
+        """Why `op`, which runs whole, works on merged activations, if it does."""
+        if inherited := [self.coupled[value] for value in op.inputs if value in self.coupled]:
+            return inherited[0]
+        numbers = [self.confined[value] for value in op.inputs if self._is_activation(value)]
+        if not numbers:
+            return None
+        if awaited := [w.op for w in waits if w.op is not op and w.loops > min(numbers)]:
+            return (
+                f"{awaited[0].source}: {awaited[0].name} combines the whole batch, and its result "
+                f"goes back into each example at {op.source} ({op.name})."
+            )
+        op = self.time.obstacle(op) or op
+        if not op.regions and rule_for(op) is None:
+            return f"{op.source}: autopar has no rule that says how {op.name} can be split."
+        if any(isinstance(entry, Partial) for entry in self.time.made(op.inputs)):
+            return f"{op.source}: {op.name} needs a reduction over the whole batch."
+        return f"{op.source}: {op.name} works across examples, so it needs them all."

@@ -1,0 +1,94 @@
+"""Reads a rule: translates between the factor that an axis splits and what its tensors do."""
+
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from autopar.layout.placements import SUM, Entry, Partial, Shape, Split
+from autopar.rules.rule import Factor, Rule
+
+
+class Choice(NamedTuple):
+    """The factor that a mesh axis splits, and where: see `Split.outer`."""
+
+    factor: Factor
+    outer: int
+
+
+class FactorMap:
+    """Where each factor of a rule lies. Tensors are numbered operands first, then results."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+
+    @functools.cached_property
+    def tensors(self) -> list[list[tuple[Factor, ...]]]:
+        """The factors of each dimension of the operands, then of the results."""
+        return [
+            [(dim,) if isinstance(dim, Factor) else dim or () for dim in dims]
+            for dims in (*self.rule.operands, *self.rule.results)
+        ]
+
+    @functools.cached_property
+    def starts(self) -> dict[Factor, dict[int, Split]]:
+        """For each factor that can be split, where it starts in each tensor that has it."""
+        starts: dict[Factor, dict[int, Split]] = collections.defaultdict(dict)
+        whole = set(self.rule.whole)
+        for index, dims in enumerate(self.tensors):
+            for dim, parts in enumerate(dims):
+                for i, factor in enumerate(parts):
+                    if index in starts[factor] or factor.size <= 1:
+                        whole.add(factor)
+                    starts[factor][index] = Split(dim, math.prod(f.size for f in parts[:i]))
+        for factor, where in starts.items():
+            results = sum(index >= len(self.rule.operands) for index in where)
+            if results != len(self.rule.results) and (results or self.rule.reduce is None):
+                whole.add(factor)
+        return {factor: where for factor, where in starts.items() if factor not in whole}
+
+    def reduces(self, factor: Factor) -> bool:
+        """Whether splitting `factor` leaves partial results."""
+        return len(self.rule.operands) not in self.starts[factor]
+
+    def can_pad(self, factor: Factor) -> bool:
+        """Whether `factor` has its dimensions to itself, so that padding lines up in all."""
+        return all(len(self.tensors[i][at.dim]) == 1 for i, at in self.starts[factor].items())
+
+    def project(self, tensor: int, split: Split) -> Choice | None:
+        """The choice under which a tensor, numbered as in `tensors`, would have `split`."""
+        outer, parts = split.outer, self.tensors[tensor][split.dim]
+        for factor in parts:
+            if outer < factor.size or len(parts) == 1:
+                return Choice(factor, outer) if factor in self.starts else None
+            if factor.size == 0 or outer % factor.size:
+                return None
+            outer //= factor.size
+        return None
+
+    def entries(self, choice: Choice | None) -> list[Entry]:
+        """What an axis does with each operand and result, given its choice."""
+        entries: list[Entry] = [None] * (len(self.rule.operands) + len(self.rule.results))
+        if choice is None:
+            return entries
+        if self.reduces(choice.factor):
+            assert self.rule.reduce is not None
+            entries[len(self.rule.operands) :] = [Partial(self.rule.reduce)] * len(
+                self.rule.results
+            )
+            for index in self.rule.addends:
+                entries[index] = SUM
+        for index, start in self.starts[choice.factor].items():
+            entries[index] = Split(start.dim, start.outer * choice.outer)
+        return entries
+
+    def resized(
+        self, params: Mapping[str, Any], operands: Sequence[Shape], results: Sequence[Shape]
+    ) -> Mapping[str, Any]:
+        """The params with which the op runs on pieces of these shapes."""
+        return {**params, **self.rule.resize(operands, results)} if self.rule.resize else params
+
+
+# Most ops are elementwise, and those of equal shapes share their rule.
+factor_map = functools.lru_cache(maxsize=1024)(FactorMap)

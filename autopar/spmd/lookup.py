@@ -1,0 +1,65 @@
+"""Runs a gather or scatter on a table that is split along a dimension that it looks up."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autopar.ir.evaluate import bind
+from autopar.ir.program import Op, Value
+from autopar.resharding.shards import locate
+from autopar.rules.indexing import Lookup
+
+_Mode = lax.GatherScatterMode
+
+
+def look_up_in_piece(op: Op, pieces: Sequence[jax.Array]) -> jax.Array:
+    """Runs `op`, whose params are resized already, on the rows that this device holds."""
+    return _gather_mine(op, *pieces) if op.name == "gather" else _scatter_mine(op, *pieces)
+
+
+def _local_indices(op: Op, indices: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The clamped indices into this device's piece, which are its own, and which were in range."""
+    table: Value = op.inputs[0]
+    lookup = Lookup.of(op)
+    if indices.dtype.itemsize < 4:
+        indices = indices.astype(np.int32)
+    mine = in_range = jnp.ones(indices.shape[:-1], bool)
+    columns = []
+    for column, dim in enumerate(op.params["dimension_numbers"][2]):
+        index = jnp.clip(indices[..., column], 0, table.shape[dim] - lookup.window[dim])
+        in_range &= index == indices[..., column]
+        index = index.astype(int)
+        if dim in lookup.indexed:
+            index, here = locate(index, op.dist.operands[0], table.shape, dim)
+            mine &= here
+        columns.append(index)
+    return jnp.stack(columns, -1), mine, in_range
+
+
+def _without_hints(op: Op, **params: Any) -> Op:
+    return op.replace(
+        params={**op.params, "indices_are_sorted": False, "unique_indices": False, **params}
+    )
+
+
+def _gather_mine(op: Op, table: jax.Array, indices: jax.Array) -> jax.Array:
+    """Looks up the rows that this device holds, and gives zeros for the others."""
+    local, mine, in_range = _local_indices(op, indices)
+    if op.params["mode"] == _Mode.FILL_OR_DROP:  # The nearest row's device gives the fill value.
+        local = jnp.where(in_range[..., None], local, -1)
+    (rows,) = bind(_without_hints(op), [table, local])
+    window_dims = op.params["dimension_numbers"].offset_dims
+    return jnp.where(jnp.expand_dims(mine, window_dims), rows, jnp.zeros_like(rows))
+
+
+def _scatter_mine(op: Op, table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+    """Applies the updates to the rows that this device holds, and drops the others."""
+    local, mine, in_range = _local_indices(op, indices)
+    if op.params["mode"] != _Mode.CLIP:
+        mine &= in_range
+    local = jnp.where(mine[..., None], local, -1)
+    return bind(_without_hints(op, mode=_Mode.FILL_OR_DROP), [table, local, updates])[0]
