@@ -1,1 +1,1 @@
-"""Plain single-device Flax models that load Hugging Face checkpoints."""
+"""Plain single-device Flax models. GPT-2 and Llama also load Hugging Face checkpoints."""
