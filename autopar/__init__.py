@@ -1,8 +1,10 @@
 """Automatic data, tensor and pipeline parallelism for JAX, with the numbers of one device.
 
-The names here are the public API. Everything else may change between releases.
+The names here and in `autopar.extend` are the public API.
+ Everything else may change between releases.
 """
 
+from autopar.api.annotations import name_struct, reshard, shard_tensor
 from autopar.api.check import check
 from autopar.api.parallelize import Step, parallelize
 from autopar.errors import (
@@ -24,6 +26,8 @@ from autopar.pipeline.schedule import Job, Schedule, make_schedule
 from autopar.report.figures import Collective, Fallback
 from autopar.report.plan import Plan
 from autopar.report.rank_program import RankProgram
+from autopar.resharding.choice import Reshard, choose_reshard_func
+from autopar.resharding.search import register_reshard_func
 from autopar.runtime.arrays import gather
 from autopar.runtime.devices import simulate_devices
 from autopar.strategy import Pipeline, Strategy
@@ -47,6 +51,7 @@ __all__ = [
     "ProgramError",
     "RankProgram",
     "Replicate",
+    "Reshard",
     "Schedule",
     "Shard",
     "Step",
@@ -55,10 +60,15 @@ __all__ = [
     "TensorDistAttr",
     "UnsupportedError",
     "check",
+    "choose_reshard_func",
     "gather",
     "make_mesh",
     "make_schedule",
     "merge_meshes",
+    "name_struct",
     "parallelize",
+    "register_reshard_func",
+    "reshard",
+    "shard_tensor",
     "simulate_devices",
 ]

@@ -118,3 +118,10 @@ def run_script(source, timeout=240):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def paragraphs(path):
+    """The first line and the other words of each paragraph of a data file, after its header."""
+    for paragraph in path.read_text().split("\n\n")[1:]:
+        first, rest = paragraph.split("\n", 1)
+        yield first, rest.split()

@@ -11,6 +11,6 @@ def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", ["README.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/placing.md", "docs/extending.md"])
 def test_examples_run(page):
     assert run_script(examples(page))

@@ -1,24 +1,25 @@
 """Checks that the batch can be split as asked, and lays it out."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from autopar.errors import BatchError, StrategyError
 from autopar.ir.program import Value
-from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import BATCH_AXES, ProcessMesh
+from autopar.layout.pin import Pin
 from autopar.strategy import Pipeline
 
 _Arrays = Sequence[tuple[str, Value]]
 
 
-def split_examples(
-    pin: TensorDistAttr | None, value: Value, mesh: ProcessMesh
-) -> TensorDistAttr | None:
+def split_examples(pin: Pin | None, value: Value, mesh: ProcessMesh) -> Pin | None:
     """The layout of a batch leaf: the batch axes on dimension 0, and what `pin` asks besides."""
-    dims = list(pin.dims_mapping) if pin else [()] * value.ndim
-    taken = {axis for axes in dims for axis in axes}
-    free = tuple(axis for axis in mesh.dim_names if axis in BATCH_AXES and axis not in taken)
-    return TensorDistAttr(mesh, [(*free, *dims[0]), *dims[1:]]) if dims else pin
+    pin = pin or Pin(((),) * value.ndim, is_open=True)
+    free = tuple(axis for axis in mesh.dim_names if axis in BATCH_AXES and axis not in pin.axes)
+    if not value.ndim:
+        return pin
+    first, *others = pin.dims_mapping
+    return dataclasses.replace(pin, dims_mapping=((*free, *first), *others))
 
 
 def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:

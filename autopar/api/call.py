@@ -39,7 +39,14 @@ class Call:
                 ) from None
         settings = tuple(getattr(jax.config, name) for name in _SETTINGS)
         static = tuple((type(value), value) for value in self.static)
-        return self.arguments, static, self.structure, self.types, settings
+        return (
+            self.arguments,
+            static,
+            self.structure,
+            self.types,
+            settings,
+            jax.sharding.get_abstract_mesh(),
+        )
 
     def values(self) -> list[Value]:
         return [Value(*leaf_type) for leaf_type in self.types]

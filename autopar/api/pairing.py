@@ -4,13 +4,33 @@ import collections
 from collections.abc import Mapping, Sequence
 
 from autopar.api.trees import Path
-from autopar.ir.program import Value
+from autopar.ir.dataflow import dependents
+from autopar.ir.names import ANNOTATE
+from autopar.ir.origin import Role
+from autopar.ir.program import Program, Value
+from autopar.pipeline.boundary import Leaf
 
 
 def pair_outputs(
+    program: Program, leaves: Sequence[Leaf], state: Mapping[int, Path], results: Sequence[Path]
+) -> tuple[int | None, ...]:
+    """The input that each output replaces. `state` has the paths of those that could be."""
+    placed: set[Value] = set()
+    if not any(op.role is Role.BACKWARD for op in program.ops):
+        # Without gradients, `f(x)` is no update of x, and an annotation has the last word.
+        state = {i: path for i, path in state.items() if len(path) > 1 or leaves[i].donated}
+        placed = dependents(program, [op.outputs[0] for op in program.ops if op.name == ANNOTATE])
+    inputs = {i: (path, program.inputs[i]) for i, path in state.items()}
+    found = _by_path(inputs, list(zip(results, program.outputs, strict=True)))
+    return tuple(
+        None if v in placed else old for v, old in zip(program.outputs, found, strict=True)
+    )
+
+
+def _by_path(
     inputs: Mapping[int, tuple[Path, Value]], outputs: Sequence[tuple[Path, Value]]
 ) -> tuple[int | None, ...]:
-    """The input that each output replaces: one of its type, whose path ends most like its own.
+    """For each output, an input of its type whose path ends most like its own.
 
     A wrong guess costs a transfer, never a wrong number.
     """

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,13 @@ from autopar.api import trees
 from autopar.api.batch import splits_batch
 from autopar.api.call import Call
 from autopar.api.planned import PlannedStep
-from autopar.api.shardings import Sharding, check_shardings
+from autopar.api.shardings import check_shardings
 from autopar.api.signature import Names, Numbers, Signature
 from autopar.api.tracing import Request, trace_step
 from autopar.errors import ArgumentError, BatchError, MeshError
+from autopar.ir.program import Program
 from autopar.layout.mesh import ProcessMesh, as_mesh
+from autopar.layout.pin import Sharding
 from autopar.report.plan import Plan
 from autopar.strategy import Strategy, as_strategy
 
@@ -97,6 +99,7 @@ def parallelize(
     static_argnames: Names = (),
     donate_argnums: Numbers = (),
     donate_argnames: Names = (),
+    passes: Sequence[Callable[[Program], Program]] = (),
 ) -> Any:
     """Runs `fn` on a mesh of devices, with the numbers of `jax.jit(fn)` on one.
 
@@ -117,6 +120,8 @@ def parallelize(
         static_argnames: As for `jax.jit`.
         donate_argnums: The arguments whose memory the step may reuse. A call deletes them.
         donate_argnames: The same by name.
+        passes: Functions from `Program` to `Program`, run in order on the traced step, before it
+            is split in any way. See `autopar.extend`.
 
     Returns:
         A `Step`.
@@ -133,7 +138,11 @@ def parallelize(
                 f"The first argument must be the function, but is {fn!r}. As a decorator, write "
                 "@ap.parallelize(mesh=mesh)."
             )
-        request = Request(fn, _checked_mesh(mesh), as_strategy(strategy), shardings or {})
+        if callable(passes) or not all(map(callable, passes)):
+            raise ArgumentError(f"passes must be a list of functions, but is {passes!r}.")
+        request = Request(
+            fn, _checked_mesh(mesh), as_strategy(strategy), shardings or {}, tuple(passes)
+        )
         check_shardings(request.shardings, request.mesh)
         signature = Signature(
             fn,

@@ -23,10 +23,7 @@ class PlannedStep:
 
     def __init__(self, request: Request, step: TracedStep, arguments: Structure) -> None:
         self.result, self._request, self._closure = step.result, request, step.traced.captured
-        leaves, pipeline = step.boundary.leaves, request.strategy.pipeline
-        self._execution = run_passes(
-            step.traced.program, step.boundary, request.mesh, pipeline, step.micro_batches
-        )
+        leaves, self._execution = step.boundary.leaves, run_passes(request, step)
         self._count = count = len(leaves) - len(self._closure)
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]

@@ -8,11 +8,9 @@ from jax.sharding import PartitionSpec
 
 from autopar.errors import ArgumentError, LayoutError
 from autopar.ir.program import Value
-from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
-from autopar.layout.placements import Placement, Shard
-
-Sharding = PartitionSpec | Sequence[Placement]
+from autopar.layout.pin import Pin, Sharding, read_sharding
+from autopar.layout.placements import Shard
 
 
 def check_shardings(shardings: Mapping[str, Sharding], mesh: ProcessMesh) -> None:
@@ -29,9 +27,7 @@ def check_shardings(shardings: Mapping[str, Sharding], mesh: ProcessMesh) -> Non
                 f"{sharding!r}."
             )
         try:
-            if any(axes is PartitionSpec.UNCONSTRAINED for axes in sharding):
-                raise LayoutError("An argument's layout is whole: use None, or leave the leaf out.")
-            attr = _attr(sharding, mesh, _least_ndim(sharding))
+            attr = read_sharding(sharding, mesh, _least_ndim(sharding))
             if attr.partial:
                 raise LayoutError("An argument holds whole values, so it cannot be Partial.")
             if any(PIPELINE_AXIS in axes for axes in attr.dims_mapping):
@@ -46,17 +42,11 @@ def _least_ndim(sharding: Sharding) -> int:
     return max((max(p.dim + 1, -p.dim) for p in sharding if isinstance(p, Shard)), default=0)
 
 
-def _attr(sharding: Sharding, mesh: ProcessMesh, ndim: int) -> TensorDistAttr:
-    if isinstance(sharding, PartitionSpec):
-        return TensorDistAttr.from_spec(mesh, sharding, ndim)
-    return TensorDistAttr.from_placements(mesh, sharding, ndim)
-
-
 def match_shardings(
     arrays: Sequence[tuple[str, Value]], shardings: Mapping[str, Sharding], mesh: ProcessMesh
-) -> list[TensorDistAttr | None]:
+) -> list[Pin | None]:
     """The layout that the first matching pattern gives each array."""
-    pins: list[TensorDistAttr | None] = [None] * len(arrays)
+    pins: list[Pin | None] = [None] * len(arrays)
     for pattern, sharding in shardings.items():
         named = [i for i, (path, _) in enumerate(arrays) if fnmatch.fnmatchcase(path, pattern)]
         fitting = [i for i in named if arrays[i][1].ndim >= _least_ndim(sharding)]
@@ -73,7 +63,7 @@ def match_shardings(
                 "with the argument's name, and * matches any text, dots included."
             )
         for i in fitting:
-            pins[i] = pins[i] or _attr(sharding, mesh, arrays[i][1].ndim)
+            pins[i] = pins[i] or Pin.of(read_sharding(sharding, mesh, arrays[i][1].ndim))
     return pins
 
 

@@ -4,17 +4,22 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.dtypes import float0
+from jax.sharding import AbstractMesh, AxisType
 
 from autopar.api import trees
 from autopar.api.batch import count_micro_batches, split_examples
 from autopar.api.call import Call
+from autopar.api.given_layouts import given_pin
 from autopar.api.pairing import pair_outputs
-from autopar.api.shardings import Sharding, match_shardings
+from autopar.api.shardings import match_shardings
 from autopar.api.trees import Path, Structure
 from autopar.errors import UnsupportedError
+from autopar.ir.program import Program
 from autopar.ir.trace import Traced, trace
 from autopar.layout.mesh import ProcessMesh
+from autopar.layout.pin import Sharding
 from autopar.pipeline.boundary import Boundary, Leaf
 from autopar.strategy import Strategy
 
@@ -27,6 +32,7 @@ class Request:
     mesh: ProcessMesh
     strategy: Strategy
     shardings: Mapping[str, Sharding]
+    passes: Sequence[Callable[[Program], Program]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,30 +72,32 @@ def trace_step(request: Request, call: Call) -> TracedStep:
     count = count_micro_batches(batch, mesh, request.strategy.pipeline)
     pins = match_shardings(arrays, request.shardings, mesh)
 
-    traced, result = _trace_call(request.fn, call)
+    traced, result = _trace_call(request.fn, call, mesh)
     unchanged = set(result.unchanged)
-    leaves, state = [], {}
+    leaves = []
+    state: dict[int, Path] = {}
     for i, ((path, value), pin) in enumerate(zip(arrays, pins, strict=True)):
         owner = call.owner(i)
         if owner.holds_examples:
             pin = split_examples(pin, value, mesh)
-        elif i not in unchanged:
-            state[i] = call.paths.arrays[i], value
+        else:
+            pin = pin or given_pin(call.leaves[i], call.paths.boxes[i], value.ndim, mesh)
+            state |= {} if i in unchanged else {i: call.paths.arrays[i]}
         leaves.append(
             Leaf(path, owner.holds_examples, owner.is_donated and i not in unchanged, pin)
         )
     leaves += [Leaf(f"<closed over>.{i}") for i in range(len(traced.captured))]
-    outputs = list(zip(result.paths, traced.program.outputs, strict=True))
-    for keys, value in outputs:
+    for keys, value in zip(result.paths, traced.program.outputs, strict=True):
         if value.dtype == float0:
             raise UnsupportedError(
                 f"{'.'.join(keys)} is the gradient of an integer, which holds no data. Leave it "
                 "out of the result."
             )
-    return TracedStep(traced, Boundary(tuple(leaves), pair_outputs(state, outputs)), result, count)
+    replaces = pair_outputs(traced.program, leaves, state, result.paths)
+    return TracedStep(traced, Boundary(tuple(leaves), replaces), result, count)
 
 
-def _trace_call(fn: Callable[..., Any], call: Call) -> tuple[Traced, Result]:
+def _trace_call(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> tuple[Traced, Result]:
     results = []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -108,5 +116,17 @@ def _trace_call(fn: Callable[..., Any], call: Call) -> tuple[Traced, Result]:
         results.append(Result(structure, tuple(paths.arrays[i] for i in fresh), tuple(unchanged)))
         return [outputs[i] for i in fresh]
 
-    traced = trace(flat, call.values())
+    # Explicit axes would leak into the types. Without a mesh, Flax leaves its metadata alone, as
+    # under `jax.jit`; so the step's own mesh serves only a function that cannot do without.
+    ambient = jax.sharding.get_abstract_mesh()
+    try:
+        traced = trace(flat, call.values(), None if ambient.empty else _auto(ambient.shape))
+    except RuntimeError as error:
+        if "requires a non-empty mesh" not in str(error):
+            raise
+        traced = trace(flat, call.values(), _auto(dict.fromkeys(mesh.dim_names, 1)))
     return traced, results.pop()
+
+
+def _auto(sizes: Mapping[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))

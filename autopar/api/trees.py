@@ -104,11 +104,13 @@ class Paths(NamedTuple):
 
     Attributes:
         owners: For each array, the position in the tuple at which its path starts.
+        boxes: For each array, the Flax variable that wraps it, or else the array.
     """
 
     arrays: list[Path]
     objects: list[Path]
     owners: list[int | None]
+    boxes: list[Any]
 
 
 def find_paths(
@@ -125,18 +127,26 @@ def find_paths(
         for owner, (name, subtree) in enumerate(zip(names, tree, strict=True))
         for path, node in _with_paths(subtree, ids)
     ]
-    arrays: list[tuple[Path, int | None]] = [(p, i) for p, node, i in found if id(node) not in ids]
+    arrays: list[tuple[Path, Any, int | None]] = [
+        entry for entry in found if id(entry[1]) not in ids
+    ]
     objects: list[tuple[Path, int | None]] = [(p, i) for p, node, i in found if id(node) in ids]
     objects += [(path, None) for path in extra]
     for position, state in sorted(structure.states(leaves).items()) if objects else ():
         root, owner = objects[position]
-        arrays += [((*root, *path), owner) for path, _ in _with_paths(state, set())]
-    return Paths([p for p, _ in arrays], [p for p, _ in objects], [i for _, i in arrays])
+        arrays += [((*root, *path), node, owner) for path, node in _with_paths(state, set())]
+    return Paths(
+        arrays=[path for path, _, _ in arrays],
+        objects=[path for path, _ in objects],
+        owners=[owner for _, _, owner in arrays],
+        boxes=[box for _, box, _ in arrays],
+    )
 
 
 def _with_paths(tree: Any, stop_at: set[int]) -> list[tuple[Path, Any]]:
-    """The leaves and their paths, which leave out the `.value` of an NNX variable."""
-    variable = nnx.Variable if (nnx := _nnx()) else ()
+    """The leaves and their paths, which leave out the `.value` of a Flax variable."""
+    nnx, meta = _nnx(), sys.modules.get("flax.core.meta")
+    variable = (*([nnx.Variable] if nnx else []), *([meta.AxisMetadata] if meta else []))
     found, _ = jax.tree.flatten_with_path(
         tree, is_leaf=lambda node: id(node) in stop_at or isinstance(node, variable)
     )

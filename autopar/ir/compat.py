@@ -21,10 +21,10 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def name_stack(eqn: JaxprEqn) -> Iterator[tuple[str, bool]]:
+def name_stack(eqn: JaxprEqn) -> Iterator[tuple[Any, bool]]:
     """An equation's scopes and transformations, outermost first, and which are the latter."""
     for entry in eqn.source_info.name_stack.stack:
-        yield entry.name, type(entry).__name__ == "Transform"
+        yield entry, type(entry).__name__ == "Transform"
 
 
 def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Any]] | None:

@@ -3,30 +3,42 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from autopar.ir.origin import Origin
+import jax
+
+from autopar.errors import ProgramError
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
 from autopar.ir.trace import trace_snippet
 
 
 class Builder:
-    """Gathers the ops of a new program."""
+    """Gathers the ops of a new program. They take their role, name and line from `current`."""
 
-    def __init__(self) -> None:
+    def __init__(self, current: Op | None = None) -> None:
         self.ops: list[Op] = []
+        self.current = current
 
     def add(self, op: Op) -> tuple[Value, ...]:
         """Appends `op`, and gives its results."""
         self.ops.append(op)
         return op.outputs
 
+    def call_all(
+        self, fn: Callable[..., Any], inputs: Sequence[Value], like: Op | None = None
+    ) -> tuple[Value, ...]:
+        """Appends the ops of a JAX function, and gives its results, flattened."""
+        like = like or self.current
+        assert like is not None, "New ops need an op to take their origin from."
+        snippet = trace_snippet(lambda *args: jax.tree.leaves(fn(*args)), inputs, like.origin)
+        self.ops += [op.replace(site=like.site) for op in snippet.ops]
+        return snippet.outputs
+
     def call(
-        self, fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin, site: Site
+        self, fn: Callable[..., Any], inputs: Sequence[Value], like: Op | None = None
     ) -> Value:
-        """Appends the ops of a JAX function that has one result."""
-        snippet = trace_snippet(lambda *args: [fn(*args)], inputs, origin)
-        self.ops += [op.replace(site=site) for op in snippet.ops]
-        return snippet.outputs[0]
+        """The same for a function that has one result."""
+        (result,) = self.call_all(fn, inputs, like)
+        return result
 
     def inline(self, region: Program, inputs: Sequence[Value], site: Site) -> tuple[Value, ...]:
         """Appends a copy of a region's ops over `inputs`, and gives its outputs."""
@@ -59,7 +71,11 @@ Rewriter = Callable[[Op, Builder], Sequence[Value] | None]
 
 
 def rewrite(program: Program, rewriter: Rewriter, *, regions: bool = True) -> Program:
-    """Offers each op to `rewriter`, which builds and returns its results, or returns `None`."""
+    """Offers each op to `rewriter`, which builds and returns its results, or returns `None`.
+
+    The op's operands are already those of the new program. With `regions`, the ops inside
+    `scan`, `while` and `cond` are offered too.
+    """
     builder = Builder()
     env: dict[Value, Value] = {}
     for op in program.ops:
@@ -67,12 +83,24 @@ def rewrite(program: Program, rewriter: Rewriter, *, regions: bool = True) -> Pr
             op = op.replace(regions=tuple(rewrite(region, rewriter) for region in op.regions))
         if any(value in env for value in op.inputs):
             op = op.replace(inputs=substitute(op.inputs, env))
+        builder.current = op
         results = rewriter(op, builder)
         if results is None:
             builder.add(op)
         else:
+            require_same_types(results, op.outputs, f"What replaces {op.name}", op)
             env.update(zip(op.outputs, results, strict=True))
     return program.replace(ops=tuple(builder.ops), outputs=substitute(program.outputs, env))
+
+
+def require_same_types(
+    new: Sequence[Value], old: Sequence[Value], what: str, at: Op | None = None
+) -> None:
+    """Raises `ProgramError` unless `new` can stand in for `old`."""
+    found, wanted = ([(v.shape, str(v.dtype)) for v in values] for values in (new, old))
+    if found != wanted:
+        where = f"{at.source}: " if at else ""
+        raise ProgramError(f"{where}{what} must have the types {wanted}, but has {found}.")
 
 
 def prune(program: Program) -> Program:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from autopar.ir import names
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 
 Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
@@ -34,6 +35,8 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
 
 def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[Any]:
     """Runs an op that has a JAX primitive. `apply` runs the ops of its regions."""
+    if op.name in (names.ANNOTATE, names.IDENTITY):
+        return args
     if op.regions:
         return _CONTROL_FLOW[op.name](op, args, lambda r, *xs: evaluate(r, xs, apply))
     if any(is_key(value.dtype) for value in op.inputs):
@@ -44,6 +47,8 @@ def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[An
 
 def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     """Runs an op of `Traced.verbatim` just as JAX would."""
+    if op.name == "sharding_constraint":
+        return args
     with op.origin.context.manager:
         return _bind_primitive(op, args)
 

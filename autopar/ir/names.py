@@ -6,6 +6,8 @@ from autopar.ir.program import Op, Value
 
 ACCUMULATE = "accumulate"
 """Combines the micro-batches' values by `kind`: sum, max, min, or last if they are all equal."""
+ANNOTATE = "annotate"
+"""The identity, with a `pin` for its operand and result."""
 COLLECT = "collect"
 """Stacks the micro-batches' values along a new dimension `dim`."""
 FULL = "full"
@@ -29,7 +31,7 @@ def _family(names: str) -> frozenset[str]:
 
 
 ELEMENTWISE = _family("""
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    annotate abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
     bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
     digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt identity
     igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1
@@ -38,7 +40,7 @@ ELEMENTWISE = _family("""
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
     square sub tan tanh tanpi xor zeta
 """)
-VIEWS = _family("broadcast_in_dim copy identity reshape squeeze transpose")
+VIEWS = _family("annotate broadcast_in_dim copy identity reshape squeeze transpose")
 """XLA folds these into their users, so storing their results would only cost memory."""
 SCATTERS = _family("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 MATMULS = _family("conv_general_dilated dot_general ragged_dot_general")

@@ -31,6 +31,7 @@ class Origin:
         tracebacks: The op's own, then those of the calls that it was inlined from.
         checkpoint: A token shared by the ops that recompute one `jax.checkpoint` call.
         context: The JAX settings under which the op was traced.
+        call: A token shared by the ops of one call of a jitted function.
     """
 
     role: Role = Role.OTHER
@@ -38,6 +39,7 @@ class Origin:
     tracebacks: tuple[Any, ...] = ()
     checkpoint: object | None = None
     context: Any = None
+    call: object | None = None
 
     @property
     def threefry_partitionable(self) -> bool:

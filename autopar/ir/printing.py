@@ -19,7 +19,7 @@ def type_text(value: Value, attr: TensorDistAttr | None = None) -> str:
     dtype = str(value.dtype)
     for long, short in _SHORT_DTYPES.items():
         dtype = dtype.replace(long, short)
-    layout = f"@{attr}" if attr and not attr.is_replicated else ""
+    layout = f"@{attr}" if attr else ""
     return f"{dtype}[{','.join(map(str, value.shape))}]{layout}"
 
 

@@ -63,7 +63,7 @@ def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
         high, low = threefry2x32_p.bind(*halves, zeros, index)
         return (high ^ low).astype(result.dtype)
 
-    return [builder.call(bits, [key], op.origin, op.site)]
+    return [builder.call(bits, [key])]
 
 
 def _batch_arange_index(
@@ -86,8 +86,6 @@ def _batch_arange_index(
                 [lax.slice_in_dim(x, i, i + 1, axis=-1) for i in others], -1
             ),
             [indices],
-            op.origin,
-            op.site,
         )
         batch = sorted(zip((*operand_batch, dim), (*index_batch, counted), strict=True))
         numbers = type(numbers)(

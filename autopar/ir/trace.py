@@ -1,17 +1,22 @@
 """Turns a function into a `Program`, inlining every call that it makes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 
 from autopar.errors import UnsupportedError
-from autopar.ir import compat
+from autopar.ir import compat, control_flow, names
+from autopar.ir.annotation import annotate_p
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.ir.struct_names import ScopeNamer
+from autopar.layout.pin import Pin
 
 # The step is already differentiated, so a custom derivative has nothing left to say.
 _CALLS = {
@@ -19,10 +24,12 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
+    "eval_jaxpr": "call_jaxpr",
     "jit": "jaxpr",
     "remat2": "jaxpr",
 }
-_IDENTITIES = {"device_put", "name", "reshard", "sharding_constraint", "stop_gradient"}
+_IDENTITIES = {"device_put", "name", "stop_gradient"}
+_CONSTRAINTS = {"reshard": "dst_sharding", "sharding_constraint": "sharding"}
 _REFUSED = {"pure_callback", "shard_map"}
 # Larger constants become inputs, or every job that reads one would compile in a copy of it.
 _LARGEST_EMBEDDED = 1 << 14
@@ -42,10 +49,15 @@ class Traced:
     captured: tuple[Any, ...]
 
 
-def trace(fn: Callable[..., Sequence[Any]], inputs: Sequence[Value]) -> Traced:
-    """Traces `fn`, which takes and returns flat arrays, at the types of `inputs`."""
-    reader = _Reader(captured={})
-    program = reader.read(_jaxpr_of(fn, inputs), inputs, Origin())
+def trace(
+    fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], mesh: AbstractMesh | None = None
+) -> Traced:
+    """Traces `fn`, which takes and returns flat arrays, at the types of `inputs`.
+
+    `mesh` gives meaning to the axis names in its sharding constraints.
+    """
+    reader = _Reader(ScopeNamer(), captured={})
+    program = reader.read(_jaxpr_of(fn, inputs, mesh), inputs, Origin())
     captured = list((reader.captured or {}).values())
     program = program.replace(inputs=(*inputs, *(value for value, _ in captured)))
     return Traced(
@@ -57,13 +69,14 @@ def trace_snippet(
     fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], origin: Origin
 ) -> Program:
     """Traces a pass's own `fn` into ops over `inputs`, all of the given origin."""
-    program = _Reader().read(_jaxpr_of(fn, inputs), inputs, Origin())
+    program = _Reader(ScopeNamer()).read(_jaxpr_of(fn, inputs), inputs, Origin())
     return program.replace(ops=tuple(op.replace(origin=origin) for op in program.ops))
 
 
-def _jaxpr_of(fn: Callable[..., Any], inputs: Sequence[Value]) -> Any:
-    # An ambient mesh would leak into the types, and tie the program to its devices.
-    with compat.no_ambient_mesh():
+def _jaxpr_of(
+    fn: Callable[..., Any], inputs: Sequence[Value], mesh: AbstractMesh | None = None
+) -> Any:
+    with compat.no_ambient_mesh(), use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
         return jax.make_jaxpr(fn)(*(value.struct() for value in inputs))
 
 
@@ -78,7 +91,8 @@ def _constant(aval: Any, data: Any) -> Constant:
 class _Reader:
     """Reads one jaxpr, and the calls inside it, into one list of ops."""
 
-    def __init__(self, captured: dict[int, tuple[Value, Any]] | None = None) -> None:
+    def __init__(self, namer: ScopeNamer, captured: dict[int, tuple[Value, Any]] | None = None):
+        self.namer = namer
         self.ops: list[Op] = []
         self.verbatim: list[Op] = []
         self.captured = captured
@@ -100,7 +114,7 @@ class _Reader:
         for eqn in jaxpr.eqns:
             operands, origin, name = (
                 tuple(map(read, eqn.invars)),
-                _origin(eqn, caller),
+                self._origin(eqn, caller),
                 eqn.primitive.name,
             )
             start = len(self.verbatim)
@@ -135,11 +149,13 @@ class _Reader:
             return inputs
         if name == "remat2" and params["differentiated"] and np.any(params["prevent_cse"]):
             origin = dataclasses.replace(origin, checkpoint=origin.checkpoint or object())
+        if name == "jit":
+            origin = dataclasses.replace(origin, call=object())
         if name in _CALLS:
             return self._inline(params[_CALLS[name]], inputs, origin)
         if expansion := compat.expansion(eqn):
             return self._inline(_jaxpr_of(expansion, inputs), inputs, origin)
-        read_control_flow = _CONTROL_FLOW.get(name)
+        read_control_flow = control_flow.READERS.get(name)
         if name in _REFUSED or (eqn.effects and not read_control_flow):
             raise UnsupportedError(
                 f"{origin.source}: {name} cannot run under ap.parallelize, where every device "
@@ -147,63 +163,38 @@ class _Reader:
             )
         outputs = tuple(_value(var.aval) for var in eqn.outvars)
         op = Op(name, inputs, outputs, params, eqn.primitive, origin=origin)
-        self.ops.append(read_control_flow(op) if read_control_flow else op)
+        if eqn.primitive is annotate_p or name in _CONSTRAINTS:
+            op = _read_annotation(op)
+        elif leaked := [key for key in ("sharding", "out_sharding") if params.get(key)]:
+            op = op.replace(params={**params, **dict.fromkeys(leaked)})  # The mesh of the trace.
+        self.ops.append(read_control_flow(op, self._region) if read_control_flow else op)
         return outputs
 
+    def _origin(self, eqn: JaxprEqn, caller: Origin) -> Origin:
+        role, struct_name = caller.role, caller.struct_name
+        for entry, is_transform in compat.name_stack(eqn):
+            if not is_transform:
+                struct_name = self.namer.enter(
+                    struct_name, entry, caller.call, role is Role.BACKWARD
+                )
+            elif role is Role.OTHER:  # The outermost derivative decides.
+                role = {"jvp": Role.FORWARD, "transpose": Role.BACKWARD}.get(entry.name, role)
+        tracebacks = (eqn.source_info.traceback, *caller.tracebacks)
+        return Origin(role, struct_name, tracebacks, caller.checkpoint, eqn.ctx, caller.call)
 
-def _origin(eqn: JaxprEqn, caller: Origin) -> Origin:
-    role, struct_name = caller.role, caller.struct_name
-    for name, is_transform in compat.name_stack(eqn):
-        if not is_transform:
-            struct_name += f"{name}/"
-        elif role is Role.OTHER:  # The outermost derivative decides.
-            role = {"jvp": Role.FORWARD, "transpose": Role.BACKWARD}.get(name, role)
-    tracebacks = (eqn.source_info.traceback, *caller.tracebacks)
-    return Origin(role, struct_name, tracebacks, caller.checkpoint, eqn.ctx)
-
-
-def _region(jaxpr: Any, op: Op) -> Program:
-    inputs = [_value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
-    return _Reader().read(jaxpr, inputs, dataclasses.replace(op.origin, checkpoint=None))
-
-
-def _read_scan(op: Op) -> Op:
-    consts, carry = compat.scan_arity(op.params)
-    params = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-    params |= {"num_consts": consts, "num_carry": carry}
-    return op.replace(params=params, regions=(_region(op.params["jaxpr"], op),))
+    def _region(self, body: Any, op: Op) -> Program:
+        """Reads a jaxpr of `op`, or a function of its operands."""
+        jaxpr = _jaxpr_of(body, op.inputs) if callable(body) else body
+        inputs = [_value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+        caller = dataclasses.replace(op.origin, checkpoint=None)
+        return _Reader(self.namer).read(jaxpr, inputs, caller)
 
 
-def _read_cond(op: Op) -> Op:
-    params = dict(op.params)
-    index, *operands = op.inputs
-    branches = [_region(branch, op) for branch in params.pop("branches")]
-    regions = tuple(b.replace(inputs=(*b.inputs, index.like())) for b in branches)
-    return op.replace(inputs=(*operands, index), params=params, regions=regions)
-
-
-def _read_while(op: Op) -> Op:
-    first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
-    test, step = (jaxpr_as_fun(op.params[k]) for k in ("cond_jaxpr", "body_jaxpr"))
-    # Under vmap each example stops on its own: the loop runs until all have, and masks the rest.
-    masked = op.params["cond_jaxpr"].out_avals[0].ndim > 0
-
-    def running(*args: Any) -> Any:
-        return test(*args[:first], *args[first + second :])[0]
-
-    def body(*args: Any) -> list[Any]:
-        stepped = step(*args[first:])
-        if not masked:
-            return stepped
-        mask = running(*args)
-        return [
-            jax.lax.select(jax.lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
-            for new, old in zip(stepped, args[first + second :], strict=True)
-        ]
-
-    regions = [_jaxpr_of(fn, op.inputs) for fn in (body, lambda *args: running(*args).any())]
-    params = {"num_consts": first + second, "num_carry": len(op.outputs), "masked": masked}
-    return op.replace(params=params, regions=tuple(_region(r, op) for r in regions))
-
-
-_CONTROL_FLOW = {"cond": _read_cond, "scan": _read_scan, "while": _read_while}
+def _read_annotation(op: Op) -> Op:
+    if op.primitive is annotate_p:
+        return op.replace(name=names.ANNOTATE, primitive=None)
+    sharding = op.params[_CONSTRAINTS[op.name]]
+    if not isinstance(sharding, NamedSharding):
+        return op.replace(name=names.IDENTITY, params={}, primitive=None)
+    pin = Pin.of_spec(sharding.spec, op.inputs[0].ndim)
+    return op.replace(name=names.ANNOTATE, params={"pin": pin}, primitive=None)

@@ -5,7 +5,7 @@ from typing import NoReturn
 from autopar.errors import ProgramError
 from autopar.ir import names
 from autopar.ir.program import Constant, Op, Program, Value
-from autopar.layout.dist_attr import fits
+from autopar.layout.attrs import fits
 
 
 def verify(program: Program) -> Program:

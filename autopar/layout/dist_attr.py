@@ -9,7 +9,7 @@ from typing import Any
 from jax.sharding import PartitionSpec
 
 from autopar.errors import LayoutError, unknown_name
-from autopar.layout.mesh import ProcessMesh, join_stages
+from autopar.layout.mesh import ProcessMesh, as_mesh
 from autopar.layout.placements import (
     SUM,
     Entry,
@@ -21,10 +21,10 @@ from autopar.layout.placements import (
     Span,
     Split,
     are_contiguous,
-    divide_evenly,
 )
 
-DimAxes = str | Sequence[str] | None
+Axis = str | int
+DimAxes = Axis | Sequence[Axis] | None
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -33,7 +33,8 @@ class TensorDistAttr:
 
     Args:
         mesh: The devices that hold the tensor.
-        dims_mapping: For each tensor dimension, the mesh axes that split it, major first.
+        dims_mapping: For each tensor dimension, the mesh axes that split it, major first. An
+            axis is a name, or as in Paddle a position, with -1 for none.
         partial: The axes along which a sum is pending, or a dict from axis to reduce type.
 
     >>> from autopar import make_mesh
@@ -50,17 +51,21 @@ class TensorDistAttr:
         self,
         mesh: ProcessMesh,
         dims_mapping: Sequence[DimAxes],
-        partial: Mapping[str, str] | Iterable[str] = (),
+        partial: Mapping[Any, str] | Iterable[Axis] = (),
     ) -> None:
+        mesh = as_mesh(mesh)
         uses: list[tuple[str, Entry]] = []
         for dim, axes in enumerate(dims_mapping):
             names = tuple(axes) if isinstance(axes, tuple | list) else (axes,)
-            names = tuple(name for name in names if name is not None)
+            names = tuple(_axis_name(mesh, axis) for axis in names if axis not in (None, -1))
             uses += [(name, Split(dim, mesh.axis_size(*names[:i]))) for i, name in enumerate(names)]
         if isinstance(partial, Mapping):
-            uses += [(axis, Partial(kind)) for axis, kind in partial.items()]
+            uses += [(_axis_name(mesh, axis), Partial(kind)) for axis, kind in partial.items()]
         else:
-            uses += [(axis, SUM) for axis in ([partial] if isinstance(partial, str) else partial)]
+            uses += [
+                (_axis_name(mesh, axis), SUM)
+                for axis in ([partial] if isinstance(partial, str) else partial)
+            ]
         _check_uses(mesh, uses)
         self._fill(mesh, len(dims_mapping), dict(uses))
 
@@ -75,6 +80,7 @@ class TensorDistAttr:
         cls, mesh: ProcessMesh, placements: Sequence[Placement], ndim: int
     ) -> "TensorDistAttr":
         """The attr with one placement per mesh axis. Earlier axes are major."""
+        mesh = as_mesh(mesh)
         if len(placements) != len(mesh.shape):
             raise LayoutError(
                 f"The mesh {mesh} needs {len(mesh.shape)} placements, one per axis, but got "
@@ -103,6 +109,8 @@ class TensorDistAttr:
         """The attr of a `PartitionSpec`."""
         if len(spec) > ndim:
             raise LayoutError(f"{spec} does not fit a tensor of {ndim} dimensions.")
+        if any(axes is PartitionSpec.UNCONSTRAINED for axes in spec):
+            raise LayoutError(f"{spec} is not a whole layout. Use None in place of UNCONSTRAINED.")
         return cls(mesh, [*spec, *[None] * (ndim - len(spec))])
 
     @functools.cached_property
@@ -184,6 +192,11 @@ class OpDistAttr:
     results: tuple[TensorDistAttr, ...]
 
 
+def _axis_name(mesh: ProcessMesh, axis: Any) -> Any:
+    is_position = isinstance(axis, int) and 0 <= axis < len(mesh.shape)
+    return mesh.dim_names[axis] if is_position else axis
+
+
 def _check_uses(mesh: ProcessMesh, uses: list[tuple[str, Entry]]) -> None:
     axes = [axis for axis, _ in uses]
     for axis in axes:
@@ -196,75 +209,6 @@ def _check_uses(mesh: ProcessMesh, uses: list[tuple[str, Entry]]) -> None:
         raise LayoutError(f"The pending reductions {sorted(kinds)} depend on their order; use one.")
 
 
-# The functions below serve the passes, and stay off the public class.
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def attr_of(mesh: ProcessMesh, ndim: int, entries: tuple[Entry, ...] = ()) -> TensorDistAttr:
-    """The attr with one entry per mesh axis, or replicated. Equal attrs are mostly one object."""
-    attr: Any = object.__new__(TensorDistAttr)
-    attr._fill(mesh, ndim, dict(zip(mesh.dim_names, entries, strict=False)))
-    return attr
-
-
-def entries_of(attr: TensorDistAttr) -> tuple[Entry, ...]:
-    """What each axis of the mesh does with the tensor."""
-    return attr._entries
-
-
 def spec_of(dims_mapping: Iterable[tuple[str, ...]]) -> PartitionSpec:
     """A dims mapping as JAX spells it."""
     return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in dims_mapping))
-
-
-def entry_of(attr: TensorDistAttr, axis: str) -> Entry:
-    """What `axis` does with the tensor."""
-    return attr._by_axis.get(axis)
-
-
-def with_entries(attr: TensorDistAttr, changes: Mapping[str, Entry]) -> TensorDistAttr:
-    """`attr` with some axes doing something else."""
-    entries = tuple(changes.get(axis, entry) for axis, entry in attr._by_axis.items())
-    return attr_of(attr.mesh, attr.ndim, entries)
-
-
-def on_mesh(attr: TensorDistAttr, mesh: ProcessMesh) -> TensorDistAttr:
-    """The same layout on another mesh, matching axes by name."""
-    return attr_of(mesh, attr.ndim, tuple(entry_of(attr, axis) for axis in mesh.dim_names))
-
-
-def spans_of(attr: TensorDistAttr, dim: int) -> list[Span]:
-    """The spans of a dimension, in the order of its `dims_mapping`."""
-    return attr._spans(dim)
-
-
-def padded_dims(attr: TensorDistAttr, shape: Shape) -> list[int]:
-    """The dimensions whose pieces end in padding. Padding holds arbitrary values."""
-    return [dim for dim, count in enumerate(attr._counts) if shape[dim] % count]
-
-
-def fits(attr: TensorDistAttr, shape: Shape) -> bool:
-    """Whether a tensor of `shape` can have this layout. Only consecutive pieces can be padded."""
-    spans = [attr._spans(dim) for dim in range(attr.ndim)]
-    return all(are_contiguous(c) or divide_evenly(n, c) for n, c in zip(shape, spans, strict=True))
-
-
-def storable(attr: TensorDistAttr, shape: Shape) -> TensorDistAttr:
-    """The nearest layout that a `jax.Array` can have: no partial axes, strides or padding."""
-    if attr.is_replicated:
-        return attr
-    dims: list[tuple[str, ...]] = list(attr.dims_mapping)
-    for dim in padded_dims(attr, shape):
-        axes, dims[dim] = dims[dim], ()
-        for other, size in enumerate(shape):
-            if size % attr.mesh.axis_size(*dims[other], *axes) == 0:
-                dims[other] += axes
-                break
-    return TensorDistAttr(attr.mesh, dims)
-
-
-def across_stages(attrs: Sequence[TensorDistAttr]) -> TensorDistAttr:
-    """The layout of an array that several stages hold, each in the same way."""
-    if len(attrs) == 1:
-        return attrs[0]
-    return on_mesh(attrs[0], join_stages([attr.mesh for attr in attrs]))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -51,12 +51,47 @@ class ProcessMesh:
             n for name, n in zip(self.dim_names, self.shape, strict=True) if name in axes
         )
 
-    def select(self, axis: str, indices: Iterable[int]) -> "ProcessMesh":
-        """The sub-mesh at `indices` along `axis`, which it keeps."""
-        if axis not in self.dim_names:
-            raise MeshError(unknown_name("mesh axis", axis, self.dim_names))
-        grid = np.take(self._grid(), list(indices), self.dim_names.index(axis))
-        return ProcessMesh(grid, self.dim_names)
+    def select(self, **indices: int | slice | Sequence[int]) -> "ProcessMesh":
+        """The sub-mesh at the given indices of named axes. An integer drops its axis.
+
+        >>> make_mesh(pp=2, tp=2).select(pp=1)
+        ProcessMesh([2, 3], ['tp'])
+        """
+        grid, names = self._grid(), list(self.dim_names)
+        for axis, index in indices.items():
+            if axis not in names:
+                raise MeshError(unknown_name("mesh axis", axis, self.dim_names))
+            try:
+                chosen = np.arange(self.axis_size(axis))[
+                    list(index) if isinstance(index, tuple) else index
+                ]
+            except IndexError:
+                raise MeshError(f"The mesh {self} has no index {index!r} along {axis}.") from None
+            # As in Paddle, a single device is a mesh of one axis, and so takes one placement.
+            chosen = chosen if len(names) > 1 else np.atleast_1d(chosen)
+            grid = np.take(grid, chosen, names.index(axis))
+            if chosen.ndim == 0:
+                names.remove(axis)
+        return ProcessMesh(grid, names)
+
+    def __getitem__(self, key: Any) -> "ProcessMesh":
+        """A sub-mesh by position, as in NumPy, or the first one along the axes named.
+
+        >>> mesh = make_mesh(dp=2, tp=3)
+        >>> mesh[1], mesh[:, 0] == mesh["dp"]
+        (ProcessMesh([3, 4, 5], ['tp']), True)
+        """
+        keys = key if isinstance(key, tuple) else (key,)
+        if keys and all(isinstance(name, str) for name in keys):
+            others: dict[str, Any] = {name: 0 for name in self.dim_names if name not in keys}
+            return self.select(**dict.fromkeys(keys, slice(None)), **others)
+        if len(keys) > len(self.shape):
+            raise MeshError(f"The mesh {self} has {len(self.shape)} axes, too few for {key!r}.")
+        return self.select(**dict(zip(self.dim_names, keys, strict=False)))
+
+    def __iter__(self) -> Iterator["ProcessMesh"]:
+        """The sub-meshes along the first axis."""
+        return (self[i] for i in range(self.shape[0]))
 
     def to_jax(self) -> jax.sharding.Mesh:
         """The same mesh over this machine's devices."""
@@ -150,11 +185,30 @@ def stage_meshes(mesh: ProcessMesh) -> tuple[ProcessMesh, ...]:
     """The mesh of each pipeline stage."""
     if PIPELINE_AXIS not in mesh.dim_names:
         return (mesh,)
-    return tuple(mesh.select(PIPELINE_AXIS, [i]) for i in range(mesh.axis_size(PIPELINE_AXIS)))
+    return tuple(mesh.select(**{PIPELINE_AXIS: [i]}) for i in range(mesh.axis_size(PIPELINE_AXIS)))
 
 
-def join_stages(meshes: Sequence[ProcessMesh]) -> ProcessMesh:
-    """The mesh that some of `stage_meshes` form together."""
+def as_stage_mesh(sub_mesh: ProcessMesh, mesh: ProcessMesh) -> ProcessMesh | None:
+    """A user's sub-mesh as the mesh of a stage, or `None` if it spans several along `pp`."""
+
+    def without_units(mesh: ProcessMesh) -> Any:
+        axes = zip(mesh.dim_names, mesh.shape, strict=True)
+        return mesh.process_ids, [(name, size) for name, size in axes if size > 1]
+
+    if sub_mesh.axis_size(PIPELINE_AXIS) > 1:
+        return None
+    same = (
+        stage for stage in stage_meshes(mesh) if without_units(stage) == without_units(sub_mesh)
+    )
+    return next(same, sub_mesh)
+
+
+def join_stages(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
+    """The mesh that stages form together, if they are like slices of one along `pp`."""
     names = meshes[0].dim_names
+    ids = [i for mesh in meshes for i in mesh.process_ids]
+    are_alike = len({(mesh.dim_names, mesh.shape) for mesh in meshes}) == 1
+    if PIPELINE_AXIS not in names or not are_alike or len(set(ids)) < len(ids):
+        return None
     grids = [mesh._grid() for mesh in meshes]
     return ProcessMesh(np.concatenate(grids, names.index(PIPELINE_AXIS)), names)

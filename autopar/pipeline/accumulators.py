@@ -9,7 +9,8 @@ from autopar.ir import names
 from autopar.ir.dataflow import use_counts
 from autopar.ir.edit import Builder, clone, prune, rewrite
 from autopar.ir.program import Op, Program, Value
-from autopar.layout.dist_attr import OpDistAttr, attr_of
+from autopar.layout.attrs import attr_of
+from autopar.layout.dist_attr import OpDistAttr
 from autopar.resharding.shards import neutral
 from autopar.rules.registry import rule_for
 
@@ -54,10 +55,10 @@ def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
     dtype = op.outputs[0].dtype
     if not _is_sum(op) or not jnp.issubdtype(dtype, np.floating) or dtype.itemsize >= 4:
         return None
-    term = builder.call(lambda x: x.astype(np.float32), op.inputs, op.origin, op.site)
+    term = builder.call(lambda x: x.astype(np.float32), op.inputs)
     total = builder.add(op.replace(inputs=(term,), outputs=(term.like(),)))
     after = op.site.after_loop()
-    return [builder.call(lambda x: x.astype(dtype), total, op.origin, after)]
+    return [builder.call(lambda x: x.astype(dtype), total, op.replace(site=after))]
 
 
 def add_running_results(program: Program) -> Program:

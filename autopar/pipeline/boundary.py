@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.ir.program import Program, Value, is_key
-from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.pin import Pin
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Leaf:
     path: str
     holds_examples: bool = False
     donated: bool = False
-    pin: TensorDistAttr | None = None
+    pin: Pin | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Boundary:
         """The inputs that belong to the stages that read them, unlike counters and keys."""
         data = set(self.data(program))
         return [value for value in program.inputs if value not in data and _is_weight(value)]
+
+    def weight_paths(self, program: Program) -> dict[Value, str]:
+        """The path of each input that could be a weight: all that is not known to be the batch."""
+        leaves = zip(program.inputs, self.leaves, strict=True)
+        return {v: leaf.path for v, leaf in leaves if _is_weight(v) and not leaf.holds_examples}
 
 
 def _is_weight(value: Value) -> bool:

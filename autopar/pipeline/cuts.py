@@ -5,7 +5,7 @@ Ops keep their trace order, so any cut is correct: whatever crosses it is sent.
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -24,24 +24,33 @@ from autopar.pipeline.mirror import crossing_bytes, cut_backward
 _DOUBLING_PENALTY = 0.1
 
 
-def cut_loops(program: Program, boundary: Boundary, stages: int) -> dict[Op, Site]:
+def cut_loops(
+    program: Program, boundary: Boundary, stages: int, by_hand: Mapping[Op, int] | None
+) -> dict[Op, Site]:
     """The site of each loop op that is tied to a stage.
 
     The others need no weight and no matmul, as masks do: each stage computes those for itself.
     """
     weights = boundary.weights(program)
     matmul_results = [v for op in program.ops if names.is_heavy(op) for v in op.outputs]
-    tied = dependents(program, [*weights, *matmul_results])
+    tied = dependents(
+        program, [*weights, *matmul_results, *(v for op in by_hand or () for v in op.outputs)]
+    )
     loops = collections.defaultdict(list)
     for op in program.ops:
         if op.site.in_loop and op.outputs[0] in tied:
             loops[op.site.phase].append(op)
     halves = {phase: _forward_and_backward(ops) for phase, ops in loops.items()}
-    _check_fillable([forward for forward, _ in halves.values()], stages)
+    if by_hand is None:
+        _check_fillable([forward for forward, _ in halves.values()], stages)
 
     sites: dict[Op, Site] = {}
     for phase, (forward, backward) in halves.items():
-        stage_of = _cut_forward(forward, stages)
+        stage_of = (
+            _cut_forward(forward, stages)
+            if by_hand is None
+            else {op: by_hand.get(op, 0) for op in forward}
+        )
         sites.update((op, Site(phase, stage)) for op, stage in stage_of.items())
         mirrored = cut_backward(program, boundary, stage_of, backward)
         sites.update((op, Site(phase, stage, JobKind.BACKWARD)) for op, stage in mirrored.items())

@@ -98,9 +98,10 @@ class Demands:
             return self._sites[op]
         if op.site.in_loop:
             return user if user.phase == op.site.phase else op.site.on_stage(user.stage)
-        if user.in_loop and self._is_free_to_repeat(op):
-            return user
         home = self._homes.get(op.outputs[0], {user.stage})
+        is_elsewhere = op.name == names.ANNOTATE and user.stage not in home
+        if user.in_loop and self._is_free_to_repeat(op) and not is_elsewhere:
+            return user
         return user.before_loop().on_stage(user.stage if user.stage in home else min(home))
 
     def _is_free_to_repeat(self, op: Op) -> bool:

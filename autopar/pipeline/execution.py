@@ -13,7 +13,7 @@ from autopar.pipeline.buffers import Buffer, Buffers, with_donations
 from autopar.pipeline.jobs import JobProgram, make_jobs
 from autopar.pipeline.schedule import JOB_KINDS, Schedule
 from autopar.pipeline.simulator import simulate
-from autopar.pipeline.staging import Ports
+from autopar.pipeline.staging import Stages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,20 +69,19 @@ class _Turn(NamedTuple):
 
 def unroll(
     program: Program,
-    ports: Ports,
+    stages: Stages,
     boundary: Boundary,
-    meshes: tuple[ProcessMesh, ...],
     schedule: Schedule,
 ) -> Execution:
     """Orders the jobs of a laid-out program, with what each can reuse and free."""
-    arguments = tuple(tuple(program.inputs[i] for i in port.inputs) for port in ports.arguments)
-    results = tuple(tuple(program.outputs[i] for i in port.outputs) for port in ports.results)
+    arguments = tuple(tuple(program.inputs[i] for i in port.inputs) for port in stages.arguments)
+    results = tuple(tuple(program.outputs[i] for i in port.outputs) for port in stages.results)
     counters = frozenset(op.outputs[0] for op in program.ops if op.name == names.MICRO_BATCH)
     lent = [vs for vs, leaf in zip(arguments, boundary.leaves, strict=True) if not leaf.donated]
     kept = {*program.outputs, *counters, *itertools.chain(*lent)}
     successors = {
         program.inputs[old]: program.outputs[new]
-        for port in ports.arguments
+        for port in stages.arguments
         for old, new in zip(port.inputs, port.outputs, strict=False)
     }
 
@@ -98,7 +97,7 @@ def unroll(
         instructions.append(Instruction(turn.job, turn.is_transfer, inputs, outputs, freed))
     return Execution(
         program=program,
-        meshes=meshes,
+        meshes=stages.meshes,
         schedule=schedule,
         micro_batches=1 + max(job.micro_batch for job in schedule.ranks[0]),
         jobs=tuple(donating.values()),

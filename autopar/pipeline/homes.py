@@ -15,17 +15,19 @@ _ASSOCIATIVE = frozenset({"add", "add_any", "and", "max", "min", "or"})
 
 
 def find_homes(
-    program: Program, weights: Sequence[Value], sites: Mapping[Op, Site]
+    program: Program, weights: Sequence[Value], sites: Mapping[Op, Site], anchors: Mapping[Op, int]
 ) -> tuple[Program, dict[Value, Home]]:
     """The stages that may compute each value, and the program with its scalar sums regrouped.
 
     A value without a home, such as the learning rate, is computed by every stage that needs it.
+    `anchors` has the stages of the ops outside the loops that the user placed.
     """
-    readers = stages_reading(program, {op: site.stage for op, site in sites.items()})
+    placed = {**{op: site.stage for op, site in sites.items()}, **anchors}
+    readers = stages_reading(program, placed)
     finder = _Finder({w: frozenset(readers[w]) for w in weights if w in readers})
     for op in program.ops:
-        if op in sites:
-            finder.add(op, frozenset({sites[op].stage}))
+        if op in placed:
+            finder.add(op, frozenset({placed[op]}))
         elif op.site.in_loop:
             finder.add(op, None)
         elif not finder.regroup(op):
@@ -44,7 +46,7 @@ def open_branches(program: Program) -> Program:
             return None
         branches = [builder.inline(branch, op.inputs, op.site) for branch in op.regions]
         return [
-            builder.call(lax.select_n, [op.inputs[-1], *cases], op.origin, op.site)
+            builder.call(lax.select_n, [op.inputs[-1], *cases])
             for cases in zip(*branches, strict=True)
         ]
 

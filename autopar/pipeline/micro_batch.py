@@ -1,7 +1,8 @@
 """Rewrites ops to run on one micro-batch: the reshards and the partitioning of the time axis."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +96,7 @@ class Loop:
         if entry is None or (is_zero and isinstance(entry, Partial)):
             return whole
         if isinstance(entry, Partial):
-            return self.builder.call(_first_only, [whole, self.index], origin, self.site)
+            return self._call(_first_only, [whole, self.index], origin, self.site)
         dim, outer, count = entry.dim, entry.outer, self.time.count
         rest = whole.shape[dim] // (outer * count)
         stacked = _with_dim(whole.shape, dim, outer, count, rest)
@@ -104,7 +105,7 @@ class Loop:
             row = lax.dynamic_index_in_dim(x.reshape(stacked), index, dim + 1)
             return row.reshape(_with_dim(whole.shape, dim, outer * rest))
 
-        return self.builder.call(take, [whole, self.index], origin, self.site)
+        return self._call(take, [whole, self.index], origin, self.site)
 
     def merge(self, piece: Value, entry: Entry, whole: Value, origin: Origin) -> Value:
         """The whole value after the loop, from each micro-batch's share."""
@@ -119,7 +120,12 @@ class Loop:
         return self._reshape(self.builder.add(op)[0], whole.shape, origin, self.site.after_loop())
 
     def _reshape(self, value: Value, shape: Shape, origin: Origin, site: Site) -> Value:
-        return self.builder.call(lambda x: x.reshape(shape), [value], origin, site)
+        return self._call(lambda x: x.reshape(shape), [value], origin, site)
+
+    def _call(
+        self, fn: Callable[..., Any], inputs: list[Value], origin: Origin, site: Site
+    ) -> Value:
+        return self.builder.call(fn, inputs, Op(names.IDENTITY, (), (), origin=origin, site=site))
 
     def _region(self, region: Program, origin: Origin) -> Program:
         inner = Loop(self.time, Builder(), self.index.like(), Site())

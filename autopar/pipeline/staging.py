@@ -8,7 +8,9 @@ from autopar.ir.edit import clone
 from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
+from autopar.layout.mesh import ProcessMesh, stage_meshes
 from autopar.pipeline.boundary import Boundary
+from autopar.pipeline.by_hand import find_targets, place_by_hand
 from autopar.pipeline.cuts import cut_loops
 from autopar.pipeline.demands import Demands, Scope
 from autopar.pipeline.homes import find_homes, open_branches
@@ -16,25 +18,33 @@ from autopar.spmd.layouts import Port
 
 
 @dataclasses.dataclass(frozen=True)
-class Ports:
-    """Where the user's arrays are among a staged program's inputs and outputs, one per stage."""
+class Stages:
+    """The stages' meshes, and where the user's arrays are among a program's inputs and outputs."""
 
+    meshes: tuple[ProcessMesh, ...]
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
     """A result that replaces an argument has its port. An unused argument's port is empty."""
 
     @property
-    def all(self) -> tuple[Port, ...]:
+    def ports(self) -> tuple[Port, ...]:
         used = [port for port in self.arguments if port.inputs]
         return (*used, *(port for port in self.results if not port.inputs))
 
 
-def assign_stages(program: Program, boundary: Boundary, stages: int) -> tuple[Program, Ports]:
+def assign_stages(
+    program: Program, boundary: Boundary, mesh: ProcessMesh
+) -> tuple[Program, Stages]:
     """Cuts the loops, and places everything else by who needs it."""
-    program = open_branches(program) if stages > 1 else program
-    sites = cut_loops(program, boundary, stages)
-    program, homes = find_homes(program, boundary.weights(program), sites)
-    demands = Demands(program, boundary, sites, homes, stages)
+    meshes, by_hand = stage_meshes(mesh), None
+    if len(meshes) > 1 or find_targets(program, mesh):
+        program = open_branches(program)
+    if targets := find_targets(program, mesh):
+        meshes, by_hand = place_by_hand(program, boundary, mesh, targets)
+    sites = cut_loops(program, boundary, len(meshes), by_hand)
+    anchors = {op: stage for op, stage in (by_hand or {}).items() if not op.site.in_loop}
+    program, homes = find_homes(program, boundary.weights(program), sites, anchors)
+    demands = Demands(program, boundary, sites, homes, len(meshes))
 
     copies = _Copies(program, demands)
     outputs = [
@@ -51,7 +61,7 @@ def assign_stages(program: Program, boundary: Boundary, stages: int) -> tuple[Pr
         for old, held in zip(boundary.replaces, outputs, strict=True)
     ]
     staged = Program(tuple(copies.inputs), tuple(copies.ops), tuple(copies.outputs))
-    return staged, Ports(tuple(arguments), tuple(results))
+    return staged, Stages(meshes, tuple(arguments), tuple(results))
 
 
 class _Copies:

@@ -26,7 +26,7 @@ def split_in_time(program: Program, batch: Sequence[Value], count: int, replicas
     seeds = {graph.link([], [value]): Split(0, replicas) for value in batch}
     choices = propagate(graph, Axis(None, count), batch=seeds, pinned={}, taken={})
     # Accumulators are merged once stages are known, or a tied gradient would cross every cut.
-    time = TimeAxis(settle(graph, choices, regions_only=True), count, graph.zeros)
+    time = TimeAxis(settle(graph, choices, pinned={}, regions_only=True), count, graph.zeros)
     return prune(_Rewriter(program, time, find_phases(program, time)).run())
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from autopar.ir.program import Value
-from autopar.layout.dist_attr import TensorDistAttr, across_stages
+from autopar.layout.attrs import across_stages
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution

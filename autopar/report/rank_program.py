@@ -23,7 +23,7 @@ class RankProgram:
     """The ops of one device, in the order of its jobs. Those of a loop appear once."""
 
     _program: Program
-    _mesh: ProcessMesh
+    _meshes: tuple[ProcessMesh, ...]
 
     @property
     def ops(self) -> Sequence[Op]:
@@ -44,7 +44,12 @@ class RankProgram:
         left_out = {*given, *sends}
         local = Program(inputs, tuple(op for op in program.ops if op not in left_out), outputs)
         pieces = [value.like(attrs[value].local_shape(value.shape)).struct() for value in inputs]
-        axes = list(zip(self._mesh.dim_names, self._mesh.shape, strict=True))
+        axes = list({axis for m in self._meshes for axis in zip(m.dim_names, m.shape, strict=True)})
+        if len(dict(axes)) < len(axes):
+            raise MeshError(
+                f"This device is in the meshes {list(self._meshes)}, which give one axis name two "
+                "sizes, so its ops form no single jaxpr. Read step.compile(...) instead."
+            )
         with compat.no_ambient_mesh():
             return jax.make_jaxpr(lambda *xs: run_on_pieces(local, xs), axis_env=axes)(*pieces)
 
@@ -73,5 +78,5 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
         tuple(value for value in values if rank in attrs[value].mesh.process_ids)
         for values in (whole.inputs, whole.outputs)
     )
-    own = next((attrs[value].mesh for value in (*inputs, *outputs)), mesh)
+    own = tuple(stage for stage in execution.meshes if rank in stage.process_ids) or (mesh,)
     return RankProgram(Program(inputs, tuple(ops), outputs, tuple(attrs[v] for v in inputs)), own)

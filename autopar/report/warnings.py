@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from autopar.ir import names
 from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
-from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
+from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
@@ -15,8 +15,12 @@ def find_warnings(execution: Execution, boundary: Boundary, mesh: ProcessMesh) -
     program = execution.program
     layouts = {attr for op in program.walk() for attr in op.dist.results}
     used = {axis for attr in layouts for axes in attr.dims_mapping for axis in axes}
-    for axis, size in zip(mesh.dim_names, mesh.shape, strict=True):
-        if size > 1 and axis not in (*used, PIPELINE_AXIS):
+    used.update(axis for attr in layouts for axis in attr.partial)
+    busy = {device for stage in execution.meshes for device in stage.process_ids}
+    if idle := sorted(set(mesh.process_ids) - busy):
+        yield f"Devices {idle} have no work. Move a value to a sub-mesh that holds them."
+    for axis in dict.fromkeys(name for stage in execution.meshes for name in stage.dim_names):
+        if axis not in used and any(stage.axis_size(axis) > 1 for stage in execution.meshes):
             yield f"{axis} splits nothing, so its devices repeat the work. Name it in `shardings`."
     for fallback in figures.fallbacks(program) if used else ():
         yield f"{fallback.source}: {fallback.name} has no rule, so it runs whole."

@@ -1,4 +1,4 @@
-"""The built-in reshard functions: one collective, or one local step, each."""
+"""`ReshardFunction`, and those that work along axes of one mesh: one collective each at most."""
 
 import abc
 import dataclasses
@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from autopar.layout.dist_attr import TensorDistAttr, entries_of, entry_of, spans_of
+from autopar.layout.attrs import entry_of, spans_of
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Partial, Shape, Split
 from autopar.resharding.shards import Axes, all_reduce, summed
 
@@ -31,13 +32,16 @@ class ReshardFunction(abc.ABC):
 
     @abc.abstractmethod
     def cost(self, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> float:
-        """The elements that one device sends, for a tensor of this whole shape."""
+        """The elements that the average device of `src` sends, for a tensor of this whole shape."""
 
     @abc.abstractmethod
     def lower(
         self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
     ) -> jax.Array:
-        """Turns this device's piece under `src` into its piece under `dst`, in `shard_map`."""
+        """Turns this device's piece under `src` into its piece under `dst`.
+
+        It runs in `shard_map` over the merge of the two meshes. Pieces may end in padding.
+        """
 
 
 def changed_axes(src: TensorDistAttr, dst: TensorDistAttr) -> Axes:
@@ -162,6 +166,8 @@ def _reduce(x: jax.Array, axes: Axes, src: Partial, dst: None, local: Shape) -> 
 
 
 def _reduce_scatter(x: jax.Array, axes: Axes, src: Partial, dst: _Run, local: Shape) -> jax.Array:
+    if src.reduce_type in ("max", "min"):  # No collective scatters these, but this sends no more.
+        return getattr(jnp, src.reduce_type)(lax.all_to_all(dst.scatter(x), dst.axes, 0, 0), 0)
     return summed(lambda x: lax.psum_scatter(dst.scatter(x), dst.axes), x, axes, src.reduce_type)
 
 
@@ -180,35 +186,13 @@ def _can_exchange(src: _Side, dst: _Side) -> bool:
     return both and src.axes == dst.axes and src.dim != dst.dim  # type: ignore[union-attr]
 
 
-def _can_reduce_scatter(src: _Side, dst: _Side) -> bool:
-    return isinstance(src, Partial) and src.reduce_type in ("sum", "avg") and isinstance(dst, _Run)
-
-
-class _SameStatus(ReshardFunction):
-    """Each device sends its piece to the device at the same place in another mesh."""
-
-    name = "same_status"
-
-    def is_suitable(self, src: TensorDistAttr, dst: TensorDistAttr) -> bool:
-        same_layout = (src.mesh.shape, entries_of(src)) == (dst.mesh.shape, entries_of(dst))
-        return same_layout and src.mesh != dst.mesh
-
-    def cost(self, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> float:
-        return _elements(src, shape)
-
-    def lower(
-        self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
-    ) -> jax.Array:
-        return x  # The piece is unchanged; the executor carries it between the meshes.
-
-
-SAME_STATUS = _SameStatus()
-BUILT_IN: tuple[ReshardFunction, ...] = (
+ALONG_AXES: tuple[ReshardFunction, ...] = (
     _AxisMove("r_to_s", None, _between(None, _Run), lambda n: 0, _slice),
     _AxisMove("s_to_r", "all_gather", _between(_Run, None), lambda n: n - 1, _gather),
     _AxisMove("s_to_s", "all_to_all", _can_exchange, lambda n: (n - 1) / n, _exchange),
-    _AxisMove("p_to_s", "reduce_scatter", _can_reduce_scatter, lambda n: n - 1, _reduce_scatter),
+    _AxisMove(
+        "p_to_s", "reduce_scatter", _between(Partial, _Run), lambda n: n - 1, _reduce_scatter
+    ),
     _AxisMove("p_to_r", "all_reduce", _between(Partial, None), lambda n: 2 * (n - 1) / n, _reduce),
     _AxisMove("r_to_p", None, _between(None, Partial), lambda n: 0, _mask),
-    SAME_STATUS,
 )

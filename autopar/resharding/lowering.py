@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from autopar.ir.program import is_key
-from autopar.layout.dist_attr import attr_of, entries_of
+from autopar.layout.attrs import attr_of, entries_of
 from autopar.layout.placements import Shape
 from autopar.resharding.search import Move
 

@@ -6,22 +6,25 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from autopar.errors import LayoutError
+from autopar.errors import ArgumentError, LayoutError
 from autopar.ir.program import Op
-from autopar.layout.dist_attr import (
-    TensorDistAttr,
+from autopar.layout.attrs import (
+    attr_of,
+    entries_of,
     entry_of,
     fits,
-    on_mesh,
     padded_dims,
     spans_of,
     with_entries,
 )
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Shape, Split
-from autopar.resharding.functions import BUILT_IN, ReshardFunction, changed_axes
+from autopar.resharding.functions import ALONG_AXES, ReshardFunction, changed_axes
+from autopar.resharding.routing import ROUTED, layouts_like
 
-_registry: list[ReshardFunction] = list(BUILT_IN)
+_registry: list[ReshardFunction] = [*ALONG_AXES, *ROUTED]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,23 @@ class Move:
     def sent(self, shape: Shape) -> float:
         """The elements that one device sends, for a tensor of this whole shape."""
         return self.func.cost(self.src, self.dst, shape)
+
+
+def register_reshard_func(func: Any) -> Any:
+    """Adds a `ReshardFunction`, or a class of one, to the search, where it wins ties.
+
+    It applies to steps that are planned from now on. Returns `func`, so it can decorate a class.
+    """
+    instance = func() if isinstance(func, type) else func
+    if not isinstance(instance, ReshardFunction) or not isinstance(
+        getattr(instance, "name", 0), str
+    ):
+        raise ArgumentError(
+            f"Expected an autopar.extend.ReshardFunction with a name, not {func!r}."
+        )
+    _registry.insert(0, instance)
+    find_moves.cache_clear()
+    return func
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,7 +85,7 @@ def find_moves(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> tuple[
             peak = max(largest, math.prod(target.local_shape(shape)))
             for func in _registry:
                 if func.is_suitable(attr, target):
-                    total = round(sent + func.cost(attr, target, shape), 3)
+                    total = round(sent + func.cost(attr, target, shape) * attr.mesh.size, 3)
                     path = (*moves, Move(func, attr, target))
                     heapq.heappush(queue, (total, len(path), peak, next(order), target, path))
     raise LayoutError(f"No reshard functions lead from {src!r} to {dst!r}.")
@@ -76,8 +96,18 @@ def _neighbours(
 ) -> Iterator[TensorDistAttr]:
     """The layouts worth trying next, on the way to `dst`."""
     yield dst
-    yield on_mesh(attr, dst.mesh)
-    changed = changed_axes(attr, on_mesh(dst, attr.mesh))
+    if attr.mesh == dst.mesh:
+        changed = changed_axes(attr, dst)
+    else:
+        yield from layouts_like(attr, dst.mesh)
+        # Any axis may help to prepare the crossing. On a mesh of one shape, `dst` shows how.
+        changed, alike = attr.mesh.dim_names, attr.mesh.shape == dst.mesh.shape
+        if alike:
+            yield attr_of(dst.mesh, attr.ndim, entries_of(attr))
+        dst = attr_of(attr.mesh, attr.ndim, entries_of(dst) if alike else ())
+    for first, second in itertools.combinations(changed, 2):
+        if attr.mesh.axis_size(first) == attr.mesh.axis_size(second):
+            yield with_entries(attr, {first: entry_of(attr, second), second: entry_of(attr, first)})
     for count in range(len(changed), 0, -1):
         for axes in itertools.combinations(changed, count):
             yield with_entries(attr, {axis: entry_of(dst, axis) for axis in axes})
@@ -92,10 +122,16 @@ def _neighbours(
 
 
 def _can_step(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> bool:
-    if not fits(dst, shape):
+    kinds = set(dst.partial.values())
+    if not fits(dst, shape) or (len(kinds) > 1 and kinds != {"sum", "avg"}):
         return False
     # Padding depends on all the axes of a dimension, so they come and go together.
     return all(
-        not spans_of(src, dim) or not spans_of(dst, dim) or spans_of(src, dim) == spans_of(dst, dim)
+        not spans_of(src, dim) or not spans_of(dst, dim) or _same_pieces(src, dst, dim)
         for dim in {*padded_dims(src, shape), *padded_dims(dst, shape)}
     )
+
+
+def _same_pieces(src: TensorDistAttr, dst: TensorDistAttr, dim: int) -> bool:
+    first, second = (attr.mesh.axis_size(*attr.dims_mapping[dim]) for attr in (src, dst))
+    return first == second

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.layout.dist_attr import TensorDistAttr, spans_of
+from autopar.layout.attrs import spans_of
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Shape
 
 Axes = tuple[str, ...]

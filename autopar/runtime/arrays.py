@@ -10,7 +10,9 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from autopar.ir.program import is_key
-from autopar.layout.dist_attr import TensorDistAttr, across_stages, spec_of
+from autopar.layout.attrs import across_stages
+from autopar.layout.dist_attr import TensorDistAttr, spec_of
+from autopar.layout.placements import Shape
 
 
 class Placer:
@@ -33,17 +35,17 @@ class Placer:
         """Each stage's part, which may share memory with `leaf`."""
         if not self._is_placed(leaf):
             return [jax.device_put(leaf, part) for part in self._parts]
-        if len(self._parts) == 1:
-            return [leaf]
-        return [_assemble(part, [leaf]) for part in self._parts]
+        if self._whole is self._parts[0]:
+            return [leaf, *(jax.device_put(unshared(leaf), part) for part in self._parts[1:])]
+        return [assemble(leaf.shape, part, [leaf]) for part in self._parts]
 
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
         """One array over all the stages that hold a part, without a copy."""
-        if len(parts) == 1:
+        if self._whole is self._parts[0]:
             return parts[0]
         if jax.typeof(parts[0]).weak_type:  # Assembling would drop that, and cause a new trace.
             return jax.device_put(parts[0], self._whole)
-        return _assemble(self._whole, parts)
+        return assemble(parts[0].shape, self._whole, parts)
 
     def _is_placed(self, leaf: Any) -> bool:
         given = getattr(leaf, "sharding", None)
@@ -52,11 +54,11 @@ class Placer:
         return given is self._whole or given.is_equivalent_to(self._whole, leaf.ndim)
 
 
-def _assemble(sharding: Any, arrays: Sequence[jax.Array]) -> jax.Array:
+def assemble(shape: Shape, sharding: Any, arrays: Sequence[jax.Array]) -> jax.Array:
     """An array from the shards of `arrays` that lie on the devices of `sharding`."""
     shards = {shard.device: shard.data for array in arrays for shard in array.addressable_shards}
     ordered = [shards[device] for device in sharding.mesh.devices.flat]
-    return jax.make_array_from_single_device_arrays(arrays[0].shape, sharding, ordered)
+    return jax.make_array_from_single_device_arrays(shape, sharding, ordered)
 
 
 @functools.cache

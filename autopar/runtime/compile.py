@@ -11,13 +11,15 @@ import numpy as np
 
 from autopar.ir import compat
 from autopar.ir.program import Value
-from autopar.layout.dist_attr import TensorDistAttr, attr_of
+from autopar.layout.attrs import attr_of
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.pipeline.jobs import JobProgram
 from autopar.runtime.arrays import sharding_of
 from autopar.spmd.partition import run_on_pieces
 
 
-def _buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
+def buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
+    """The array that holds a value between jobs, with its padding and its partial terms."""
     count = attr.mesh.axis_size
     pieces = zip(attr.local_shape(value.shape), attr.dims_mapping, strict=True)
     shape = [count(*attr.partial)] * bool(attr.partial) + [n * count(*axes) for n, axes in pieces]
@@ -62,4 +64,4 @@ def _lower(job: JobProgram) -> jax.stages.Lowered:
         donate_argnums=range(job.donated),
         keep_unused=True,
     )
-    return jitted.lower(*map(_buffer_type, program.inputs, input_attrs))
+    return jitted.lower(*map(buffer_type, program.inputs, input_attrs))

@@ -12,6 +12,7 @@ from autopar.pipeline.buffers import Buffer
 from autopar.pipeline.execution import Execution, Instruction
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import compile_jobs
+from autopar.runtime.transfers import Transfers
 
 # With many multi-device calls queued, the CPU runtime of JAX 0.10 deadlocks. The limit holds for
 # the process, since all steps share the runtime's threads.
@@ -33,6 +34,7 @@ class JobsExecutor:
 
     def __init__(self, execution: Execution) -> None:
         self._compiled = compile_jobs(execution.jobs)
+        self._transfers = {job: Transfers(job.transfers) for job in execution.jobs}
         self._attrs = execution.program.attrs
         self._slot: dict[Buffer, int] = collections.defaultdict(itertools.count().__next__)
         self._arguments = [self._slots(map(Buffer, values)) for values in execution.arguments]
@@ -46,7 +48,9 @@ class JobsExecutor:
 
     @property
     def executables(self) -> dict[str, jax.stages.Compiled]:
-        return {job.name: compiled for job, compiled in self._compiled.items()}
+        found = {job.name: compiled for job, compiled in self._compiled.items()}
+        routes = [compiled for sends in self._transfers.values() for compiled in sends.executables]
+        return found | {f"transfer{i}": compiled for i, compiled in enumerate(routes)}
 
     def __call__(self, arguments: list[Sequence[jax.Array]]) -> list[list[jax.Array]]:
         """Maps each argument's parts to each result's. Empties `arguments`, to let them go."""
@@ -67,8 +71,7 @@ class JobsExecutor:
     def _call(self, instruction: Instruction) -> _Slotted:
         run: Callable[..., Sequence[jax.Array]]
         if instruction.is_transfer:
-            targets = tuple(sharding_of(self._attrs[v]) for v, _ in instruction.outputs)
-            run = lambda *arrays: jax.device_put(arrays, targets)  # noqa: E731
+            run = self._transfers[instruction.job]
         elif jax.default_backend() == "cpu":
             run = _throttled(self._compiled[instruction.job])
         else:

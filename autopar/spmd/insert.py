@@ -7,8 +7,10 @@ from autopar.ir import names
 from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
-from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr, attr_of, storable
+from autopar.layout.attrs import attr_of, on_mesh, storable
+from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, merge_meshes
+from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move, find_moves
 from autopar.spmd.layouts import Layouts, Port
 
@@ -48,20 +50,34 @@ class _Inserter:
         return Program(self.program.inputs, tuple(self.ops), tuple(outputs), input_attrs)
 
     def add(self, op: Op, site: Site) -> None:
+        if op.name == names.TRANSFER:
+            self._transfer(op)
+            return
         layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
         operands = tuple([layouts.wanted((op, i), mesh) for i in range(len(op.inputs))])
         inputs = tuple(
             [self.convert(v, a, op.origin, site) for v, a in zip(op.inputs, operands, strict=True)]
         )
-        if op.name == names.TRANSFER:
-            (result,) = op.outputs
-            arrived = layouts.made(result, layouts.meshes[op.params["to"]])
-            (move,) = find_moves(operands[0], arrived, result.shape)
-            self._move(move, inputs[0], result, op.origin, site, to=op.params["to"])
-            return
         dist = OpDistAttr(mesh, operands, tuple([layouts.made(v, mesh) for v in op.outputs]))
         regions = tuple(self._region(region, op.origin, site) for region in op.regions)
         self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
+
+    def _transfer(self, op: Op) -> None:
+        """Makes the moves up to the other stage. There, each user makes those that remain."""
+        layouts, (value,), (result,), to = self.layouts, op.inputs, op.outputs, op.params["to"]
+        here, there = layouts.meshes[op.site.stage], layouts.meshes[to]
+        user = next(node for node in layouts.graph.neighbours[result] if result in node.operands)
+        is_asked_for = user.op is not None and user.op.name == names.ANNOTATE
+        sent = layouts.wanted((op, 0), here)
+        move = Move(SAME_STATUS, sent, on_mesh(sent, there))
+        if here != there and (
+            is_asked_for or (here.dim_names, here.shape) != (there.dim_names, there.shape)
+        ):
+            goal = layouts.wanted(user.uses[user.operands.index(result)], there)
+            moves = find_moves(self.attrs[value], goal, value.shape)
+            move = next(move for move in moves if move.dst.mesh == there)
+        ready = self.convert(value, move.src, op.origin, op.site)
+        self._move(move, ready, result, op.origin, op.site, to=to)
 
     def _region(self, region: Program, origin: Origin, site: Site) -> Program:
         layouts, mesh, site = self.layouts, self.layouts.meshes[site.stage], Site(stage=site.stage)

@@ -1,12 +1,16 @@
 """Chooses the layout of every tensor, one mesh axis after another."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from autopar.ir.dataflow import dependents
+from autopar.ir.names import ANNOTATE
 from autopar.ir.program import Program, Value
-from autopar.layout.dist_attr import TensorDistAttr, attr_of, entry_of
+from autopar.layout.attrs import attr_of, entry_of
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import BATCH_AXES, ProcessMesh
-from autopar.layout.placements import Split
+from autopar.layout.pin import Pin
+from autopar.layout.placements import Entry, Partial, Split
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.partial import AxisLayout, settle
 from autopar.spmd.propagate import Axis, Choices, propagate
@@ -24,7 +28,7 @@ class Port:
 
     inputs: dict[int, int]
     outputs: dict[int, int]
-    pin: TensorDistAttr | None = None
+    pin: Pin | None = None
     holds_examples: bool = False
 
 
@@ -34,17 +38,16 @@ class Layouts:
     def __init__(self, program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh]):
         self.graph = Graph(program, meshes)
         self.meshes = meshes
-        nodes = {self._link(port): port for port in ports}
+        pins, examples = self._pins(ports)
         taken: dict[Axis, Choices] = {}
+        self._axes: dict[Axis, AxisLayout] = {}
         for axis in _axes(meshes):
-            batch, pinned = dict[Node, Split | None](), dict[Node, Split | None]()
-            for node, port in nodes.items():
-                if port.pin and axis.name:
-                    entry = entry_of(port.pin, axis.name)
-                    seeds = batch if port.holds_examples and axis.name in BATCH_AXES else pinned
-                    seeds[node] = entry if isinstance(entry, Split) else None
-            taken[axis] = propagate(self.graph, axis, batch=batch, pinned=pinned, taken=taken)
-        self._axes: dict[Axis, AxisLayout] = {a: settle(self.graph, c) for a, c in taken.items()}
+            entries = _pinned_entries(pins, axis)
+            splits = {node: e if isinstance(e, Split) else None for node, e in entries.items()}
+            batch = {n: s for n, s in splits.items() if n in examples and axis.name in BATCH_AXES}
+            taken[axis] = propagate(self.graph, axis, batch=batch, pinned=splits, taken=taken)
+            partial = {node: e for node, e in entries.items() if isinstance(e, Partial)}
+            self._axes[axis] = settle(self.graph, taken[axis], pinned=partial)
         self._of_mesh = {mesh: self._axes_of(mesh) for mesh in meshes}
 
     def made(self, value: Value, mesh: ProcessMesh) -> TensorDistAttr:
@@ -55,18 +58,40 @@ class Layouts:
         entries = tuple([axis and axis.wanted.get(use) for axis in self._of_mesh[mesh]])
         return attr_of(mesh, used_value(use).ndim, entries)
 
+    def _pins(self, ports: Sequence[Port]) -> tuple[dict[Node, Pin], set[Node]]:
+        """The pins of the ports and annotations, and which of those nodes hold examples."""
+        program, links = self.graph.program, {self._link(port): port for port in ports}
+        pins = {node: port.pin for node, port in links.items() if port.pin}
+        pins |= {n: op.params["pin"] for op, n in self.graph.node_of.items() if op.name == ANNOTATE}
+        batch = [
+            value for node, port in links.items() if port.holds_examples for value in node.results
+        ]
+        flowing = dependents(program, batch)
+        return pins, {node for node in pins if node.results[0] in flowing}
+
     def _link(self, port: Port) -> Node:
         program = self.graph.program
         uses: list[Use] = [(program, i) for i in port.outputs]
         # A link needs a result to split, and a new array has no input to serve as one.
         made = [program.inputs[i] for i in port.inputs] or [used_value(uses[0]).like()]
         stages = {*port.inputs.values(), *port.outputs.values()}
-        return self.graph.link(uses, made, tuple(self.meshes[stage] for stage in stages))
+        return self.graph.link(uses, made, tuple(self.meshes[stage] for stage in sorted(stages)))
 
     def _axes_of(self, mesh: ProcessMesh) -> list[AxisLayout | None]:
         return [
             self._axes.get(Axis(*axis)) for axis in zip(mesh.dim_names, mesh.shape, strict=True)
         ]
+
+
+def _pinned_entries(pins: Mapping[Node, Pin], axis: Axis) -> dict[Node, Entry]:
+    """What `axis` must do at each node whose pin has a say in that."""
+    entries = {}
+    for node, pin in pins.items():
+        mesh, name = node.meshes[0], axis.name or ""
+        attr = pin.on(mesh) if mesh.axis_size(name) == axis.size else None
+        if attr and (entry_of(attr, name) or not pin.is_open):
+            entries[node] = entry_of(attr, name)
+    return entries
 
 
 def _axes(meshes: Sequence[ProcessMesh]) -> list[Axis]:

@@ -1,9 +1,10 @@
 """Decides, once the splits are chosen, how far each pending sum travels before it is reduced."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from autopar.ir.program import Op, Program, Value
-from autopar.layout.placements import SUM, Entry
+from autopar.layout.placements import SUM, Entry, Partial
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.propagate import Choices
 
@@ -16,9 +17,11 @@ class AxisLayout:
     wanted: dict[Use, Entry]
 
 
-def settle(graph: Graph, choices: Choices, *, regions_only: bool = False) -> AxisLayout:
+def settle(
+    graph: Graph, choices: Choices, *, pinned: Mapping[Node, Partial], regions_only: bool = False
+) -> AxisLayout:
     """The layout that `choices` give, with partial sums carried through linear ops."""
-    sweep = _Sweep(graph, choices)
+    sweep = _Sweep(graph, choices, pinned)
     for node, choice in choices.items():
         if choice:
             sweep.record(node, node.factors.entries(choice))
@@ -29,8 +32,8 @@ def settle(graph: Graph, choices: Choices, *, regions_only: bool = False) -> Axi
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, choices: Choices) -> None:
-        self.graph, self.choices = graph, choices
+    def __init__(self, graph: Graph, choices: Choices, pinned: Mapping[Node, Partial]) -> None:
+        self.graph, self.choices, self.pinned = graph, choices, pinned
         self.made: dict[Value, Entry] = {}
         self.wanted: dict[Use, Entry] = {}
 
@@ -45,7 +48,7 @@ class _Sweep:
         node = self.graph.node_of[op]
         if self.choices.get(node):
             return
-        entries = node.factors.entries(None)
+        entries: list[Entry] = [self.pinned.get(node)] * len(node.values)
         for group in node.factors.rule.linear_in:
             if self._can_carry(op, [op.inputs[i] for i in group]):
                 for i in (*group, *range(len(op.inputs), len(entries))):

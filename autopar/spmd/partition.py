@@ -10,7 +10,7 @@ from autopar.errors import ProgramError
 from autopar.ir import names
 from autopar.ir.evaluate import bind, evaluate
 from autopar.ir.program import Op, Program
-from autopar.layout.dist_attr import padded_dims
+from autopar.layout.attrs import padded_dims
 from autopar.layout.placements import Shape
 from autopar.resharding.lowering import lower_move
 from autopar.resharding.search import Move
@@ -37,8 +37,6 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     dist = op.dist
     shapes = [attr.local_shape(v.shape) for v, attr in zip(op.outputs, dist.results, strict=True)]
     match op.name:
-        case names.IDENTITY:
-            return args
         case names.FULL:
             dtype = op.outputs[0].dtype
             value = op.params["value"]
@@ -51,7 +49,11 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         case names.COLLECT:
             part, parts, index = args
             return [lax.dynamic_update_index_in_dim(parts, part, index, op.params["dim"])]
-    if op.regions or all(a.is_replicated for a in (*dist.operands, *dist.results)):
+    if (
+        op.regions
+        or op.primitive is None
+        or all(a.is_replicated for a in (*dist.operands, *dist.results))
+    ):
         return bind(op, args, _apply)
     results = _apply_split(op, args, shapes)
     if [jnp.shape(result) for result in results] != shapes:

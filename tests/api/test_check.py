@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import autopar as ap
-from autopar.ir import trace
+from autopar.ir import control_flow
 from autopar.spmd import partition
 from tests.oracle import mlp, mlp_apply, parallel
 
@@ -61,10 +61,10 @@ def test_low_precision_gradients_are_compared_as_one_tree():
 
 
 def test_the_oracle_does_not_share_the_faults_of_tracing(monkeypatch):
-    read_scan = trace._CONTROL_FLOW["scan"]
+    read_scan = control_flow.READERS["scan"]
 
-    def forwards_only(op):
-        op = read_scan(op)
+    def forwards_only(op, read):
+        op = read_scan(op, read)
         return op.replace(params={**op.params, "reverse": False})
 
     def loss_fn(w, batch):
@@ -72,6 +72,6 @@ def test_the_oracle_does_not_share_the_faults_of_tracing(monkeypatch):
 
     step = parallel(jax.jit(lambda w, batch: w - jax.grad(loss_fn)(w, batch)), dp=2)
     assert "gradient of w" in ap.check(step, PARAMS[0]["w"], BATCH["x"])
-    monkeypatch.setitem(trace._CONTROL_FLOW, "scan", forwards_only)
+    monkeypatch.setitem(control_flow.READERS, "scan", forwards_only)
     with pytest.raises(ap.MismatchError, match="gradient of w"):
         ap.check(step, PARAMS[0]["w"], BATCH["x"])

@@ -2,7 +2,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar.layout.dist_attr import storable
+from autopar.layout.attrs import storable
 
 MESH = ap.make_mesh(x=2, y=4)
 
@@ -12,6 +12,7 @@ def test_three_spellings_of_one_layout():
     assert attr == ap.TensorDistAttr.from_spec(MESH, P(None, ("x", "y")), 2)
     assert attr == ap.TensorDistAttr.from_placements(MESH, [ap.Shard(1), ap.Shard(-1)], 2)
     assert (attr.spec, attr.placements) == (P(None, ("x", "y")), [ap.Shard(1), ap.Shard(1)])
+    assert attr == ap.TensorDistAttr(MESH, [-1, (0, 1)]) and attr.dims_mapping == ((), ("x", "y"))
     assert attr.local_shape((3, 17)) == (3, 3)
 
 

@@ -30,3 +30,16 @@ def test_merging():
 def test_bad_meshes(build, match):
     with pytest.raises(ap.MeshError, match=match):
         build()
+
+
+def test_sub_meshes_by_index_and_by_name():
+    mesh = ap.ProcessMesh([[[7, 6], [5, 4]], [[3, 2], [1, 0]]], ["pp", "dp", "tp"])
+    assert (
+        mesh[1] == mesh[-1] == mesh.select(pp=1) == ap.ProcessMesh([[3, 2], [1, 0]], ["dp", "tp"])
+    )
+    assert mesh[:, 1, 1:] == mesh.select(tp=[1], dp=1) == ap.ProcessMesh([[4], [0]], ["pp", "tp"])
+    assert mesh["tp"] == ap.ProcessMesh([7, 6], ["tp"]) and mesh["dp", "tp"] == mesh[0]
+    assert mesh[0, 1, 0] == ap.ProcessMesh([5], ["tp"]) and list(mesh) == [mesh[0], mesh[1]]
+    for key, match in (2, "no index 2 along pp"), ("tq", "axis 'tq'"), ((0,) * 4, "too few"):
+        with pytest.raises(ap.MeshError, match=match):
+            mesh[key]

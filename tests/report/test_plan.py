@@ -1,8 +1,10 @@
+import jax
+import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from tests.oracle import mlp, mlp_apply, parallel, sgd_step
+from tests.oracle import mlp, mlp_apply, mlp_loss, parallel, sgd_step
 
 ARGS = mlp()
 LAYER = f"oracle.py:{mlp_apply.__code__.co_firstlineno + 2}"
@@ -48,3 +50,22 @@ def test_a_ranks_program():
     assert "f32[8,16]@[dp, -] = dot_general(" in str(program) and LAYER in str(program)
     with pytest.raises(ap.MeshError, match="no device 4"):
         plan.program(4)
+
+
+def test_a_transfer_is_a_send_and_a_receive_and_a_scalar_appears_once():
+    def fn(params, count, batch):
+        rate = jnp.cos(count)
+        return jax.tree.map(lambda w, g: w - rate * g, params, jax.grad(mlp_loss)(params, batch))
+
+    plan = parallel(fn, 2, pp=2, dp=2).plan(ARGS[0], 1.0, ARGS[1])
+    send, receive = (
+        next(op for op in plan.program(r).ops if op.name == n)
+        for r, n in [(1, "send"), (3, "receive")]
+    )
+    assert (len(send.inputs), send.outputs, receive.inputs, len(receive.outputs)) == (1, (), (), 1)
+    assert send.dist_attr.mesh == receive.dist_attr.mesh == ap.ProcessMesh(range(4), ["merged"])
+    assert [sum(op.name == "cos" for op in plan.program(rank).ops) for rank in range(4)] == [1] * 4
+    line = next(
+        line for line in str(plan.program(2)).splitlines() if "sum(dp) = dot_general" in line
+    )
+    assert line.endswith(f"# (pp=1, dp=2) 2,3 | backward | /params_3/ | tests/{LAYER}")

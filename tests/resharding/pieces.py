@@ -1,9 +1,13 @@
 """What each device holds under a layout, worked out in NumPy."""
 
+import jax
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
-from autopar.layout.dist_attr import attr_of, entries_of, fits
+import autopar as ap
+from autopar.layout.attrs import attr_of, entries_of, fits
 from autopar.layout.placements import Partial, Split
+from autopar.resharding.lowering import lower_move
 
 REDUCE = {"sum": np.sum, "avg": np.mean, "max": np.max, "min": np.min}
 
@@ -74,3 +78,23 @@ def random_attr(rng, mesh, shape, kinds=("sum",), strided=True):
         attr = attr_of(mesh, len(shape), tuple(entries.get(i) for i in range(len(mesh.shape))))
         if fits(attr, shape):
             return attr
+
+
+def run(pieces, src, dst, shape):
+    """Resharding, move by move, on pieces that are stacked in their mesh's shape."""
+    for move in ap.choose_reshard_func(src, dst, shape).moves:
+        mesh = ap.merge_meshes([move.src.mesh, move.dst.mesh])
+        position = {device: i for i, device in enumerate(mesh.process_ids)}
+        rows = np.full((mesh.size, *move.src.local_shape(shape)), 55).astype(pieces.dtype)
+        senders = [position[device] for device in move.src.mesh.process_ids]
+        rows[senders] = pieces.reshape(len(senders), *rows.shape[1:])
+        mapped = jax.shard_map(
+            lambda x, move=move: lower_move(move, x[0], shape)[None],
+            mesh=mesh.to_jax(),
+            in_specs=P(mesh.dim_names),
+            out_specs=P(mesh.dim_names),
+            check_vma=False,
+        )
+        rows = np.asarray(jax.jit(mapped)(rows))[[position[d] for d in move.dst.mesh.process_ids]]
+        pieces = rows.reshape(move.dst.mesh.shape + rows.shape[1:])
+    return pieces

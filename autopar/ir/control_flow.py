@@ -1,0 +1,55 @@
+"""Reads `scan`, `while` and `cond` into the one form that `Op` describes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from autopar.ir import compat
+from autopar.ir.program import Op, Program
+
+ReadRegion = Callable[[Any, Op], Program]
+"""Takes a jaxpr of an op, or a function of its operands."""
+
+
+def _read_scan(op: Op, read: ReadRegion) -> Op:
+    consts, carry = compat.scan_arity(op.params)
+    params = {name: op.params[name] for name in ("length", "reverse", "unroll")}
+    params |= {"num_consts": consts, "num_carry": carry}
+    return op.replace(params=params, regions=(read(op.params["jaxpr"], op),))
+
+
+def _read_cond(op: Op, read: ReadRegion) -> Op:
+    params = dict(op.params)
+    index, *operands = op.inputs
+    branches = [read(branch, op) for branch in params.pop("branches")]
+    regions = tuple(b.replace(inputs=(*b.inputs, index.like())) for b in branches)
+    return op.replace(inputs=(*operands, index), params=params, regions=regions)
+
+
+def _read_while(op: Op, read: ReadRegion) -> Op:
+    first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
+    test, step = (jaxpr_as_fun(op.params[k]) for k in ("cond_jaxpr", "body_jaxpr"))
+    # Under vmap each example stops on its own: the loop runs until all have, and masks the rest.
+    masked = op.params["cond_jaxpr"].out_avals[0].ndim > 0
+
+    def running(*args: Any) -> Any:
+        return test(*args[:first], *args[first + second :])[0]
+
+    def body(*args: Any) -> list[Any]:
+        stepped = step(*args[first:])
+        if not masked:
+            return stepped
+        mask = running(*args)
+        return [
+            jax.lax.select(jax.lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
+            for new, old in zip(stepped, args[first + second :], strict=True)
+        ]
+
+    regions = [body, lambda *args: running(*args).any()]
+    params = {"num_consts": first + second, "num_carry": len(op.outputs), "masked": masked}
+    return op.replace(params=params, regions=tuple(read(r, op) for r in regions))
+
+
+READERS = {"cond": _read_cond, "scan": _read_scan, "while": _read_while}

@@ -1,0 +1,105 @@
+"""Struct names: each op's place in the model, from scopes, or else from the weights it uses."""
+
+import collections
+import dataclasses
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from autopar.ir.program import Constant, Op, Program, Value
+
+ROOT = "/"
+
+
+class ScopeNamer:
+    """Numbers the repeats of a scope under one parent, within one trace.
+
+    JAX makes a new object each time that a scope is entered, and derivatives keep that object.
+    A jitted function is traced once however often it is called, so its calls count too.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, int, object], str] = {}
+        self._forward: dict[tuple[str, int], list[str]] = collections.defaultdict(list)
+        self._backward: collections.Counter[tuple[str, int]] = collections.Counter()
+        self._repeats: collections.Counter[str] = collections.Counter()
+        self._taken: dict[str, Any] = {}  # Holding the scopes keeps their ids apart.
+
+    def enter(self, parent: str, scope: Any, call: object, is_backward: bool) -> str:
+        """The struct name inside `scope`, which is entered in `call` of a jitted function."""
+        if _says_nothing(scope.name):
+            return parent
+        key = parent, id(scope)
+        if (*key, call) not in self._names:
+            earlier = self._forward[key]
+            if is_backward and earlier:  # Backward calls come in reverse.
+                self._backward[key] += 1
+                self._names[*key, call] = earlier[-self._backward[key] % len(earlier)]
+            else:
+                earlier.append(self._new_name(parent + scope.name, scope))
+                self._names[*key, call] = earlier[-1]
+        return self._names[*key, call]
+
+    def _new_name(self, path: str, scope: Any) -> str:
+        name = f"{path}/"
+        while name in self._taken:
+            self._repeats[path] += 1
+            name = f"{path}_{self._repeats[path]}/"
+        self._taken[name] = scope
+        return name
+
+
+def _says_nothing(scope: str) -> bool:
+    """JAX names its einsums and recomputations, and Equinox names classes but not their places."""
+    return scope == "rematted_computation" or "->" in scope or scope.startswith("eqx.")
+
+
+def name_by_weights(program: Program, paths: Mapping[Value, str]) -> Program:
+    """Names the ops that no scope holds. `paths` has the dotted path of each weight.
+
+    An op that uses a weight is named after its layer. Another gets what the names of the nearest
+    such ops before and after it have in common.
+    """
+    return _named(program, {weight: _layer_name(path) for weight, path in paths.items()}, ROOT)
+
+
+def _layer_name(path: str) -> str:
+    """`model.blocks.0.up.kernel` gives `/model/blocks_0/up/`."""
+    first, *keys = path.split(".")
+    keys = keys if keys and keys[-1].isdigit() and len(keys) == 1 else keys[:-1]
+    return f"/{first}" + "".join(f"_{key}" if key.isdigit() else f"/{key}" for key in keys) + "/"
+
+
+def _common(*names: str) -> str:
+    return names[0] if len(set(names)) == 1 else posixpath.commonpath(names).rstrip("/") + "/"
+
+
+def _named(program: Program, layers: dict[Value, str], default: str) -> Program:
+    own: list[str | None] = []
+    for op in program.ops:
+        used = [layers[value] for value in op.inputs if value in layers]
+        own.append(_common(*used) if used and op.struct_name == ROOT else None)
+        if used and all(value in layers or isinstance(value, Constant) for value in op.inputs):
+            layers.update(dict.fromkeys(op.outputs, _common(*used)))  # Such as a cast of it.
+    following: list[str] = [default]
+    for name in reversed(own):
+        following.append(name or following[-1])
+    ops, previous = [], default
+    for op, name in zip(program.ops, own, strict=True):
+        previous = name or previous
+        ops.append(_renamed(op, name or _common(previous, following[-1]), layers))
+        following.pop()
+    return program.replace(ops=tuple(ops))
+
+
+def _renamed(op: Op, name: str, layers: Mapping[Value, str]) -> Op:
+    if op.struct_name != ROOT or (name == ROOT and not op.regions):
+        return op
+    regions = []
+    for region in op.regions:
+        pairs = zip(region.inputs, op.inputs, strict=True)
+        regions.append(
+            _named(region, {new: layers[old] for new, old in pairs if old in layers}, name)
+        )
+    origin = dataclasses.replace(op.origin, struct_name=name)
+    return op.replace(origin=origin, regions=tuple(regions))

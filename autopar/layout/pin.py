@@ -1,0 +1,63 @@
+"""`Pin`: a layout that the user asked for, by axis names, before its stage is known."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import ProcessMesh
+from autopar.layout.placements import Placement
+
+Sharding = PartitionSpec | Sequence[Placement]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pin:
+    """The axes that split each dimension, and those that hold partial terms.
+
+    Attributes:
+        mesh: The devices that the user named, if any.
+        is_open: Whether the axes not named are free to split the tensor too.
+    """
+
+    dims_mapping: tuple[tuple[str, ...], ...]
+    partial: tuple[tuple[str, str], ...] = ()
+    mesh: ProcessMesh | None = None
+    is_open: bool = False
+
+    @staticmethod
+    def of(attr: TensorDistAttr) -> "Pin":
+        return Pin(attr.dims_mapping, tuple(attr.partial.items()), attr.mesh)
+
+    @staticmethod
+    def of_spec(spec: Any, ndim: int) -> "Pin":
+        is_free = [axes is PartitionSpec.UNCONSTRAINED for axes in spec]
+        dims = [
+            () if free or not axes else (axes,) if isinstance(axes, str) else tuple(axes)
+            for axes, free in zip(spec, is_free, strict=True)
+        ]
+        return Pin((*dims, *[()] * (ndim - len(dims))), is_open=any(is_free))
+
+    @property
+    def axes(self) -> set[str]:
+        return {axis for axes in self.dims_mapping for axis in axes} | dict(self.partial).keys()
+
+    def only(self, axes: Sequence[str]) -> "Pin":
+        """The same, without the splits along other axes than these."""
+        dims = tuple(tuple(axis for axis in dim if axis in axes) for dim in self.dims_mapping)
+        return dataclasses.replace(self, dims_mapping=dims)
+
+    def on(self, mesh: ProcessMesh) -> TensorDistAttr | None:
+        """This layout on a stage's mesh, if that has its axes."""
+        if not self.axes <= set(mesh.dim_names):
+            return None
+        return TensorDistAttr(mesh, self.dims_mapping, dict(self.partial))
+
+
+def read_sharding(sharding: Sharding, mesh: ProcessMesh, ndim: int) -> TensorDistAttr:
+    """The attr of a layout in either of the ways that users spell it."""
+    if isinstance(sharding, PartitionSpec):
+        return TensorDistAttr.from_spec(mesh, sharding, ndim)
+    return TensorDistAttr.from_placements(mesh, sharding, ndim)

@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import autopar as ap
+from tests import zoo
+from tests.oracle import gradient_step, mlp, mlp_apply, mlp_loss, parallel
+
+PARAMS, BATCH = mlp(depth=3)
+
+
+def matmul_names(loss_fn, params=PARAMS, batch=BATCH, role="forward"):
+    """As they stand after every pass, over both stages."""
+    plan = parallel(gradient_step(loss_fn), 2, pp=2, dp=2).plan(params, batch)
+    ops = [op for rank in (0, 2) for op in plan.program(rank).ops]
+    assert all(op.struct_name.startswith("/") and op.struct_name.endswith("/") for op in ops)
+    return [op.struct_name for op in ops if op.name == "dot_general" and op.role == role]
+
+
+@ap.name_struct("Block")
+def block(layer, x):
+    with ap.name_struct("Attention"):
+        return mlp_apply([layer], x)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_repeats_are_numbered_afresh_in_each_trace(wrap):
+    wrapped = wrap(block)
+
+    def loss_fn(params, batch):
+        x = batch["x"]
+        with jax.named_scope("GPT"):
+            for layer in params:
+                x = wrapped(layer, x)
+        return x.sum()
+
+    expected = [f"/GPT/{name}/Attention/" for name in ("Block", "Block_1", "Block_2")]
+    assert matmul_names(loss_fn) == matmul_names(loss_fn) == expected
+    backward = matmul_names(loss_fn, role="backward")
+    assert sorted(backward) == [expected[i] for i in (0, 1, 1, 2, 2)]
+
+
+def test_repeats_are_counted_for_each_parent():
+    scope = ap.name_struct("A")
+
+    def loss_fn(params, batch):
+        with scope:
+            x = block(params[0], batch["x"])
+        with scope, scope:
+            return block(params[2], block(params[1], x)).sum()
+
+    names = [name.removesuffix("/Attention/") for name in matmul_names(loss_fn)]
+    assert names == ["/A/Block", "/A_1/A/Block", "/A_1/A/Block_1"]
+
+
+@pytest.mark.parametrize("prefix", ["", " ", "a/b", None])
+def test_a_bad_prefix(prefix):
+    with pytest.raises(ap.AutoparError, match="not empty"):
+        ap.name_struct(prefix)
+
+
+def test_plain_pytrees_are_named_by_their_weights():
+    assert matmul_names(mlp_loss) == [f"/params_{i}/" for i in range(3)]
+    cast = lambda p, b: mlp_loss(jax.tree.map(lambda w: w.astype(jnp.bfloat16), p), b)  # noqa: E731
+    assert matmul_names(cast) == [f"/params_{i}/" for i in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("nnx_gpt", ["/params/blocks_3/attn/qkv/", "/params/blocks_3/attn/", "/params/wte/"]),
+        ("equinox_transformer", ["/params/layers_2/attn/", "/params/layers_2/mlp/layers_1/"]),
+        ("linen_llama", ["/Llama/layers_1/q_proj/", "/Llama/layers_1/", "/Llama/lm_head/"]),
+        ("linen_remat", ["/LanguageModel/CheckpointBlock_3/attn/query/"]),
+    ],
+)
+def test_frameworks(name, expected):
+    case = zoo.CASES[name]()
+    assert set(expected) <= set(matmul_names(case.loss_fn, case.params, case.batch))
