@@ -7,6 +7,7 @@ The names here and in `autopar.extend` are the public API.
 from autopar.api.annotations import name_struct, reshard, shard_tensor
 from autopar.api.check import check
 from autopar.api.parallelize import Step, parallelize
+from autopar.api.with_rule import with_rule
 from autopar.errors import (
     ArgumentError,
     AutoparError,
@@ -30,7 +31,8 @@ from autopar.resharding.choice import Reshard, choose_reshard_func
 from autopar.resharding.search import register_reshard_func
 from autopar.runtime.arrays import gather
 from autopar.runtime.devices import simulate_devices
-from autopar.strategy import Pipeline, Strategy
+from autopar.runtime.stored import StoredArray, open_safetensors
+from autopar.strategy import Pipeline, Sharding, Strategy
 
 __all__ = [
     "ArgumentError",
@@ -54,7 +56,9 @@ __all__ = [
     "Reshard",
     "Schedule",
     "Shard",
+    "Sharding",
     "Step",
+    "StoredArray",
     "Strategy",
     "StrategyError",
     "TensorDistAttr",
@@ -66,9 +70,11 @@ __all__ = [
     "make_schedule",
     "merge_meshes",
     "name_struct",
+    "open_safetensors",
     "parallelize",
     "register_reshard_func",
     "reshard",
     "shard_tensor",
     "simulate_devices",
+    "with_rule",
 ]

@@ -62,11 +62,33 @@ class Pipeline(_Section):
     def __post_init__(self) -> None:
         for field, modes in ("schedule_mode", SCHEDULE_MODES), ("executor", EXECUTORS):
             object.__setattr__(self, field, canonical_mode(field, getattr(self, field), modes))
-        if not isinstance(self.enable, bool | None):
-            raise StrategyError(f"enable must be True, False or None, but is {self.enable!r}.")
+        _require_switch(self.enable)
         require_count("accumulate_steps", self.accumulate_steps, StrategyError)
         if self.micro_batch_size is not None:
             require_count("micro_batch_size", self.micro_batch_size, StrategyError)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sharding(_Section):
+    """What the `fsdp` axis splits besides the batch.
+
+    Attributes:
+        enable: `False` splits nothing more. `None` is on when the mesh has `fsdp`.
+        stage: 1 splits the optimizer's state, 2 the gradients too, and 3 the weights as well.
+    """
+
+    enable: bool | None = True
+    stage: int = 3
+
+    def __post_init__(self) -> None:
+        _require_switch(self.enable)
+        if isinstance(self.stage, bool) or self.stage not in (1, 2, 3):
+            raise StrategyError(f"The sharding stage must be 1, 2 or 3, but is {self.stage!r}.")
+
+
+def _require_switch(enable: Any) -> None:
+    if not isinstance(enable, bool | None):
+        raise StrategyError(f"enable must be True, False or None, but is {enable!r}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,9 +100,12 @@ class Strategy(_Section):
     """
 
     pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
+    sharding: Sharding = dataclasses.field(default_factory=lambda: Sharding(enable=None))
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pipeline", Pipeline._coerce(self.pipeline))
+        given = {"enable": None} if self.sharding is None else self.sharding
+        object.__setattr__(self, "sharding", Sharding._coerce(given))
 
 
 def as_strategy(given: Strategy | Mapping[str, Any] | None) -> Strategy:

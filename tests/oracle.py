@@ -125,3 +125,27 @@ def paragraphs(path):
     for paragraph in path.read_text().split("\n\n")[1:]:
         first, rest = paragraph.split("\n", 1)
         yield first, rest.split()
+
+
+def matmul_flops(jaxpr):
+    total = 0
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "dot_general":
+            summed = [eqn.invars[0].aval.shape[d] for d in eqn.params["dimension_numbers"][0][0]]
+            total += 2 * eqn.outvars[0].aval.size * np.prod(summed)
+        elif eqn.primitive.name in ("conv_general_dilated", "ragged_dot_general"):
+            total += eqn.outvars[0].aval.size * eqn.invars[1].aval.size  # In proportion at least.
+        total += sum(map(matmul_flops, jax.extend.core.jaxprs_in_params(eqn.params)))
+    return total
+
+
+def local_shapes(jaxpr):
+    """The shape of every value that a device computes."""
+    shapes = {var.aval.shape for eqn in jaxpr.eqns for var in eqn.outvars}
+    inner = (j for eqn in jaxpr.eqns for j in jax.extend.core.jaxprs_in_params(eqn.params))
+    return shapes.union(*map(local_shapes, inner))
+
+
+def bytes_on(device, tree):
+    shards = (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards)
+    return sum(shard.data.nbytes for shard in shards if shard.device.id == device)

@@ -6,11 +6,13 @@ import pytest
 
 from tests.oracle import ROOT, run_script
 
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("extending", "placing", "sharding"))]
+
 
 def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/placing.md", "docs/extending.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page):
     assert run_script(examples(page))

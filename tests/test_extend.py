@@ -4,11 +4,21 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar.extend import InsertionPoint, ReshardFunction, program_text, rewrite
+from autopar.extend import (
+    InsertionPoint,
+    ReshardFunction,
+    Rule,
+    factors,
+    program_text,
+    register_rule,
+    rewrite,
+)
 from autopar.resharding import search
+from autopar.rules import registry
 from tests.oracle import assert_same, normal, traffic
 
 MESH = ap.make_mesh(tp=2)
@@ -121,3 +131,29 @@ def test_a_registered_reshard_function_is_chosen_and_run(monkeypatch, request):
     assert traffic(step.plan(X, W)) == {("swap_and_add", "tp"): 1}
     with pytest.raises(ap.ArgumentError, match="ReshardFunction"):
         ap.register_reshard_func(len)
+
+    SwapAndAdd.lower = lambda self, x, src, dst, shape: x[:1]
+    step = ap.parallelize(model, MESH, shardings={"w": P("tp")})
+    with pytest.raises(ap.ProgramError, match="swap_and_add must give a piece of shape"):
+        step(X, W)
+
+
+def test_a_registered_rule_splits_a_primitive_that_ran_whole(monkeypatch):
+    monkeypatch.setattr(registry, "_registry", dict(registry._registry))
+    primitive = jax.extend.core.Primitive("my_softmax")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(jax.nn.softmax, multiple_results=False))
+
+    def run():
+        step = ap.parallelize(lambda x: primitive.bind(x), MESH, shardings={"x": P("tp")})
+        assert_same(step(X), jax.nn.softmax(X))
+        return [found.name for found in step.plan(X).fallbacks], traffic(step.plan(X))
+
+    assert run() == (["my_softmax"], {("all_gather", "tp"): 1})
+
+    @register_rule("my_softmax")
+    def rule(op):
+        dims = [*factors(op.inputs[0].shape[:-1]), None]
+        return Rule([dims], [dims])
+
+    assert run() == ([], {})

@@ -4,19 +4,18 @@ import contextlib
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 
 from autopar.errors import ArgumentError, AutoparError, LayoutError
 from autopar.ir.annotation import annotate_p
-from autopar.ir.origin import Origin
+from autopar.ir.origin import users_line
 from autopar.layout.attrs import padded_dims
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, as_mesh
-from autopar.layout.pin import Pin, Sharding, read_sharding
+from autopar.layout.pin import Layout, Pin, read_sharding
 from autopar.runtime.arrays import sharding_of, unshared
 
 
-def shard_tensor(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Sharding) -> Any:
+def shard_tensor(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Layout) -> Any:
     """`x`, with the same value, laid out on `mesh` by one placement per axis or a `PartitionSpec`.
 
     Inside a parallelized function this pins a layout, and a sub-mesh also chooses a stage. Under
@@ -35,11 +34,10 @@ def shard_tensor(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Shar
         marked = annotate_p.bind(x, pin=Pin.of(attr))
         return marked if isinstance(marked, jax.core.Tracer) else _moved(x, attr, shape)
     except AutoparError as error:
-        line = Origin(tracebacks=(source_info_util.current().traceback,)).source
-        raise type(error)(f"{line}: {error}") from None
+        raise type(error)(f"{users_line()}: {error}") from None
 
 
-def reshard(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Sharding) -> Any:
+def reshard(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Layout) -> Any:
     """`x` in another layout, or on another mesh. It does what `shard_tensor` does."""
     return shard_tensor(x, mesh, placements)
 
@@ -53,7 +51,7 @@ def _shape_of(x: Any) -> tuple[int, ...]:
         ) from None
 
 
-def _checked(placements: Any) -> Sharding:
+def _checked(placements: Any) -> Layout:
     if not isinstance(placements, jax.sharding.PartitionSpec | list | tuple):
         raise ArgumentError(
             f"Expected a list with a placement for each mesh axis, but got {placements!r}."

@@ -5,21 +5,29 @@ from collections.abc import Sequence
 
 from autopar.errors import BatchError, StrategyError
 from autopar.ir.program import Value
-from autopar.layout.mesh import BATCH_AXES, ProcessMesh
+from autopar.layout.mesh import BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS, ProcessMesh
 from autopar.layout.pin import Pin
 from autopar.strategy import Pipeline
 
 _Arrays = Sequence[tuple[str, Value]]
 
 
-def split_examples(pin: Pin | None, value: Value, mesh: ProcessMesh) -> Pin | None:
-    """The layout of a batch leaf: the batch axes on dimension 0, and what `pin` asks besides."""
+def example_axes(batch: _Arrays, mesh: ProcessMesh, micro_batches: int) -> tuple[str, ...]:
+    """The axes that split dimension 0. Outside the experts `ep` is one, if the batch divides."""
+    shares = micro_batches * mesh.axis_size(*BATCH_AXES, EXPERT_AXIS)
+    divides = all(value.ndim and value.shape[0] % shares == 0 for _, value in batch)
+    return tuple(a for a in mesh.dim_names if a in BATCH_AXES or (a == EXPERT_AXIS and divides))
+
+
+def split_examples(pin: Pin | None, value: Value, mesh: ProcessMesh, axes: Sequence[str]) -> Pin:
+    """The layout of a batch leaf: `axes` on dimension 0, `cp` on 1, and what `pin` asks besides."""
     pin = pin or Pin(((),) * value.ndim, is_open=True)
-    free = tuple(axis for axis in mesh.dim_names if axis in BATCH_AXES and axis not in pin.axes)
-    if not value.ndim:
-        return pin
-    first, *others = pin.dims_mapping
-    return dataclasses.replace(pin, dims_mapping=((*free, *first), *others))
+    by_role = [axes, [SEQUENCE_AXIS] if SEQUENCE_AXIS in mesh.dim_names else [], *[[]] * value.ndim]
+    dims = tuple(
+        (*(axis for axis in added if axis not in pin.axes and size > 1), *asked)
+        for added, asked, size in zip(by_role, pin.dims_mapping, value.shape, strict=False)
+    )
+    return dataclasses.replace(pin, dims_mapping=dims)
 
 
 def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:

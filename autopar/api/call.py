@@ -10,6 +10,7 @@ from autopar.api import trees
 from autopar.api.signature import Argument, Signature
 from autopar.errors import ArgumentError, UnsupportedError
 from autopar.ir.program import Value
+from autopar.runtime.stored import StoredArray
 
 # These change what a function traces to, so `jax.jit` keys its cache by them too.
 _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
@@ -63,9 +64,10 @@ class Call:
         """The argument that an array belongs to."""
         return self.arguments[self.paths.owners[leaf] or 0]
 
-    def require_data(self) -> None:
+    def require_data(self, among: Sequence[int] | None = None) -> None:
         """Raises unless each leaf has contents, before any of them is donated."""
-        for i, leaf in enumerate(self.leaves):
+        for i in range(len(self.leaves)) if among is None else among:
+            leaf = self.leaves[i]
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 raise ArgumentError(
                     f"{self.path(i)} is a ShapeDtypeStruct. Those serve step.plan and "
@@ -84,6 +86,8 @@ class Call:
 
     def _type(self, i: int) -> tuple[Any, ...]:
         leaf = self.leaves[i]
+        if isinstance(leaf, StoredArray):
+            return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False
         if isinstance(leaf, jax.core.Tracer):
             raise UnsupportedError(
                 f"{self.path(i)} is being traced by jax.jit, jax.grad or jax.vmap. Put "

@@ -11,19 +11,16 @@ from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
 from autopar.layout.pin import Pin
 
 
-def given_pin(leaf: Any, box: Any, ndim: int, mesh: ProcessMesh) -> Pin | None:
-    """What an argument says of its own layout. `box` is the Flax variable around it, if any.
-
-    A model may be annotated for more axes than this mesh has; those count as absent.
-    """
+def given_pin(leaf: Any, box: Any, ndim: int) -> Pin | None:
+    """What an argument says of its own layout. `box` is the Flax variable around it, if any."""
     sharding = getattr(leaf, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
     lies_on = _own_mesh(sharding)
     spec = _metadata(box) or (sharding.spec if sharding else ())
     if len(spec) > ndim:  # Optimizer statistics of lower rank inherit their weight's metadata.
         spec = ()
-    known = {*mesh.dim_names, *(lies_on.dim_names if lies_on else ())} - {PIPELINE_AXIS}
-    pin = Pin.of_spec(spec, ndim).only(sorted(known))
+    pin = Pin.of_spec(spec, ndim)
+    pin = pin.only(sorted(pin.axes - {PIPELINE_AXIS}))
     if not pin.axes and not lies_on:
         return None
     return dataclasses.replace(pin, mesh=lies_on, is_open=not pin.axes)

@@ -7,21 +7,19 @@ from typing import Any
 
 import jax
 
-from autopar.api import trees
+from autopar.api import birth, trees
 from autopar.api.batch import splits_batch
 from autopar.api.call import Call
 from autopar.api.planned import PlannedStep
 from autopar.api.shardings import check_shardings
 from autopar.api.signature import Names, Numbers, Signature
 from autopar.api.tracing import Request, trace_step
-from autopar.errors import ArgumentError, BatchError, MeshError
+from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
 from autopar.ir.program import Program
-from autopar.layout.mesh import ProcessMesh, as_mesh
-from autopar.layout.pin import Sharding
+from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, ProcessMesh, as_mesh
+from autopar.layout.pin import Layout
 from autopar.report.plan import Plan
 from autopar.strategy import Strategy, as_strategy
-
-_RESERVED_AXES = ("fsdp", "cp")
 
 
 class Step:
@@ -70,6 +68,23 @@ class Step:
         trees.update_objects(call.objects, call.structure, leaves)
         return call.with_static(call.structure.around(leaves, call.objects))[len(self._bound) :]
 
+    def init(self, make_args: Callable[..., Any], *example_args: Any, source: Any = None) -> Any:
+        """What `make_args` returns, with each device computing only its own pieces of it.
+
+        Args:
+            make_args: Creates the step's first argument, or its first few as a tuple. If it has
+                parameters, it gets `source`, or else `example_args`.
+            example_args: The step's remaining arguments, for planning. Shapes are enough.
+            source: A pytree of arrays to make the state from, such as `open_safetensors` gives.
+        """
+
+        def plan_for(state: Any) -> tuple[Call, PlannedStep]:
+            args = (*(state if type(state) is tuple else (state,)), *example_args)
+            call = self._call(args[: self._signature.most_positional(len(self._bound))], {})
+            return call, self._planned(call)
+
+        return birth.create_state(make_args, example_args, source, self._request.mesh, plan_for)
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         bound = copy.copy(self)
         bound._bound = () if instance is None else (instance,)
@@ -92,7 +107,7 @@ def parallelize(
     mesh: ProcessMesh | jax.sharding.Mesh | None = None,
     *,
     strategy: Strategy | Mapping[str, Any] | None = None,
-    shardings: Mapping[str, Sharding] | None = None,
+    shardings: Mapping[str, Layout] | None = None,
     batch_argnums: Numbers = None,
     batch_argnames: Names = None,
     static_argnums: Numbers = (),
@@ -108,9 +123,8 @@ def parallelize(
     Args:
         fn: Any function that `jax.jit` accepts, usually a whole training step. NNX objects among
             its arguments are updated in place, as under `nnx.jit`.
-        mesh: The devices. `dp` splits the batch, `pp` holds pipeline stages, and other axes
-            split what `shardings` says.
-        strategy: Micro-batches and their schedule.
+        mesh: The devices. The names of its axes carry roles: see `make_mesh`.
+        strategy: Micro-batches, their schedule, and what `fsdp` splits.
         shardings: Glob patterns over dotted leaf paths, each with a `PartitionSpec` or a list of
             placements. The first match wins, and the other leaves follow by propagation.
         batch_argnums: The arguments whose leaves hold examples along dimension 0. The default is
@@ -138,11 +152,13 @@ def parallelize(
                 f"The first argument must be the function, but is {fn!r}. As a decorator, write "
                 "@ap.parallelize(mesh=mesh)."
             )
+        if mesh is None:
+            raise MeshError(
+                "parallelize needs a mesh, such as ap.make_mesh(dp=jax.device_count())."
+            )
         if callable(passes) or not all(map(callable, passes)):
             raise ArgumentError(f"passes must be a list of functions, but is {passes!r}.")
-        request = Request(
-            fn, _checked_mesh(mesh), as_strategy(strategy), shardings or {}, tuple(passes)
-        )
+        request = Request(fn, as_mesh(mesh), as_strategy(strategy), shardings or {}, tuple(passes))
         check_shardings(request.shardings, request.mesh)
         signature = Signature(
             fn,
@@ -150,22 +166,22 @@ def parallelize(
             static=(static_argnums, static_argnames),
             donate=(donate_argnums, donate_argnames),
         )
-        if splits_batch(request.mesh, request.strategy.pipeline) and not signature.has_batch:
-            raise BatchError(
-                f"The mesh {request.mesh} or the strategy splits the batch, but the function has "
-                "no parameter named `batch`. Say which arguments hold examples with batch_argnums "
-                "or batch_argnames."
-            )
+        _check_axes(request, signature)
         return Step(request, signature)
 
     return wrap if fn is None else wrap(fn)
 
 
-def _checked_mesh(given: Any) -> ProcessMesh:
-    if given is None:
-        raise MeshError("parallelize needs a mesh, such as ap.make_mesh(dp=jax.device_count()).")
-    mesh = as_mesh(given)
-    for axis in _RESERVED_AXES:
-        if mesh.axis_size(axis) > 1:
-            raise MeshError(f"The axis name {axis!r} is reserved, and not supported. Use dp or tp.")
-    return mesh
+def _check_axes(request: Request, signature: Signature) -> None:
+    mesh, strategy = request.mesh, request.strategy
+    needs_batch = splits_batch(mesh, strategy.pipeline) or mesh.axis_size(SEQUENCE_AXIS) > 1
+    if needs_batch and not signature.has_batch:
+        raise BatchError(
+            f"The mesh {mesh} or the strategy splits the batch, but the function has no parameter "
+            "named `batch`. Say which arguments hold examples with batch_argnums or batch_argnames."
+        )
+    if strategy.sharding.enable and FSDP_AXIS not in mesh.dim_names:
+        raise StrategyError(
+            f"Strategy.sharding splits the state over the axis fsdp, which the mesh {mesh} lacks. "
+            "Name the data-parallel axis fsdp, as in ap.make_mesh(fsdp=8)."
+        )

@@ -10,7 +10,7 @@ from autopar.ir.program import Program
 from autopar.ir.simplify import simplify
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import verify
-from autopar.layout.mesh import BATCH_AXES, PIPELINE_AXIS
+from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.pipeline.accumulators import add_running_results, tidy_accumulators
 from autopar.pipeline.by_hand import find_targets
 from autopar.pipeline.execution import Execution, unroll
@@ -29,21 +29,22 @@ def run_passes(request: Request, step: TracedStep) -> Execution:
         step.micro_batches,
         request.mesh,
     )
+    sharding = request.strategy.sharding
+    fsdp_stage = 0 if sharding.enable is False else sharding.stage
 
     program = name_by_weights(program, boundary.weight_paths(program))
     for users_pass in request.passes:
         program = _run_users_pass(users_pass, program)
     program = verify(simplify(program))
     if count > 1:
-        replicas = mesh.axis_size(*BATCH_AXES)
-        program = verify(split_in_time(program, boundary.batch(program), count, replicas))
+        program = verify(split_in_time(program, boundary.batch(program), count, step.replicas))
     elif mesh.axis_size(PIPELINE_AXIS) > 1 or find_targets(program, mesh):
         program = verify(loop_once(program, boundary.data(program)))
     program, stages = assign_stages(program, boundary, mesh)
     schedule = make_schedule(request.strategy.pipeline.schedule_mode, len(stages.meshes), count)
     program = verify(tidy_accumulators(verify(program)))
     program = verify(fuse_jobs(program, fusable_stages(schedule)))
-    program = verify(distribute(program, stages.ports, stages.meshes))
+    program = verify(distribute(program, stages.ports, stages.meshes, fsdp_stage))
     program = verify(choose_residuals(program))
     program = verify(add_running_results(program))
 

@@ -10,7 +10,7 @@ import jax
 from autopar.api.passes import run_passes
 from autopar.api.tracing import Request, TracedStep
 from autopar.api.trees import Structure
-from autopar.ir.program import Value
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer, unshared
 from autopar.runtime.jobs_executor import JobsExecutor
@@ -42,6 +42,12 @@ class PlannedStep:
         self._request.mesh.to_jax()  # Raises if devices are missing.
         return _EXECUTORS[self._request.strategy.pipeline.executor](self._execution)
 
+    @property
+    def layouts(self) -> list[list[TensorDistAttr]]:
+        """The layout of each argument on each stage that holds it."""
+        attrs = self._execution.program.attrs
+        return [[attrs[value] for value in parts] for parts in self._execution.arguments]
+
     def place(self, leaves: Sequence[Any]) -> list[Any]:
         self._request.mesh.to_jax()
         return [placer.place(leaf) for placer, leaf in zip(self._inputs, leaves, strict=False)]
@@ -66,17 +72,15 @@ class PlannedStep:
 
     @functools.cached_property
     def _inputs(self) -> list[Placer]:
-        return [self._placer(parts) for parts in self._execution.arguments]
+        return [Placer(attrs) for attrs in self.layouts]
 
     @functools.cached_property
     def _outputs(self) -> list[Placer]:
-        return [self._placer(parts) for parts in self._execution.results]
+        attrs = self._execution.program.attrs
+        return [Placer([attrs[value] for value in parts]) for parts in self._execution.results]
 
     @functools.cached_property
     def _closure_parts(self) -> list[Sequence[jax.Array]]:
         """Copies, since the user may donate the originals elsewhere."""
         placers = self._inputs[self._count :]
         return [p.split(unshared(array)) for p, array in zip(placers, self._closure, strict=True)]
-
-    def _placer(self, parts: Sequence[Value]) -> Placer:
-        return Placer([self._execution.program.attrs[value] for value in parts])

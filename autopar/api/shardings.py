@@ -9,11 +9,11 @@ from jax.sharding import PartitionSpec
 from autopar.errors import ArgumentError, LayoutError
 from autopar.ir.program import Value
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
-from autopar.layout.pin import Pin, Sharding, read_sharding
+from autopar.layout.pin import Layout, Pin, read_sharding
 from autopar.layout.placements import Shard
 
 
-def check_shardings(shardings: Mapping[str, Sharding], mesh: ProcessMesh) -> None:
+def check_shardings(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> None:
     """Raises if a layout is impossible on the mesh, whatever leaf it meets."""
     if not isinstance(shardings, Mapping) or not all(isinstance(key, str) for key in shardings):
         raise ArgumentError(
@@ -36,14 +36,14 @@ def check_shardings(shardings: Mapping[str, Sharding], mesh: ProcessMesh) -> Non
             raise LayoutError(f"shardings[{pattern!r}]: {error}") from None
 
 
-def _least_ndim(sharding: Sharding) -> int:
+def _least_ndim(sharding: Layout) -> int:
     if isinstance(sharding, PartitionSpec):
         return len(sharding)
     return max((max(p.dim + 1, -p.dim) for p in sharding if isinstance(p, Shard)), default=0)
 
 
 def match_shardings(
-    arrays: Sequence[tuple[str, Value]], shardings: Mapping[str, Sharding], mesh: ProcessMesh
+    arrays: Sequence[tuple[str, Value]], shardings: Mapping[str, Layout], mesh: ProcessMesh
 ) -> list[Pin | None]:
     """The layout that the first matching pattern gives each array."""
     pins: list[Pin | None] = [None] * len(arrays)

@@ -31,6 +31,9 @@ class Signature:
             parameters = [_Kind("args", _Kind.VAR_POSITIONAL), _Kind("kwargs", _Kind.VAR_KEYWORD)]
         self._kinds = {parameter.name: parameter.kind for parameter in parameters}
         self._positional = [p.name for p in parameters if p.kind < _Kind.VAR_POSITIONAL]
+        self.needs_arguments = any(
+            p.default is p.empty and p.name in self._positional for p in parameters
+        )
         self._rest = next((p.name for p in parameters if p.kind == _Kind.VAR_POSITIONAL), None)
         if options["batch"] == (None, None):
             options["batch"] = None, {"batch"} & {*self._kinds}
@@ -44,6 +47,10 @@ class Signature:
     @property
     def has_batch(self) -> bool:
         return bool(self._options["batch"])
+
+    def most_positional(self, already_given: int) -> int | None:
+        """How many more positional arguments a call can have, if there is a limit."""
+        return None if self._rest else len(self._positional) - already_given
 
     def describe(self, positional: int, keywords: Iterable[str]) -> tuple[Argument, ...]:
         """The arguments of a call with so many positional ones and these keywords."""

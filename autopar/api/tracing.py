@@ -1,7 +1,8 @@
 """Traces the user's function for one call, and describes its arguments and results."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,17 +10,18 @@ from jax.dtypes import float0
 from jax.sharding import AbstractMesh, AxisType
 
 from autopar.api import trees
-from autopar.api.batch import count_micro_batches, split_examples
+from autopar.api.batch import count_micro_batches, example_axes, split_examples
 from autopar.api.call import Call
 from autopar.api.given_layouts import given_pin
 from autopar.api.pairing import pair_outputs
 from autopar.api.shardings import match_shardings
 from autopar.api.trees import Path, Structure
-from autopar.errors import UnsupportedError
+from autopar.errors import LayoutError, UnsupportedError
+from autopar.ir.origin import line_of
 from autopar.ir.program import Program
 from autopar.ir.trace import Traced, trace
 from autopar.layout.mesh import ProcessMesh
-from autopar.layout.pin import Sharding
+from autopar.layout.pin import Layout
 from autopar.pipeline.boundary import Boundary, Leaf
 from autopar.strategy import Strategy
 
@@ -31,7 +33,7 @@ class Request:
     fn: Callable[..., Any]
     mesh: ProcessMesh
     strategy: Strategy
-    shardings: Mapping[str, Sharding]
+    shardings: Mapping[str, Layout]
     passes: Sequence[Callable[[Program], Program]]
 
 
@@ -62,6 +64,7 @@ class TracedStep:
     boundary: Boundary
     result: Result
     micro_batches: int
+    replicas: int
 
 
 def trace_step(request: Request, call: Call) -> TracedStep:
@@ -70,6 +73,7 @@ def trace_step(request: Request, call: Call) -> TracedStep:
     arrays = [(call.path(i), value) for i, value in enumerate(values)]
     batch = [array for i, array in enumerate(arrays) if call.owner(i).holds_examples]
     count = count_micro_batches(batch, mesh, request.strategy.pipeline)
+    axes = example_axes(batch, mesh, count)
     pins = match_shardings(arrays, request.shardings, mesh)
 
     traced, result = _trace_call(request.fn, call, mesh)
@@ -79,9 +83,9 @@ def trace_step(request: Request, call: Call) -> TracedStep:
     for i, ((path, value), pin) in enumerate(zip(arrays, pins, strict=True)):
         owner = call.owner(i)
         if owner.holds_examples:
-            pin = split_examples(pin, value, mesh)
+            pin = split_examples(pin, value, mesh, axes)
         else:
-            pin = pin or given_pin(call.leaves[i], call.paths.boxes[i], value.ndim, mesh)
+            pin = pin or given_pin(call.leaves[i], call.paths.boxes[i], value.ndim)
             state |= {} if i in unchanged else {i: call.paths.arrays[i]}
         leaves.append(
             Leaf(path, owner.holds_examples, owner.is_donated and i not in unchanged, pin)
@@ -94,7 +98,9 @@ def trace_step(request: Request, call: Call) -> TracedStep:
                 "out of the result."
             )
     replaces = pair_outputs(traced.program, leaves, state, result.paths)
-    return TracedStep(traced, Boundary(tuple(leaves), replaces), result, count)
+    return TracedStep(
+        traced, Boundary(tuple(leaves), replaces), result, count, mesh.axis_size(*axes)
+    )
 
 
 def _trace_call(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> tuple[Traced, Result]:
@@ -119,13 +125,25 @@ def _trace_call(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> tuple[
     # Explicit axes would leak into the types. Without a mesh, Flax leaves its metadata alone, as
     # under `jax.jit`; so the step's own mesh serves only a function that cannot do without.
     ambient = jax.sharding.get_abstract_mesh()
-    try:
-        traced = trace(flat, call.values(), None if ambient.empty else _auto(ambient.shape))
-    except RuntimeError as error:
-        if "requires a non-empty mesh" not in str(error):
-            raise
-        traced = trace(flat, call.values(), _auto(dict.fromkeys(mesh.dim_names, 1)))
+    with _naming_bad_specs():
+        try:
+            traced = trace(flat, call.values(), None if ambient.empty else _auto(ambient.shape))
+        except RuntimeError as error:
+            if "requires a non-empty mesh" not in str(error):
+                raise
+            traced = trace(flat, call.values(), _auto(dict.fromkeys(mesh.dim_names, 1)))
     return traced, results.pop()
+
+
+@contextlib.contextmanager
+def _naming_bad_specs() -> Iterator[None]:
+    """JAX checks a constraint's axes before autopar sees them."""
+    try:
+        yield
+    except Exception as error:
+        if not any(text in str(error) for text in ("not found in mesh", "has duplicate entries")):
+            raise
+        raise LayoutError(f"{line_of(error)}: {error}") from error
 
 
 def _auto(sizes: Mapping[str, int]) -> AbstractMesh:

@@ -5,12 +5,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants, whether or not closed jaxprs are a type of their own."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def literal_data(literal: Any) -> Any:
+    """A literal's value. One that was traced under a mesh would bring that mesh along."""
+    if literal.aval.sharding.mesh.empty:
+        return literal.val
+    return np.asarray(literal.val, literal.aval.dtype)
 
 
 def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
@@ -23,7 +31,8 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
 
 def name_stack(eqn: JaxprEqn) -> Iterator[tuple[Any, bool]]:
     """An equation's scopes and transformations, outermost first, and which are the latter."""
-    for entry in eqn.source_info.name_stack.stack:
+    # A transposed `jax.checkpoint` has the scopes around it twice.
+    for entry in {id(entry): entry for entry in eqn.source_info.name_stack.stack}.values():
         yield entry, type(entry).__name__ == "Transform"
 
 
@@ -32,6 +41,11 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Any]] | None:
     if eqn.primitive.name != "call_hi_primitive":
         return None
     return lambda *args: eqn.primitive.to_lojax(*args, **eqn.params)
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """Whether an equation does more than compute. A collective's use of its axis is no more."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:

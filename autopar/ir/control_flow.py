@@ -1,4 +1,4 @@
-"""Reads `scan`, `while` and `cond` into the one form that `Op` describes."""
+"""Reads `scan`, `while` and `cond` into the one form that `Op` describes, and `shard_map` too."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,4 +52,17 @@ def _read_while(op: Op, read: ReadRegion) -> Op:
     return op.replace(params=params, regions=tuple(read(r, op) for r in regions))
 
 
-READERS = {"cond": _read_cond, "scan": _read_scan, "while": _read_while}
+def _read_shard_map(op: Op, read: ReadRegion) -> Op:
+    """The body is a param and no region: its collectives are the user's, so it cannot be split."""
+    manual = op.params["newly_manual_axes"]
+    axes = {axis: size for axis, size in op.params["mesh"].shape.items() if axis in manual}
+    specs = {name: op.params[name] for name in ("in_specs", "out_specs")}
+    return op.replace(params={"body": read(op.params["jaxpr"], op), "axes": axes, **specs})
+
+
+READERS = {
+    "shard_map": _read_shard_map,
+    "cond": _read_cond,
+    "scan": _read_scan,
+    "while": _read_while,
+}

@@ -19,11 +19,16 @@ def use_counts(program: Program) -> collections.Counter[Value]:
 
 
 def dependents(program: Program, roots: Iterable[Value]) -> set[Value]:
-    """`roots`, and every value computed from one of them."""
+    """`roots`, and every value computed from one of them, in regions too."""
     found = set(roots)
     for op in program.ops:
         if not found.isdisjoint(op.inputs):
             found.update(op.outputs)
+            for region in op.regions:
+                pairs = enumerate(zip(region.inputs, op.inputs, strict=True))
+                found |= dependents(
+                    region, [new for i, (new, old) in pairs if old in found or i in op.carries]
+                )
     return found
 
 

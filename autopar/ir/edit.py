@@ -67,7 +67,7 @@ def substitute(values: Sequence[Value], env: Mapping[Value, Value]) -> tuple[Val
     return tuple([env.get(value, value) for value in values])
 
 
-Rewriter = Callable[[Op, Builder], Sequence[Value] | None]
+Rewriter = Callable[[Op, Builder], Sequence[Value] | Value | None]
 
 
 def rewrite(program: Program, rewriter: Rewriter, *, regions: bool = True) -> Program:
@@ -88,6 +88,7 @@ def rewrite(program: Program, rewriter: Rewriter, *, regions: bool = True) -> Pr
         if results is None:
             builder.add(op)
         else:
+            results = [results] if isinstance(results, Value) else results
             require_same_types(results, op.outputs, f"What replaces {op.name}", op)
             env.update(zip(op.outputs, results, strict=True))
     return program.replace(ops=tuple(builder.ops), outputs=substitute(program.outputs, env))

@@ -48,6 +48,8 @@ class InsertionPoint:
 
     def insert(self, fn: Callable[..., Any], *values: Value) -> Program:
         """Applies a JAX function to `values` here. From here on, its results stand in for them."""
+        if len(set(values)) < len(values):
+            raise ProgramError("insert takes each value once, since one result stands in for it.")
         builder = Builder(self.op)
         results = builder.call_all(fn, values)
         require_same_types(results, values, f"The function inserted before {self.op.name}")

@@ -8,6 +8,7 @@ ACCUMULATE = "accumulate"
 """Combines the micro-batches' values by `kind`: sum, max, min, or last if they are all equal."""
 ANNOTATE = "annotate"
 """The identity, with a `pin` for its operand and result."""
+BLACK_BOX = "with_rule"
 COLLECT = "collect"
 """Stacks the micro-batches' values along a new dimension `dim`."""
 FULL = "full"
@@ -43,7 +44,9 @@ ELEMENTWISE = _family("""
 VIEWS = _family("annotate broadcast_in_dim copy identity reshape squeeze transpose")
 """XLA folds these into their users, so storing their results would only cost memory."""
 SCATTERS = _family("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
-MATMULS = _family("conv_general_dilated dot_general ragged_dot_general")
+RESIZING = _family("concatenate pad slice")
+MATMULS = _family("conv_general_dilated dot_general ragged_dot_general with_rule")
+"""A black box counts as one, since people write kernels for the heavy parts."""
 CHEAP = (
     ELEMENTWISE
     | VIEWS

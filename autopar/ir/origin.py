@@ -7,11 +7,14 @@ import functools
 import importlib.util
 import os
 import sysconfig
+import traceback
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 
 _LIBRARIES = ("autopar", "chex", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "optax")
+_UNKNOWN = "an unknown line"
 
 
 class Role(enum.StrEnum):
@@ -50,11 +53,11 @@ class Origin:
     @functools.cached_property
     def source(self) -> str:
         """The innermost line outside JAX and its libraries, as `file:line`."""
-        for traceback in filter(None, self.tracebacks):
-            for code, offset in zip(*traceback.raw_frames(), strict=True):
+        for stack in filter(None, self.tracebacks):
+            for code, offset in zip(*stack.raw_frames(), strict=True):
                 if _is_users(code.co_filename):
-                    return f"{_shorten(code.co_filename)}:{traceback.code_addr2line(code, offset)}"
-        return "an unknown line"
+                    return f"{_shorten(code.co_filename)}:{stack.code_addr2line(code, offset)}"
+        return _UNKNOWN
 
 
 def _shorten(file: str) -> str:
@@ -73,3 +76,15 @@ def _is_users(file: str) -> bool:
 def _library_folders() -> tuple[str, ...]:
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
     return tuple(path + os.sep for spec in specs for path in spec.submodule_search_locations or ())
+
+
+def users_line() -> str:
+    """The user's line that is running now."""
+    return Origin(tracebacks=(source_info_util.current().traceback,)).source
+
+
+def line_of(error: BaseException) -> str:
+    """The innermost of the user's lines that `error` passed through."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    found = (f"{_shorten(f.filename)}:{f.lineno}" for f in frames if _is_users(f.filename))
+    return next(found, _UNKNOWN)

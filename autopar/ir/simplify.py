@@ -1,5 +1,6 @@
 """Respells the few ops that could not be split as JAX writes them. Results stay bit-identical."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,13 +20,15 @@ _DEEPEST_FOLD = 12
 
 
 def simplify(program: Program) -> Program:
-    """Drops dead ops, and respells random bits, `x[arange(n), i]` and barriers."""
+    """Drops dead ops, and respells random bits, iotas, `x[arange(n), i]` and barriers."""
     program = prune(program)
     producers = {value: op for op in program.walk() for value in op.outputs}
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if op.name == "random_bits":
             return _count_random_bits(op, builder)
+        if op.name == "iota" and op.outputs[0].ndim > 1:  # So only a vector is ever made whole.
+            return [builder.call(functools.partial(_spread_iota, op), [])]
         if op.name == "gather" or op.name in names.SCATTERS:
             return _batch_arange_index(op, builder, producers)
         if op.name == "optimization_barrier":
@@ -36,6 +39,11 @@ def simplify(program: Program) -> Program:
     return prune(rewrite(program, rewriter))
 
 
+def _spread_iota(op: Op) -> jax.Array:
+    (result,), dim = op.outputs, op.params["dimension"]
+    return lax.broadcast_in_dim(lax.iota(result.dtype, result.shape[dim]), result.shape, [dim])
+
+
 def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
     """Spells threefry as a hash of each element's index, so that any slice can be drawn alone."""
     key, result = op.inputs[0], op.outputs[0]
@@ -44,7 +52,6 @@ def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
         names.is_threefry(key)
         and op.origin.threefry_partitionable
         and len(op.outputs) == 1
-        and result.dtype.itemsize <= 4
         and result.shape == (*key.shape, *op.params["shape"])
         and 1 < math.prod(drawn) < 2**32
     ):
@@ -61,6 +68,8 @@ def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
         data = jax.random.key_data(key)
         halves = (spread(lax.index_in_dim(data, i, -1, False), range(key.ndim)) for i in (0, 1))
         high, low = threefry2x32_p.bind(*halves, zeros, index)
+        if result.dtype.itemsize == 8:
+            return high.astype(result.dtype) << 32 | low.astype(result.dtype)
         return (high ^ low).astype(result.dtype)
 
     return [builder.call(bits, [key])]

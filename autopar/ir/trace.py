@@ -20,7 +20,10 @@ from autopar.layout.pin import Pin
 
 # The step is already differentiated, so a custom derivative has nothing left to say.
 _CALLS = {
+    "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
+    "composite": "jaxpr",
+    "custom_partitioning": "call",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
@@ -30,7 +33,7 @@ _CALLS = {
 }
 _IDENTITIES = {"device_put", "name", "stop_gradient"}
 _CONSTRAINTS = {"reshard": "dst_sharding", "sharding_constraint": "sharding"}
-_REFUSED = {"pure_callback", "shard_map"}
+_REFUSED = {"pure_callback"}
 # Larger constants become inputs, or every job that reads one would compile in a copy of it.
 _LARGEST_EMBEDDED = 1 << 14
 
@@ -108,7 +111,7 @@ class _Reader:
 
         def read(atom: Any) -> Value:
             if isinstance(atom, Literal):
-                return _constant(atom.aval, atom.val)
+                return _constant(atom.aval, compat.literal_data(atom))
             return env[atom]
 
         for eqn in jaxpr.eqns:
@@ -153,10 +156,15 @@ class _Reader:
             origin = dataclasses.replace(origin, call=object())
         if name in _CALLS:
             return self._inline(params[_CALLS[name]], inputs, origin)
+        if name == "custom_linear_solve":  # Its operands are four sets of constants, then b.
+            lengths = params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
+            return self._inline(params["jaxprs"].solve, operands, origin)
         if expansion := compat.expansion(eqn):
             return self._inline(_jaxpr_of(expansion, inputs), inputs, origin)
         read_control_flow = control_flow.READERS.get(name)
-        if name in _REFUSED or (eqn.effects and not read_control_flow):
+        if name in _REFUSED or (compat.has_side_effects(eqn) and not read_control_flow):
             raise UnsupportedError(
                 f"{origin.source}: {name} cannot run under ap.parallelize, where every device "
                 "would repeat it. Return the values from the step, and use them outside it."

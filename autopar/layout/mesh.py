@@ -11,7 +11,8 @@ import numpy as np
 from autopar.errors import ArgumentError, MeshError, require_count, unknown_name
 
 PIPELINE_AXIS = "pp"
-BATCH_AXES = ("dp",)
+FSDP_AXIS, SEQUENCE_AXIS, EXPERT_AXIS = "fsdp", "cp", "ep"
+BATCH_AXES = ("dp", FSDP_AXIS)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -142,8 +143,8 @@ def _id_grid(ids: Any) -> np.ndarray:
 def make_mesh(**sizes: int) -> ProcessMesh:
     """A mesh over the first devices, with the last axis named holding neighbours.
 
-    `dp` splits the batch, `pp` holds pipeline stages, and any other axis, such as `tp`, splits
-    weights as `shardings` says.
+    `dp` splits the batch, `fsdp` the training state too, and `cp` the sequence. `pp` holds
+    pipeline stages. Any other axis, such as `tp` or `ep`, splits weights as `shardings` says.
 
     >>> make_mesh(pp=2, tp=2)
     ProcessMesh([[0, 1], [2, 3]], ['pp', 'tp'])

@@ -10,7 +10,7 @@ from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 from autopar.layout.placements import Placement
 
-Sharding = PartitionSpec | Sequence[Placement]
+Layout = PartitionSpec | Sequence[Placement]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +50,14 @@ class Pin:
         return dataclasses.replace(self, dims_mapping=dims)
 
     def on(self, mesh: ProcessMesh) -> TensorDistAttr | None:
-        """This layout on a stage's mesh, if that has its axes."""
-        if not self.axes <= set(mesh.dim_names):
+        """This layout on a stage's mesh, without the axes that it lacks; `None` if it lacks all."""
+        if self.axes and self.axes.isdisjoint(mesh.dim_names):
             return None
-        return TensorDistAttr(mesh, self.dims_mapping, dict(self.partial))
+        partial = {axis: kind for axis, kind in self.partial if axis in mesh.dim_names}
+        return TensorDistAttr(mesh, self.only(mesh.dim_names).dims_mapping, partial)
 
 
-def read_sharding(sharding: Sharding, mesh: ProcessMesh, ndim: int) -> TensorDistAttr:
+def read_sharding(sharding: Layout, mesh: ProcessMesh, ndim: int) -> TensorDistAttr:
     """The attr of a layout in either of the ways that users spell it."""
     if isinstance(sharding, PartitionSpec):
         return TensorDistAttr.from_spec(mesh, sharding, ndim)

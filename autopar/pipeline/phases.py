@@ -116,7 +116,10 @@ class _Finder:
             )
         op = self.time.obstacle(op) or op
         if not op.regions and rule_for(op) is None:
-            return f"{op.source}: autopar has no rule that says how {op.name} can be split."
+            return (
+                f"{op.source}: autopar has no rule that says how {op.name} can be split. If it "
+                'treats examples apart, wrap it, as in ap.with_rule(fn, "b d -> b d", whole="d").'
+            )
         if any(isinstance(entry, Partial) for entry in self.time.made(op.inputs)):
             return f"{op.source}: {op.name} needs a reduction over the whole batch."
         return f"{op.source}: {op.name} works across examples, so it needs them all."

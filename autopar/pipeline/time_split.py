@@ -17,16 +17,21 @@ from autopar.pipeline.micro_batch import Loop, TimeAxis
 from autopar.pipeline.phases import Phases, find_phases
 from autopar.spmd.graph import Graph
 from autopar.spmd.partial import settle
-from autopar.spmd.propagate import Axis, propagate
+from autopar.spmd.propagate import Axis, Propagation
 
 
 def split_in_time(program: Program, batch: Sequence[Value], count: int, replicas: int) -> Program:
     """Gives each op its phase. Micro-batch j is the j-th slice of every replica's rows."""
     graph = Graph(program)
     seeds = {graph.link([], [value]): Split(0, replicas) for value in batch}
-    choices = propagate(graph, Axis(None, count), batch=seeds, pinned={}, taken={})
+    spreading = Propagation(graph, Axis(None, count), taken={}, flowing=())
+    spreading.pin(seeds)
+    spreading.spread_examples(seeds)
+    spreading.undo_needless()
     # Accumulators are merged once stages are known, or a tied gradient would cross every cut.
-    time = TimeAxis(settle(graph, choices, pinned={}, regions_only=True), count, graph.zeros)
+    time = TimeAxis(
+        settle(graph, spreading.choices, pinned={}, regions_only=True), count, graph.zeros
+    )
     return prune(_Rewriter(program, time, find_phases(program, time)).run())
 
 
@@ -81,7 +86,8 @@ class _Rewriter:
     def _add_to_loop(self, op: Op, number: int) -> None:
         if number not in self.loops:
             site = Site.in_loop_number(number)
-            (index,) = self.builder.add(Op(names.MICRO_BATCH, (), (names.counter(),), site=site))
+            counter = Op(names.MICRO_BATCH, (), (names.counter(),), site=site)
+            (index,) = self.builder.add(counter.replace(origin=op.origin))
             self.loops[number] = Loop(self.time, self.builder, index, site)
         operands = zip(op.inputs, self.time.wanted(op), strict=True)
         pieces = [self._piece(value, number, entry, op.origin) for value, entry in operands]

@@ -1,10 +1,14 @@
 """What a user should know about a plan that is right, but wasteful."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from autopar.cost.ops import matmul_flops
 from autopar.ir import names
 from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
+from autopar.ir.program import Op
+from autopar.layout.attrs import entry_of
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
@@ -24,11 +28,34 @@ def find_warnings(execution: Execution, boundary: Boundary, mesh: ProcessMesh) -
             yield f"{axis} splits nothing, so its devices repeat the work. Name it in `shardings`."
     for fallback in figures.fallbacks(program) if used else ():
         yield f"{fallback.source}: {fallback.name} has no rule, so it runs whole."
-    if execution.micro_batches > 1:
-        leaves = zip(execution.arguments, boundary.leaves, strict=True)
-        batch = dependents(program, [v for vs, leaf in leaves if leaf.holds_examples for v in vs])
-        for op in program.ops:
-            in_model = op.role is Role.FORWARD or op.site.phase == 0
-            if in_model and not op.site.in_loop and op.outputs[0] in batch and names.is_heavy(op):
-                yield f"{op.source}: {op.name} runs on the whole batch, so it saves no memory."
-                break
+    leaves = zip(execution.arguments, boundary.leaves, strict=True)
+    batch = dependents(program, [v for vs, leaf in leaves if leaf.holds_examples for v in vs])
+    heavy = [op for op in program.ops if op.outputs[0] in batch and names.is_heavy(op)]
+    has_gradient = any(op.role is Role.BACKWARD for op in heavy)
+    model = [op for op in heavy if op.role is Role.FORWARD or not has_gradient]
+    if execution.micro_batches > 1 and (op := next((o for o in model if not o.site.in_loop), None)):
+        yield f"{op.source}: {op.name} runs on the whole batch, so it saves no memory."
+    for axis in sorted(used):
+        yield from _repeated_work(axis, model)
+
+
+def _repeated_work(axis: str, model: Sequence[Op]) -> Iterator[str]:
+    """Names the matmuls that an axis leaves whole, as when the heads do not divide."""
+    whole = [
+        op
+        for op in model
+        if op.dist.mesh.axis_size(axis) > 1
+        and not any(entry_of(attr, axis) for attr in _attrs_within(op))
+    ]
+    if whole and 0.05 * sum(map(matmul_flops, model)) <= sum(map(matmul_flops, whole)):
+        lines = list(dict.fromkeys(op.source for op in whole))
+        where = ", ".join(lines[:3]) + " and elsewhere" * (len(lines) > 3)
+        yield (
+            f"{len(whole)} of {len(model)} matmuls stay whole along {axis}, at {where}. Split "
+            f"their operands along a size that {axis} divides."
+        )
+
+
+def _attrs_within(op: Op) -> Iterator[TensorDistAttr]:
+    for inner in (op, *(inner for region in op.regions for inner in region.walk())):
+        yield from (*inner.dist.operands, *inner.dist.results)

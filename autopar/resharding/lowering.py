@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from autopar.errors import ProgramError
 from autopar.ir.program import is_key
 from autopar.layout.attrs import attr_of, entries_of
 from autopar.layout.placements import Shape
@@ -20,4 +21,15 @@ def lower_move(move: Move, x: jax.Array, shape: Shape) -> jax.Array:
         return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(x))
     if math.prod(shape) == 0:  # Collectives refuse empty arrays.
         return jnp.zeros(move.dst.local_shape(shape), x.dtype)
-    return move.func.lower(x, move.src, move.dst, shape)
+    x = jnp.asarray(x)
+    piece = move.func.lower(x, move.src, move.dst, shape)
+    found, wanted = (
+        (jnp.shape(piece), jnp.result_type(piece)),
+        (move.dst.local_shape(shape), x.dtype),
+    )
+    if found != wanted:
+        raise ProgramError(
+            f"From {move.src} to {move.dst}, the reshard function {move.func.name} must give a "
+            f"piece of shape {wanted[0]} and type {wanted[1]}, but gave {found[0]} and {found[1]}."
+        )
+    return piece

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from autopar.errors import ArgumentError, LayoutError
 from autopar.ir.program import Op
@@ -25,6 +25,8 @@ from autopar.resharding.functions import ALONG_AXES, ReshardFunction, changed_ax
 from autopar.resharding.routing import ROUTED, layouts_like
 
 _registry: list[ReshardFunction] = [*ALONG_AXES, *ROUTED]
+# Meshes of many axes have thousands of layouts. Past this many, the best path found so far serves.
+_MOST_LAYOUTS = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,33 +64,60 @@ def register_reshard_func(func: Any) -> Any:
     return func
 
 
+class _Path(NamedTuple):
+    """Moves that lead to `attr`. Paths sort from the most promising."""
+
+    least_total: float
+    length: int
+    largest_piece: int
+    order: int
+    sent: float
+    attr: TensorDistAttr
+    moves: tuple[Move, ...]
+
+
 @functools.lru_cache(maxsize=4096)
 def find_moves(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> tuple[Move, ...]:
-    """The moves from `src` to `dst` that send the least, by Dijkstra's search over layouts.
+    """The moves from `src` to `dst` that send the least, by an A* search over layouts.
 
     Ties go to fewer moves, then to smaller pieces on the way, then to the registry's order.
     """
-    order = itertools.count()
-    queue: list[tuple[float, int, int, int, TensorDistAttr, tuple[Move, ...]]]
-    queue = [(0.0, 0, 0, next(order), src, ())]
-    settled = set()
-    while queue:
-        sent, _, largest, _, attr, moves = heapq.heappop(queue)
-        if attr == dst:
-            return moves
-        if attr in settled:
+    order, settled = itertools.count(), set[TensorDistAttr]()
+    queue = [_Path(0.0, 0, 0, next(order), 0.0, src, ())]
+    best: _Path | None = None
+    while queue and not (best and len(settled) >= _MOST_LAYOUTS):
+        path = heapq.heappop(queue)
+        if path.attr == dst:
+            return path.moves
+        if path.attr in settled:
             continue
-        settled.add(attr)
+        settled.add(attr := path.attr)
         for target in dict.fromkeys(_neighbours(attr, dst, shape)):
             if target in settled or not _can_step(attr, target, shape):
                 continue
-            peak = max(largest, math.prod(target.local_shape(shape)))
-            for func in _registry:
-                if func.is_suitable(attr, target):
-                    total = round(sent + func.cost(attr, target, shape) * attr.mesh.size, 3)
-                    path = (*moves, Move(func, attr, target))
-                    heapq.heappush(queue, (total, len(path), peak, next(order), target, path))
-    raise LayoutError(f"No reshard functions lead from {src!r} to {dst!r}.")
+            largest = max(path.largest_piece, math.prod(target.local_shape(shape)))
+            for func in (func for func in _registry if func.is_suitable(attr, target)):
+                sent = path.sent + func.cost(attr, target, shape) * attr.mesh.size
+                total = round(sent + _least_to_send(target, dst, shape), 3)
+                moves = (*path.moves, Move(func, attr, target))
+                longer = _Path(total, len(moves), largest, next(order), sent, target, moves)
+                heapq.heappush(queue, longer)
+                best = longer if target == dst and (not best or longer < best) else best
+    if best is None:
+        raise LayoutError(f"No reshard functions lead from {src!r} to {dst!r}.")
+    return best.moves
+
+
+def _least_to_send(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> float:
+    """A lower bound: each device gets what it cannot yet hold, and each extra term is added."""
+    terms, wanted_terms = (attr.mesh.axis_size(*attr.partial) for attr in (src, dst))
+    held, wanted = (
+        math.prod(shape) / math.prod(attr.mesh.axis_size(*axes) for axes in attr.dims_mapping)
+        for attr in (src, dst)
+    )
+    holders = len({*src.mesh.process_ids} & {*dst.mesh.process_ids})
+    lacking = wanted * dst.mesh.size / wanted_terms - min(held, wanted) * holders
+    return max(lacking, 0) + math.prod(shape) * max(terms - wanted_terms, 0)
 
 
 def _neighbours(

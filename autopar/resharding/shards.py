@@ -48,6 +48,18 @@ def locate(
     return index, mine
 
 
+def count_below(ends: jax.Array, attr: TensorDistAttr, shape: Shape, dim: int) -> jax.Array:
+    """How many of this device's positions along `dim` lie before each of `ends`."""
+    axes = attr.dims_mapping[dim]
+    padded = attr.local_shape(shape)[dim] * attr.mesh.axis_size(*axes)
+    ends = jnp.minimum(ends, shape[dim])
+    for axis, (outer, count) in zip(axes, spans_of(attr, dim), strict=True):
+        rest = padded // (outer * count)
+        in_last_stretch = jnp.clip(ends % (rest * count) - lax.axis_index(axis) * rest, 0, rest)
+        ends = ends // (rest * count) * rest + in_last_stretch
+    return ends
+
+
 def all_reduce(x: jax.Array, axes: Axes, kind: str) -> jax.Array:
     """Reduces over mesh axes in the tensor's own dtype."""
     if kind in ("sum", "avg"):

@@ -38,6 +38,7 @@ def _broadcasting(operands: tuple[Shape, ...], shape: Shape, results: int, linea
     "optimization_barrier",
     "platform_index",
     "random_clone",
+    "random_gamma_grad",
     "random_seed",
     "threefry2x32",
 )

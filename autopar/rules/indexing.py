@@ -82,4 +82,6 @@ def _scatter(op: Op) -> Rule:
 
 def indexed_dims(op: Op) -> list[int]:
     """The dimensions of operand 0 in which `op` looks positions up, if it does."""
+    if op.name == "ragged_dot_general":
+        return list(op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions)
     return Lookup.of(op).indexed if op.name == "gather" or op.name in names.SCATTERS else []

@@ -30,18 +30,29 @@ def _reduce(op: Op) -> Rule:
     return Rule([dims], [kept], linear_in=_linear(op), reduce=kind)
 
 
-@register_rule("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k")
+@register_rule("reduce")
+def _reduce_by_function(op: Op) -> Rule:
+    dims, count = factors(op.inputs[0].shape), len(op.outputs)
+    kept = [factor for d, factor in enumerate(dims) if d not in op.params["dimensions"]]
+    return Rule([dims] * count + [[]] * count, [kept] * count)
+
+
+@register_rule(
+    "approx_top_k", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k"
+)
 def _along_one_dim(op: Op) -> Rule:
-    along = op.params["dimension" if op.name == "sort" else "axis"]
-    dims = keeping(factors(op.inputs[0].shape), [along])
+    param = {"sort": "dimension", "approx_top_k": "reduction_dimension"}.get(op.name, "axis")
+    dims = keeping(factors(op.inputs[0].shape), [op.params[param] % op.inputs[0].ndim])
     return Rule([dims] * len(op.inputs), [dims] * len(op.outputs), linear_in=_linear(op))
 
 
 @register_rule(
+    "reduce_window",
     "reduce_window_max",
     "reduce_window_min",
     "reduce_window_sum",
     "select_and_gather_add",
+    "select_and_scatter",
     "select_and_scatter_add",
 )
 def _pool(op: Op) -> Rule:
@@ -49,4 +60,5 @@ def _pool(op: Op) -> Rule:
     touched = {d for name in extents for d, n in enumerate(op.params.get(name, ())) if n != 1}
     touched |= {d for d, padding in enumerate(op.params["padding"]) if any(padding)}
     dims = keeping(factors(op.outputs[0].shape), touched)
-    return Rule([dims] * len(op.inputs), [dims], linear_in=_linear(op))
+    operands = [dims if value.ndim else [] for value in op.inputs]  # Initial values are scalars.
+    return Rule(operands, [dims] * len(op.outputs), linear_in=_linear(op))

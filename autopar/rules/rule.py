@@ -32,10 +32,11 @@ class Rule:
 
     Attributes:
         linear_in: Sets of operands that may be partial sums together, leaving a partial sum.
-        reduce: How the results combine when a factor that they lack is split: `"sum"`, `"max"`
+        reduce: How a result's terms combine when a factor that it lacks is split: `"sum"`, `"max"`
             or `"min"`. With `None`, such factors stay whole.
         addends: Operands that are added to such a sum, and so must count once.
         whole: Factors that must not be split.
+        can_pad: Whether the op may run on pieces that end in arbitrary values.
         resize: Takes the shapes of the operands' and results' pieces, and gives the params
             that change with them.
     """
@@ -46,6 +47,7 @@ class Rule:
     reduce: str | None = None
     addends: Collection[int] = ()
     whole: Collection[Factor] = ()
+    can_pad: bool = True
     resize: Callable[[Sequence[Shape], Sequence[Shape]], Mapping[str, Any]] | None = None
 
 

@@ -13,6 +13,7 @@ from autopar.ir.program import is_key
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr, spec_of
 from autopar.layout.placements import Shape
+from autopar.runtime.stored import StoredArray
 
 
 class Placer:
@@ -29,12 +30,12 @@ class Placer:
         """`leaf` in its layout. If it had to move, donating the result spares the original."""
         if self._whole is None or self._is_placed(leaf):
             return leaf
-        return jax.device_put(unshared(leaf), self._whole)
+        return _put(unshared(leaf), self._whole)
 
     def split(self, leaf: Any) -> Sequence[jax.Array]:
         """Each stage's part, which may share memory with `leaf`."""
         if not self._is_placed(leaf):
-            return [jax.device_put(leaf, part) for part in self._parts]
+            return [_put(leaf, part) for part in self._parts]
         if self._whole is self._parts[0]:
             return [leaf, *(jax.device_put(unshared(leaf), part) for part in self._parts[1:])]
         return [assemble(leaf.shape, part, [leaf]) for part in self._parts]
@@ -52,6 +53,12 @@ class Placer:
         if self._whole is None or not isinstance(given, NamedSharding):
             return False
         return given is self._whole or given.is_equivalent_to(self._whole, leaf.ndim)
+
+
+def _put(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    if isinstance(leaf, StoredArray):
+        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+    return jax.device_put(leaf, sharding)
 
 
 def assemble(shape: Shape, sharding: Any, arrays: Sequence[jax.Array]) -> jax.Array:
@@ -92,6 +99,8 @@ def gather(tree: Any) -> Any:
     """
 
     def whole(leaf: Any) -> Any:
+        if isinstance(leaf, StoredArray):
+            return leaf[(slice(None),) * len(leaf.shape)]
         if not isinstance(leaf, jax.Array):
             return leaf
         if is_key(leaf.dtype):

@@ -44,17 +44,21 @@ class FactorMap:
                     starts[factor][index] = Split(dim, math.prod(f.size for f in parts[:i]))
         for factor, where in starts.items():
             results = sum(index >= len(self.rule.operands) for index in where)
-            if results != len(self.rule.results) and (results or self.rule.reduce is None):
+            if results != len(self.rule.results) and self.rule.reduce is None:
                 whole.add(factor)
         return {factor: where for factor, where in starts.items() if factor not in whole}
 
     def reduces(self, factor: Factor) -> bool:
         """Whether splitting `factor` leaves partial results."""
-        return len(self.rule.operands) not in self.starts[factor]
+        return any(
+            i not in self.starts[factor] for i in range(len(self.rule.operands), len(self.tensors))
+        )
 
     def can_pad(self, factor: Factor) -> bool:
         """Whether `factor` has its dimensions to itself, so that padding lines up in all."""
-        return all(len(self.tensors[i][at.dim]) == 1 for i, at in self.starts[factor].items())
+        return self.rule.can_pad and all(
+            len(self.tensors[i][at.dim]) == 1 for i, at in self.starts[factor].items()
+        )
 
     def project(self, tensor: int, split: Split) -> Choice | None:
         """The choice under which a tensor, numbered as in `tensors`, would have `split`."""

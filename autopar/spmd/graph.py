@@ -50,6 +50,7 @@ class Graph:
 
     def __init__(self, program: Program, meshes: Sequence[ProcessMesh] = ()) -> None:
         self.program = program
+        self.loop_inputs: list[Node] = []  # The links of loops' constants and carries.
         self.node_of: dict[Op, Node] = {}
         self.neighbours: dict[Value, list[Node]] = collections.defaultdict(list)
         self.use_counts = use_counts(program)
@@ -97,6 +98,7 @@ class Graph:
             if i in op.carries:
                 uses.append((op.regions[0], op.carries.index(i)))
                 made.append(op.outputs[op.carries.index(i)])
-            self.link(uses, made, meshes)
+            link = self.link(uses, made, meshes)
+            self.loop_inputs += [link] if i < op.carries.stop else []
         for j in range(len(op.carries), len(op.outputs)):
             self.link([(region, j) for region in op.regions], [op.outputs[j]], meshes)

@@ -1,23 +1,26 @@
 """Gives every op its dist attr, and puts reshards wherever a value is wanted in another layout."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from autopar.ir import names
-from autopar.ir.origin import Origin
+from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
-from autopar.layout.attrs import attr_of, on_mesh, storable
+from autopar.layout.attrs import attr_of, entry_of, on_mesh, storable
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
-from autopar.layout.mesh import ProcessMesh, merge_meshes
+from autopar.layout.mesh import FSDP_AXIS, ProcessMesh, merge_meshes
+from autopar.layout.placements import Split
 from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move, find_moves
 from autopar.spmd.layouts import Layouts, Port
 
 
-def distribute(program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh]) -> Program:
+def distribute(
+    program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh], fsdp_stage: int
+) -> Program:
     """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
-    layouts = Layouts(program, ports, meshes)
+    layouts = Layouts(program, ports, meshes, fsdp_stage)
     stage_of = {i: stage for port in ports for i, stage in port.inputs.items()}
     input_attrs = [
         storable(layouts.made(value, meshes[stage_of[i]]), value.shape)
@@ -43,7 +46,7 @@ class _Inserter:
         self.attrs = dict(zip(program.inputs, attrs, strict=True))
         self.loop_of: dict[Value, int] = {}
         self.pending_since: dict[Value, Origin] = {}  # The line to show for a reduction.
-        self.copies: dict[tuple[Value, TensorDistAttr], list[tuple[Site, Value]]] = {}
+        self.copies: dict[tuple[Value, TensorDistAttr, Hashable], list[tuple[Site, Value]]] = {}
 
     def finish(self, outputs: Sequence[Value]) -> Program:
         input_attrs = tuple(self.attrs[value] for value in self.program.inputs)
@@ -55,6 +58,10 @@ class _Inserter:
             return
         layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
         operands = tuple([layouts.wanted((op, i), mesh) for i in range(len(op.inputs))])
+        if op.role is Role.BACKWARD and any(map(self._gathers_weight, op.inputs, operands)):
+            # Behind a barrier, or XLA would keep the forward pass's copy of the weight instead.
+            token = op.origin.checkpoint or object()
+            op = op.replace(origin=dataclasses.replace(op.origin, checkpoint=token))
         inputs = tuple(
             [self.convert(v, a, op.origin, site) for v, a in zip(op.inputs, operands, strict=True)]
         )
@@ -104,6 +111,8 @@ class _Inserter:
         moves = find_moves(given, wanted, value.shape)
         if value in self.pending_since:
             origin = dataclasses.replace(self.pending_since[value], checkpoint=origin.checkpoint)
+        if self._gathers_weight(value, wanted):  # Each pass gathers its own copy, and drops it.
+            return self._follow(moves, value, origin, site, (site, origin.role))
         if site.in_loop and self.loop_of.get(value) != site.phase:
             # The value is the same for every micro-batch, so it need travel only once.
             sent = [i for i, m in enumerate(moves) if m.sent(value.shape)]
@@ -112,9 +121,22 @@ class _Inserter:
             moves = moves[once:]
         return self._follow(moves, value, origin, site)
 
-    def _follow(self, moves: Sequence[Move], value: Value, origin: Origin, site: Site) -> Value:
+    def _gathers_weight(self, value: Value, wanted: TensorDistAttr) -> bool:
+        given = self.attrs.get(value)
+        if given is None or given is wanted or value in self.layouts.flowing:
+            return False
+        return isinstance(entry_of(given, FSDP_AXIS), Split) and not entry_of(wanted, FSDP_AXIS)
+
+    def _follow(
+        self,
+        moves: Sequence[Move],
+        value: Value,
+        origin: Origin,
+        site: Site,
+        scope: Hashable = None,
+    ) -> Value:
         for move in moves:
-            copies = self.copies.setdefault((value, move.dst), [])
+            copies = self.copies.setdefault((value, move.dst, scope), [])
             shared = next((copy for made_at, copy in copies if made_at.reaches(site)), None)
             if shared is None:
                 shared = self._move(move, value, value.like(), origin, site)

@@ -8,12 +8,15 @@ from autopar.ir.names import ANNOTATE
 from autopar.ir.program import Program, Value
 from autopar.layout.attrs import attr_of, entry_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import BATCH_AXES, ProcessMesh
+from autopar.layout.mesh import BATCH_AXES, EXPERT_AXIS, FSDP_AXIS, SEQUENCE_AXIS, ProcessMesh
 from autopar.layout.pin import Pin
 from autopar.layout.placements import Entry, Partial, Split
+from autopar.spmd.fsdp import shard_state
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.partial import AxisLayout, settle
-from autopar.spmd.propagate import Axis, Choices, propagate
+from autopar.spmd.propagate import Axis, Choices, Propagation
+
+_DATA_AXES = (*BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,19 +38,39 @@ class Port:
 class Layouts:
     """The layout in which each value of a program is made, and in which each user wants it."""
 
-    def __init__(self, program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh]):
-        self.graph = Graph(program, meshes)
-        self.meshes = meshes
-        pins, examples = self._pins(ports)
+    def __init__(
+        self,
+        program: Program,
+        ports: Sequence[Port],
+        meshes: Sequence[ProcessMesh],
+        fsdp_stage: int,
+    ) -> None:
+        self.graph, self.meshes = Graph(program, meshes), meshes
+        links = {self._link(port): port for port in ports}
+        batch = [v for node, port in links.items() if port.holds_examples for v in node.results]
+        state = [node for node, port in links.items() if port.inputs and not port.holds_examples]
+        self.flowing = dependents(program, batch)
+        self._raw_data = self.flowing - dependents(program, [v for n in state for v in n.results])
+        pins = {node: port.pin for node, port in links.items() if port.pin}
+        pins |= {n: op.params["pin"] for op, n in self.graph.node_of.items() if op.name == ANNOTATE}
+
         taken: dict[Axis, Choices] = {}
-        self._axes: dict[Axis, AxisLayout] = {}
+        spreadings, partial = {}, {}
         for axis in _axes(meshes):
             entries = _pinned_entries(pins, axis)
-            splits = {node: e if isinstance(e, Split) else None for node, e in entries.items()}
-            batch = {n: s for n, s in splits.items() if n in examples and axis.name in BATCH_AXES}
-            taken[axis] = propagate(self.graph, axis, batch=batch, pinned=splits, taken=taken)
-            partial = {node: e for node, e in entries.items() if isinstance(e, Partial)}
-            self._axes[axis] = settle(self.graph, taken[axis], pinned=partial)
+            if axis.name == FSDP_AXIS:  # A pattern for tp leaves a weight free for fsdp.
+                entries = {node: e for node, e in entries.items() if e or node not in links}
+            partial[axis] = {node: e for node, e in entries.items() if isinstance(e, Partial)}
+            spreadings[axis] = self._spread(axis, entries, taken)
+            taken[axis] = spreadings[axis].choices
+        for axis, spreading in spreadings.items():
+            if axis.name == FSDP_AXIS and fsdp_stage:
+                shard_state(spreading, state, fsdp_stage, taken)
+                spreading.undo_needless()
+        self._axes: dict[Axis, AxisLayout] = {}
+        for axis, choices in taken.items():
+            others = [other for other in taken.values() if other is not choices]
+            self._axes[axis] = settle(self.graph, choices, pinned=partial[axis], others=others)
         self._of_mesh = {mesh: self._axes_of(mesh) for mesh in meshes}
 
     def made(self, value: Value, mesh: ProcessMesh) -> TensorDistAttr:
@@ -58,16 +81,20 @@ class Layouts:
         entries = tuple([axis and axis.wanted.get(use) for axis in self._of_mesh[mesh]])
         return attr_of(mesh, used_value(use).ndim, entries)
 
-    def _pins(self, ports: Sequence[Port]) -> tuple[dict[Node, Pin], set[Node]]:
-        """The pins of the ports and annotations, and which of those nodes hold examples."""
-        program, links = self.graph.program, {self._link(port): port for port in ports}
-        pins = {node: port.pin for node, port in links.items() if port.pin}
-        pins |= {n: op.params["pin"] for op, n in self.graph.node_of.items() if op.name == ANNOTATE}
-        batch = [
-            value for node, port in links.items() if port.holds_examples for value in node.results
-        ]
-        flowing = dependents(program, batch)
-        return pins, {node for node in pins if node.results[0] in flowing}
+    def _spread(
+        self, axis: Axis, entries: Mapping[Node, Entry], taken: Mapping[Axis, Choices]
+    ) -> Propagation:
+        """An axis's name says whose split wins where the batch meets the weights."""
+        spreading = Propagation(self.graph, axis, taken, self.flowing)
+        spreading.pin({node: e if isinstance(e, Split) else None for node, e in entries.items()})
+        examples = [node for node in entries if node.results[0] in self.flowing]
+        if axis.name == EXPERT_AXIS:
+            spreading.spread_near_weights(n for n in entries if n.results[0] not in self.flowing)
+        if axis.name in _DATA_AXES:
+            spreading.spread_examples(examples)
+        spreading.spread(entries, resumes=self._raw_data)
+        spreading.undo_needless()
+        return spreading
 
     def _link(self, port: Port) -> Node:
         program = self.graph.program
@@ -102,4 +129,4 @@ def _axes(meshes: Sequence[ProcessMesh]) -> list[Axis]:
         for name, size in zip(mesh.dim_names, mesh.shape, strict=True)
         if size > 1
     }
-    return sorted(axes, key=lambda axis: axis.name not in BATCH_AXES)
+    return sorted(axes, key=lambda axis: axis.name not in _DATA_AXES)

@@ -1,4 +1,4 @@
-"""Runs a gather or scatter on a table that is split along a dimension that it looks up."""
+"""Runs an op whose first operand is split along a dimension in which it looks up positions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +10,16 @@ from jax import lax
 
 from autopar.ir.evaluate import bind
 from autopar.ir.program import Op, Value
-from autopar.resharding.shards import locate
-from autopar.rules.indexing import Lookup
+from autopar.resharding.shards import count_below, locate
+from autopar.rules.indexing import Lookup, indexed_dims
 
 _Mode = lax.GatherScatterMode
 
 
 def look_up_in_piece(op: Op, pieces: Sequence[jax.Array]) -> jax.Array:
     """Runs `op`, whose params are resized already, on the rows that this device holds."""
+    if op.name == "ragged_dot_general":
+        return _ragged_dot_mine(op, *pieces)
     return _gather_mine(op, *pieces) if op.name == "gather" else _scatter_mine(op, *pieces)
 
 
@@ -63,3 +65,10 @@ def _scatter_mine(op: Op, table: jax.Array, indices: jax.Array, updates: jax.Arr
         mine &= in_range
     local = jnp.where(mine[..., None], local, -1)
     return bind(_without_hints(op, mode=_Mode.FILL_OR_DROP), [table, local, updates])[0]
+
+
+def _ragged_dot_mine(op: Op, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Trims each group to the rows that this device holds."""
+    (dim,) = indexed_dims(op)
+    ends = count_below(jnp.cumsum(sizes), op.dist.operands[0], op.inputs[0].shape, dim)
+    return bind(op, [lhs, rhs, jnp.diff(ends, prepend=0).astype(sizes.dtype)])[0]

@@ -1,10 +1,11 @@
 """Decides, once the splits are chosen, how far each pending sum travels before it is reduced."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from autopar.ir.program import Op, Program, Value
 from autopar.layout.placements import SUM, Entry, Partial
+from autopar.spmd.factor_map import Choice
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.propagate import Choices
 
@@ -18,10 +19,18 @@ class AxisLayout:
 
 
 def settle(
-    graph: Graph, choices: Choices, *, pinned: Mapping[Node, Partial], regions_only: bool = False
+    graph: Graph,
+    choices: Choices,
+    *,
+    pinned: Mapping[Node, Partial],
+    others: Sequence[Choices] = (),
+    regions_only: bool = False,
 ) -> AxisLayout:
-    """The layout that `choices` give, with partial sums carried through linear ops."""
-    sweep = _Sweep(graph, choices, pinned)
+    """The layout that `choices` give, with partial sums carried through linear ops.
+
+    `pinned` has the annotations that ask for a partial layout, `others` the other axes' choices.
+    """
+    sweep = _Sweep(graph, choices, pinned, others)
     for node, choice in choices.items():
         if choice:
             sweep.record(node, node.factors.entries(choice))
@@ -32,8 +41,14 @@ def settle(
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, choices: Choices, pinned: Mapping[Node, Partial]) -> None:
-        self.graph, self.choices, self.pinned = graph, choices, pinned
+    def __init__(
+        self,
+        graph: Graph,
+        choices: Choices,
+        pinned: Mapping[Node, Partial],
+        others: Sequence[Choices],
+    ) -> None:
+        self.graph, self.choices, self.pinned, self.others = graph, choices, pinned, others
         self.made: dict[Value, Entry] = {}
         self.wanted: dict[Use, Entry] = {}
 
@@ -46,7 +61,10 @@ class _Sweep:
             self._visit_control_flow(op)
             return
         node = self.graph.node_of[op]
-        if self.choices.get(node):
+        if choice := self.choices.get(node):
+            if op.name in ("add", "add_any"):
+                is_early = self._adds_terms(node, choice)
+                self.record(node, [SUM] * 3 if is_early else node.factors.entries(choice))
             return
         entries: list[Entry] = [self.pinned.get(node)] * len(node.values)
         for group in node.factors.rule.linear_in:
@@ -56,6 +74,15 @@ class _Sweep:
                 break
         # Recorded either way, since a loop's body is visited again when its carries change.
         self.record(node, entries)
+
+    def _adds_terms(self, node: Node, choice: Choice) -> bool:
+        """Whether to add terms before they are scattered. Not if another axis shares the factor."""
+        theirs = filter(None, (choices.get(node) for choices in self.others))
+        if any(other.factor is choice.factor for other in theirs):
+            return False
+        return all(
+            self._is_free_term(v) and v.shape == node.results[0].shape for v in node.operands
+        )
 
     def _is_free_term(self, value: Value) -> bool:
         """Whether `value` is a partial sum that no other user needs reduced."""

@@ -9,6 +9,7 @@ from jax import lax
 from autopar.errors import ProgramError
 from autopar.ir import names
 from autopar.ir.evaluate import bind, evaluate
+from autopar.ir.manual import emulate_shard_map
 from autopar.ir.program import Op, Program
 from autopar.layout.attrs import padded_dims
 from autopar.layout.placements import Shape
@@ -37,6 +38,8 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     dist = op.dist
     shapes = [attr.local_shape(v.shape) for v, attr in zip(op.outputs, dist.results, strict=True)]
     match op.name:
+        case "shard_map":
+            return emulate_shard_map(op, args)
         case names.FULL:
             dtype = op.outputs[0].dtype
             value = op.params["value"]

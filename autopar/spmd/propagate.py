@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import heapq
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from autopar.ir import names
 from autopar.ir.program import Value
@@ -25,117 +25,141 @@ class Axis:
 Choices = Mapping[Node, Choice | None]
 
 
-def propagate(
-    graph: Graph,
-    axis: Axis,
-    *,
-    batch: Mapping[Node, Split | None],
-    pinned: Mapping[Node, Split | None],
-    taken: Mapping[Axis, Choices],
-) -> Choices:
-    """Chooses the factor that `axis` splits at each node.
+class Propagation:
+    """A worklist that decides each node at most once. Conflicts are left for reshards.
 
     Args:
         graph: The program.
         axis: The axis to spread.
-        batch: Nodes whose split divides examples. They spread first.
-        pinned: Other nodes whose results' split is given.
-        taken: The choices of the axes that have already spread.
+        taken: The choices of other axes, which this one must fit in with.
+        flowing: The values that depend on the batch. The others are weights, which stay put.
     """
-    state = _Propagation(graph, axis, taken)
-    for node, split in {**pinned, **batch}.items():
-        state.choices[node] = split and node.factors.project(len(node.values) - 1, split)
-    state.spread(batch, holds_examples=True)
-    state.spread(pinned, holds_examples=False)
-    state.undo_needless({*batch, *pinned})
-    return state.choices
 
-
-class _Propagation:
-    """A worklist that decides each node at most once. Conflicts are left for reshards."""
-
-    def __init__(self, graph: Graph, axis: Axis, taken: Mapping[Axis, Choices]) -> None:
-        self.graph, self.axis, self.taken = graph, axis, taken
+    def __init__(
+        self, graph: Graph, axis: Axis, taken: Mapping[Axis, Choices], flowing: Collection[Value]
+    ) -> None:
+        self.graph, self.axis, self._taken, self._flowing = graph, axis, taken, flowing
         self.choices: dict[Node, Choice | None] = {}
-        self.hints: dict[Value, Split] = {}
-        self.resumed: set[Value] = set()
-        self.queue: list[tuple[int, int, Node]] = []
-        self.order = itertools.count()
+        self._seeds: set[Node] = set()
+        self._hints: dict[Value, Split] = {}
+        self._resumed: set[Value] = set()
+        self._queue: list[tuple[int, int, Node]] = []
+        self._order = itertools.count()
 
-    def spread(self, seeds: Iterable[Node], holds_examples: bool) -> None:
+    def pin(self, splits: Mapping[Node, Split | None]) -> None:
+        """Decides nodes that are still open by the split of their results. Nothing spreads yet."""
+        for node, split in splits.items():
+            if node not in self.choices:
+                self.choices[node] = split and node.factors.project(len(node.values) - 1, split)
+                self._seeds.add(node)
+
+    def spread_examples(self, seeds: Iterable[Node]) -> None:
+        """Spreads a split of the batch, heeding no hints but its own."""
+        earlier, self._hints = self._hints, {}
+        # Looking up examples by position would leave them unsplit from there on.
+        self._spread(seeds, lookups=False, resumes=lambda value: True)
+        self._hints = earlier | self._hints
+
+    def spread(self, seeds: Iterable[Node], resumes: Collection[Value] = ()) -> None:
+        """Spreads the splits of decided nodes. That of a value in `resumes` outlasts a slice."""
+        self._spread(seeds, lookups=True, resumes=resumes.__contains__)
+
+    def spread_near_weights(self, seeds: Iterable[Node]) -> None:
+        """Spreads the splits of weights through their matmuls, and no further than the next."""
+        self._spread(seeds, lookups=False, resumes=lambda value: False, near_weights=True)
+
+    def _spread(
+        self,
+        seeds: Iterable[Node],
+        lookups: bool,
+        resumes: Callable[[Value], bool],
+        near_weights: bool = False,
+    ) -> None:
         for node in seeds:
-            self._announce(node)
+            self._announce(node, again=True)
         blocked: collections.deque[Node] = collections.deque()
-        while self.queue or blocked:
-            if not self.queue:
-                self._resume(blocked.popleft())
+        while self._queue or blocked:
+            if not self._queue:
+                self._resume(blocked.popleft(), resumes)
                 continue
-            *_, node = heapq.heappop(self.queue)
-            if node in self.choices:
+            *_, node = heapq.heappop(self._queue)
+            if node in self.choices or (near_weights and self._is_past_weights(node)):
                 continue
-            # Looking up examples by position would leave them unsplit from there on.
-            if choice := self._choose(node, lookups=not holds_examples):
+            if choice := self._choose(node, lookups):
                 self.choices[node] = choice
                 self._announce(node)
-            elif holds_examples and node.op:
+            elif node.op:
                 blocked.append(node)
 
-    def _announce(self, node: Node) -> None:
+    def _is_past_weights(self, node: Node) -> bool:
+        """Whether a matmul neither uses a split weight, nor lies between two that do."""
+        hinted = [value for value in node.values if value in self._hints]
+        is_near = len(hinted) > 1 or any(value not in self._flowing for value in hinted)
+        return node.factors.rule.reduce is not None and not is_near
+
+    def _announce(self, node: Node, again: bool = False) -> None:
         for value, entry in zip(node.values, self._entries(node), strict=True):
-            if isinstance(entry, Split):
+            if isinstance(entry, Split) and (again or value not in self._hints):
                 self._hint(value, entry)
 
     def _hint(self, value: Value, split: Split) -> None:
-        if value in self.hints or value not in self.graph.neighbours:
+        if value not in self.graph.neighbours:
             return
-        self.hints[value] = split
+        self._hints.setdefault(value, split)
         for node in self.graph.neighbours[value]:
             if node not in self.choices:
                 # Ops that only pass a layout on go first, so that the others choose informed.
                 turn = node.factors.rule.reduce is not None
-                heapq.heappush(self.queue, (turn, next(self.order), node))
+                heapq.heappush(self._queue, (turn, next(self._order), node))
 
-    def _resume(self, node: Node) -> None:
+    def _resume(self, node: Node, resumes: Callable[[Value], bool]) -> None:
         """After an op that mixes examples, such as a shuffle, splits its results again."""
-        if node in self.choices:
+        if node in self.choices or node.op is None:
             return
-        for operand in node.operands:
-            if split := self.hints.get(operand):
-                leading = operand.shape[: split.dim + 1]
-                for result in node.results:
-                    if result.shape[: split.dim + 1] == leading and result not in self.hints:
-                        self.resumed.add(result)
-                        self._hint(result, split)
+        for operand in filter(resumes, node.operands):
+            if (split := self._hints.get(operand)) is None:
+                continue
+            # A sequence stays one when its ends are cut or extended, as `tokens[:, 1:]` does.
+            same = split.dim + (split.dim == 0 or node.op.name not in names.RESIZING)
+            for result in node.results:
+                if result.shape[:same] == operand.shape[:same] and result not in self._hints:
+                    self._resumed.add(result)
+                    self._hint(result, split)
 
     def _choose(self, node: Node, lookups: bool) -> Choice | None:
         name, factors = self.axis.name, node.factors
         if name and any(mesh.axis_size(name) != self.axis.size for mesh in node.meshes):
             return None
-        hints = [self.hints.get(value) for value in node.values]
+        hints = [self._hints.get(value) for value in node.values]
         offered = dict.fromkeys(factors.project(i, hint) for i, hint in enumerate(hints) if hint)
         candidates = [
             choice
             for choice in offered
-            if choice and self._fits(node, choice) and (lookups or not _is_lookup(node, choice))
+            if choice and self._fits(node, choice) and self._may_index(node, choice, lookups)
         ]
 
-        def elements_moved(choice: Choice) -> int:
-            return sum(
-                value.size
-                for value, hint, entry in zip(
-                    node.values, hints, factors.entries(choice), strict=True
-                )
-                if isinstance(entry, Partial) or (hint and hint != entry)
-            )
+        def elements_moved(choice: Choice) -> list[int]:
+            moved = [0, 0]  # Of weights, which count first, and of the rest.
+            for value, hint, entry in zip(node.values, hints, factors.entries(choice), strict=True):
+                if isinstance(entry, Partial) or (hint and hint != entry):
+                    moved[value in self._flowing or not hint] += value.size
+            return moved
 
         if len(candidates) > 1:
             return min(candidates, key=elements_moved)
         return candidates[0] if candidates else None
 
+    def _may_index(self, node: Node, choice: Choice, lookups: bool) -> bool:
+        """Whether `choice` is allowed, if it makes the op ask where its piece lies."""
+        start = node.factors.starts[choice.factor].get(0)
+        if node.op is None or start is None or start.dim not in indexed_dims(node.op):
+            return True
+        return self.axis.name is not None and (lookups or node.op.name in names.MATMULS)
+
     def _fits(self, node: Node, choice: Choice) -> bool:
         spans = [(choice.outer, self.axis.size)]
-        for axis, choices in self.taken.items():
-            if (other := choices.get(node)) and other.factor is choice.factor:
+        for axis, choices in self._taken.items():
+            if axis != self.axis and (other := choices.get(node)) and other.factor is choice.factor:
                 spans.append((other.outer, axis.size))
         if divide_evenly(choice.factor.size, spans):
             return True
@@ -146,9 +170,9 @@ class _Propagation:
     def _entries(self, node: Node) -> list[Entry]:
         return node.factors.entries(self.choices.get(node))
 
-    def undo_needless(self, seeds: set[Node]) -> None:
+    def undo_needless(self) -> None:
         """Replicates what is made from replicated values, if a user would have to gather it."""
-        rooted = self._rooted(seeds)
+        rooted = self._rooted()
         pending = [node for node, choice in self.choices.items() if choice and node not in rooted]
         while pending:
             node = pending.pop()
@@ -156,7 +180,7 @@ class _Propagation:
                 del self.choices[node]
                 pending += [n for v in node.operands for n in self.graph.neighbours.get(v, ())]
 
-    def _rooted(self, seeds: set[Node]) -> set[Node]:
+    def _rooted(self) -> set[Node]:
         """The nodes whose split saves real work, or comes to them from an input."""
         inputs = set(self.graph.program.inputs)
         rooted = {
@@ -164,10 +188,10 @@ class _Propagation:
             for node, choice in self.choices.items()
             if choice
             and (
-                node in seeds
+                node in self._seeds
                 or (node.op and node.op.name in names.MATMULS)
                 or not inputs.isdisjoint(node.results)
-                or not self.resumed.isdisjoint(node.operands)
+                or not self._resumed.isdisjoint(node.operands)
             )
         }
         pending = list(rooted)
@@ -186,8 +210,3 @@ class _Propagation:
                 if any(operand is value and entry != made for operand, entry in wanted):
                     return False
         return True
-
-
-def _is_lookup(node: Node, choice: Choice) -> bool:
-    start = node.factors.starts[choice.factor].get(0)
-    return bool(node.op and start and start.dim in indexed_dims(node.op))

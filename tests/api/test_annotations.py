@@ -198,3 +198,10 @@ def test_an_array_must_divide():
         ap.LayoutError, match=r"test_annotations.py:\d+: Dimension 0 .*\(5,\).* 4 dev"
     ):
         ap.shard_tensor(np.ones(5), ap.make_mesh(x=4), [Shard(0)])
+
+
+@pytest.mark.parametrize("spec", [P("nowhere"), P("dp", "dp")], ids=str)
+def test_an_impossible_constraint_names_its_line(spec):
+    step = parallel(lambda batch: jax.lax.with_sharding_constraint(batch, spec), dp=2)
+    with pytest.raises(ap.LayoutError, match=rf"test_annotations.py:\d+: .*{spec[0]}"):
+        step.plan(normal(4, 4))

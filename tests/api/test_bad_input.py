@@ -109,6 +109,8 @@ def test_transforming_a_step_from_outside(transform):
         ({"batch_argnames": "bacth"}, ap.ArgumentError, "Did you mean 'batch'"),
         ({"static_argnums": 1}, ap.ArgumentError, "batch is static"),
         ({"shardings": [P()]}, ap.ArgumentError, "must map path patterns"),
+        ({"strategy": {"sharding": {"stage": 2}}}, ap.StrategyError, "axis fsdp, which the mesh"),
+        ({"strategy": {"sharding": {"stage": 4}}}, ap.StrategyError, "must be 1, 2 or 3"),
         ({"strategy": {"pipline": {}}}, ap.StrategyError, "Did you mean 'pipeline'"),
     ],
 )
@@ -128,3 +130,10 @@ def test_the_gradient_of_an_integer():
     step = parallel(lambda n: jax.grad(lambda n: 2.0 * n, allow_int=True)(n))
     with pytest.raises(ap.UnsupportedError, match="result is the gradient of an integer"):
         step(3)
+
+
+def test_callbacks_are_refused_by_name(refused):
+    def calling(params, batch):
+        return jax.pure_callback(np.sin, batch["x"], batch["x"])
+
+    refused(ap.UnsupportedError, r"test_bad_input.py:\d+: pure_callback cannot", fn=calling, dp=2)

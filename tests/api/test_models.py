@@ -11,7 +11,15 @@ from jax.sharding import PartitionSpec as P
 
 from models.gpt2 import GPT2, GPT2Config
 from models.llama import Llama, LlamaConfig
-from tests.oracle import assert_same, gradient_step, normal, parallel, run_script, traffic
+from tests.oracle import (
+    assert_same,
+    gradient_step,
+    matmul_flops,
+    normal,
+    parallel,
+    run_script,
+    traffic,
+)
 
 COLUMN, ROW = P(None, "tp"), P("tp", None)
 TOKENS = np.random.default_rng(0).integers(0, 96, (8, 13))
@@ -54,16 +62,6 @@ def problem(build):
     apply, shapes, shardings = build()
     fn, params = gradient_step(functools.partial(next_token_loss, apply)), random_weights(shapes)
     return fn, params, shardings, jax.jit(fn)(params, TOKENS)
-
-
-def matmul_flops(jaxpr):
-    total = 0
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "dot_general":
-            summed = [eqn.invars[0].aval.shape[d] for d in eqn.params["dimension_numbers"][0][0]]
-            total += 2 * eqn.outvars[0].aval.size * np.prod(summed)
-        total += sum(map(matmul_flops, jax.extend.core.jaxprs_in_params(eqn.params)))
-    return total
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])

@@ -150,3 +150,15 @@ def test_an_argument_that_is_not_read_stays_where_it_is():
 def test_a_step_still_compiles_under_disable_jit():
     with jax.disable_jit():
         assert_exact(sgd_step, PARAMS, BATCH, dp=2)
+
+
+def test_arguments_of_every_kind_laid_out_in_any_way():
+    def fn(params, nothing, scale, batch, *, shift):
+        return sgd_step(params, batch | {"x": batch["x"] * scale + shift})
+
+    odd = jax.make_mesh((2, 4), ("a", "tp"))
+    layouts = [NamedSharding(odd, P(("tp", "a"))), jax.devices()[7], NamedSharding(odd, P("tp"))]
+    params = [*map(jax.device_put, PARAMS, layouts), PARAMS[3]]
+    batch = jax.device_put(BATCH, NamedSharding(odd, P(None, "a")))
+    found = parallel(fn, 2, pp=2, fsdp=2, tp=2)(params, None, 2, batch, shift=np.float32(0.5))
+    assert_same(found, jax.jit(fn)(PARAMS, None, 2, BATCH, shift=0.5))

@@ -1,17 +1,69 @@
 """Models that are each hard in their own way, against one device."""
 
+import fnmatch
 import functools
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from tests import zoo
-from tests.oracle import assert_same, gradient_step, parallel, relative_error
+from tests.oracle import assert_same, gradient_step, matmul_flops, parallel, relative_error
 
 COUPLED = ["clip", "moe_ragged", "moe_top2", "resnet_batchnorm"]
 UNCOUPLED = [name for name in zoo.CASES if name not in COUPLED]
+# The others differ little from one of these in how they are sharded, and wait for `make test-all`.
+QUICK = {*COUPLED, "control_flow", "linen_remat", "linen_scan_remat", "lstm", "nnx_gpt", "unet"}
+
+COLUMN, ROW, OUT_CHANNELS = P(None, "tp"), P("tp"), P(None, None, None, "tp")
+MLP = {"*up": COLUMN, "*down": ROW}
+ATTENTION = {"*.attn.out.kernel": ROW, "*.attn.*.kernel": COLUMN}
+BLOCKS = ATTENTION | {"*Block_?.Dense_1.kernel": ROW, "*.Dense_0.kernel": COLUMN}
+SHARDINGS = {
+    "nnx_gpt": {
+        "*.qkv.kernel": COLUMN,
+        "*.fc.kernel": COLUMN,
+        "*.proj.kernel": ROW,
+        "*.wte.*": ROW,
+    },
+    "linen_llama": {
+        "*.o_proj.*": ROW,
+        "*.down_proj.*": ROW,
+        "*_proj.*": COLUMN,
+        "*.lm_head.*": COLUMN,
+    },
+    "linen_scan_remat": {f"params.layers{k[:-7]}.kernel": P(None, *v) for k, v in BLOCKS.items()}
+    | {"params.Dense_0.kernel": COLUMN},
+    **dict.fromkeys(["linen_remat", "bf16_compute", "masked_loss", "l2_and_z_loss"], BLOCKS),
+    "t5": {"*_o.kernel": ROW, "*.Dense_1.kernel": ROW, "*.kernel": COLUMN, "*.shared.*": ROW},
+    "dot_product_attention": MLP | {"*.q": COLUMN, "*.kv": COLUMN, "*.out": ROW, "*.head": COLUMN},
+    "lstm": {"*.w[xh]": COLUMN, "*.head": COLUMN},
+    "equinox_transformer": {
+        "*.output_proj.weight": COLUMN,
+        "*.mlp.layers.1.weight": COLUMN,
+        "*_proj.weight": ROW,
+        "*.mlp.layers.0.weight": ROW,
+        "*.head.weight": ROW,
+    },
+    "moe_top2": {"*.up": ROW, "*.down": ROW},
+    "moe_ragged": {"*.up": P(None, None, "tp"), "*.down": COLUMN},
+    "resnet_batchnorm": {"*Conv_?.kernel": OUT_CHANNELS},
+    "unet": {"*Conv*.kernel": OUT_CHANNELS},
+    "clip": MLP,
+    "lora": MLP | {"*.b": COLUMN},
+    "dropout": {"*.Dense_[0246].kernel": COLUMN, "*.Dense_[1357].kernel": ROW},
+    "custom_vjp": MLP,
+    "int_and_bool_carry": MLP | {"*.head": COLUMN},
+    "control_flow": MLP,
+    "plain_mlp": {"params.[024].0": COLUMN, "params.[13].0": ROW},
+}
+
+
+def zoo_case(name):
+    return pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
 
 
 @functools.cache
@@ -56,3 +108,37 @@ def test_coupled_models_are_refused_by_line_but_exact_in_one_micro_batch(name):
 @pytest.mark.parametrize("mode", ["1F1B", "FThenB"])
 def test_four_stages(name, mode):
     assert_matches(name, micro=4, mode=mode, pp=4, dp=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", zoo.CASES)
+def test_data_parallel_does_no_more_work_than_jit(name):
+    assert assert_matches(name, dp=4).fallbacks == []
+    fn, args, _ = problem(name)
+    mesh = ap.make_mesh(dp=4).to_jax()
+    theirs = jax.jit(fn, in_shardings=(NamedSharding(mesh, P()), NamedSharding(mesh, P("dp"))))
+    (ours,) = parallel(fn, dp=4).compile(*args).values()
+    ratio = ours.cost_analysis()["flops"] / theirs.lower(*args).compile().cost_analysis()["flops"]
+    print(f"{name}: {ratio:.2f} of the FLOPs of jax.jit")
+    assert ratio <= 1.25
+
+
+@pytest.mark.parametrize("name", [zoo_case(name) for name in zoo.CASES])
+def test_fsdp(name):
+    plan = assert_matches(name, fsdp=4)
+    sizes = [leaf.size for leaf in jax.tree.leaves(problem(name)[1][0])]
+    split = [not a.is_replicated for path, a in plan.layouts.items() if path.startswith("params")]
+    assert plan.fallbacks == [] and np.dot(sizes, split) >= 0.95 * sum(sizes)
+
+
+@pytest.mark.parametrize("name", [zoo_case(name) for name in zoo.CASES])
+def test_tensor_parallel(name):
+    plan = assert_matches(name, shardings=SHARDINGS[name], dp=2, tp=2)
+    assert plan.fallbacks == []
+    for pattern in SHARDINGS[name]:
+        assert all(
+            "tp" in str(plan.layouts[path]) for path in fnmatch.filter(plan.layouts, pattern)
+        )
+    fn, args, _ = problem(name)
+    flops = [matmul_flops(p.program(0).jaxpr) for p in (plan, parallel(fn, dp=2).plan(*args))]
+    assert flops[0] <= 0.62 * flops[1]

@@ -4,7 +4,7 @@ import pytest
 
 import autopar as ap
 from tests import zoo
-from tests.oracle import gradient_step, mlp, mlp_apply, mlp_loss, parallel
+from tests.oracle import gradient_step, mlp, mlp_apply, mlp_loss, normal, parallel
 
 PARAMS, BATCH = mlp(depth=3)
 
@@ -77,3 +77,16 @@ def test_plain_pytrees_are_named_by_their_weights():
 def test_frameworks(name, expected):
     case = zoo.CASES[name]()
     assert set(expected) <= set(matmul_names(case.loss_fn, case.params, case.batch))
+
+
+def test_a_checkpoint_inside_scopes_has_the_same_names_in_backward():
+    def loss_fn(params, batch):
+        with ap.name_struct("GPT"):
+            for w in params:
+                with ap.name_struct("Block"):
+                    batch = jax.checkpoint(lambda w, x: jnp.tanh(x @ w))(w, batch)
+        return jnp.square(batch).sum()
+
+    plan = parallel(gradient_step(loss_fn)).plan([normal(4, 4)] * 2, normal(4, 4))
+    found = {op.struct_name for op in plan.program(0).ops if op.name == "dot_general"}
+    assert found == {"/GPT/Block/", "/GPT/Block_1/"}

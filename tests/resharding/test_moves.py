@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import autopar as ap
+from autopar.resharding import search
 from autopar.resharding.search import find_moves
 from tests.resharding.pieces import assert_holds, random_attr, run, scatter
 
@@ -79,3 +80,12 @@ def test_when_nothing_fits_the_error_shows_both_attrs():
     src, dst = ap.TensorDistAttr(MESHES[0], ["x"]), ap.TensorDistAttr(MESHES[1], ["y", None])
     with pytest.raises(ap.LayoutError, match=r"from TensorDistAttr\(\[x\] on .* to .*\[y, -\] on"):
         ap.choose_reshard_func(src, dst)
+
+
+def test_the_search_across_meshes_of_four_axes_is_bounded(monkeypatch):
+    expanded, neighbours = [], search._neighbours
+    monkeypatch.setattr(search, "_neighbours", lambda *a: expanded.append(a) or neighbours(*a))
+    here, there = (ap.ProcessMesh(np.arange(16).reshape(2, 2, 2, 2) + k) for k in (0, 16))
+    src = ap.TensorDistAttr(here, ["d1", None, "d0", "d3"], ["d2"])
+    found = ap.choose_reshard_func(src, ap.TensorDistAttr(there, [None, "d3", "d2", None]))
+    assert len(expanded) <= 400 and found.sent == 5 * np.prod(found.shape)

@@ -30,6 +30,10 @@ def pool(init, combine):
     return lambda x: lax.reduce_window(x, init, combine, (1, 2, 1), (1, 2, 1), "SAME")
 
 
+def definite(a):
+    return a @ a.mT + 3 * jnp.eye(a.shape[-1])
+
+
 def key_of(seeds):
     return jax.vmap(jax.random.key)(seeds)
 
@@ -84,6 +88,62 @@ CASES = {
     ),
     "keys": (lambda s: jax.vmap(jax.random.split)(key_of(s)), Index((6,), 0, 99)),
     "bitcast": (lambda x: lax.bitcast_convert_type(x, jnp.uint8), (6, 4)),
+    "depthwise": (with_vjp(lambda w, x: conv(x, w, 6)), (2, 2, 1, 12), (4, 4, 4, 6)),
+    "conv_input": (with_vjp(lambda x, w: conv(x, w, 6)), (4, 4, 4, 12), (2, 2, 2, 6)),
+    "fft": (with_vjp(lambda x: jnp.fft.irfft(jnp.fft.rfft2(x) * 2j)), (6, 4, 6)),
+    "solve": (with_vjp(lambda a, b: jnp.linalg.solve(definite(a), b)), (6, 3, 3), (6, 3, 2)),
+    "cholesky": (with_vjp(lambda a: jnp.linalg.cholesky(definite(a))), (2, 5, 3, 3)),
+    "spectra": (
+        lambda a: (
+            jnp.linalg.qr(a),
+            jnp.linalg.svd(a),
+            jnp.linalg.eigh(definite(a)),
+            jnp.linalg.det(a),
+        ),
+        (6, 4, 4),
+    ),
+    "banded": (
+        lambda a, b: lax.linalg.tridiagonal_solve(0 * a, 9 + a, 0 * a, b),
+        (6, 4),
+        (6, 4, 2),
+    ),
+    "ragged": (
+        lambda x, w, n: jax.vjp(lambda x, w: lax.ragged_dot(x, w, n), x, w)[1](
+            lax.ragged_dot(x, w, n)
+        ),
+        (14, 6),
+        (3, 6, 4),
+        Index((3,), 1, 5),
+    ),
+    "ragged_strided": (
+        lambda x, w, n: lax.ragged_dot(x.reshape(-1, 4), w, n),
+        (3, 6, 4),
+        (3, 4, 2),
+        Index((3,), 3, 7),
+    ),
+    "attention": (
+        with_vjp(lambda q, k: jax.nn.dot_product_attention(q, k, k, is_causal=True)),
+        (2, 6, 12, 4),
+        (2, 6, 6, 4),
+    ),
+    "by_function": (
+        lambda x: (
+            lax.reduce(x, 0.0, jnp.hypot, [1]),
+            pool(0.0, jnp.hypot)(x),
+            lax.approx_max_k(x, 2),
+        ),
+        (6, 4, 6),
+    ),
+    "gamma": (
+        lambda s, a: jax.vmap(jax.random.gamma)(key_of(s), 1 + a**2),
+        Index((6,), 0, 99),
+        (6, 4),
+    ),
+    "poisson": (
+        lambda s, a: jax.vmap(jax.random.poisson)(key_of(s), 30 * a**2),
+        Index((6,), 0, 99),
+        (6, 4),
+    ),
     "scan": (with_vjp(rnn), (6, 6), (3, 4, 6)),
     "cond": (
         lambda x, w: lax.cond(x.sum() > 0, jnp.dot, lambda x, w: x * w[0], x, w),

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import pytest
 
 from tests.oracle import assert_exact, normal
@@ -19,3 +20,14 @@ def test_a_setting_made_inside_the_step():
             return batch + jax.random.normal(jax.random.split(key)[1], batch.shape)
 
     assert_exact(fn, jax.random.key(0), normal(8, 4), micro=2, dp=2)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_each_device_draws_only_its_slice_of_the_same_bits(x64):
+    def fn(key, batch):
+        return jnp.where(batch > 9, 0, jax.random.uniform(key, batch.shape))
+
+    with jax.enable_x64(x64):
+        plan = assert_exact(fn, jax.random.key(0), normal(8, 6), rtol=0, dp=4, cp=2)
+        hashes = [e for e in plan.program(0).jaxpr.eqns if e.primitive.name == "threefry2x32"]
+    assert [eqn.outvars[0].aval.shape for eqn in hashes] == [(2, 3)] and not plan.collectives

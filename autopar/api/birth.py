@@ -1,0 +1,91 @@
+"""Creates a step's state directly in its layout: each stage computes only its own arrays."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from autopar.api import trees
+from autopar.api.call import Call
+from autopar.api.planned import PlannedStep
+from autopar.api.signature import Signature
+from autopar.api.tracing import Request, Result, TracedStep, trace_step
+from autopar.errors import ArgumentError
+from autopar.ir import names
+from autopar.ir.program import Op
+from autopar.layout.attrs import attr_of
+from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import ProcessMesh, make_mesh, stage_meshes
+from autopar.layout.pin import Pin
+from autopar.pipeline.boundary import Boundary
+from autopar.runtime.arrays import Placer
+from autopar.strategy import Sharding, Strategy
+
+
+def create_state(
+    make: Callable[..., Any],
+    examples: tuple[Any, ...],
+    source: Any,
+    mesh: ProcessMesh,
+    plan_for: Callable[[Any], tuple[Call, PlannedStep]],
+) -> Any:
+    """See `Step.init`. `plan_for` plans the step for the state, whose leaves are only shapes."""
+    signature = Signature(make, batch=((), ()), static=((), ()), donate=((), ()))
+    given = (source,) if source is not None else examples if signature.needs_arguments else ()
+    # Without gradients every input would count as a weight for `fsdp` to split in its own way.
+    strategy = Strategy(sharding=Sharding(enable=False))
+    request = Request(make, make_mesh(one=1), strategy, {}, ())
+    with trees.tracking_objects():
+        call = Call(signature, given, {})
+        maker = trace_step(request, call)
+    if call.objects:
+        raise ArgumentError("make_args must create its NNX objects, and not be given them.")
+    shapes = [value.struct() for value in maker.traced.program.outputs]
+    with trees.tracking_objects():
+        (outline,), _ = maker.result.structure.build(shapes, inner=True)
+    with trees.tracking_objects():
+        step_call, planned = plan_for(outline)
+    mesh.to_jax()  # Raises if devices are missing.
+
+    found = dict(zip(map(id, step_call.leaves), planned.layouts, strict=False))
+    spare = stage_meshes(mesh)[-1]  # For what the step does not read.
+    layouts = [found.get(id(shape)) or [attr_of(spare, shape.ndim)] for shape in shapes]
+    parts: dict[tuple[int, TensorDistAttr], jax.Array] = {}
+    for stage in dict.fromkeys(attr.mesh for attrs in layouts for attr in attrs):
+        wanted = [
+            (i, attr) for i, attrs in enumerate(layouts) for attr in attrs if attr.mesh == stage
+        ]
+        parts.update(zip(wanted, _create_on(stage, request, maker, call, wanted), strict=True))
+    arrays = [Placer(attrs).join([parts[i, a] for a in attrs]) for i, attrs in enumerate(layouts)]
+    with trees.tracking_objects():
+        return maker.result.structure.build(arrays, inner=True)[0][0]
+
+
+def _create_on(
+    mesh: ProcessMesh,
+    request: Request,
+    maker: TracedStep,
+    call: Call,
+    wanted: Sequence[tuple[int, TensorDistAttr]],
+) -> list[jax.Array]:
+    program = maker.traced.program
+    pins = [
+        Op(names.ANNOTATE, (value,), (value.like(),), {"pin": Pin.of(attr)})
+        for value, attr in ((program.outputs[i], attr) for i, attr in wanted)
+    ]
+    # The maker's own annotations would move values to other stages.
+    ops = [
+        op.replace(name=names.IDENTITY) if op.name == names.ANNOTATE else op for op in program.ops
+    ]
+    program = program.replace(ops=(*ops, *pins), outputs=tuple(op.outputs[0] for op in pins))
+    step = TracedStep(
+        traced=dataclasses.replace(maker.traced, program=program),
+        boundary=Boundary(maker.boundary.leaves, (None,) * len(pins)),
+        result=Result(maker.result.structure, (), ()),
+        micro_batches=1,
+        replicas=1,
+    )
+    planned = PlannedStep(dataclasses.replace(request, mesh=mesh), step, call.structure)
+    call.require_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
+    return planned.run(call.leaves)[0]

@@ -1,0 +1,60 @@
+"""Runs a user's own `shard_map` on whole values, with `vmap` in place of its devices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from autopar.ir.evaluate import bind, evaluate
+from autopar.ir.program import Op
+
+
+def emulate_shard_map(op: Op, args: Sequence[Any]) -> list[Any]:
+    """The results of a `shard_map` op, whose param `body` is a `Program`."""
+    sizes: dict[str, int] = op.params["axes"]
+    body = lambda *pieces: evaluate(op.params["body"], pieces, _bind_under_vmap)  # noqa: E731
+    for axis in reversed(sizes):
+        body = jax.vmap(body, axis_name=axis, axis_size=sizes[axis])
+    pieces = [_to_pieces(x, s, sizes) for x, s in zip(args, op.params["in_specs"], strict=True)]
+    return [
+        _to_whole(x, s, sizes) for x, s in zip(body(*pieces), op.params["out_specs"], strict=True)
+    ]
+
+
+def _bind_under_vmap(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    """These primitives track replication, which only `shard_map` knows about."""
+    if op.name == "pvary":
+        return args
+    if op.name == "psum_invariant":
+        return lax.psum(list(args), op.params["axes"])
+    return bind(op, args, _bind_under_vmap)
+
+
+def _factors(spec: Any, ndim: int, sizes: dict[str, int]) -> list[list[str | int]]:
+    """For each dimension, the manual axes that split it, then its own number for what remains."""
+    dims = [(axes,) if isinstance(axes, str) else axes or () for axes in (*spec, *[None] * ndim)]
+    return [[*(axis for axis in dims[d] if axis in sizes), d] for d in range(ndim)]
+
+
+def _to_pieces(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
+    """`x` with a leading dimension for each axis, over which its pieces lie."""
+    x = jnp.asarray(x)
+    dims = _factors(spec, x.ndim, sizes)
+    extent: dict[Any, int] = dict(sizes)
+    extent |= {d: x.shape[d] // math.prod(extent[a] for a in dims[d][:-1]) for d in range(x.ndim)}
+    flat = [factor for dim in dims for factor in dim]
+    order = [*(axis for axis in sizes if axis not in flat), *flat]
+    x = jnp.broadcast_to(x.reshape([extent[f] for f in flat]), [extent[f] for f in order])
+    return x.transpose([order.index(factor) for factor in extent])
+
+
+def _to_whole(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
+    dims = _factors(spec, x.ndim - len(sizes), sizes)
+    extent = dict(zip([*sizes, *range(len(dims))], x.shape, strict=True))
+    flat = [factor for dim in dims for factor in dim]
+    replicated = [axis for axis in sizes if axis not in flat]
+    x = x.transpose([list(extent).index(factor) for factor in (*replicated, *flat)])
+    return x[(0,) * len(replicated)].reshape([math.prod(extent[f] for f in dim) for dim in dims])

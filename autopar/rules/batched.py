@@ -1,0 +1,47 @@
+"""Rules for FFTs and linear algebra, which work on trailing dimensions and map over the rest."""
+
+from autopar.ir.program import Op
+from autopar.rules.registry import register_rule
+from autopar.rules.rule import Rule, factors
+
+
+def _mapped(op: Op, core: int, is_linear: bool = False) -> Rule:
+    """All tensors share the dimensions before the last `core` of operand 0."""
+    batch = factors(op.inputs[0].shape[: op.inputs[0].ndim - core])
+    operands, results = (
+        [[*batch, *[None] * (value.ndim - len(batch))] for value in values]
+        for values in (op.inputs, op.outputs)
+    )
+    return Rule(operands, results, linear_in=[{0}] if is_linear else [])
+
+
+@register_rule("fft")
+def _fft(op: Op) -> Rule:
+    return _mapped(op, len(op.params["fft_lengths"]), is_linear=True)
+
+
+@register_rule(
+    "cholesky",
+    "cholesky_update",
+    "eig",
+    "eigh",
+    "geqp3",
+    "geqrf",
+    "hessenberg",
+    "householder_product",
+    "lu",
+    "ormqr",
+    "qr",
+    "schur",
+    "svd",
+    "symmetric_product",
+    "triangular_solve",
+    "tridiagonal",
+)
+def _of_matrices(op: Op) -> Rule:
+    return _mapped(op, 2)
+
+
+@register_rule("lu_pivots_to_permutation", "tridiagonal_solve")
+def _of_vectors(op: Op) -> Rule:
+    return _mapped(op, 1)

@@ -1,0 +1,19 @@
+"""The rule of a function that `with_rule` describes."""
+
+from autopar.ir.black_box import BlackBox
+from autopar.ir.names import BLACK_BOX
+from autopar.ir.program import Op
+from autopar.rules.registry import register_rule
+from autopar.rules.rule import Factor, Rule
+
+
+@register_rule(BLACK_BOX)
+def _declared(op: Op) -> Rule:
+    box: BlackBox = op.params["box"]
+    tensors = zip((*box.operands, *box.results), (*op.inputs, *op.outputs), strict=True)
+    sizes = {k: n for labels, value in tensors for k, n in zip(labels, value.shape, strict=True)}
+    named = {label: Factor(sizes[label]) for label in box.splits}
+    operands, results = (
+        [[*map(named.get, labels)] for labels in side] for side in (box.operands, box.results)
+    )
+    return Rule(operands, results, reduce="sum", can_pad=False)

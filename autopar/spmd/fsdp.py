@@ -1,0 +1,67 @@
+"""Splits the training state over the `fsdp` axis, once the batch and the other axes have spread."""
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.ir import names
+from autopar.ir.origin import Role
+from autopar.ir.program import Program, Value
+from autopar.layout.placements import Split
+from autopar.spmd.graph import Node
+from autopar.spmd.propagate import Axis, Choices, Propagation
+
+
+def shard_state(
+    spreading: Propagation, ports: Sequence[Node], stage: int, taken: Mapping[Axis, Choices]
+) -> None:
+    """Stage 1 splits the optimizer's state, stage 2 the gradients too, and stage 3 the weights.
+
+    Gathers and reduce-scatters then follow from the conflicts with the batch's own split.
+    """
+    graph = spreading.graph
+    weights, stacked = _read_by_model(graph.program)
+    floats = [node for node in ports if jnp.issubdtype(node.results[0].dtype, np.inexact)]
+    of_weights = [node for node in floats if not weights.isdisjoint(node.results)]
+    # What a loop reads whole in each trip is gathered before it, once.
+    spreading.pin(dict.fromkeys(graph.loop_inputs))
+    if stage < 3:
+        spreading.pin(dict.fromkeys(of_weights))
+    if stage < 2:
+        sums = [node for op, node in graph.node_of.items() if op.name == names.ACCUMULATE]
+        spreading.pin(dict.fromkeys(sums))
+    for node in (*of_weights, *floats):  # A weight's statistics follow it before their turn comes.
+        if node not in spreading.choices:
+            is_stacked = not stacked.isdisjoint(node.results)
+            spreading.pin({node: _free_split(node, spreading.axis, taken, is_stacked)})
+            spreading.spread([node])
+
+
+def _read_by_model(program: Program) -> tuple[set[Value], set[Value]]:
+    """What the differentiated part of the step reads, and what of that a scan takes layers from."""
+    has_gradient = any(op.role is Role.BACKWARD for op in program.ops)
+    read, stacked = set[Value](), set[Value]()
+    for op in reversed(program.ops):
+        if not has_gradient or op.role is not Role.OTHER or not read.isdisjoint(op.outputs):
+            read.update(op.inputs)
+        if op.name == "scan":
+            stacked.update(op.inputs[op.carries.stop :])
+        elif len(op.inputs) == 1 and not stacked.isdisjoint(op.outputs):
+            stacked.update(op.inputs)
+    return read, stacked
+
+
+def _free_split(
+    node: Node, axis: Axis, taken: Mapping[Axis, Choices], is_stacked: bool
+) -> Split | None:
+    """A dimension that divides: the largest that no other axis splits, if there is one."""
+    shape = node.results[0].shape
+    covered = [1] * len(shape)
+    for other, choices in taken.items():
+        if isinstance(split := node.factors.entries(choices.get(node))[-1], Split):
+            covered[split.dim] = max(covered[split.dim], split.outer * other.size)
+    fitting = [d for d, size in enumerate(shape) if size and size % (covered[d] * axis.size) == 0]
+    # Split along its layers, a stack would have to be gathered whole before its scan.
+    fitting.sort(key=lambda d: (is_stacked and d == 0, covered[d] > 1, -shape[d]))
+    return Split(fitting[0], covered[fitting[0]]) if fitting else None

@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import autopar as ap
+from tests import zoo
+from tests.oracle import (
+    assert_exact,
+    assert_same,
+    bytes_on,
+    gradient_step,
+    local_shapes,
+    mlp,
+    mlp_apply,
+    mlp_loss,
+    normal,
+    parallel,
+    traffic,
+)
+
+PARAMS, BATCH = mlp()
+WHOLE = sum(leaf.nbytes for leaf in jax.tree.leaves(PARAMS))
+
+
+def training(tx, loss_fn=mlp_loss):
+    def train(params, opt_state, batch):
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, loss
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("sharding", "shares", "gathers", "scatters"),
+    [
+        ({"enable": False}, (1, 1, 1), 0, 0),
+        ({"stage": 1}, (4, 1, 1), 8, 8),
+        ({"stage": 2}, (4, 4, 1), 8, 2 * 8),
+        ({"stage": 3}, (4, 4, 4), 2 * (8 + 3), 2 * 8),
+        (None, (4, 4, 4), 2 * (8 + 3), 2 * 8),
+    ],
+)
+def test_what_each_stage_splits(sharding, shares, gathers, scatters):
+    tx = optax.sgd(0.1, momentum=0.9)
+    strategy = ap.Strategy(pipeline={"accumulate_steps": 2}, sharding=sharding)
+    step = ap.parallelize(training(tx), ap.make_mesh(fsdp=4), strategy=strategy)
+    args = PARAMS, tx.init(PARAMS), BATCH
+    params, opt_state, _ = found = step(*args)
+    assert_same(found, jax.jit(training(tx))(*args))
+    accumulators = step.compile(*args)["stage0.backward"].memory_analysis().alias_size_in_bytes - 4
+    held = bytes_on(0, opt_state), accumulators, bytes_on(0, params)
+    assert held == tuple(WHOLE // share for share in shares)
+    counts = traffic(step.plan(*args))
+    assert (counts["all_gather", "fsdp"], counts["reduce_scatter", "fsdp"]) == (gathers, scatters)
+
+
+def test_weights_are_gathered_again_for_backward():
+    eqns = parallel(gradient_step(mlp_loss), fsdp=4).plan(PARAMS, BATCH).program(0).jaxpr.eqns
+    held_back = {
+        v for eqn in eqns if eqn.primitive.name == "optimization_barrier" for v in eqn.outvars
+    }
+    gathers = [eqn.invars[0] in held_back for eqn in eqns if eqn.primitive.name == "all_gather"]
+    assert gathers == [False] * 8 + [True] * 3
+
+
+def test_stacked_layers_are_gathered_one_at_a_time():
+    def loss_fn(stack, batch):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), batch, stack)[0].sum()
+
+    plan = assert_exact(gradient_step(loss_fn), normal(16, 8, 8) / 3, normal(4, 8), fsdp=4)
+    assert (16, 8, 8) not in local_shapes(plan.program(0).jaxpr)
+
+
+def test_a_transformers_state_is_a_quarter_on_each_device():
+    case, tx = zoo.linen_llama(), optax.adamw(1e-3)
+    state = case.params, tx.init(case.params)
+    placed = parallel(training(tx, case.loss_fn), fsdp=4).place(*state, case.batch)[:2]
+    assert bytes_on(0, placed) <= 0.251 * bytes_on(0, state)
+
+
+OPTIMIZERS = {
+    "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=8),
+    "muon": optax.contrib.muon(1e-2),
+    "lamb": optax.lamb(1e-2),
+    "masked": optax.masked(optax.adamw(1e-2), lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
+    "multi_steps": optax.MultiSteps(optax.adam(1e-2), 2),
+    "if_finite": optax.apply_if_finite(optax.adam(1e-2), 3),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "axes", [{"pp": 2, "fsdp": 2, "tp": 2}, {"dp": 2, "fsdp": 2, "tp": 2}], ids=["pp", "dp"]
+)
+def test_any_optimizer_with_the_other_axes(name, axes):
+    tx = OPTIMIZERS[name]
+    step = parallel(training(tx), 2, {"params.*.w": P(None, "tp")}, (0, 1), **axes)
+    ours = theirs = PARAMS, ap.gather(tx.init(PARAMS))
+    for _ in range(2):
+        ours, theirs = step(*ours[:2], BATCH), jax.jit(training(tx))(*theirs[:2], BATCH)
+        assert_same(ours, theirs)
+    matrices = [leaf for leaf in jax.tree.leaves(ours) if leaf.ndim == 2]
+    assert {leaf.addressable_shards[0].data.shape for leaf in matrices} == {(8, 8)}
+
+
+def test_a_checkpoint_still_saves_memory():
+    def temporaries(wrap):
+        block = wrap(lambda layer, x: mlp_apply([layer] * 4, x))
+
+        def loss_fn(stack, batch):
+            return lax.scan(lambda x, layer: (block(layer, x), None), batch["x"], stack)[0].sum()
+
+        params, batch = mlp(depth=8, batch=4096)
+        stack = jax.tree.map(lambda *xs: jnp.stack(xs), *params)
+        (compiled,) = parallel(gradient_step(loss_fn), fsdp=4).compile(stack, batch).values()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(jax.checkpoint) < 0.4 * temporaries(lambda fn: fn)
