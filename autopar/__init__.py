@@ -1,7 +1,7 @@
 """Automatic data, tensor and pipeline parallelism for JAX, with the numbers of one device.
 
 The names here and in `autopar.extend` are the public API.
- Everything else may change between releases.
+Everything else may change between releases.
 """
 
 from autopar.api.annotations import name_struct, reshard, shard_tensor
@@ -23,7 +23,6 @@ from autopar.errors import (
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, make_mesh, merge_meshes
 from autopar.layout.placements import Partial, Replicate, Shard
-from autopar.pipeline.schedule import Job, Schedule, make_schedule
 from autopar.report.figures import Collective, Fallback
 from autopar.report.plan import Plan
 from autopar.report.rank_program import RankProgram
@@ -32,10 +31,13 @@ from autopar.resharding.search import register_reshard_func
 from autopar.runtime.arrays import gather
 from autopar.runtime.devices import simulate_devices
 from autopar.runtime.stored import StoredArray, open_safetensors
-from autopar.strategy import Pipeline, Sharding, Strategy
+from autopar.schedules.modes import make_schedule
+from autopar.schedules.schedule import Job, Schedule
+from autopar.strategy import Auto, Pipeline, Sharding, Strategy
 
 __all__ = [
     "ArgumentError",
+    "Auto",
     "AutoparError",
     "BatchError",
     "Collective",

@@ -1,7 +1,7 @@
 """The errors that autopar raises, and the checks and wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 
@@ -32,6 +32,10 @@ class BatchError(AutoparError, ValueError):
 class CouplingError(AutoparError, ValueError):
     """Examples interact, so micro-batches would not give the numbers of the whole batch."""
 
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason} {remedy}".strip())
+        self.reason = reason
+
 
 class UnsupportedError(AutoparError, ValueError):
     """The function does something that autopar cannot reproduce exactly."""
@@ -57,3 +61,11 @@ def require_count(what: str, value: object, error: type[AutoparError]) -> None:
     """Raises `error` unless `value` is a whole number of at least 1."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise error(f"{what} must be a positive integer, but is {value!r}.")
+
+
+def canonical_mode(field: str, given: object, modes: Sequence[str]) -> str:
+    """The mode that `given` names, in any letter case."""
+    for mode in modes:
+        if mode.lower() == str(given).lower():
+            return mode
+    raise StrategyError(unknown_name(field, str(given), modes))

@@ -1,12 +1,16 @@
 """What the user asks for beyond the mesh: frozen records, or the same as nested dicts."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, Self
 
-from autopar.errors import ArgumentError, StrategyError, require_count, unknown_name
+from autopar.errors import ArgumentError, StrategyError, canonical_mode, require_count, unknown_name
+from autopar.schedules.modes import MODES, check_degree
+from autopar.schedules.schedule import Schedule
+from autopar.schedules.simulator import validate
 
-SCHEDULE_MODES = ("FThenB", "1F1B")
 EXECUTORS = ("auto", "jobs")
 
 
@@ -20,6 +24,9 @@ class _Section:
                 raise StrategyError(unknown_name(f"{cls.__name__} field", name, fields))
         return super().__new__(cls)
 
+    def _set(self, field: str, value: Any) -> None:
+        object.__setattr__(self, field, value)
+
     @classmethod
     def _coerce(cls, given: Any) -> Self:
         if given is None:
@@ -31,41 +38,75 @@ class _Section:
         raise ArgumentError(f"Expected ap.{cls.__name__}(...) or a dict, but got {given!r}.")
 
 
-def canonical_mode(field: str, given: Any, modes: Sequence[str]) -> str:
-    """The mode that `given` names, in any letter case."""
-    for mode in modes:
-        if mode.lower() == str(given).lower():
-            return mode
-    raise StrategyError(unknown_name(field, str(given), modes))
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pipeline(_Section):
     """Micro-batching, and the order in which stages work through the micro-batches.
 
     Attributes:
         enable: `False` runs the stages once, on the whole batch.
-        schedule_mode: `"1F1B"` or `"FThenB"`, in any letter case.
+        schedule_mode: `"1F1B"`, `"FThenB"`, `"Eager1F1B"`, `"VPP"`, `"ZBH1"`, `"ZBVPP"` or
+            `"Auto"`, in any letter case; or a `Schedule`.
         accumulate_steps: Micro-batches per step. Without a `pp` axis, this is gradient
             accumulation.
         micro_batch_size: Examples per micro-batch and replica: the other way to say it. An
             `accumulate_steps` above 1 must agree with it.
+        vpp_degree: How many segments of the model each stage holds.
+        vpp_seg_method: A regular expression over struct names, in any letter case. The layers
+            that it names are shared out evenly among the segments.
+        cuts: The struct names before which to cut, in the model's order.
+        exact: `False` lets a model whose examples interact run, by averaging over micro-batches.
         executor: `"jobs"` runs each job as its own `shard_map`; `"auto"` chooses that.
     """
 
     enable: bool | None = None
-    schedule_mode: str = "1F1B"
+    schedule_mode: str | Schedule = "1F1B"
     accumulate_steps: int = 1
     micro_batch_size: int | None = None
+    vpp_degree: int = 1
+    vpp_seg_method: str = ""
+    cuts: Sequence[str] = ()
+    exact: bool = True
     executor: str = "auto"
 
     def __post_init__(self) -> None:
-        for field, modes in ("schedule_mode", SCHEDULE_MODES), ("executor", EXECUTORS):
-            object.__setattr__(self, field, canonical_mode(field, getattr(self, field), modes))
+        self._set("executor", canonical_mode("executor", self.executor, EXECUTORS))
         _require_switch(self.enable)
-        require_count("accumulate_steps", self.accumulate_steps, StrategyError)
+        if not isinstance(self.exact, bool):
+            raise StrategyError(f"exact must be True or False, but is {self.exact!r}.")
+        for field in ("accumulate_steps", "vpp_degree"):
+            require_count(field, getattr(self, field), StrategyError)
         if self.micro_batch_size is not None:
             require_count("micro_batch_size", self.micro_batch_size, StrategyError)
+        if isinstance(self.schedule_mode, Schedule):
+            self._agree_with(validate(self.schedule_mode))
+        else:
+            self._set("schedule_mode", canonical_mode("schedule_mode", self.schedule_mode, MODES))
+            check_degree(self.schedule_mode, self.vpp_degree)
+        self._check_cuts()
+
+    def _agree_with(self, schedule: Schedule) -> None:
+        degree = max(map(schedule.placement.count, schedule.placement))
+        for field, own in ("accumulate_steps", schedule.micro_batches), ("vpp_degree", degree):
+            if getattr(self, field) not in (1, own):
+                raise StrategyError(
+                    f"{field} is {getattr(self, field)}, but the schedule is for {own}. Leave "
+                    "it out, and the schedule decides."
+                )
+            self._set(field, own)
+
+    def _check_cuts(self) -> None:
+        cuts = [self.cuts] if isinstance(self.cuts, str) else self.cuts
+        if not isinstance(cuts, list | tuple) or not all(isinstance(c, str) and c for c in cuts):
+            raise StrategyError(f'cuts must be struct names, as in ["Block_4"], not {self.cuts!r}.')
+        self._set("cuts", tuple(cuts))
+        try:
+            re.compile(self.vpp_seg_method + "")
+        except (re.error, TypeError) as error:
+            raise StrategyError(
+                f"vpp_seg_method={self.vpp_seg_method!r} is not a regular expression: {error}."
+            ) from None
+        if self.cuts and self.vpp_seg_method:
+            raise StrategyError("cuts and vpp_seg_method both say where to cut. Give just one.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +127,26 @@ class Sharding(_Section):
             raise StrategyError(f"The sharding stage must be 1, 2 or 3, but is {self.stage!r}.")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Auto(_Section):
+    """The bounds on what autopar chooses by itself.
+
+    Attributes:
+        enable: `False` lifts them.
+        memory_limit: Bytes per device. The `Auto` schedule fills it, and a plan whose
+            `peak_bytes` exceed it is refused.
+    """
+
+    enable: bool | None = True
+    memory_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_switch(self.enable)
+        limit = self.memory_limit
+        if limit is not None and not (isinstance(limit, Real) and float(limit) > 1):
+            raise StrategyError(f"memory_limit must be a number of bytes, but is {limit!r}.")
+
+
 def _require_switch(enable: Any) -> None:
     if not isinstance(enable, bool | None):
         raise StrategyError(f"enable must be True, False or None, but is {enable!r}.")
@@ -101,11 +162,13 @@ class Strategy(_Section):
 
     pipeline: Pipeline = dataclasses.field(default_factory=Pipeline)
     sharding: Sharding = dataclasses.field(default_factory=lambda: Sharding(enable=None))
+    auto: Auto = dataclasses.field(default_factory=Auto)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pipeline", Pipeline._coerce(self.pipeline))
+        self._set("pipeline", Pipeline._coerce(self.pipeline))
         given = {"enable": None} if self.sharding is None else self.sharding
-        object.__setattr__(self, "sharding", Sharding._coerce(given))
+        self._set("sharding", Sharding._coerce(given))
+        self._set("auto", Auto._coerce(self.auto))
 
 
 def as_strategy(given: Strategy | Mapping[str, Any] | None) -> Strategy:

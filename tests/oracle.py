@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import autopar as ap
 
@@ -51,8 +52,8 @@ def assert_same(found, expected, rtol=1e-5):
         assert relative_error(x[finite], y[finite]) <= rtol, name
 
 
-def parallel(fn, micro=1, shardings=None, donate=(), mode="1F1B", **axes):
-    pipeline = ap.Pipeline(accumulate_steps=micro, schedule_mode=mode)
+def parallel(fn, micro=1, shardings=None, donate=(), mode="1F1B", options=None, **axes):
+    pipeline = ap.Pipeline(accumulate_steps=micro, schedule_mode=mode, **options or {})
     return ap.parallelize(
         fn,
         ap.make_mesh(**(axes or {"dp": 1})),
@@ -135,7 +136,8 @@ def matmul_flops(jaxpr):
             total += 2 * eqn.outvars[0].aval.size * np.prod(summed)
         elif eqn.primitive.name in ("conv_general_dilated", "ragged_dot_general"):
             total += eqn.outvars[0].aval.size * eqn.invars[1].aval.size  # In proportion at least.
-        total += sum(map(matmul_flops, jax.extend.core.jaxprs_in_params(eqn.params)))
+        inner = sum(map(matmul_flops, jax.extend.core.jaxprs_in_params(eqn.params)))
+        total += inner * eqn.params.get("length", 1)
     return total
 
 
@@ -149,3 +151,36 @@ def local_shapes(jaxpr):
 def bytes_on(device, tree):
     shards = (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards)
     return sum(shard.data.nbytes for shard in shards if shard.device.id == device)
+
+
+def total_flops(plan):
+    """The matmul FLOPs of one micro-batch, on all the devices."""
+    return sum(matmul_flops(plan.program(rank).jaxpr) for rank in plan.mesh.process_ids)
+
+
+def training(tx, loss_fn=mlp_loss):
+    def train(params, opt_state, batch):
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, loss
+
+    return train
+
+
+def stages_of(plan, pattern, count):
+    return [plan.layouts[pattern.format(i)].mesh.process_ids for i in range(count)]
+
+
+def micro_batches(batch, count, replicas=1):
+    """Micro-batch j is the j-th slice of every replica's rows."""
+
+    def take(x, j):
+        return x.reshape(replicas, count, -1, *x.shape[1:])[:, j].reshape(-1, *x.shape[1:])
+
+    return [jax.tree.map(lambda x, j=j: take(x, j), batch) for j in range(count)]
+
+
+def plain_loop(fn, params, batch, count, replicas=1):
+    """The mean of `fn` over the micro-batches."""
+    results = [jax.jit(fn)(params, part) for part in micro_batches(batch, count, replicas)]
+    return jax.tree.map(lambda *xs: sum(xs) / count, *results)

@@ -22,6 +22,13 @@ def test_dicts_and_letter_case_give_the_same_frozen_record():
         ({"accumulate_steps": 0}, "accumulate_steps must be a positive integer, but is 0"),
         ({"micro_batch_size": 2.0}, "micro_batch_size must be a positive integer"),
         ({"enable": "no"}, "enable must be True, False or None"),
+        ({"vpp_degree": 2}, 'interleaved form is schedule_mode="VPP"'),
+        ({"schedule_mode": "ZBVPP"}, "needs vpp_degree=2"),
+        ({"vpp_seg_method": "Block("}, "not a regular expression"),
+        ({"vpp_seg_method": "Block", "cuts": ["Block_1"]}, "Give just one"),
+        ({"cuts": [4]}, "cuts must be struct names"),
+        ({"exact": None}, "exact must be True or False"),
+        ({"schedule_mode": ap.make_schedule("VPP", 2, 4), "accumulate_steps": 2}, "is for 4"),
     ],
 )
 def test_bad_fields(fields, match):

@@ -45,10 +45,10 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
         call = step._call(args, kwargs)
         call.require_data()
         original = trace_step(step._request, call)
+        probing = PlannedStep(step._request, _probing(original), call.structure)
     traced, program = original.traced, original.traced.program
     # A gradient that is made and used inside one call, such as a scan, does not show.
     gradients = _gradients(prune(traced.verbatim))
-    probing = PlannedStep(step._request, _probing(original, gradients), call.structure)
     arrays, _ = probing.run(call.leaves)
 
     count, oracle = len(program.outputs), _fed_with(traced.verbatim, gradients)
@@ -85,13 +85,16 @@ def _gradients(program: Program) -> dict[Value, None]:
     return dict.fromkeys(v for v in made if v in used and not isinstance(v, Constant))
 
 
-def _probing(step: TracedStep, gradients: Mapping[Value, None]) -> TracedStep:
+def _probing(step: TracedStep) -> TracedStep:
     """The step with its gradients as further outputs, and with nothing donated."""
+    gradients, retrace = _gradients(prune(step.traced.verbatim)), step.retrace
     program = step.traced.program.replace(outputs=(*step.traced.program.outputs, *gradients))
     leaves = tuple(dataclasses.replace(leaf, donated=False) for leaf in step.boundary.leaves)
     boundary = Boundary(leaves, (*step.boundary.replaces, *[None] * len(gradients)))
     traced = dataclasses.replace(step.traced, program=program)
-    return dataclasses.replace(step, traced=traced, boundary=boundary)
+    return dataclasses.replace(
+        step, traced=traced, boundary=boundary, retrace=retrace and (lambda: _probing(retrace()))
+    )
 
 
 def _fed_with(program: Program, gradients: Mapping[Value, None]) -> Program:

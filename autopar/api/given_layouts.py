@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
+from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Pin
 
 
@@ -20,7 +20,6 @@ def given_pin(leaf: Any, box: Any, ndim: int) -> Pin | None:
     if len(spec) > ndim:  # Optimizer statistics of lower rank inherit their weight's metadata.
         spec = ()
     pin = Pin.of_spec(spec, ndim)
-    pin = pin.only(sorted(pin.axes - {PIPELINE_AXIS}))
     if not pin.axes and not lies_on:
         return None
     return dataclasses.replace(pin, mesh=lies_on, is_open=not pin.axes)

@@ -96,6 +96,9 @@ class Step:
     def _planned(self, call: Call) -> PlannedStep:
         key = call.key
         planned = self._cache.get(key)
+        if planned and (placement := planned.other_placement(call.leaves)):
+            key = key, placement
+            planned = self._cache.get(key)
         if planned is None:
             planned = PlannedStep(self._request, trace_step(self._request, call), call.structure)
             self._cache[key] = planned

@@ -2,55 +2,65 @@
 
 from collections.abc import Callable
 
+from autopar.api.scheduling import first_schedule, fit_to_stages, unroll_within_memory
 from autopar.api.tracing import Request, TracedStep
 from autopar.errors import ProgramError
-from autopar.ir.edit import require_same_types
-from autopar.ir.origin import Role
+from autopar.ir.edit import prune, require_same_types
 from autopar.ir.program import Program
 from autopar.ir.simplify import simplify
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import verify
-from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.pipeline.accumulators import add_running_results, tidy_accumulators
+from autopar.pipeline.averaging import average_in_time
 from autopar.pipeline.by_hand import find_targets
-from autopar.pipeline.execution import Execution, unroll
-from autopar.pipeline.residuals import choose_residuals, fuse_jobs
-from autopar.pipeline.schedule import forward_only, fusable_stages, make_schedule
+from autopar.pipeline.execution import Execution
+from autopar.pipeline.residuals import choose_residuals, choose_scan_residuals, fuse_jobs
 from autopar.pipeline.staging import assign_stages
-from autopar.pipeline.time_split import loop_once, split_in_time
+from autopar.pipeline.time_split import keep_losses, loop_once, split_in_time
+from autopar.pipeline.weight_grads import split_backward, split_backward_scans
+from autopar.schedules.modes import AUTO
+from autopar.schedules.schedule import can_fuse_last, split_segments
 from autopar.spmd.insert import distribute
 
 
-def run_passes(request: Request, step: TracedStep) -> Execution:
-    """Turns a traced step into the jobs that run it."""
-    program, boundary, count, mesh = (
-        step.traced.program,
-        step.boundary,
-        step.micro_batches,
-        request.mesh,
-    )
-    sharding = request.strategy.sharding
-    fsdp_stage = 0 if sharding.enable is False else sharding.stage
+def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = None) -> Execution:
+    """Turns a traced step into the jobs that run it.
 
-    program = name_by_weights(program, boundary.weight_paths(program))
-    for users_pass in request.passes:
-        program = _run_users_pass(users_pass, program)
+    If the trace of the `whole` batch comes too, `step` is that of a micro-batch, to be averaged.
+    """
+    boundary, count, mesh = step.boundary, step.micro_batches, request.mesh
+    options, sharding = request.strategy.pipeline, request.strategy.sharding
+    fsdp_stage = 0 if sharding.enable is False else sharding.stage
+    schedule = first_schedule(options, mesh, count)
+
+    program = _prepare(request, step)
+    if whole:
+        program = average_in_time(program, _prepare(request, whole), boundary, count, step.replicas)
     program = verify(simplify(program))
-    if count > 1:
+    if count > 1 and not whole:
         program = verify(split_in_time(program, boundary.batch(program), count, step.replicas))
-    elif mesh.axis_size(PIPELINE_AXIS) > 1 or find_targets(program, mesh):
+    elif count == 1 and (len(schedule.placement) > 1 or find_targets(program, mesh)):
         program = verify(loop_once(program, boundary.data(program)))
-    program, stages = assign_stages(program, boundary, mesh)
-    schedule = make_schedule(request.strategy.pipeline.schedule_mode, len(stages.meshes), count)
+    program = verify(choose_scan_residuals(program))
+    program, stages = assign_stages(program, boundary, mesh, schedule.placement, options)
+    schedule = fit_to_stages(schedule, options, program, stages.placement)
     program = verify(tidy_accumulators(verify(program)))
-    program = verify(fuse_jobs(program, fusable_stages(schedule)))
+    if options.schedule_mode == AUTO or can_fuse_last(schedule):
+        program = verify(fuse_jobs(program, len(stages.placement) - 1))
+    program = verify(split_backward_scans(program, split_segments(schedule)))
     program = verify(distribute(program, stages.ports, stages.meshes, fsdp_stage))
+    program = verify(split_backward(program, split_segments(schedule)))
     program = verify(choose_residuals(program))
     program = verify(add_running_results(program))
+    return unroll_within_memory(program, stages, boundary, schedule, request.strategy)
 
-    if not any(op.role is Role.BACKWARD for op in program.ops):
-        schedule = forward_only(schedule)
-    return unroll(program, stages, boundary, schedule)
+
+def _prepare(request: Request, step: TracedStep) -> Program:
+    program = step.traced.program
+    program = name_by_weights(program, step.boundary.weight_paths(program))
+    for users_pass in request.passes:
+        program = _run_users_pass(users_pass, program)
+    return prune(keep_losses(program))
 
 
 def _run_users_pass(users_pass: Callable[[Program], Program], program: Program) -> Program:

@@ -2,14 +2,16 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding
 
 from autopar.api.passes import run_passes
 from autopar.api.tracing import Request, TracedStep
 from autopar.api.trees import Structure
+from autopar.errors import CouplingError
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer, unshared
@@ -22,8 +24,21 @@ class PlannedStep:
     """Runs a traced step on the mesh, from flat arrays to flat arrays."""
 
     def __init__(self, request: Request, step: TracedStep, arguments: Structure) -> None:
+        coupling = None
+        try:
+            self._execution = run_passes(request, step)
+        except CouplingError as error:
+            if request.strategy.pipeline.exact or step.retrace is None:
+                raise
+            coupling = error.reason
+        if coupling and step.retrace:
+            step, whole = step.retrace(), step
+            self._execution = run_passes(request, step, whole)
         self.result, self._request, self._closure = step.result, request, step.traced.captured
-        leaves, self._execution = step.boundary.leaves, run_passes(request, step)
+        leaves, ops = step.boundary.leaves, self._execution.program.ops
+        self._is_evaluation = len(self._execution.stages) > 1
+        self._is_evaluation &= not any(op.site.is_backward for op in ops)
+        self._weights = [i for i, leaf in enumerate(leaves) if not leaf.holds_examples]
         self._count = count = len(leaves) - len(self._closure)
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]
@@ -33,6 +48,7 @@ class PlannedStep:
             request.strategy,
             self._execution,
             step.boundary,
+            coupling,
             lambda inputs: arguments.outline(inputs[:count]),
             lambda outputs, inputs: result.structure.outline(result.leaves(outputs, inputs))[0],
         )
@@ -47,6 +63,15 @@ class PlannedStep:
         """The layout of each argument on each stage that holds it."""
         attrs = self._execution.program.attrs
         return [[attrs[value] for value in parts] for parts in self._execution.arguments]
+
+    def other_placement(self, leaves: Sequence[Any]) -> Hashable:
+        """Where the weights lie, if a plan that follows them would move less than this one."""
+        if not self._is_evaluation:
+            return None
+        found = {i: getattr(leaves[i], "sharding", None) for i in self._weights if i < self._count}
+        placed = {i: given for i, given in found.items() if isinstance(given, NamedSharding)}
+        moves = any(self._inputs[i].would_move(leaves[i]) for i in placed)
+        return tuple(placed.items()) if moves else None
 
     def place(self, leaves: Sequence[Any]) -> list[Any]:
         self._request.mesh.to_jax()

@@ -16,9 +16,9 @@ from autopar.api.given_layouts import given_pin
 from autopar.api.pairing import pair_outputs
 from autopar.api.shardings import match_shardings
 from autopar.api.trees import Path, Structure
-from autopar.errors import LayoutError, UnsupportedError
+from autopar.errors import CouplingError, LayoutError, UnsupportedError
 from autopar.ir.origin import line_of
-from autopar.ir.program import Program
+from autopar.ir.program import Program, Value
 from autopar.ir.trace import Traced, trace
 from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
@@ -58,17 +58,18 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class TracedStep:
-    """A step as one device would run it."""
+    """A step as one device would run it. `retrace` gives the same for one micro-batch."""
 
     traced: Traced
     boundary: Boundary
     result: Result
     micro_batches: int
     replicas: int
+    retrace: Callable[[], "TracedStep"] | None = None
 
 
-def trace_step(request: Request, call: Call) -> TracedStep:
-    """Checks the arguments, then traces the function."""
+def trace_step(request: Request, call: Call, is_micro: bool = False) -> TracedStep:
+    """Checks the arguments, then traces the function, for the whole batch or one micro-batch."""
     mesh, values = request.mesh, call.values()
     arrays = [(call.path(i), value) for i, value in enumerate(values)]
     batch = [array for i, array in enumerate(arrays) if call.owner(i).holds_examples]
@@ -76,7 +77,10 @@ def trace_step(request: Request, call: Call) -> TracedStep:
     axes = example_axes(batch, mesh, count)
     pins = match_shardings(arrays, request.shardings, mesh)
 
-    traced, result = _trace_call(request.fn, call, mesh)
+    for i, value in enumerate(values if is_micro else ()):
+        if call.owner(i).holds_examples:
+            values[i] = value.like((value.shape[0] // count, *value.shape[1:]))
+    traced, result = _trace_call(request.fn, call, values, mesh)
     unchanged = set(result.unchanged)
     leaves = []
     state: dict[int, Path] = {}
@@ -98,12 +102,26 @@ def trace_step(request: Request, call: Call) -> TracedStep:
                 "out of the result."
             )
     replaces = pair_outputs(traced.program, leaves, state, result.paths)
-    return TracedStep(
-        traced, Boundary(tuple(leaves), replaces), result, count, mesh.axis_size(*axes)
-    )
+    boundary, retrace = Boundary(tuple(leaves), replaces), lambda: _retrace(request, call, result)
+    return TracedStep(traced, boundary, result, count, mesh.axis_size(*axes), retrace)
 
 
-def _trace_call(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> tuple[Traced, Result]:
+def _retrace(request: Request, call: Call, whole: Result) -> TracedStep:
+    problem = "exact=False traces the step for one micro-batch, and there"
+    try:
+        step = trace_step(request, call, is_micro=True)
+    except (TypeError, ValueError) as error:
+        raise CouplingError(
+            f"{line_of(error)}: {problem} it fails: {error} Take the batch size from the batch."
+        ) from error
+    if step.result.paths != whole.paths:
+        raise CouplingError(f"{problem} it returns another pytree. Return arrays of examples.")
+    return step
+
+
+def _trace_call(
+    fn: Callable[..., Any], call: Call, values: Sequence[Value], mesh: ProcessMesh
+) -> tuple[Traced, Result]:
     results = []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -127,11 +145,11 @@ def _trace_call(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> tuple[
     ambient = jax.sharding.get_abstract_mesh()
     with _naming_bad_specs():
         try:
-            traced = trace(flat, call.values(), None if ambient.empty else _auto(ambient.shape))
+            traced = trace(flat, values, None if ambient.empty else _auto(ambient.shape))
         except RuntimeError as error:
             if "requires a non-empty mesh" not in str(error):
                 raise
-            traced = trace(flat, call.values(), _auto(dict.fromkeys(mesh.dim_names, 1)))
+            traced = trace(flat, values, _auto(dict.fromkeys(mesh.dim_names, 1)))
     return traced, results.pop()
 
 

@@ -1,13 +1,13 @@
 """Questions that passes ask about a program's values."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from jax.dtypes import float0
 
 from autopar.ir import names
-from autopar.ir.program import Constant, Program, Value, is_key
+from autopar.ir.program import Constant, Op, Program, Value, is_key
 
 
 def use_counts(program: Program) -> collections.Counter[Value]:
@@ -29,6 +29,16 @@ def dependents(program: Program, roots: Iterable[Value]) -> set[Value]:
                 found |= dependents(
                     region, [new for i, (new, old) in pairs if old in found or i in op.carries]
                 )
+    return found
+
+
+def ancestors(ops: Sequence[Op], is_root: Callable[[Op], bool]) -> set[Op]:
+    """The roots among `ops`, and all those from which they are computed."""
+    found, needed = set(), set[Value]()
+    for op in reversed(ops):
+        if is_root(op) or not needed.isdisjoint(op.outputs):
+            found.add(op)
+            needed.update(op.inputs)
     return found
 
 

@@ -18,10 +18,15 @@ MICRO_BATCH = "micro_batch"
 """The number of the running micro-batch."""
 RESHARD = "reshard"
 """Changes a layout by the reshard function `func`."""
+RESTACK = "restack"
+"""Takes a stage's share along `dim` of a value on the whole mesh, or puts all the stages' shares
+together. No data moves. Its operands are read on the stages `sources`."""
 TRANSFER = "transfer"
 """Moves a value to stage `to`. Once layouts are chosen, it is a reshard between two meshes."""
 
 RESHARDS = frozenset({RESHARD, TRANSFER})
+TRANSFERS = frozenset({RESTACK, TRANSFER})
+"""These run between jobs."""
 MERGES = frozenset({ACCUMULATE, COLLECT})
 """These run in a loop, and their results exist only after it. The last pass gives them the running
 result as a second operand, and `collect` the micro-batch number as a third."""

@@ -35,6 +35,7 @@ class Origin:
         checkpoint: A token shared by the ops that recompute one `jax.checkpoint` call.
         context: The JAX settings under which the op was traced.
         call: A token shared by the ops of one call of a jitted function.
+        is_recomputed: Whether `jax.checkpoint` has the backward pass repeat this forward op.
     """
 
     role: Role = Role.OTHER
@@ -43,6 +44,7 @@ class Origin:
     checkpoint: object | None = None
     context: Any = None
     call: object | None = None
+    is_recomputed: bool = False
 
     @property
     def threefry_partitionable(self) -> bool:

@@ -100,6 +100,12 @@ class Op:
         first = self.params.get("num_consts", 0)
         return range(first, first + self.params.get("num_carry", 0))
 
+    def operand_sites(self, site: Site) -> list[Site]:
+        """Where each operand is read if the op runs at `site`: there, unless it has `sources`."""
+        if self.primitive is None and "sources" in self.params:
+            return [site.on_stage(stage) for stage in self.params["sources"]]
+        return [site] * len(self.inputs)
+
     def replace(self, **changes: Any) -> "Op":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 
 class JobKind(enum.IntEnum):
-    """A stage's jobs for one micro-batch, in the order in which they run."""
+    """A segment's jobs for one micro-batch, in the order in which they run."""
 
     FORWARD = 0
     BACKWARD = 1
+    WEIGHTS = 2
+    """The weights' gradients, where a schedule takes them apart from the rest of backward."""
 
 
 class Site(NamedTuple):
@@ -18,11 +20,25 @@ class Site(NamedTuple):
         phase: Phases alternate between running once per step and looping over the micro-batches.
         stage: The pipeline stage.
         kind: In a loop, the job that holds the op.
+        turn: That job's segment, negated for backward, which meets the segments in reverse.
     """
 
     phase: int = 0
     stage: int = 0
     kind: JobKind = JobKind.FORWARD
+    turn: int = 0
+
+    @staticmethod
+    def of_job(phase: int, stage: int, kind: JobKind, segment: int) -> "Site":
+        return Site(phase, stage, kind, segment if kind is JobKind.FORWARD else -segment)
+
+    @property
+    def segment(self) -> int:
+        return abs(self.turn)
+
+    def in_job(self, kind: JobKind) -> "Site":
+        """The site of another job of this segment."""
+        return Site.of_job(self.phase, self.stage, kind, self.segment)
 
     @staticmethod
     def after_loops(count: int) -> "Site":

@@ -9,6 +9,7 @@ from typing import Any
 from autopar.ir.program import Constant, Op, Program, Value
 
 ROOT = "/"
+RECOMPUTATION = "rematted_computation"
 
 
 class ScopeNamer:
@@ -51,7 +52,7 @@ class ScopeNamer:
 
 def _says_nothing(scope: str) -> bool:
     """JAX names its einsums and recomputations, and Equinox names classes but not their places."""
-    return scope == "rematted_computation" or "->" in scope or scope.startswith("eqx.")
+    return scope == RECOMPUTATION or "->" in scope or scope.startswith("eqx.")
 
 
 def name_by_weights(program: Program, paths: Mapping[Value, str]) -> Program:

@@ -15,7 +15,7 @@ from autopar.ir import compat, control_flow, names
 from autopar.ir.annotation import annotate_p
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
-from autopar.ir.struct_names import ScopeNamer
+from autopar.ir.struct_names import RECOMPUTATION, ScopeNamer
 from autopar.layout.pin import Pin
 
 # The step is already differentiated, so a custom derivative has nothing left to say.
@@ -179,16 +179,19 @@ class _Reader:
         return outputs
 
     def _origin(self, eqn: JaxprEqn, caller: Origin) -> Origin:
-        role, struct_name = caller.role, caller.struct_name
+        role, struct_name, is_recomputed = caller.role, caller.struct_name, caller.is_recomputed
         for entry, is_transform in compat.name_stack(eqn):
             if not is_transform:
+                is_recomputed |= entry.name == RECOMPUTATION and role is Role.BACKWARD
                 struct_name = self.namer.enter(
                     struct_name, entry, caller.call, role is Role.BACKWARD
                 )
             elif role is Role.OTHER:  # The outermost derivative decides.
                 role = {"jvp": Role.FORWARD, "transpose": Role.BACKWARD}.get(entry.name, role)
         tracebacks = (eqn.source_info.traceback, *caller.tracebacks)
-        return Origin(role, struct_name, tracebacks, caller.checkpoint, eqn.ctx, caller.call)
+        return Origin(
+            role, struct_name, tracebacks, caller.checkpoint, eqn.ctx, caller.call, is_recomputed
+        )
 
     def _region(self, body: Any, op: Op) -> Program:
         """Reads a jaxpr of `op`, or a function of its operands."""

@@ -42,12 +42,12 @@ def _verify_regions(op: Op) -> None:
 
 
 def _verify_site(op: Op, program: Program) -> None:
-    for i, value in enumerate(op.inputs):
+    for i, (value, site) in enumerate(zip(op.inputs, op.operand_sites(op.site), strict=True)):
         if (producer := program.producers.get(value)) is None:
             continue
         made = producer.site.after_loop() if producer.name in names.MERGES else producer.site
         made = made.on_stage(producer.params["to"]) if producer.name == names.TRANSFER else made
-        if made.stage != op.site.stage or made > op.site:
+        if made.stage != site.stage or made > site:
             _fail(op, f"runs at {op.site}, but operand {i} is made at {made}")
 
 
@@ -62,7 +62,7 @@ def _verify_dist_attr(op: Op, program: Program) -> None:
             continue
         if not set(attr.mesh.process_ids) <= set(dist.mesh.process_ids):
             _fail(op, f"runs on {dist.mesh!r}, but has a tensor on {attr.mesh!r}")
-        if op.name not in names.RESHARDS:
+        if op.name not in names.RESHARDS | names.TRANSFERS:
             _fail(op, "spans several meshes, which only a reshard may")
     for i, (value, wanted) in enumerate(zip(op.inputs, dist.operands, strict=True)):
         if isinstance(value, Constant):

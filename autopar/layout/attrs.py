@@ -69,6 +69,9 @@ def storable(attr: TensorDistAttr, shape: Shape) -> TensorDistAttr:
 
 
 def across_stages(attrs: Sequence[TensorDistAttr]) -> TensorDistAttr:
-    """The layout of an array that stages share: on them all if they are alike, else the first."""
+    """The layout of an array that stages share: on all if they are alike, else as on one."""
     joined = len(attrs) > 1 and join_stages([attr.mesh for attr in attrs])
-    return on_mesh(attrs[0], joined) if joined else attrs[0]
+    if joined:
+        return on_mesh(attrs[0], joined)
+    devices = {device for attr in attrs for device in attr.mesh.process_ids}
+    return next((attr for attr in attrs if attr.mesh.size == len(devices)), attrs[0])

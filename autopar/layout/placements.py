@@ -74,3 +74,8 @@ def divide_evenly(size: int, spans: Iterable[Span]) -> bool:
             return False
         covered = outer * count
     return size % covered == 0
+
+
+def with_dim(shape: Shape, dim: int, *sizes: int) -> Shape:
+    """`shape`, with `sizes` in place of one dimension."""
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])

@@ -39,7 +39,11 @@ def _merge(program: Program) -> Program:
         if op.name not in _MOVABLE or not all(value in sums for value in op.inputs):
             return None
         parts, rule = [sums[value] for value in op.inputs], rule_for(op)
-        if not rule or not rule.linear_in or len({part.site.phase for part in parts}) > 1:
+        if (
+            not rule
+            or not rule.linear_in
+            or len({(p.site.phase, p.site.segment) for p in parts}) > 1
+        ):
             return None
         site = max(part.site for part in parts)
         term = builder.add(clone(op, [part.inputs[0] for part in parts], site=site))

@@ -36,12 +36,24 @@ class Buffers:
         self._totals = {op.inputs[1]: op.outputs[0] for op in merges}
         self._varying = {v for op in program.ops if op.site.in_loop for v in op.outputs}
         self._varying.difference_update(self._totals.values())
+        self._shared = {op.outputs[0]: op.inputs for op in program.ops if op.name == names.RESTACK}
+        # A restacked value keeps the memory of its operands in use.
         self._last_read = {
             buffer: i
             for i, (values, micro_batch) in enumerate(reads)
-            for buffer in self.of(values, micro_batch)
+            for buffer in self.of(self._with_shared(values), micro_batch)
             if buffer.value not in kept
         }
+
+    def _with_shared(self, values: Iterable[Value]) -> list[Value]:
+        found = list(values)
+        for value in found if self._shared else ():
+            found += self._shared.get(value, ())
+        return found
+
+    def owned(self, dying: Collection[Value]) -> set[Value]:
+        """Those of the dying values whose memory nothing else uses."""
+        return {value for value in dying if all(v in dying for v in self._with_shared([value]))}
 
     def of(self, values: Iterable[Value], micro_batch: int) -> tuple[Buffer, ...]:
         """The buffers that hold `values` while this micro-batch runs."""
@@ -51,7 +63,7 @@ class Buffers:
 
     def dying(self, values: Iterable[Value], micro_batch: int, position: int) -> tuple[Buffer, ...]:
         """Those of the buffers that are last read at this position of `reads`."""
-        buffers = dict.fromkeys(self.of(values, micro_batch))
+        buffers = dict.fromkeys(self.of(self._with_shared(values), micro_batch))
         return tuple(buffer for buffer in buffers if self._last_read.get(buffer) == position)
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from autopar.errors import LayoutError, unknown_name
+from autopar.errors import LayoutError, StrategyError, unknown_name
 from autopar.ir import names
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, as_stage_mesh, stage_meshes
 from autopar.layout.pin import Pin
 from autopar.pipeline.boundary import Boundary
+from autopar.strategy import Pipeline
 
 Targets = Mapping[Op, ProcessMesh]
 
@@ -53,6 +54,14 @@ def _target(op: Op, mesh: ProcessMesh) -> ProcessMesh | None:
             "the value to that stage's sub-mesh, such as mesh.select(pp=1)."
         )
     return pin.mesh and as_stage_mesh(pin.mesh, mesh)
+
+
+def refuse_other_cuts(targets: Targets, options: Pipeline) -> None:
+    if options.cuts or options.vpp_seg_method or options.vpp_degree > 1:
+        raise StrategyError(
+            f"{next(iter(targets)).source}: this places stages by hand, so cuts, vpp_seg_method "
+            "and vpp_degree cannot. Leave them out, or name no sub-mesh."
+        )
 
 
 def place_by_hand(

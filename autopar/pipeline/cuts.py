@@ -1,63 +1,122 @@
-"""Finds where to cut each loop into stages, from dataflow and cost alone.
+"""Cuts each loop into segments, and gives its ops their sites.
 
 Ops keep their trace order, so any cut is correct: whatever crosses it is sent.
 """
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from autopar.cost.ops import work
 from autopar.errors import StrategyError
 from autopar.ir import names
 from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import JobKind, Site
+from autopar.layout.mesh import ProcessMesh
+from autopar.pipeline.balance import balanced_cuts
 from autopar.pipeline.boundary import Boundary
-from autopar.pipeline.mirror import crossing_bytes, cut_backward
+from autopar.pipeline.forward_line import ForwardLine
+from autopar.pipeline.layer_scans import split_scans
+from autopar.pipeline.mirror import cut_backward
+from autopar.pipeline.named_cuts import cuts_before, cuts_between_layers
+from autopar.pipeline.recomputation import Recomputation
+from autopar.strategy import Pipeline
 
-# What doubling the bytes that cross a cut costs, against the squared shares of the stages. It
-# moves a cut by up to a fifth of a stage to find a narrower place.
-_DOUBLING_PENALTY = 0.1
+
+class Segments(NamedTuple):
+    """A program whose forward ops are cut.
+
+    Attributes:
+        placement: The stage of each segment.
+        segment_of: The segment of the forward ops, and of those that follow a scan's pieces.
+    """
+
+    program: Program
+    placement: tuple[int, ...]
+    segment_of: Mapping[Op, int]
 
 
-def cut_loops(
-    program: Program, boundary: Boundary, stages: int, by_hand: Mapping[Op, int] | None
-) -> dict[Op, Site]:
+def cut_forward(
+    program: Program,
+    boundary: Boundary,
+    meshes: Sequence[ProcessMesh],
+    placement: Sequence[int],
+    options: Pipeline,
+) -> Segments:
+    """Cuts by the user's names; else, without gradients, by where the weights lie; else by cost."""
+    weights = dependents(program, boundary.weights(program))
+    weights -= {value for op in program.ops if op.site.in_loop for value in op.outputs}
+    loops = _tied_ops(program, boundary, ())
+    lines = [ForwardLine(_forward_and_backward(ops)[0], weights) for ops in loops.values()]
+    longest = max(lines, key=lambda line: len(line.heavy), default=ForwardLine([], ()))
+    is_named = bool(options.cuts or options.vpp_seg_method)
+    stages_of = {} if is_named else _where_weights_lie(program, boundary, meshes)
+    if stages_of:
+        sole = (stages_of.get(op, ()) for op in longest.ops)
+        met = [stage for stage, _ in itertools.groupby(min(s) for s in sole if len(s) == 1)]
+        placement = met if len(met) > len(placement) and len({*met}) == len(meshes) else placement
+    if not is_named:
+        _check_fillable(program, longest, len(meshes), len(placement))
+
+    trips: dict[Op, list[int]] = collections.defaultdict(list)
+    for line in sorted(lines or [longest], key=lambda line: line is not longest):
+        if line is longest and options.cuts:
+            cuts = cuts_before(line, options.cuts, len(placement))
+        elif line is longest and options.vpp_seg_method:
+            cuts = cuts_between_layers(line, options.vpp_seg_method, len(placement))
+        else:
+            # Other passes through the model keep to the named one's cuts where they can.
+            same = _stages_by_weight(longest, trips, placement, line) if is_named else stages_of
+            cuts = balanced_cuts(line, placement, same)
+        segments = np.searchsorted(cuts, np.arange(len(line.units)), side="right")
+        for unit, segment in zip(line.units, segments.tolist(), strict=True):
+            trips[unit.op].append(segment)
+    program, segment_of = split_scans(program, weights, trips, placement)
+    return Segments(program, tuple(placement), segment_of)
+
+
+def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Site]]:
     """The site of each loop op that is tied to a stage.
 
     The others need no weight and no matmul, as masks do: each stage computes those for itself.
     """
-    weights = boundary.weights(program)
-    matmul_results = [v for op in program.ops if names.is_heavy(op) for v in op.outputs]
-    tied = dependents(
-        program, [*weights, *matmul_results, *(v for op in by_hand or () for v in op.outputs)]
-    )
+    program, placement, segment_of = cut
+    loops = _tied_ops(program, boundary, segment_of)
+    again = Recomputation(program, loops.values() if len(placement) > 1 else ())
+    sites: dict[Op, Site] = {}
+    for phase, ops in loops.items():
+        forward, backward = _forward_and_backward(ops)
+        first: dict[Op, int] = {}
+        for op in forward:  # Those that were added after the cut follow their operands.
+            reached = [first.get(program.producers.get(value, op), 0) for value in op.inputs]
+            first[op] = segment_of.get(op, max(reached, default=0))
+        cut_ops = [op for op in backward if op not in again.ops and op not in segment_of]
+        second = cut_backward(program, boundary, first, cut_ops, again)
+        for kind, found in (JobKind.FORWARD, first), (JobKind.BACKWARD, second):
+            sites.update((op, Site.of_job(phase, placement[s], kind, s)) for op, s in found.items())
+        for op in ops:  # Merges, and what else only finishes off a result, stay with that.
+            made = (sites.get(program.producers.get(value, op)) for value in op.inputs)
+            if (
+                op not in sites
+                and op not in again.ops
+                and (site := max(filter(None, made), default=None))
+            ):
+                sites[op] = site
+    return again.copy_to_users(sites)
+
+
+def _tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict[int, list[Op]]:
+    roots = [*placed, *filter(names.is_heavy, program.ops)]
+    tied = dependents(program, [*boundary.weights(program), *(v for o in roots for v in o.outputs)])
     loops = collections.defaultdict(list)
     for op in program.ops:
         if op.site.in_loop and op.outputs[0] in tied:
             loops[op.site.phase].append(op)
-    halves = {phase: _forward_and_backward(ops) for phase, ops in loops.items()}
-    if by_hand is None:
-        _check_fillable([forward for forward, _ in halves.values()], stages)
-
-    sites: dict[Op, Site] = {}
-    for phase, (forward, backward) in halves.items():
-        stage_of = (
-            _cut_forward(forward, stages)
-            if by_hand is None
-            else {op: by_hand.get(op, 0) for op in forward}
-        )
-        sites.update((op, Site(phase, stage)) for op, stage in stage_of.items())
-        mirrored = cut_backward(program, boundary, stage_of, backward)
-        sites.update((op, Site(phase, stage, JobKind.BACKWARD)) for op, stage in mirrored.items())
-        for op in loops[phase]:
-            if op.name in names.MERGES:
-                sites[op] = sites[program.producers[op.inputs[0]]]
-    return sites
+    return loops
 
 
 def _forward_and_backward(ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
@@ -73,47 +132,52 @@ def _forward_and_backward(ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
     return forward, backward
 
 
-def _check_fillable(loops: Sequence[Sequence[Op]], stages: int) -> None:
-    heavy = max(([op for op in ops if names.is_heavy(op)] for ops in loops), key=len, default=[])
-    if stages <= max(len(heavy), 1):
+def _where_weights_lie(
+    program: Program, boundary: Boundary, meshes: Sequence[ProcessMesh]
+) -> dict[Op, set[int]]:
+    """The stages that have each op's weights already, if a pipeline has placed them."""
+    if any(op.role is Role.BACKWARD for op in program.ops):
+        return {}
+    held: dict[Value, set[int]] = {}
+    for value, leaf in zip(program.inputs, boundary.leaves, strict=True):
+        ids = set(leaf.pin.mesh.process_ids if leaf.pin and leaf.pin.mesh else ())
+        stages = {stage for stage, mesh in enumerate(meshes) if ids >= set(mesh.process_ids)}
+        if 0 < len(stages) < len(meshes) and not leaf.holds_examples:
+            held[value] = stages
+    if len(set().union(*held.values())) < len(meshes):
+        return {}
+    found = {}
+    for op in program.ops:
+        if known := [held[value] for value in op.inputs if value in held]:
+            found[op] = set.intersection(*known)
+            held.update(dict.fromkeys(() if op.site.in_loop else op.outputs, found[op]))
+    return found
+
+
+def _stages_by_weight(
+    named: ForwardLine, trips: Mapping[Op, list[int]], placement: Sequence[int], line: ForwardLine
+) -> dict[Op, set[int]]:
+    held: dict[Value, set[int]] = collections.defaultdict(set)
+    for op in named.ops:
+        for value in filter(named.weights.__contains__, op.inputs):
+            held[value].update(placement[segment] for segment in trips.get(op, ()))
+    return {op: held[value] for op in line.ops for value in op.inputs if held.get(value)}
+
+
+def _check_fillable(program: Program, line: ForwardLine, stages: int, segments: int) -> None:
+    most = max(len(line.heavy), 1)
+    if segments <= most:
         return
-    hints = [f" The {op.name} at {op.source} counts as one." for op in heavy if op.regions]
+    whole = [op for op, trip in line.units if op.regions and trip is None and names.is_heavy(op)]
+    hint = "".join(f" The {op.name} at {op.source} counts as one." for op in whole[:1])
+    for op in program.ops:
+        if names.is_heavy(op) and op.role is Role.FORWARD and not op.site.in_loop:
+            hint = f" The {op.name} at {op.source} runs on the whole batch, and does not count."
+    asked = f"pp={stages}" + f" and {segments} segments" * (segments > stages)
+    remedy = f"Use pp={most}, and give the other devices to dp or tp"
     raise StrategyError(
-        f"The mesh has pp={stages}, but the model can fill only {max(len(heavy), 1)}: each stage "
-        f"needs a matmul or convolution of the forward pass, which has {len(heavy)}."
-        f"{''.join(hints[:1])} Use pp={max(len(heavy), 1)}, and give the other devices to dp or "
-        "tp. To compute on arrays that are spread over stages, ap.gather them first."
+        f"The mesh has {asked}, but the model can fill only {most}: each needs a matmul or "
+        f"convolution of the forward pass, which has {len(line.heavy)}.{hint} "
+        f"{remedy if stages > most else 'Use a smaller vpp_degree'}. To compute on arrays that "
+        "are spread over stages, ap.gather them first."
     )
-
-
-def _cut_forward(ops: Sequence[Op], stages: int) -> dict[Op, int]:
-    heavy = [i for i, op in enumerate(ops) if names.is_heavy(op)]
-    stages = min(stages, len(heavy))
-    if stages <= 1:
-        return dict.fromkeys(ops, 0)
-    crossing = crossing_bytes(ops)
-    # The narrowest point between each two matmuls. The last such keeps a bias with its matmul.
-    points = [b - int(np.argmin(crossing[b:a:-1])) for a, b in itertools.pairwise(heavy)]
-    done = np.cumsum([0.0, *map(work, ops)])
-    shares = done[points] * stages / max(done[-1], 1)
-    chosen = _balance(shares, np.maximum(crossing[points], 1), stages)
-    stage_of = np.searchsorted([points[i] for i in chosen], np.arange(len(ops)), side="right")
-    return dict(zip(ops, stage_of.tolist(), strict=True))
-
-
-def _balance(shares: np.ndarray, widths: np.ndarray, stages: int) -> list[int]:
-    """Which points to cut at, by dynamic programming. An even stage has a share of 1."""
-    gaps = shares[None, :] - shares[:, None]
-    # Widths are compared within half a stage, since they can change all along a model.
-    narrowest_near = np.where(np.abs(gaps) <= 0.5, widths[None, :], np.inf).min(axis=1)
-    penalty = _DOUBLING_PENALTY * np.log2(widths / narrowest_near)
-    step = np.where(np.triu(np.ones_like(gaps, bool), 1), gaps**2, np.inf)
-    best, previous = shares**2 + penalty, []
-    for _ in range(stages - 2):
-        totals = best[:, None] + step
-        previous.append(totals.argmin(axis=0))
-        best = totals.min(axis=0) + penalty
-    chosen = [int(np.argmin(best + (stages - shares) ** 2))]
-    for choices in reversed(previous):
-        chosen.append(int(choices[chosen[-1]]))
-    return chosen[::-1]

@@ -1,13 +1,13 @@
 """Works back from where values are needed to where, and how late, each op can run."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from autopar.ir import names
 from autopar.ir.dataflow import dependents
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.site import Site
+from autopar.ir.site import JobKind, Site
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.homes import Home
 
@@ -36,13 +36,14 @@ class Demands:
         boundary: Boundary,
         sites: Mapping[Op, Site],
         homes: Mapping[Value, Home],
-        stages: int,
+        placement: Sequence[int],
     ) -> None:
         self.runs: dict[Op, dict[Scope, Site]] = collections.defaultdict(dict)
         self.sends: dict[Value, dict[int, int]] = collections.defaultdict(dict)
         self.holders = {value: set(homes.get(value, ())) for value in program.inputs}
         self.end = max((op.site.after_loop().phase for op in program.ops), default=0)
-        self._program, self._sites, self._homes, self._last = program, sites, homes, stages - 1
+        self._program, self._sites, self._homes = program, sites, homes
+        self._placement, self._last = placement, placement[-1]
         self._variable = dependents(program, program.inputs)
         self.output_stages = self._need_outputs(boundary)
 
@@ -91,13 +92,16 @@ class Demands:
             scope = Scope(at.stage, at.phase if at.in_loop and not op.site.in_loop else None)
             if scope not in self.runs[op] or at < self.runs[op][scope]:
                 self.runs[op][scope] = at
-                pending += [(operand, at) for operand in op.inputs]
+                pending += zip(op.inputs, op.operand_sites(at), strict=True)
 
     def _site_for(self, op: Op, user: Site) -> Site:
         if op in self._sites:
             return self._sites[op]
+        if op.site.in_loop and user.phase == op.site.phase:
+            return user
         if op.site.in_loop:
-            return user if user.phase == op.site.phase else op.site.on_stage(user.stage)
+            stage = user.stage if user.stage in self._placement else self._last
+            return Site.of_job(op.site.phase, stage, JobKind.FORWARD, self._placement.index(stage))
         home = self._homes.get(op.outputs[0], {user.stage})
         is_elsewhere = op.name == names.ANNOTATE and user.stage not in home
         if user.in_loop and self._is_free_to_repeat(op) and not is_elsewhere:

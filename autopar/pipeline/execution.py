@@ -10,10 +10,11 @@ from autopar.ir.program import Op, Program, Value
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.buffers import Buffer, Buffers, with_donations
+from autopar.pipeline.job_costs import JOB_KINDS
 from autopar.pipeline.jobs import JobProgram, make_jobs
-from autopar.pipeline.schedule import JOB_KINDS, Schedule
-from autopar.pipeline.simulator import simulate
 from autopar.pipeline.staging import Stages
+from autopar.schedules.schedule import Schedule
+from autopar.schedules.simulator import simulate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Execution:
     """All that an executor needs to run a step.
 
     Attributes:
-        meshes: The mesh of each stage.
+        meshes: The mesh of each stage, then the whole one if that holds stacks of layers.
         arguments: For each of the step's inputs, its value on each stage that holds it.
         results: The same for its outputs.
         counters: The values that an executor provides: the number of the micro-batch.
@@ -48,6 +49,10 @@ class Execution:
     results: tuple[tuple[Value, ...], ...]
     counters: frozenset[Value]
 
+    @property
+    def stages(self) -> tuple[ProcessMesh, ...]:
+        return self.meshes[: len(self.schedule.ranks)]
+
 
 class _Turn(NamedTuple):
     """An instruction before its buffers are known."""
@@ -59,7 +64,11 @@ class _Turn(NamedTuple):
     @property
     def reads(self) -> Sequence[Value]:
         transfers: Sequence[Op] = self.job.transfers
-        return [op.inputs[0] for op in transfers] if self.is_transfer else self.job.program.inputs
+        return (
+            [v for op in transfers for v in op.inputs]
+            if self.is_transfer
+            else self.job.program.inputs
+        )
 
     @property
     def writes(self) -> Sequence[Value]:
@@ -85,11 +94,13 @@ def unroll(
         for old, new in zip(port.inputs, port.outputs, strict=False)
     }
 
-    jobs = make_jobs(program)
+    jobs = make_jobs(program, len(schedule.ranks))
     turns = list(_turns(jobs, schedule))
     buffers = Buffers(program, [(turn.reads, turn.micro_batch) for turn in turns], kept)
     frees = [buffers.dying(turn.reads, turn.micro_batch, i) for i, turn in enumerate(turns)]
-    donating = _donate(jobs, turns, frees, successors)
+    donating = _donate(
+        jobs, turns, [buffers.owned({b.value for b in f}) for f in frees], successors
+    )
     instructions = []
     for turn, freed in zip(turns, frees, strict=True):
         turn = turn._replace(job=donating[turn.job])
@@ -99,7 +110,7 @@ def unroll(
         program=program,
         meshes=stages.meshes,
         schedule=schedule,
-        micro_batches=1 + max(job.micro_batch for job in schedule.ranks[0]),
+        micro_batches=schedule.micro_batches,
         jobs=tuple(donating.values()),
         instructions=tuple(instructions),
         arguments=arguments,
@@ -113,8 +124,8 @@ def _turns(jobs: Sequence[JobProgram], schedule: Schedule) -> Iterator[_Turn]:
     for _, group in itertools.groupby(jobs, lambda job: job.site.phase):
         runs = [(job, 0) for job in group]
         if runs[0][0].site.in_loop:
-            at = {(job.site.stage, job.site.kind): job for job, _ in runs}
-            wanted = [((job.stage, JOB_KINDS[job.kind]), job.micro_batch) for job in order]
+            at = {(job.site.segment, job.site.kind): job for job, _ in runs}
+            wanted = [((s, kind), m) for s, letter, m in order for kind in JOB_KINDS[letter]]
             runs = [(at[key], micro_batch) for key, micro_batch in wanted if key in at]
         for job, micro_batch in runs:
             if job.program.ops:
@@ -126,12 +137,12 @@ def _turns(jobs: Sequence[JobProgram], schedule: Schedule) -> Iterator[_Turn]:
 def _donate(
     jobs: Sequence[JobProgram],
     turns: Sequence[_Turn],
-    frees: Sequence[Sequence[Buffer]],
+    frees: Sequence[set[Value]],
     successors: Mapping[Value, Value],
 ) -> dict[JobProgram, JobProgram]:
     """A job is compiled once, so it can donate only what dies in every one of its turns."""
     dying = {job: set(job.program.inputs) for job in jobs}
     for turn, freed in zip(turns, frees, strict=True):
         if not turn.is_transfer:
-            dying[turn.job] &= {buffer.value for buffer in freed}
+            dying[turn.job] &= freed
     return {job: with_donations(job, dying[job], successors) for job in jobs}

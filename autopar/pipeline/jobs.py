@@ -15,6 +15,7 @@ class JobProgram:
 
     Attributes:
         name: Such as `stage0.forward`, or `stage0.update2` for the stage's second of that kind.
+            Those of the whole mesh begin with `stacks`.
         ops: All its ops, with the transfers that follow it and the micro-batch number.
         program: The part that is compiled. Its inputs and outputs are values of the whole program.
         donated: How many of its first inputs give their memory to its first outputs.
@@ -28,10 +29,10 @@ class JobProgram:
 
     @property
     def transfers(self) -> list[Op]:
-        return [op for op in self.ops if op.name == names.TRANSFER]
+        return [op for op in self.ops if op.name in names.TRANSFERS]
 
 
-def make_jobs(program: Program) -> list[JobProgram]:
+def make_jobs(program: Program, stages: int) -> list[JobProgram]:
     """The job programs, in an order in which they can run."""
     rounds = _rounds_left(program)
     groups = collections.defaultdict(list)
@@ -41,14 +42,17 @@ def make_jobs(program: Program) -> list[JobProgram]:
     for ops in groups.values():
         made_here = {value for op in ops for value in op.outputs}
         for op in ops:
-            exported.update(v for v in op.inputs if op.name == names.TRANSFER or v not in made_here)
+            exported.update(
+                v for v in op.inputs if op.name in names.TRANSFERS or v not in made_here
+            )
 
     jobs, seen = [], collections.Counter[str]()
     has_loop = any(site.in_loop for site, _ in groups)
     for key in sorted(groups, key=lambda key: _turn(*key)):
         site, ops = key[0], groups[key]
         compiled = _compiled_part(program, ops, exported)
-        name = f"stage{site.stage}.{_kind_name(site, has_loop)}"
+        owner = f"stage{site.stage}" if site.stage < stages else "stacks"
+        name = f"{owner}.{_kind_name(site, has_loop)}"
         seen[name] += bool(compiled.ops)
         name += str(seen[name]) if seen[name] > 1 else ""
         jobs.append(JobProgram(name, site, tuple(ops), compiled))
@@ -56,7 +60,7 @@ def make_jobs(program: Program) -> list[JobProgram]:
 
 
 def _turn(site: Site, rounds_left: int) -> tuple[int, ...]:
-    return site.phase, -rounds_left, site.kind, -site.stage if site.is_backward else site.stage
+    return site.phase, -rounds_left, site.kind, site.turn, site.stage
 
 
 def _kind_name(site: Site, has_loop: bool) -> str:
@@ -75,14 +79,17 @@ def _rounds_left(program: Program) -> dict[Op, int]:
     for op in reversed(program.ops):
         phase = op.site.phase
         waits = [needed_with[v, phase] for v in op.outputs if (v, phase) in needed_with]
-        rounds[op] = 0 if op.site.in_loop or not waits else max(waits) + (op.name == names.TRANSFER)
+        rounds[op] = (
+            0 if op.site.in_loop or not waits else max(waits) + (op.name in names.TRANSFERS)
+        )
+        ahead = rounds[op] + (op.name == names.RESTACK)  # It reads other stages' results.
         for value in op.inputs:
-            needed_with[value, phase] = max(needed_with.get((value, phase), 0), rounds[op])
+            needed_with[value, phase] = max(needed_with.get((value, phase), 0), ahead)
     return rounds
 
 
 def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) -> Program:
-    ops = tuple(op for op in group if op.name not in (names.TRANSFER, names.MICRO_BATCH))
+    ops = tuple(op for op in group if op.name not in (*names.TRANSFERS, names.MICRO_BATCH))
     made = dict.fromkeys(value for op in ops for value in op.outputs)
     used = dict.fromkeys(value for op in ops for value in op.inputs)
     inputs = tuple(v for v in used if v not in made and not isinstance(v, Constant))

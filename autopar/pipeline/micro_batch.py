@@ -13,7 +13,7 @@ from autopar.ir.edit import Builder, substitute
 from autopar.ir.origin import Origin
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
-from autopar.layout.placements import Entry, Partial, Shape, Split
+from autopar.layout.placements import Entry, Partial, Shape, Split, with_dim
 from autopar.rules.registry import rule_for
 from autopar.spmd.factor_map import factor_map
 from autopar.spmd.partial import AxisLayout
@@ -39,7 +39,7 @@ class TimeAxis:
         entry = self.layout.made.get(value)
         if not isinstance(entry, Split):
             return value.like()
-        return value.like(_with_dim(value.shape, entry.dim, value.shape[entry.dim] // self.count))
+        return value.like(with_dim(value.shape, entry.dim, value.shape[entry.dim] // self.count))
 
     def obstacle(self, op: Op) -> Op | None:
         """The first op in `op`'s regions that needs, or leaves, other micro-batches' values."""
@@ -76,20 +76,11 @@ class Loop:
         if rule := rule_for(op):
             shapes = [[value.shape for value in values] for values in (pieces, outputs)]
             params = factor_map(rule).resized(params, *shapes)
+        op = op.replace(inputs=tuple(pieces), outputs=outputs, params=params, site=self.site)
         if op.regions:
-            pieces = (self.index, *pieces)
-        if op.regions and op.name != "cond":
-            params = {**params, "num_consts": params["num_consts"] + 1}
-        regions = tuple(self._region(region, op.origin) for region in op.regions)
-        return self.builder.add(
-            op.replace(
-                inputs=tuple(pieces),
-                outputs=outputs,
-                params=params,
-                regions=regions,
-                site=self.site,
-            )
-        )
+            regions = [self._region(region, op.origin) for region in op.regions]
+            op = with_first_operand(op, self.index, regions)
+        return self.builder.add(op)
 
     def divide(self, whole: Value, entry: Entry, origin: Origin, is_zero: bool) -> Value:
         """This micro-batch's share of a value that is the same for all: a slice, or a term."""
@@ -99,11 +90,11 @@ class Loop:
             return self._call(_first_only, [whole, self.index], origin, self.site)
         dim, outer, count = entry.dim, entry.outer, self.time.count
         rest = whole.shape[dim] // (outer * count)
-        stacked = _with_dim(whole.shape, dim, outer, count, rest)
+        stacked = with_dim(whole.shape, dim, outer, count, rest)
 
         def take(x: jax.Array, index: jax.Array) -> jax.Array:
             row = lax.dynamic_index_in_dim(x.reshape(stacked), index, dim + 1)
-            return row.reshape(_with_dim(whole.shape, dim, outer * rest))
+            return row.reshape(with_dim(whole.shape, dim, outer * rest))
 
         return self._call(take, [whole, self.index], origin, self.site)
 
@@ -114,8 +105,8 @@ class Loop:
             op = Op(names.ACCUMULATE, (piece,), (whole.like(),), {"kind": kind})
             return self.builder.add(op.replace(origin=origin, site=self.site))[0]
         dim, outer, rest = entry.dim, entry.outer, piece.shape[entry.dim] // entry.outer
-        rows = self._reshape(piece, _with_dim(piece.shape, dim, outer, rest), origin, self.site)
-        stack = piece.like(_with_dim(piece.shape, dim, outer, self.time.count, rest))
+        rows = self._reshape(piece, with_dim(piece.shape, dim, outer, rest), origin, self.site)
+        stack = piece.like(with_dim(piece.shape, dim, outer, self.time.count, rest))
         op = Op(names.COLLECT, (rows,), (stack,), {"dim": dim + 1}, origin=origin, site=self.site)
         return self._reshape(self.builder.add(op)[0], whole.shape, origin, self.site.after_loop())
 
@@ -148,9 +139,13 @@ class Loop:
         return Program(inputs, tuple(inner.builder.ops), outputs)
 
 
+def with_first_operand(op: Op, value: Value, regions: Sequence[Program]) -> Op:
+    """A `scan`, `while` or `cond` with one more operand, for `regions` that take it first."""
+    params = dict(op.params)
+    if op.name != "cond":
+        params["num_consts"] += 1
+    return op.replace(inputs=(value, *op.inputs), params=params, regions=tuple(regions))
+
+
 def _first_only(x: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.where(index == 0, x, jnp.zeros_like(x))
-
-
-def _with_dim(shape: Shape, dim: int, *sizes: int) -> Shape:
-    return (*shape[:dim], *sizes, *shape[dim + 1 :])

@@ -6,17 +6,25 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from autopar.ir import names
+from autopar.ir.dataflow import dependents
 from autopar.ir.program import Op, Program, Value
 from autopar.pipeline.boundary import Boundary
+from autopar.pipeline.recomputation import Recomputation
 
 
 def cut_backward(
-    program: Program, boundary: Boundary, forward: Mapping[Op, int], ops: Sequence[Op]
+    program: Program,
+    boundary: Boundary,
+    forward: Mapping[Op, int],
+    ops: Sequence[Op],
+    again: Recomputation,
 ) -> dict[Op, int]:
-    """The stage of each of the backward `ops`, given those of the forward ones."""
-    holders = _holders(program, boundary.weights(program), forward)
-    stages = max(forward.values(), default=0) + 1
-    return _mirror(ops, holders, _owners(program, boundary, holders), stages)
+    """The segment of each of the backward `ops`, given those of the forward ones."""
+    segments = max(forward.values(), default=0) + 1
+    if segments == 1:
+        return dict.fromkeys(ops, 0)
+    holders = _holders(program, boundary.weights(program), forward, again)
+    return _mirror(ops, holders, _owners(program, boundary, holders), segments)
 
 
 def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
@@ -32,16 +40,24 @@ def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
 
 
 def _holders(
-    program: Program, weights: Sequence[Value], forward: Mapping[Op, int]
+    program: Program, weights: Sequence[Value], forward: Mapping[Op, int], again: Recomputation
 ) -> dict[Value, set[int]]:
-    """The stages that have each activation, each weight, and each value made from weights."""
-    readers = stages_reading(program, forward)
+    """The segments that have each activation, each weight, and each value made from weights."""
+    readers, of_weights = stages_reading(program, forward), dependents(program, weights)
     found = {weight: readers[weight] for weight in weights if weight in readers}
     for op in program.ops:
-        if op in forward:
-            found.update((v, {forward[op], *readers.get(v, ())}) for v in op.outputs)
-        elif op.site.phase == 0 and (known := [found[v] for v in op.inputs if v in found]):
-            found.update(dict.fromkeys(op.outputs, set().union(*known)))
+        known = [found[value] for value in op.inputs if value in found]
+        for value in op.outputs:
+            if op in forward:
+                found[value] = {forward[op], *readers.get(value, ())}
+            elif again.twins.get(value) in found:
+                found[value] = found[again.twins[value]]
+            elif op in again.ops and known:
+                found[value] = {max(map(min, known))}
+            elif not op.site.in_loop and value in readers and value in of_weights:
+                found[value] = readers[value]
+            elif op.site.phase == 0 and known:
+                found[value] = set().union(*known)
     return found
 
 
@@ -50,7 +66,7 @@ def stages_reading(program: Program, stage_of: Mapping[Op, int]) -> dict[Value, 
     readers: dict[Value, set[int]] = {}
     for op in reversed(program.ops):
         if op in stage_of:
-            stages = {stage_of[op]}
+            stages = set(op.params["sources"]) if op.name == names.RESTACK else {stage_of[op]}
         elif op.site.phase == 0:
             stages = set().union(*(readers.get(value, ()) for value in op.outputs))
         else:
@@ -63,7 +79,7 @@ def stages_reading(program: Program, stage_of: Mapping[Op, int]) -> dict[Value, 
 def _owners(
     program: Program, boundary: Boundary, holders: Mapping[Value, set[int]]
 ) -> dict[Value, set[int]]:
-    """The stages of each weight, for the values made from it and for those that go to update it."""
+    """The segments of each weight, for the values made from it and for those that update it."""
     owners = {
         new: set(holders[program.inputs[old]])
         for new, old in zip(program.outputs, boundary.replaces, strict=True)
@@ -71,19 +87,19 @@ def _owners(
     }
     for op in reversed(program.ops):
         if not op.site.in_loop or op.name in names.MERGES:
-            stages = set().union(*(owners.get(value, ()) for value in op.outputs))
-            for value in op.inputs if stages else ():
+            segments = set().union(*(owners.get(value, ()) for value in op.outputs))
+            for value in op.inputs if segments else ():
                 if value.size > 1:
-                    owners.setdefault(value, set()).update(stages)
+                    owners.setdefault(value, set()).update(segments)
     in_loop = {value for op in program.ops if op.site.in_loop for value in op.outputs}
-    return owners | {value: stages for value, stages in holders.items() if value not in in_loop}
+    return owners | {value: segments for value, segments in holders.items() if value not in in_loop}
 
 
 def _mirror(
     ops: Sequence[Op],
     holders: Mapping[Value, set[int]],
     owners: Mapping[Value, set[int]],
-    stages: int,
+    segments: int,
 ) -> dict[Op, int]:
     """Cuts in mirror order: weights and gradients stay home, and then the fewest bytes cross."""
     crossing = crossing_bytes(ops)
@@ -94,16 +110,18 @@ def _mirror(
                 touches[value].append(i)
     prohibitive = int(crossing.max()) + sum(value.nbytes for value in touches)
     cuts = [0]
-    for stage in range(stages - 1, 0, -1):  # Ops before this cut run on `stage` or a later one.
+    for segment in range(
+        segments - 1, 0, -1
+    ):  # Ops before this cut run on `segment` or a later one.
         change = np.zeros(len(ops) + 1, np.int64)
         for value, (first, *others) in touches.items():
             home = owners.get(value) or holders[value]
             cost = prohibitive if value in owners else value.nbytes
-            if min(home) >= stage:
+            if min(home) >= segment:
                 change[0] += cost
                 change[max(others, default=first) + 1] -= cost
-            elif max(home) < stage:
+            elif max(home) < segment:
                 change[first + 1] += cost
         cuts.append(cuts[-1] + int(np.argmin((crossing + np.cumsum(change))[cuts[-1] :])))
-    stage_of = stages - np.searchsorted(cuts, np.arange(len(ops)), side="right")
-    return dict(zip(ops, stage_of.tolist(), strict=True))
+    segment_of = segments - np.searchsorted(cuts, np.arange(len(ops)), side="right")
+    return dict(zip(ops, segment_of.tolist(), strict=True))

@@ -1,26 +1,23 @@
 """Chooses what each stage keeps from forward to backward, and recomputes the rest."""
 
 import collections
-from collections.abc import Collection, Iterable, Mapping
-
-import numpy as np
+import dataclasses
 
 from autopar.cost.ops import local_bytes
 from autopar.ir import names
-from autopar.ir.edit import clone, prune, substitute
+from autopar.ir.dataflow import use_counts
+from autopar.ir.edit import Builder, prune, substitute
+from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.site import JobKind
-from autopar.resharding.search import Move
-
-# Each kept array costs dispatch time and an allocation, whatever its size.
-_ARRAY_OVERHEAD_BYTES = 1024
-_SOURCE, _SINK, _UNLIMITED = 0, 1, 2**30
+from autopar.ir.scans import Pair, ScanParts, stacked
+from autopar.ir.site import JobKind, Site
+from autopar.pipeline.minimum_cut import Recomputer, minimum_cut
 
 
-def fuse_jobs(program: Program, stages: Collection[int]) -> Program:
-    """Moves the forward ops of `stages` into their backward jobs, where nothing need be kept."""
-    backward = {op.site for op in program.ops if op.site.is_backward and op.site.stage in stages}
-    fused = {site._replace(kind=JobKind.FORWARD): site for site in backward}
+def fuse_jobs(program: Program, segment: int) -> Program:
+    """Moves the forward ops of a segment into its backward job, where nothing need be kept."""
+    backward = {op.site for op in program.ops if op.site.is_backward and op.site.segment == segment}
+    fused = {site.in_job(JobKind.FORWARD): site for site in backward}
     ops = [op.replace(site=fused[op.site]) if op.site in fused else op for op in program.ops]
     return program.replace(ops=tuple(ops))
 
@@ -36,60 +33,52 @@ def choose_residuals(program: Program) -> Program:
     needed = [v for op in program.ops if op.site.is_backward for v in op.inputs if v in forward]
     if not needed:
         return program
-    kept = _minimum_cut(program, forward, dict.fromkeys(needed))
-    position = {op: i for i, op in enumerate(program.ops)}
-    ops: list[Op] = []
-    recomputed: dict[Value, Value] = {}
+    kept = minimum_cut(forward, needed, lambda value: local_bytes(value, program.attrs[value]))
+    recomputers = collections.defaultdict(lambda: Recomputer(forward, kept))  # type: ignore[var-annotated]
+    builder = Builder()
     for op in program.ops:
-        if op.site.is_backward:
-            # Recompute just before the first use, so that results are not held for long.
-            missing, pending = set(), list(op.inputs)
-            while pending:
-                value = pending.pop()
-                producer = forward.get(value)
-                if producer and not (value in kept or value in recomputed or producer in missing):
-                    missing.add(producer)
-                    pending += producer.inputs
-            for earlier in sorted(missing, key=position.__getitem__):
-                ops.append(clone(earlier, substitute(earlier.inputs, recomputed), site=op.site))
-                recomputed.update(zip(earlier.outputs, ops[-1].outputs, strict=True))
-            op = op.replace(inputs=substitute(op.inputs, recomputed))
-        ops.append(op)
-    return prune(program.replace(ops=tuple(ops)))
+        if op.site.is_backward:  # Just before the first use, so that results are not held for long.
+            op = op.replace(inputs=recomputers[op.site].get(op.inputs, builder, op.site))
+        builder.add(op)
+    return prune(program.replace(ops=tuple(builder.ops)))
 
 
-def _is_cheap(op: Op) -> bool:
-    if op.name == names.RESHARD:
-        return not Move.of(op).sent(op.inputs[0].shape)
-    return op.name in names.CHEAP
+def choose_scan_residuals(program: Program) -> Program:
+    """The same inside each scan of a loop, where JAX would stack even the casts of weights."""
+    counts, changed = use_counts(program), dict[Op, Op]()
+    for op in program.ops:
+        if op.name == "scan" and op.site.in_loop and op.role is Role.BACKWARD:
+            stacks = [value for value in op.inputs[op.carries.stop :] if counts[value] == 1]
+            for first in filter(None, map(program.producers.get, stacks)):
+                is_pair = first.name == "scan" and first.role is Role.FORWARD
+                if is_pair and first.site == op.site and first not in changed:
+                    changed |= _restacked(first, op, set(stacks))
+                    break
+    return program.replace(ops=tuple(changed.get(op, op) for op in program.ops))
 
 
-def _minimum_cut(
-    program: Program, forward: Mapping[Value, Op], needed: Iterable[Value]
-) -> set[Value]:
-    """The values to keep. Weights are not among `forward`, so they cost nothing to read again."""
-    from scipy import sparse
-
-    # A value is an edge from node 2i to node 2i + 1, and cutting that edge keeps the value.
-    node: dict[Value, int] = collections.defaultdict(lambda: 2 * len(node) + 2)
-    links = {(node[value] + 1, _SINK) for value in needed}
-    pending = list(node)
-    while pending:
-        value = pending.pop()
-        if not _is_cheap(forward[value]):
-            links.add((_SOURCE, node[value]))
-            continue
-        for operand in forward[value].inputs:
-            if operand in forward:
-                pending += [] if operand in node else [operand]
-                links.add((node[operand] + 1, node[value]))
-    sizes = np.array([local_bytes(v, program.attrs[v]) + _ARRAY_OVERHEAD_BYTES for v in node])
-    units = np.ceil(sizes / max(1, 2 * sizes.sum() / _UNLIMITED))  # The solver counts in int32.
-    edges = [*((n, n + 1) for n in node.values()), *links]
-    capacities = np.concatenate([units, np.full(len(links), _UNLIMITED)]).astype(np.int32)
-    count = 2 * len(node) + 2
-    graph = sparse.csr_array((capacities, np.array(edges, np.int32).T), shape=(count, count))
-    spare = (graph - sparse.csgraph.maximum_flow(graph, _SOURCE, _SINK).flow) > 0
-    # Of all the minimum cuts, the one nearest the sink recomputes least.
-    late = set(sparse.csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False))
-    return {value for value, n in node.items() if n not in late and n + 1 in late}
+def _restacked(first: Op, second: Op, private: set[Value]) -> dict[Op, Op]:
+    """A forward scan and its backward scan, with fewer of the `private` stacks between them."""
+    forward, backward = ScanParts.of(first), ScanParts.of(second)
+    saved = {outer: inner for outer, inner in forward.ys if outer in private}
+    made: dict[Value, Op | None] = {inner: None for _, inner in forward.inits}
+    made |= {value: op for op in forward.ops for value in op.outputs}
+    needed = [value for value in saved.values() if value in made]
+    kept = minimum_cut(made, needed, lambda value: value.nbytes) if needed else set()
+    if kept == set(saved.values()):
+        return {}
+    stacks, builder = [stacked(value, first) for value in made if value in kept], Builder()
+    found = Recomputer(made, kept).get(list(saved.values()), builder, Site())
+    new = dict(zip(saved, found, strict=True))
+    env = {inner: new[outer] for outer, inner in backward.xs if outer in saved}
+    builder.ops += [op.replace(inputs=substitute(op.inputs, env)) for op in backward.ops]
+    finals, ys = (
+        [Pair(outer, env.get(inner, inner)) for outer, inner in pairs]
+        for pairs in (backward.finals, backward.ys)
+    )
+    consts, xs = [*backward.consts, *forward.consts], [*backward.xs, *forward.xs, *stacks]
+    others = [pair for pair in forward.ys if pair.outer not in saved]
+    return {
+        first: dataclasses.replace(forward, ys=[*others, *stacks]).build(first),
+        second: ScanParts(consts, backward.inits, xs, builder.ops, finals, ys).build(second),
+    }

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 
+from autopar.errors import StrategyError
 from autopar.ir import names
 from autopar.ir.edit import clone
 from autopar.ir.origin import Origin
@@ -10,11 +12,12 @@ from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
 from autopar.layout.mesh import ProcessMesh, stage_meshes
 from autopar.pipeline.boundary import Boundary
-from autopar.pipeline.by_hand import find_targets, place_by_hand
-from autopar.pipeline.cuts import cut_loops
+from autopar.pipeline.by_hand import find_targets, place_by_hand, refuse_other_cuts
+from autopar.pipeline.cuts import Segments, cut_forward, place_loops
 from autopar.pipeline.demands import Demands, Scope
 from autopar.pipeline.homes import find_homes, open_branches
 from autopar.spmd.layouts import Port
+from autopar.strategy import Pipeline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Stages:
     """The stages' meshes, and where the user's arrays are among a program's inputs and outputs."""
 
     meshes: tuple[ProcessMesh, ...]
+    """If there are stacks of layers, the whole mesh comes last, to hold them."""
+    placement: tuple[int, ...]
+    """The stage of each segment."""
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
     """A result that replaces an argument has its port. An unused argument's port is empty."""
@@ -33,18 +39,34 @@ class Stages:
 
 
 def assign_stages(
-    program: Program, boundary: Boundary, mesh: ProcessMesh
+    program: Program,
+    boundary: Boundary,
+    mesh: ProcessMesh,
+    placement: Sequence[int],
+    options: Pipeline,
 ) -> tuple[Program, Stages]:
     """Cuts the loops, and places everything else by who needs it."""
-    meshes, by_hand = stage_meshes(mesh), None
+    program = program.replace(outputs=program.outputs[: len(boundary.replaces)])
+    meshes = stage_meshes(mesh)
     if len(meshes) > 1 or find_targets(program, mesh):
         program = open_branches(program)
     if targets := find_targets(program, mesh):
+        refuse_other_cuts(targets, options)
         meshes, by_hand = place_by_hand(program, boundary, mesh, targets)
-    sites = cut_loops(program, boundary, len(meshes), by_hand)
-    anchors = {op: stage for op, stage in (by_hand or {}).items() if not op.site.in_loop}
+        cut = Segments(program, tuple(range(len(meshes))), by_hand)
+    elif max(placement) + 1 != len(meshes):
+        raise StrategyError(
+            f"The schedule has {max(placement) + 1} ranks, but the mesh {mesh} has "
+            f"pp={len(meshes)}. They must be equal."
+        )
+    else:
+        cut = cut_forward(program, boundary, meshes, placement, options)
+    anchors = {op: stage for op, stage in cut.segment_of.items() if not op.site.in_loop}
+    program, sites = place_loops(cut, boundary)
+    if restacks := {op: op.site.stage for op in program.ops if op.name == names.RESTACK}:
+        meshes, anchors = (*meshes, mesh), anchors | restacks
     program, homes = find_homes(program, boundary.weights(program), sites, anchors)
-    demands = Demands(program, boundary, sites, homes, len(meshes))
+    demands = Demands(program, boundary, sites, homes, cut.placement)
 
     copies = _Copies(program, demands)
     outputs = [
@@ -61,7 +83,7 @@ def assign_stages(
         for old, held in zip(boundary.replaces, outputs, strict=True)
     ]
     staged = Program(tuple(copies.inputs), tuple(copies.ops), tuple(copies.outputs))
-    return staged, Stages(meshes, tuple(arguments), tuple(results))
+    return staged, Stages(meshes, cut.placement, tuple(arguments), tuple(results))
 
 
 class _Copies:
@@ -92,7 +114,8 @@ class _Copies:
     def _add(self, op: Op) -> None:
         runs = self.demands.runs.get(op, {})
         for scope, site in runs.items():
-            self.ops.append(clone(op, [self._find(value, site) for value in op.inputs], site=site))
+            inputs = map(self._find, op.inputs, op.operand_sites(site))
+            self.ops.append(clone(op, list(inputs), site=site))
             for value, copy in zip(op.outputs, self.ops[-1].outputs, strict=True):
                 self.copies[value, scope] = copy
         for value in op.outputs:

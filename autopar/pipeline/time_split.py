@@ -6,8 +6,11 @@ micro-batches' values can be merged once the loop is over, but not while it runs
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+import numpy as np
+
 from autopar.ir import names
-from autopar.ir.dataflow import dependents
+from autopar.ir.dataflow import ancestors, dependents, use_counts
 from autopar.ir.edit import Builder, prune
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Op, Program, Value
@@ -36,21 +39,39 @@ def split_in_time(program: Program, batch: Sequence[Value], count: int, replicas
 
 
 def loop_once(program: Program, data: Sequence[Value]) -> Program:
-    """Puts the model's ops in a loop of one micro-batch. Nothing is split, or refused."""
-    flowing = dependents(program, data)
-    candidates = [op for op in program.ops if not flowing.isdisjoint(op.inputs)]
-    differentiated = any(op.role is Role.BACKWARD for op in candidates)
-    body, needed = set(), set[Value]()
-    for op in reversed(candidates):
-        if not differentiated or op.role is not Role.OTHER or not needed.isdisjoint(op.outputs):
-            body.add(op)
-            needed.update(op.inputs)
-    after = dependents(program, [value for op in body for value in op.outputs])
+    """Puts each pass through the model in a loop of one micro-batch. Nothing is refused."""
+    flowing, activations = dependents(program, data), set(data)
+    differentiated = any(op.role is Role.BACKWARD for op in program.ops)
+    model = ancestors(program.ops, lambda op: op.role is not Role.OTHER or names.is_heavy(op))
+    ops, phases = [], dict[Value, int]()
+    loop, went_backward = Site.in_loop_number(0).phase, False
+    for op in program.ops:
+        ready = Site(max((phases.get(value, 0) for value in op.inputs), default=0))
+        is_model = op.role is not Role.OTHER or not differentiated
+        is_model |= op in model and not activations.isdisjoint(op.inputs)
+        if is_model and not flowing.isdisjoint(op.inputs):
+            if ready.phase > loop or (went_backward and op.role is Role.FORWARD):
+                loop, went_backward = max(loop + 2, ready.phase | 1), False
+            went_backward |= op.role is Role.BACKWARD
+            activations.update(op.outputs if op.role is not Role.BACKWARD else ())
+            ops.append(op.replace(site=Site(loop)))
+        else:
+            ops.append(op.replace(site=ready.after_loop()))
+        phases.update(dict.fromkeys(op.outputs, ops[-1].site.phase))
+    return program.replace(ops=tuple(ops))
 
-    def site(op: Op) -> Site:
-        return Site.in_loop_number(0) if op in body else Site.after_loops(op.outputs[0] in after)
 
-    return program.replace(ops=tuple(op.replace(site=site(op)) for op in program.ops))
+def keep_losses(program: Program) -> Program:
+    """Adds the losses that the step drops as outputs. Cuts need the whole forward pass."""
+    used = use_counts(program)
+    dropped = [
+        value
+        for op in program.ops
+        if op.role is Role.FORWARD
+        for value in op.outputs
+        if not used[value] and not value.ndim and jnp.issubdtype(value.dtype, np.floating)
+    ]
+    return program.replace(outputs=(*program.outputs, *dropped))
 
 
 class _Rewriter:
@@ -100,7 +121,7 @@ class _Rewriter:
     def _piece(self, value: Value, number: int, entry: Entry, origin: Origin) -> Value:
         key = value, number, entry
         if key not in self.pieces:
-            whole = self.pieces.get((value, number, None), value)
+            whole = self.pieces.get((value, number, None)) or self._whole(value)
             is_zero = value in self.time.zeros
             self.pieces[key] = self.loops[number].divide(whole, entry, origin, is_zero)
         return self.pieces[key]

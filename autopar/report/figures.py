@@ -1,21 +1,22 @@
 """What an execution will cost: traffic, memory and idle time, from shapes alone."""
 
-import collections
 import dataclasses
+import functools
 from collections.abc import Iterator
 
-from autopar.cost.ops import local_bytes, repeats, temporary_bytes, work
+import numpy as np
+
+from autopar.cost.ops import local_bytes, repeats, temporary_bytes
 from autopar.ir import names
-from autopar.ir.program import Op, Program
-from autopar.ir.site import JobKind
+from autopar.ir.program import Op, Program, Value
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
 from autopar.pipeline.buffers import Buffer
 from autopar.pipeline.execution import Execution
-from autopar.pipeline.schedule import JOB_KINDS
-from autopar.pipeline.simulator import simulate
+from autopar.pipeline.job_costs import durations
 from autopar.resharding.functions import changed_axes
 from autopar.resharding.search import Move
 from autopar.rules.registry import rule_for
+from autopar.schedules.simulator import simulate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Collective:
         bytes: What one device sends each time.
         times: How often it runs per step. The trips of a `while` loop count as one.
         source: The user's line that needs it.
-        stage: The stage that runs it, or that sends.
+        stage: The stage that runs it, or that sends. One past the last is the whole mesh.
     """
 
     kind: str
@@ -74,47 +75,55 @@ def fallbacks(program: Program) -> list[Fallback]:
     return list(dict.fromkeys(Fallback(op.name, op.source) for op in unknown))
 
 
-def job_work(execution: Execution) -> collections.Counter[tuple[int, JobKind]]:
-    """The work per micro-batch of each kind of job on each stage."""
-    totals: collections.Counter[tuple[int, JobKind]] = collections.Counter()
-    for op in execution.program.ops:
-        if op.site.in_loop:
-            totals[op.site.stage, op.site.kind] += work(op)
-    return totals
+def stage_work(execution: Execution) -> list[float]:
+    """Each stage's work in the loops."""
+    duration = durations(execution.program)
+    return [sum(map(duration, jobs)) for jobs in execution.schedule.ranks]
 
 
 def bubble(execution: Execution) -> float:
-    totals = job_work(execution)
-    return simulate(execution.schedule, lambda job: totals[job.stage, JOB_KINDS[job.kind]]).bubble
+    return simulate(execution.schedule, durations(execution.program)).bubble
 
 
-def peak_bytes(execution: Execution) -> collections.Counter[ProcessMesh]:
+def bytes_by_stage(execution: Execution, value: Value) -> np.ndarray:
+    """What a value takes on the first device of each stage."""
+    attr = execution.program.attrs[value]
+    return local_bytes(value, attr) * _stages_within(attr.mesh, execution.stages)
+
+
+@functools.lru_cache(maxsize=256)
+def _stages_within(mesh: ProcessMesh, stages: tuple[ProcessMesh, ...]) -> np.ndarray:
+    return np.array([stage.process_ids[0] in mesh.process_ids for stage in stages], np.int64)
+
+
+def peak_bytes(execution: Execution) -> list[int]:
     """The most that a device of each stage holds: arguments, buffers, and a job's temporaries."""
-    attrs = execution.program.attrs
-    held: collections.Counter[ProcessMesh] = collections.Counter()
+    program, held = execution.program, np.zeros(len(execution.stages), np.int64)
+    shared = {op.outputs[0] for op in program.ops if op.name == names.RESTACK}
+    size = functools.cache(lambda v: bytes_by_stage(execution, v) * (v not in shared))
     live: set[Buffer] = set()
-
-    def size(buffer: Buffer) -> int:
-        return local_bytes(buffer.value, attrs[buffer.value])
 
     def allocate(buffers: tuple[Buffer, ...]) -> None:
         for buffer in set(buffers) - live:
             live.add(buffer)
-            held[attrs[buffer.value].mesh] += size(buffer)
+            held[:] += size(buffer.value)
 
     def free(buffers: tuple[Buffer, ...]) -> None:
         for buffer in live.intersection(buffers):
             live.remove(buffer)
-            held[attrs[buffer.value].mesh] -= size(buffer)
+            held[:] -= size(buffer.value)
 
     allocate(tuple(Buffer(value) for values in execution.arguments for value in values))
     peaks = held.copy()
-    scratch = {job: temporary_bytes(job.program) for job in execution.jobs}
+    scratch = {
+        job: temporary_bytes(job.program)
+        * _stages_within(execution.meshes[job.site.stage], execution.stages)
+        for job in execution.jobs
+    }
     for step in execution.instructions:
         donated, extra = (0, 0) if step.is_transfer else (step.job.donated, scratch[step.job])
         free(step.inputs[:donated])
         allocate(step.outputs)
-        for mesh in {attrs[value].mesh for value, _ in step.outputs}:
-            peaks[mesh] = max(peaks[mesh], held[mesh] + extra)
+        peaks = np.maximum(peaks, held + extra)
         free(step.frees)
-    return peaks
+    return peaks.tolist()

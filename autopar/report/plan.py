@@ -13,13 +13,13 @@ from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
-from autopar.pipeline.schedule import Schedule
 from autopar.report import figures
 from autopar.report.figures import Collective, Fallback
 from autopar.report.rank_program import RankProgram, rank_program
 from autopar.report.text import plan_text
 from autopar.report.warnings import find_warnings
 from autopar.runtime.arrays import sharding_of
+from autopar.schedules.schedule import Schedule
 from autopar.strategy import Strategy
 
 
@@ -36,6 +36,7 @@ class Plan:
     strategy: Strategy
     _execution: Execution
     _boundary: Boundary
+    _coupling: str | None
     _as_arguments: Callable[[Sequence[Any]], Any]
     _as_result: Callable[[Sequence[Any], Sequence[Any]], Any]
 
@@ -74,7 +75,7 @@ class Plan:
     @functools.cached_property
     def peak_bytes(self) -> int:
         """The predicted peak memory of the fullest device."""
-        return max(figures.peak_bytes(self._execution).values(), default=0)
+        return max(figures.peak_bytes(self._execution))
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -84,12 +85,17 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         """What is wasteful in this plan, each with what to try."""
-        return list(find_warnings(self._execution, self._boundary, self.mesh))
+        averaged = (
+            f"{self._coupling} With exact=False, each micro-batch runs on its own and the results "
+            "are averaged, so a summed loss shrinks."
+        )
+        found = find_warnings(self._execution, self._boundary, self.mesh)
+        return [averaged] * (not self.exact) + list(found)
 
     @property
     def exact(self) -> bool:
-        """Whether the step computes what one device does. A step that would not is refused."""
-        return True
+        """Whether the step computes what one device does. Only `exact=False` lets it not."""
+        return self._coupling is None
 
     def program(self, rank: int) -> RankProgram:
         """What the device with this id runs."""
@@ -102,4 +108,4 @@ class Plan:
         return [sharding_of(self._attr(parts)) if parts else None for parts in arrays]
 
     def __repr__(self) -> str:
-        return plan_text(self._execution, self._boundary, self.mesh, self.strategy)
+        return plan_text(self._execution, self._boundary, self.mesh, self.strategy, self.warnings)

@@ -44,7 +44,8 @@ class RankProgram:
         left_out = {*given, *sends}
         local = Program(inputs, tuple(op for op in program.ops if op not in left_out), outputs)
         pieces = [value.like(attrs[value].local_shape(value.shape)).struct() for value in inputs]
-        axes = list({axis for m in self._meshes for axis in zip(m.dim_names, m.shape, strict=True)})
+        sizes = {axis for m in self._meshes for axis in zip(m.dim_names, m.shape, strict=True)}
+        axes = [(name, size) for name, size in sorted(sizes) if size > 1]
         if len(dict(axes)) < len(axes):
             raise MeshError(
                 f"This device is in the meshes {list(self._meshes)}, which give one axis name two "
@@ -64,6 +65,9 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
     ops = []
     for job in execution.jobs:
         for op in job.ops:
+            if op.name == names.RESTACK:
+                ops += _own_share(op, rank)
+                continue
             if op.name != names.TRANSFER:
                 ops += [op] if rank in op.dist.mesh.process_ids else []
                 continue
@@ -80,3 +84,12 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
     )
     own = tuple(stage for stage in execution.meshes if rank in stage.process_ids) or (mesh,)
     return RankProgram(Program(inputs, tuple(ops), outputs, tuple(attrs[v] for v in inputs)), own)
+
+
+def _own_share(op: Op, rank: int) -> list[Op]:
+    """A restack with just the operand that this device has, if it has the result."""
+    if rank not in op.dist.results[0].mesh.process_ids:
+        return []
+    pairs = zip(op.inputs, op.dist.operands, strict=True)
+    value, attr = next((value, attr) for value, attr in pairs if rank in attr.mesh.process_ids)
+    return [op.replace(inputs=(value,), dist_attr=dataclasses.replace(op.dist, operands=(attr,)))]

@@ -5,14 +5,11 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from autopar.cost.ops import local_bytes
 from autopar.ir.printing import type_text
-from autopar.ir.site import JobKind
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
-from autopar.report.warnings import find_warnings
 from autopar.strategy import Strategy
 
 _MOST_ROWS = 10
@@ -20,16 +17,20 @@ _MOST_JOBS = 20
 
 
 def plan_text(
-    execution: Execution, boundary: Boundary, mesh: ProcessMesh, strategy: Strategy
+    execution: Execution,
+    boundary: Boundary,
+    mesh: ProcessMesh,
+    strategy: Strategy,
+    warnings: Sequence[str],
 ) -> str:
-    count, stages = execution.micro_batches, execution.meshes
+    count, stages = execution.micro_batches, execution.stages
     title = f"Plan for the mesh {mesh}: {count} micro-batch{'es' * (count > 1)}"
     if len(stages) > 1:
-        title += f", {strategy.pipeline.schedule_mode}, {figures.bubble(execution):.0%} idle"
+        mode = strategy.pipeline.schedule_mode
+        name = mode if isinstance(mode, str) else "own schedule"
+        title += f", {name}, {figures.bubble(execution):.0%} idle"
     sections = [
-        "\n".join(
-            [title, *(f"Warning: {text}" for text in find_warnings(execution, boundary, mesh))]
-        ),
+        "\n".join([title, *(f"Warning: {text}" for text in warnings)]),
         _table(
             ("stage", "devices", "work", "arguments", "peak memory"), _stages(execution, stages)
         ),
@@ -41,19 +42,13 @@ def plan_text(
 
 
 def _stages(execution: Execution, stages: Sequence[ProcessMesh]) -> Iterator[Sequence[str]]:
-    work, peaks = figures.job_work(execution), figures.peak_bytes(execution)
-    held: collections.Counter[ProcessMesh] = collections.Counter()
-    for value, attr in zip(execution.program.inputs, execution.program.input_attrs, strict=True):
-        held[attr.mesh] += local_bytes(value, attr)
+    work, peaks = figures.stage_work(execution), figures.peak_bytes(execution)
+    inputs = [figures.bytes_by_stage(execution, value) for value in execution.program.inputs]
     for i, mesh in enumerate(stages):
         ids = mesh.process_ids
         devices = ",".join(map(str, ids)) if len(ids) <= 4 else f"{ids[0]},{ids[1]},...,{ids[-1]}"
-        share = (
-            sum(work[i, kind] for kind in JobKind) / work.total()
-            if work.total()
-            else 1 / len(stages)
-        )
-        yield str(i), devices, f"{share:.0%}", _size(held[mesh]), _size(peaks[mesh])
+        share = work[i] / sum(work) if sum(work) else 1 / len(stages)
+        yield str(i), devices, f"{share:.0%}", _size(sum(n[i] for n in inputs)), _size(peaks[i])
 
 
 def _layouts(execution: Execution, boundary: Boundary) -> list[Sequence[str]]:

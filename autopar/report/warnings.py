@@ -6,7 +6,7 @@ from autopar.cost.ops import matmul_flops
 from autopar.ir import names
 from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
-from autopar.ir.program import Op
+from autopar.ir.program import Op, is_key
 from autopar.layout.attrs import entry_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
@@ -20,16 +20,20 @@ def find_warnings(execution: Execution, boundary: Boundary, mesh: ProcessMesh) -
     layouts = {attr for op in program.walk() for attr in op.dist.results}
     used = {axis for attr in layouts for axes in attr.dims_mapping for axis in axes}
     used.update(axis for attr in layouts for axis in attr.partial)
-    busy = {device for stage in execution.meshes for device in stage.process_ids}
+    busy = {device for stage in execution.stages for device in stage.process_ids}
     if idle := sorted(set(mesh.process_ids) - busy):
         yield f"Devices {idle} have no work. Move a value to a sub-mesh that holds them."
-    for axis in dict.fromkeys(name for stage in execution.meshes for name in stage.dim_names):
-        if axis not in used and any(stage.axis_size(axis) > 1 for stage in execution.meshes):
+    for axis in dict.fromkeys(name for stage in execution.stages for name in stage.dim_names):
+        if axis not in used and any(stage.axis_size(axis) > 1 for stage in execution.stages):
             yield f"{axis} splits nothing, so its devices repeat the work. Name it in `shardings`."
     for fallback in figures.fallbacks(program) if used else ():
         yield f"{fallback.source}: {fallback.name} has no rule, so it runs whole."
     leaves = zip(execution.arguments, boundary.leaves, strict=True)
-    batch = dependents(program, [v for vs, leaf in leaves if leaf.holds_examples for v in vs])
+    inputs = [v for vs, leaf in leaves if leaf.holds_examples for v in vs]
+    # Noise that is drawn for each example makes a batch too.
+    batch, sizes = dependents(program, inputs), {value.shape[:1] for value in inputs}
+    drawn = dependents(program, [value for value in program.attrs if is_key(value.dtype)])
+    batch |= {value for value in drawn if value.shape[:1] in sizes}
     heavy = [op for op in program.ops if op.outputs[0] in batch and names.is_heavy(op)]
     has_gradient = any(op.role is Role.BACKWARD for op in heavy)
     model = [op for op in heavy if op.role is Role.FORWARD or not has_gradient]

@@ -149,3 +149,9 @@ def _dynamic_update_slice(op: Op) -> Rule:
     dims = _uncut_dims(op.inputs[0].shape, op.inputs[1].shape)
     starts: list[Any] = [[]] * (len(op.inputs) - 2)
     return Rule([dims, dims, *starts], [dims], linear_in=[{0, 1}])
+
+
+@register_rule(names.RESTACK)
+def _restack(op: Op) -> Rule:
+    dims = keeping(factors(op.inputs[0].shape), [op.params["dim"]])
+    return Rule([dims] * len(op.inputs), [dims])

@@ -25,6 +25,10 @@ class Placer:
     def __init__(self, attrs: Sequence[TensorDistAttr]) -> None:
         self._parts = [sharding_of(attr) for attr in attrs]
         self._whole = sharding_of(across_stages(attrs)) if attrs else None
+        self._own = next((i for i, part in enumerate(self._parts) if part is self._whole), None)
+
+    def would_move(self, leaf: Any) -> bool:
+        return self._whole is not None and not self._is_placed(leaf)
 
     def place(self, leaf: Any) -> Any:
         """`leaf` in its layout. If it had to move, donating the result spares the original."""
@@ -36,14 +40,17 @@ class Placer:
         """Each stage's part, which may share memory with `leaf`."""
         if not self._is_placed(leaf):
             return [_put(leaf, part) for part in self._parts]
-        if self._whole is self._parts[0]:
-            return [leaf, *(jax.device_put(unshared(leaf), part) for part in self._parts[1:])]
+        if self._own is not None:
+            return [
+                leaf if i == self._own else jax.device_put(unshared(leaf), part)
+                for i, part in enumerate(self._parts)
+            ]
         return [assemble(leaf.shape, part, [leaf]) for part in self._parts]
 
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
         """One array over all the stages that hold a part, without a copy."""
-        if self._whole is self._parts[0]:
-            return parts[0]
+        if self._own is not None:
+            return parts[self._own]
         if jax.typeof(parts[0]).weak_type:  # Assembling would drop that, and cause a new trace.
             return jax.device_put(parts[0], self._whole)
         return assemble(parts[0].shape, self._whole, parts)

@@ -1,5 +1,6 @@
 """Carries buffers from one stage's devices to another's."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from autopar.ir import compat
+from autopar.ir import compat, names
 from autopar.ir.program import Op
 from autopar.layout.attrs import attr_of
 from autopar.resharding.lowering import lower_move
@@ -22,19 +23,27 @@ class Transfers:
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self._targets = tuple(sharding_of(op.dist.results[0]) for op in ops)
-        self._routes = {i: _Route(op) for i, op in enumerate(ops) if not _is_plain(Move.of(op))}
+        self._carriers = [(_carrier(op), len(op.inputs)) for op in ops]
+        self._are_plain = all(op.name == names.TRANSFER and _is_plain(Move.of(op)) for op in ops)
 
     @property
     def executables(self) -> list[jax.stages.Compiled]:
-        return [route.compiled for route in self._routes.values()]
+        return [route.compiled for route, _ in self._carriers if isinstance(route, _Route)]
 
     def __call__(self, *buffers: jax.Array) -> Sequence[jax.Array]:
-        if not self._routes:
+        if self._are_plain:
             return jax.device_put(buffers, self._targets)
-        return [
-            self._routes[i](buffer) if i in self._routes else jax.device_put(buffer, target)
-            for i, (buffer, target) in enumerate(zip(buffers, self._targets, strict=True))
-        ]
+        rest = iter(buffers)
+        return [carry(*itertools.islice(rest, count)) for carry, count in self._carriers]
+
+
+def _carrier(op: Op) -> Callable[..., jax.Array]:
+    target = buffer_type(op.outputs[0], op.dist.results[0])
+    if op.name == names.RESTACK:
+        return lambda *buffers: assemble(target.shape, target.sharding, buffers)
+    if _is_plain(Move.of(op)):
+        return lambda buffer: jax.device_put(buffer, target.sharding)
+    return _Route(op)
 
 
 def _is_plain(move: Move) -> bool:

@@ -31,7 +31,17 @@ def shard_state(
     if stage < 2:
         sums = [node for op, node in graph.node_of.items() if op.name == names.ACCUMULATE]
         spreading.pin(dict.fromkeys(sums))
-    for node in (*of_weights, *floats):  # A weight's statistics follow it before their turn comes.
+    split_in_turn(spreading, (*of_weights, *floats), stacked, taken)
+
+
+def split_in_turn(
+    spreading: Propagation,
+    ports: Sequence[Node],
+    stacked: set[Value],
+    taken: Mapping[Axis, Choices],
+) -> None:
+    """Splits each port that is still open. A weight's statistics follow it before their turn."""
+    for node in ports:
         if node not in spreading.choices:
             is_stacked = not stacked.isdisjoint(node.results)
             spreading.pin({node: _free_split(node, spreading.axis, taken, is_stacked)})

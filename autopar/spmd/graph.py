@@ -58,6 +58,7 @@ class Graph:
         for outer in program.ops:
             stages = [outer.site.stage]
             stages += [outer.params["to"]] if outer.name == names.TRANSFER else []
+            stages += outer.params["sources"] if outer.name == names.RESTACK else []
             self._add_op(outer, tuple(meshes[stage] for stage in stages) if meshes else ())
 
     def link(

@@ -7,9 +7,9 @@ from autopar.ir import names
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
-from autopar.layout.attrs import attr_of, entry_of, on_mesh, storable
+from autopar.layout.attrs import attr_of, entry_of, on_mesh, storable, with_entries
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
-from autopar.layout.mesh import FSDP_AXIS, ProcessMesh, merge_meshes
+from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, ProcessMesh, merge_meshes
 from autopar.layout.placements import Split
 from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move, find_moves
@@ -56,6 +56,9 @@ class _Inserter:
         if op.name == names.TRANSFER:
             self._transfer(op)
             return
+        if op.name == names.RESTACK:
+            self._restack(op)
+            return
         layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
         operands = tuple([layouts.wanted((op, i), mesh) for i in range(len(op.inputs))])
         if op.role is Role.BACKWARD and any(map(self._gathers_weight, op.inputs, operands)):
@@ -85,6 +88,24 @@ class _Inserter:
             move = next(move for move in moves if move.dst.mesh == there)
         ready = self.convert(value, move.src, op.origin, op.site)
         self._move(move, ready, result, op.origin, op.site, to=to)
+
+    def _restack(self, op: Op) -> None:
+        layouts, by_stage = self.layouts, {PIPELINE_AXIS: Split(op.params["dim"])}
+        whole, sites = layouts.meshes[-1], op.operand_sites(op.site)
+
+        def split(attr: TensorDistAttr) -> TensorDistAttr:
+            return with_entries(attr, by_stage) if attr.mesh == whole else attr
+
+        operands = tuple(
+            split(layouts.wanted((op, i), layouts.meshes[site.stage]))
+            for i, site in enumerate(sites)
+        )
+        inputs = tuple(
+            self.convert(value, attr, op.origin, site)
+            for value, attr, site in zip(op.inputs, operands, sites, strict=True)
+        )
+        result = split(layouts.made(op.outputs[0], layouts.meshes[op.site.stage]))
+        self._append(op.replace(inputs=inputs, dist_attr=OpDistAttr(whole, operands, (result,))))
 
     def _region(self, region: Program, origin: Origin, site: Site) -> Program:
         layouts, mesh, site = self.layouts, self.layouts.meshes[site.stage], Site(stage=site.stage)

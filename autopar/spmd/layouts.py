@@ -4,14 +4,21 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from autopar.ir.dataflow import dependents
-from autopar.ir.names import ANNOTATE
+from autopar.ir.names import ANNOTATE, RESTACK
 from autopar.ir.program import Program, Value
 from autopar.layout.attrs import attr_of, entry_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import BATCH_AXES, EXPERT_AXIS, FSDP_AXIS, SEQUENCE_AXIS, ProcessMesh
+from autopar.layout.mesh import (
+    BATCH_AXES,
+    EXPERT_AXIS,
+    FSDP_AXIS,
+    PIPELINE_AXIS,
+    SEQUENCE_AXIS,
+    ProcessMesh,
+)
 from autopar.layout.pin import Pin
 from autopar.layout.placements import Entry, Partial, Split
-from autopar.spmd.fsdp import shard_state
+from autopar.spmd.fsdp import shard_state, split_in_turn
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.partial import AxisLayout, settle
 from autopar.spmd.propagate import Axis, Choices, Propagation
@@ -60,12 +67,18 @@ class Layouts:
             entries = _pinned_entries(pins, axis)
             if axis.name == FSDP_AXIS:  # A pattern for tp leaves a weight free for fsdp.
                 entries = {node: e for node, e in entries.items() if e or node not in links}
+            if axis.name == PIPELINE_AXIS:
+                entries = {node: e for node, e in entries.items() if e}
             partial[axis] = {node: e for node, e in entries.items() if isinstance(e, Partial)}
             spreadings[axis] = self._spread(axis, entries, taken)
             taken[axis] = spreadings[axis].choices
         for axis, spreading in spreadings.items():
             if axis.name == FSDP_AXIS and fsdp_stage:
                 shard_state(spreading, state, fsdp_stage, taken)
+                spreading.undo_needless()
+            if axis.name == PIPELINE_AXIS:  # Stacks of layers whose cuts are not even.
+                stacks = [node for node in state if node.meshes == (meshes[-1],)]
+                split_in_turn(spreading, stacks, {node.results[0] for node in stacks}, taken)
                 spreading.undo_needless()
         self._axes: dict[Axis, AxisLayout] = {}
         for axis, choices in taken.items():
@@ -92,6 +105,8 @@ class Layouts:
             spreading.spread_near_weights(n for n in entries if n.results[0] not in self.flowing)
         if axis.name in _DATA_AXES:
             spreading.spread_examples(examples)
+        if axis.name == PIPELINE_AXIS:
+            spreading.spread_from(_restacked(self.graph.program))
         spreading.spread(entries, resumes=self._raw_data)
         spreading.undo_needless()
         return spreading
@@ -108,6 +123,15 @@ class Layouts:
         return [
             self._axes.get(Axis(*axis)) for axis in zip(mesh.dim_names, mesh.shape, strict=True)
         ]
+
+
+def _restacked(program: Program) -> dict[Value, Split]:
+    """The values on the whole mesh that are dealt to the stages, or put together from theirs."""
+    return {
+        (op.outputs if len(op.inputs) > 1 else op.inputs)[0]: Split(op.params["dim"])
+        for op in program.ops
+        if op.name == RESTACK
+    }
 
 
 def _pinned_entries(pins: Mapping[Node, Pin], axis: Axis) -> dict[Node, Entry]:

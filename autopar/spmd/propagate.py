@@ -64,6 +64,13 @@ class Propagation:
         """Spreads the splits of decided nodes. That of a value in `resumes` outlasts a slice."""
         self._spread(seeds, lookups=True, resumes=resumes.__contains__)
 
+    def spread_from(self, splits: Mapping[Value, Split]) -> None:
+        """Spreads from values that will have these splits, whatever their nodes choose."""
+        self._resumed.update(splits)
+        for value, split in splits.items():
+            self._hint(value, split)
+        self.spread(())
+
     def spread_near_weights(self, seeds: Iterable[Node]) -> None:
         """Spreads the splits of weights through their matmuls, and no further than the next."""
         self._spread(seeds, lookups=False, resumes=lambda value: False, near_weights=True)

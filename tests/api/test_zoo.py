@@ -11,10 +11,18 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from tests import zoo
-from tests.oracle import assert_same, gradient_step, matmul_flops, parallel, relative_error
+from tests.oracle import (
+    assert_same,
+    gradient_step,
+    matmul_flops,
+    parallel,
+    plain_loop,
+    relative_error,
+)
 
 COUPLED = ["clip", "moe_ragged", "moe_top2", "resnet_batchnorm"]
 UNCOUPLED = [name for name in zoo.CASES if name not in COUPLED]
+PLAIN_TRANSFORMERS = {name for name in zoo.CASES if name.startswith(("linen", "nnx", "equinox"))}
 # The others differ little from one of these in how they are sharded, and wait for `make test-all`.
 QUICK = {*COUPLED, "control_flow", "linen_remat", "linen_scan_remat", "lstm", "nnx_gpt", "unet"}
 
@@ -90,24 +98,37 @@ def assert_matches(name, **options):
 
 @pytest.mark.parametrize("name", UNCOUPLED)
 def test_pipelined(name):
-    plan = assert_matches(name, micro=2, pp=2, dp=2)
+    plan = assert_matches(name, micro=4, pp=2, dp=2)
     assert plan.fallbacks == [] and "Warning" not in str(plan)
     assert {c.kind for c in plan.collectives} == {"all_reduce", "send"}
+    if name in PLAIN_TRANSFORMERS:
+        assert sum(c.kind == "send" and c.times == 4 for c in plan.collectives) == 2
 
 
 @pytest.mark.parametrize("name", COUPLED)
-def test_coupled_models_are_refused_by_line_but_exact_in_one_micro_batch(name):
-    fn, args, _ = problem(name)
-    with pytest.raises(ap.CouplingError, match=r"zoo.py:\d+: .*accumulate_steps=1"):
+def test_coupled_models_are_refused_by_line_or_averaged(name):
+    fn, args, expected = problem(name)
+    with pytest.raises(ap.CouplingError, match=r"zoo.py:\d+: .*exact=False"):
         parallel(fn, 2, pp=2).plan(*args)
+    step = parallel(fn, 2, options={"exact": False}, pp=2, dp=2)
+    assert_same(step(*args), expected if name == "moe_ragged" else plain_loop(fn, *args, 2, 2))
+    assert not step.plan(*args).exact
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COUPLED)
+def test_coupled_models_are_exact_in_one_micro_batch(name):
     assert_matches(name, pp=2, dp=2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in UNCOUPLED if name != "linen_scan_remat"])
-@pytest.mark.parametrize("mode", ["1F1B", "FThenB"])
-def test_four_stages(name, mode):
-    assert_matches(name, micro=4, mode=mode, pp=4, dp=2)
+@pytest.mark.parametrize("name", UNCOUPLED)
+@pytest.mark.parametrize(("stages", "mode"), [(2, "1F1B"), (4, "1F1B"), (4, "ZBH1")])
+def test_other_pipelines(name, stages, mode):
+    plan = assert_matches(name, micro=4, mode=mode, pp=stages, dp=stages // 2)
+    if name in PLAIN_TRANSFORMERS:
+        sends = sum(c.kind == "send" and c.times == 4 for c in plan.collectives)
+        assert sends == 2 * (stages - 1)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from tests.oracle import assert_same, gradient_step, mlp, mlp_apply, parallel, traffic
+from tests.oracle import assert_exact, assert_same, gradient_step, mlp, mlp_apply, parallel, traffic
 
 PARAMS, BATCH = mlp()
 MESH = ap.make_mesh(pp=2, dp=2, tp=2)
@@ -85,7 +85,8 @@ def test_going_back_to_a_mesh_and_overlapping_meshes():
             x = mlp_apply([layer, params[0]], ap.reshard(x, mesh, [ap.Shard(0)]))
         return jnp.mean((x - batch["y"]) ** 2)
 
-    assert devices_of_layers(train(loss_fn, 2, x=4)) == [mesh.process_ids for mesh in meshes]
+    tied, *others = devices_of_layers(train(loss_fn, 2, x=4))
+    assert tied == (0, 1, 2, 3) and others == [mesh.process_ids for mesh in meshes[1:]]
 
 
 def test_the_first_stage_is_where_its_weights_were_put():
@@ -128,3 +129,15 @@ def test_two_meshes_in_one_scan_are_refused():
 
     with pytest.raises(ap.LayoutError, match=r"test_by_hand.py:\d+: .*inside a scan"):
         parallel(gradient_step(loss_fn), pp=2, dp=2, tp=2).plan(PARAMS, BATCH)
+
+
+def test_a_last_stage_whose_forward_pass_is_never_needed():
+    def loss_fn(params, batch):
+        last = jax.checkpoint(lambda layer, x: ap.reshard(x, MESH[1], P("dp")) @ layer["w"])
+        return last(params[3], mlp_apply(params[:3], batch["x"])).sum()
+
+    def fn(params, batch):
+        return jax.grad(loss_fn)(params, batch)
+
+    plan = assert_exact(fn, PARAMS, BATCH, micro=2, mode="ZBH1", pp=2, dp=2, tp=2)
+    assert devices_of_layers(plan) == [(0, 1, 2, 3)] * 3 + [(4, 5, 6, 7)]

@@ -6,6 +6,7 @@ import pytest
 import autopar as ap
 from tests.oracle import (
     assert_exact,
+    assert_same,
     gradient_step,
     mlp,
     mlp_apply,
@@ -13,12 +14,10 @@ from tests.oracle import (
     normal,
     parallel,
     sgd_step,
+    stages_of,
     traffic,
+    training,
 )
-
-
-def stages_of(plan, pattern, count):
-    return [plan.layouts[pattern.format(i)].mesh.process_ids for i in range(count)]
 
 
 @pytest.mark.parametrize(("micro", "mode"), [(1, "1F1B"), (2, "1F1B"), (8, "1F1B"), (4, "FThenB")])
@@ -121,3 +120,48 @@ def test_optimizer_state_lives_with_its_weight(tx, micro):
     for path, attr in plan.layouts.items():
         if path.endswith((".w", ".b")):
             assert attr.mesh.process_ids == (int(path.split(".")[-2]),), path
+
+
+def test_thirty_layers_on_four_stages():
+    layers = stages_of(parallel(sgd_step, 2, pp=4).plan(*mlp(depth=30)), "params.{}.w", 30)
+    assert layers == sorted(layers) and sorted(map(layers.count, set(layers))) == [7, 7, 8, 8]
+
+
+def test_a_bias_that_all_layers_share_and_weights_that_are_closed_over():
+    frozen = normal(256, 256) / 16
+
+    def loss(params, batch):
+        x = batch["x"]
+        for layer in params["layers"]:
+            x = mlp_apply([layer], x + params["bias"]) @ frozen
+        return x.mean()
+
+    tx, (layers, batch) = optax.clip_by_global_norm(0.01), mlp(depth=3, width=256)
+    params = {"layers": layers, "bias": normal(256)}
+    assert_exact(training(tx, loss), params, tx.init(params), batch, micro=2, pp=3)
+
+
+@pytest.mark.parametrize("micro", [1, 2])
+def test_a_cut_through_a_checkpoint_when_the_loss_is_dropped(micro):
+    def fn(params, batch):
+        return jax.grad(jax.checkpoint(mlp_loss))(params, batch)
+
+    plan = assert_exact(fn, *mlp(depth=6), micro=micro, pp=3)
+    assert stages_of(plan, "params.{}.w", 6) == [(i // 2,) for i in range(6)]
+    assert traffic(plan) == {("send", "pp"): 4 * micro}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"options": {"cuts": ["params_1"]}}, {"mode": "VPP", "options": {"vpp_degree": 2}}],
+    ids=["cuts", "vpp"],
+)
+def test_evaluation_leaves_the_weights_where_training_put_them(options):
+    params, batch = mlp(depth=8)
+    evaluate = parallel(mlp_loss, 2, pp=2, fsdp=2)
+    evaluate(params, batch)
+    params, _ = parallel(sgd_step, 2, pp=2, fsdp=2, **options)(params, batch)
+    assert_same(evaluate(params, batch), jax.jit(mlp_loss)(ap.gather(params), batch))
+    plan = evaluate.plan(params, batch)
+    assert plan.in_shardings[0] == jax.tree.map(lambda leaf: leaf.sharding, params)
+    assert {c.bytes for c in plan.collectives if c.kind == "send"} == {4 * 16 * 4}

@@ -3,11 +3,21 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import autopar as ap
-from tests.oracle import assert_exact, gradient_step, mlp, mlp_apply, mlp_loss, normal, parallel
+from tests.oracle import (
+    assert_exact,
+    gradient_step,
+    mlp,
+    mlp_apply,
+    mlp_loss,
+    normal,
+    parallel,
+    sgd_step,
+)
 
 PARAMS, BATCH = mlp(depth=2)
 BATCH = BATCH | {"mask": np.arange(16) % 8 > 3, "keys": jax.random.split(jax.random.key(0), 16)}
@@ -84,6 +94,67 @@ def test_two_gradient_passes_are_two_loops():
     assert_exact(sharpness_aware, PARAMS, BATCH, micro=4, pp=2, dp=2)
 
 
+def gan(shares_fakes):
+    def fn(params, batch):
+        generator, critic = params[:2], params[2:]
+        fake, pull_back = jax.vjp(lambda g: mlp_apply(g, batch["x"]), generator)
+
+        def critic_loss(critic):
+            return (mlp_apply(critic, fake) - mlp_apply(critic, batch["y"])).mean()
+
+        critic = jax.tree.map(lambda w, g: w - 5 * g, critic, jax.grad(critic_loss)(critic))
+        if shares_fakes:
+            return critic, pull_back(jax.grad(lambda x: mlp_apply(critic, x).mean())(fake))
+        return critic, jax.grad(lambda g: mlp_apply([*g, *critic], batch["x"]).mean())(generator)
+
+    return fn
+
+
+def adversarial(params, batch):
+    slope = jax.grad(lambda x: mlp_loss(params, batch | {"x": x}))(batch["x"])
+    return jax.grad(mlp_loss)(params, batch | {"x": batch["x"] + 10 * slope})
+
+
+def evaluated_after_the_update(params, batch):
+    params, loss = sgd_step(params, batch)
+    return params, loss, mlp_apply(params, batch["x"])
+
+
+def clipped_per_example(params, batch):
+    grads = jax.vmap(jax.grad(mlp_loss), (None, 0))(params, batch)
+    scale = 1 / (1 + jax.vmap(optax.tree.norm)(grads))
+    return jax.tree.map(lambda g: jnp.tensordot(scale, g, 1), grads)
+
+
+def with_a_retrieval_metric(params, batch):
+    def loss_fn(params):
+        out = mlp_apply(params, batch["x"])
+        return jnp.square(out).mean(), out
+
+    grads, out = jax.grad(loss_fn, has_aux=True)(params)
+    return grads, (out @ out.T).argsort(1)[:, -2], out.std()
+
+
+STEPS = {"gan": gan(False), "gan that shares its fakes": gan(True)}
+STEPS |= {
+    fn.__name__: fn
+    for fn in (
+        adversarial,
+        evaluated_after_the_update,
+        clipped_per_example,
+        with_a_retrieval_metric,
+    )
+}
+
+
+@pytest.mark.parametrize("micro", [1, 4])
+@pytest.mark.parametrize("name", STEPS)
+def test_steps_that_do_more_than_take_one_gradient(name, micro):
+    options = {"exact": False}  # Which must not apply.
+    plan = assert_exact(STEPS[name], *mlp(), micro=micro, options=options, pp=2, dp=2)
+    assert plan.exact and not plan.warnings
+
+
 def test_low_precision_sums_are_accumulated_in_float32():
     def fn(w, batch):
         return batch.T @ (batch @ w)
@@ -118,7 +189,7 @@ def root_mean_square(params, batch):
 )
 def test_coupled_examples_are_refused_by_line(loss, offset):
     line = loss.__code__.co_firstlineno + offset
-    with pytest.raises(ap.CouplingError, match=f"test_time_split.py:{line}"):
+    with pytest.raises(ap.CouplingError, match=f"test_time_split.py:{line}.*exact=False"):
         parallel(gradient_step(loss), 2).plan(PARAMS, BATCH)
     assert_exact(gradient_step(loss), PARAMS, BATCH, pp=2, dp=2)
 
@@ -130,6 +201,14 @@ def test_a_model_that_cannot_use_micro_batches_gets_a_warning():
     assert "scan runs on the whole batch" in str(
         assert_exact(fn, normal(16, 4), BATCH["x"], micro=2)
     )
+
+
+def test_a_matmul_over_noise_gets_a_warning():
+    def loss_fn(params, batch):
+        return mlp_loss(params, batch) + mlp_apply(params, jax.random.normal(KEY, (16, 16))).mean()
+
+    (warning,) = assert_exact(gradient_step(loss_fn), PARAMS, BATCH, micro=2, pp=2).warnings
+    assert "dot_general runs on the whole batch" in warning
 
 
 def test_the_max_of_floats_that_have_no_infinity():

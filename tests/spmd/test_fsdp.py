@@ -19,19 +19,11 @@ from tests.oracle import (
     normal,
     parallel,
     traffic,
+    training,
 )
 
 PARAMS, BATCH = mlp()
 WHOLE = sum(leaf.nbytes for leaf in jax.tree.leaves(PARAMS))
-
-
-def training(tx, loss_fn=mlp_loss):
-    def train(params, opt_state, batch):
-        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        return optax.apply_updates(params, updates), opt_state, loss
-
-    return train
 
 
 @pytest.mark.parametrize(

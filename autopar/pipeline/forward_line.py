@@ -1,0 +1,66 @@
+"""`ForwardLine`: the forward ops of a loop as a row, with a place for each layer of a scan."""
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.cost.ops import work
+from autopar.ir import names
+from autopar.ir.program import Op, Value
+from autopar.pipeline.mirror import crossing_bytes
+
+
+class Unit(NamedTuple):
+    """An op, or one `trip` of a scan over layers."""
+
+    op: Op
+    trip: int | None = None
+
+
+class ForwardLine:
+    """The units of a forward pass. A cut is the position of the first unit after it.
+
+    Args:
+        ops: The forward ops that are tied to a stage.
+        weights: The weights, and what is made from them outside the loops.
+    """
+
+    def __init__(self, ops: Sequence[Op], weights: Collection[Value]) -> None:
+        self.ops, self.weights = ops, weights
+        self.units = [unit for op in ops for unit in self._units(op)]
+        self.heavy = [i for i, unit in enumerate(self.units) if _is_heavy(unit)]
+
+    def _units(self, op: Op) -> Iterator[Unit]:
+        """A scan over layers has its weights stacked, and one over time has them as constants."""
+
+        def size(values: Sequence[Value]) -> int:
+            return sum(value.nbytes for value in values if value in self.weights)
+
+        is_scan = op.name == "scan" and op.params["length"] > 1 and names.is_heavy(op)
+        if is_scan and size(op.inputs[op.carries.stop :]) > size(op.inputs[: op.carries.start]):
+            return (Unit(op, trip) for trip in range(op.params["length"]))
+        return iter([Unit(op)])
+
+    @functools.cached_property
+    def widths(self) -> np.ndarray:
+        """For a cut before each unit, the bytes that cross."""
+        crossing = dict(zip(self.ops, crossing_bytes(self.ops).tolist(), strict=False))
+        return np.array(
+            [
+                max(crossing[op], sum(op.inputs[i].nbytes for i in op.carries) if trip else 1)
+                for op, trip in self.units
+            ]
+        )
+
+    @functools.cached_property
+    def done(self) -> np.ndarray:
+        """The share of the work that lies before each unit, and before the end."""
+        each = {op: work(op) for op in self.ops}
+        works = [each[op] / (1 if trip is None else op.params["length"]) for op, trip in self.units]
+        return np.cumsum([0.0, *works]) / max(sum(works), 1)
+
+
+def _is_heavy(unit: Unit) -> bool:
+    return unit.trip is not None or names.is_heavy(unit.op)

@@ -1,0 +1,77 @@
+"""Trades memory for cheap work: which values to keep, and how to get the others back."""
+
+import collections
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from autopar.ir import names
+from autopar.ir.edit import Builder, clone, substitute
+from autopar.ir.program import Op, Value
+from autopar.ir.site import Site
+from autopar.resharding.search import Move
+
+# Each kept array costs dispatch time and an allocation, whatever its size.
+_ARRAY_OVERHEAD_BYTES = 1024
+_SOURCE, _SINK, _UNLIMITED = 0, 1, 2**30
+
+Forward = Mapping[Value, Op | None]
+"""The values that cost memory to keep, with their ops. Weights cost nothing to read again."""
+
+
+class Recomputer:
+    """Makes forward values again from those that were `kept`, each of them once."""
+
+    def __init__(self, forward: Forward, kept: Collection[Value]) -> None:
+        self.forward, self.kept, self.copies = forward, kept, dict[Value, Value]()
+
+    def get(self, values: Sequence[Value], builder: Builder, site: Site) -> tuple[Value, ...]:
+        pending = list(reversed(values))
+        while pending:
+            op = self._missing(pending[-1])
+            operands = [value for value in op.inputs if self._missing(value)] if op else []
+            if op and not operands:
+                results = builder.add(clone(op, substitute(op.inputs, self.copies), site=site))
+                self.copies.update(zip(op.outputs, results, strict=True))
+            pending[-1:] = [pending[-1], *reversed(operands)] if operands else []
+        return substitute(values, self.copies)
+
+    def _missing(self, value: Value) -> Op | None:
+        return None if value in self.kept or value in self.copies else self.forward.get(value)
+
+
+def _is_cheap(op: Op) -> bool:
+    if op.name == names.RESHARD:
+        return not Move.of(op).sent(op.inputs[0].shape)
+    return op.name in names.CHEAP
+
+
+def minimum_cut(
+    forward: Forward, needed: Iterable[Value], size: Callable[[Value], int]
+) -> set[Value]:
+    """The fewest bytes from which cheap ops can give all that is `needed`."""
+    from scipy import sparse
+
+    # A value is an edge from node 2i to node 2i + 1, and cutting that edge keeps the value.
+    node: dict[Value, int] = collections.defaultdict(lambda: 2 * len(node) + 2)
+    links = {(node[value] + 1, _SINK) for value in needed}
+    pending = list(node)
+    while pending:
+        value = pending.pop()
+        if (op := forward[value]) is None or not _is_cheap(op):
+            links.add((_SOURCE, node[value]))
+            continue
+        for operand in op.inputs:
+            if operand in forward:
+                pending += [] if operand in node else [operand]
+                links.add((node[operand] + 1, node[value]))
+    sizes = np.array([size(v) + _ARRAY_OVERHEAD_BYTES for v in node])
+    units = np.ceil(sizes / max(1, 2 * sizes.sum() / _UNLIMITED))  # The solver counts in int32.
+    edges = [*((n, n + 1) for n in node.values()), *links]
+    capacities = np.concatenate([units, np.full(len(links), _UNLIMITED)]).astype(np.int32)
+    count = 2 * len(node) + 2
+    graph = sparse.csr_array((capacities, np.array(edges, np.int32).T), shape=(count, count))
+    spare = (graph - sparse.csgraph.maximum_flow(graph, _SOURCE, _SINK).flow) > 0
+    # Of all the minimum cuts, the one nearest the sink recomputes least.
+    late = set(sparse.csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False))
+    return {value for value, n in node.items() if n not in late and n + 1 in late}
