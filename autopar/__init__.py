@@ -30,6 +30,7 @@ from autopar.resharding.choice import Reshard, choose_reshard_func
 from autopar.resharding.search import register_reshard_func
 from autopar.runtime.arrays import gather
 from autopar.runtime.devices import simulate_devices
+from autopar.runtime.processes import batch_share, global_batch
 from autopar.runtime.stored import StoredArray, open_safetensors
 from autopar.schedules.modes import make_schedule
 from autopar.schedules.schedule import Job, Schedule
@@ -65,9 +66,11 @@ __all__ = [
     "StrategyError",
     "TensorDistAttr",
     "UnsupportedError",
+    "batch_share",
     "check",
     "choose_reshard_func",
     "gather",
+    "global_batch",
     "make_mesh",
     "make_schedule",
     "merge_meshes",

@@ -46,7 +46,7 @@ class ProgramError(AutoparError, ValueError):
 
 
 class MismatchError(AutoparError, AssertionError):
-    """`check` found results that differ from one device's."""
+    """`check` found results that differ from one device's, or processes have different plans."""
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:

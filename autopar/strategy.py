@@ -11,7 +11,8 @@ from autopar.schedules.modes import MODES, check_degree
 from autopar.schedules.schedule import Schedule
 from autopar.schedules.simulator import validate
 
-EXECUTORS = ("auto", "jobs")
+SINGLE_PROGRAM = "single_program"
+EXECUTORS = ("auto", "jobs", SINGLE_PROGRAM)
 
 
 class _Section:
@@ -55,7 +56,8 @@ class Pipeline(_Section):
             that it names are shared out evenly among the segments.
         cuts: The struct names before which to cut, in the model's order.
         exact: `False` lets a model whose examples interact run, by averaging over micro-batches.
-        executor: `"jobs"` runs each job as its own `shard_map`; `"auto"` chooses that.
+        executor: `"jobs"` runs each job as its own `shard_map`, and `"single_program"` the whole
+            step as one. `"auto"` chooses `"jobs"`.
     """
 
     enable: bool | None = None

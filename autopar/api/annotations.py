@@ -12,7 +12,8 @@ from autopar.layout.attrs import padded_dims
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, as_mesh
 from autopar.layout.pin import Layout, Pin, read_sharding
-from autopar.runtime.arrays import sharding_of, unshared
+from autopar.runtime.arrays import sharding_of
+from autopar.runtime.shards import put, unshared
 
 
 def shard_tensor(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Layout) -> Any:
@@ -67,7 +68,7 @@ def _moved(x: Any, attr: TensorDistAttr, shape: tuple[int, ...]) -> jax.Array:
             "do this inside the parallelized function, which pads."
         )
     attr.mesh.to_jax()  # Raises if devices are missing.
-    return jax.device_put(unshared(x), sharding_of(TensorDistAttr(attr.mesh, attr.dims_mapping)))
+    return put(unshared(x), sharding_of(TensorDistAttr(attr.mesh, attr.dims_mapping)))
 
 
 def name_struct(prefix: str) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from autopar.api import trees
 from autopar.api.call import Call
@@ -14,12 +15,12 @@ from autopar.api.tracing import Request, Result, TracedStep, trace_step
 from autopar.errors import ArgumentError
 from autopar.ir import names
 from autopar.ir.program import Op
-from autopar.layout.attrs import attr_of
+from autopar.layout.attrs import attr_of, entries_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import ProcessMesh, make_mesh, stage_meshes
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, make_mesh, stage_meshes
 from autopar.layout.pin import Pin
 from autopar.pipeline.boundary import Boundary
-from autopar.runtime.arrays import Placer
+from autopar.runtime.arrays import Placer, sharding_of, with_sharding
 from autopar.strategy import Sharding, Strategy
 
 
@@ -69,9 +70,19 @@ def _create_on(
     call: Call,
     wanted: Sequence[tuple[int, TensorDistAttr]],
 ) -> list[jax.Array]:
-    program = maker.traced.program
+    # Stacks of layers are split over `pp`, which here is to be an axis like any other.
+    axes = ["stacks" if axis == PIPELINE_AXIS else axis for axis in mesh.dim_names]
+    mesh, program = (
+        ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes),
+        maker.traced.program,
+    )
     pins = [
-        Op(names.ANNOTATE, (value,), (value.like(),), {"pin": Pin.of(attr)})
+        Op(
+            names.ANNOTATE,
+            (value,),
+            (value.like(),),
+            {"pin": Pin.of(attr_of(mesh, attr.ndim, entries_of(attr)))},
+        )
         for value, attr in ((program.outputs[i], attr) for i, attr in wanted)
     ]
     # The maker's own annotations would move values to other stages.
@@ -88,4 +99,5 @@ def _create_on(
     )
     planned = PlannedStep(dataclasses.replace(request, mesh=mesh), step, call.structure)
     call.require_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
-    return planned.run(call.leaves)[0]
+    arrays = zip(planned.run(call.leaves)[0], wanted, strict=True)
+    return [with_sharding(array, sharding_of(attr)) for array, (_, attr) in arrays]

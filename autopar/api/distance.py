@@ -1,6 +1,5 @@
 """How far an array on a mesh is from the one that is expected."""
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.ir.program import is_key
+from autopar.layout.mesh import is_distributed
+from autopar.runtime.shards import from_all_processes
 
 
 class Distance(NamedTuple):
@@ -37,10 +38,12 @@ class Distance(NamedTuple):
 def distance(array: jax.Array, expected: Any) -> Distance:
     """Measures the worst replica. Integers must be equal, and so must NaNs and infinities."""
     expected = _numbers(expected)
-    replicas = collections.defaultdict(list)
+    squares = np.zeros(len(array.sharding.device_set))  # By replica.
     for shard in array.addressable_shards:
-        replicas[shard.replica_id].append(_error(_numbers(shard.data), expected[shard.index]))
-    error = max(math.hypot(*errors) for errors in replicas.values())
+        squares[shard.replica_id] += _error(_numbers(shard.data), expected[shard.index]) ** 2
+    if is_distributed():  # As bytes, since JAX would round them to float32.
+        squares = from_all_processes(squares.view(np.uint8)).view(np.float64).sum(0)
+    error = math.sqrt(squares.max())
     return Distance(error, _norm(expected[np.isfinite(expected)]), expected.size)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from autopar.api import birth, trees
+from autopar.api import birth, packing, trees
 from autopar.api.batch import splits_batch
 from autopar.api.call import Call
 from autopar.api.planned import PlannedStep
@@ -32,6 +32,7 @@ class Step:
         functools.update_wrapper(self, request.fn, updated=())
         self._request, self._signature = request, signature
         self._cache: dict[Hashable, PlannedStep] = {}
+        self._packers: dict[Hashable, packing.Packer] = {}
         self._bound: tuple[Any, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +85,49 @@ class Step:
             return call, self._planned(call)
 
         return birth.create_state(make_args, example_args, source, self._request.mesh, plan_for)
+
+    def pack(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The arguments as whole-mesh arrays, for `packed`. Those in place are not copied."""
+        with trees.tracking_objects():
+            call = self._call(args, kwargs)
+            call.require_data()
+            leaves = self._packer(call).pack(call.leaves)
+        return call.with_static(call.structure.around(leaves, ()))[len(self._bound) :]
+
+    def packed(self, *args: Any, **kwargs: Any) -> Any:
+        """The step as one program, from packed arguments to packed results.
+
+        It can be called inside `jax.jit` and `lax.scan`. The batch, scalars and small results are
+        ordinary arrays.
+        """
+        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=packing.is_packed)
+        with trees.tracking_objects():
+            call = self._call(*jax.tree.unflatten(tree, map(packing.stand_in, leaves)))
+            packer = self._packer(call)
+        given = zip(call.arguments, (*self._bound, *args, *kwargs.values()), strict=True)
+        dynamic = [value for argument, value in given if not argument.is_static]
+        paths = [call.path(i) for i in range(len(call.leaves))]
+        return packer.run(jax.tree.leaves(dynamic, is_leaf=packing.is_packed), paths)
+
+    def unpack(self, tree: Any) -> Any:
+        """Packed arguments or results as ordinary arrays on their stages. Nothing is copied."""
+        return packing.unpack(tree)
+
+    def _packer(self, call: Call) -> packing.Packer:
+        if call.objects:
+            raise ArgumentError(
+                "The packed step cannot update NNX objects in place. Pass their state from "
+                "nnx.split, and use nnx.merge inside the step."
+            )
+        if call.key not in self._packers:
+            request = self._request.as_single_program()
+            planned = (
+                self._planned(call)
+                if self._request.is_single_program
+                else PlannedStep(request, trace_step(request, call), call.structure)
+            )
+            self._packers[call.key] = packing.Packer(planned)
+        return self._packers[call.key]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         bound = copy.copy(self)

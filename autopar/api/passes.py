@@ -10,6 +10,7 @@ from autopar.ir.program import Program
 from autopar.ir.simplify import simplify
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import verify
+from autopar.layout.mesh import is_distributed
 from autopar.pipeline.accumulators import add_running_results, tidy_accumulators
 from autopar.pipeline.averaging import average_in_time
 from autopar.pipeline.by_hand import find_targets
@@ -29,6 +30,8 @@ def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = No
     If the trace of the `whole` batch comes too, `step` is that of a micro-batch, to be averaged.
     """
     boundary, count, mesh = step.boundary, step.micro_batches, request.mesh
+    if request.is_single_program or is_distributed():
+        boundary = boundary.shared(step.traced.program, request.is_single_program)
     options, sharding = request.strategy.pipeline, request.strategy.sharding
     fsdp_stage = 0 if sharding.enable is False else sharding.stage
     schedule = first_schedule(options, mesh, count)
@@ -48,7 +51,8 @@ def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = No
     if options.schedule_mode == AUTO or can_fuse_last(schedule):
         program = verify(fuse_jobs(program, len(stages.placement) - 1))
     program = verify(split_backward_scans(program, split_segments(schedule)))
-    program = verify(distribute(program, stages.ports, stages.meshes, fsdp_stage))
+    in_branch = request.is_single_program and len(stages.meshes) > 1
+    program = verify(distribute(program, stages.ports, stages.meshes, fsdp_stage, in_branch))
     program = verify(split_backward(program, split_segments(schedule)))
     program = verify(choose_residuals(program))
     program = verify(add_running_results(program))

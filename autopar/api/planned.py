@@ -12,12 +12,17 @@ from autopar.api.passes import run_passes
 from autopar.api.tracing import Request, TracedStep
 from autopar.api.trees import Structure
 from autopar.errors import CouplingError
+from autopar.ir.fingerprint import fingerprint
+from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import is_distributed
+from autopar.lockstep.program import SingleProgram
 from autopar.report.plan import Plan
-from autopar.runtime.arrays import Placer, unshared
+from autopar.runtime.arrays import Placer
 from autopar.runtime.jobs_executor import JobsExecutor
-
-_EXECUTORS = {"auto": JobsExecutor, "jobs": JobsExecutor}
+from autopar.runtime.processes import require_agreement
+from autopar.runtime.shards import unshared
+from autopar.runtime.single_program import SingleProgramExecutor
 
 
 class PlannedStep:
@@ -42,21 +47,44 @@ class PlannedStep:
         self._count = count = len(leaves) - len(self._closure)
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]
-        result = self.result
+        result, self._single, self._is_agreed = self.result, None, False
+        self._types = ", ".join(
+            f"{leaf.path}: {type_text(v)}"
+            for leaf, v in zip(leaves, step.traced.program.inputs, strict=True)
+        )
+        if request.is_single_program:
+            self._single = SingleProgram(self._execution, step.boundary, request.mesh)
         self.plan = Plan(
             request.mesh,
             request.strategy,
             self._execution,
             step.boundary,
             coupling,
+            self._single,
             lambda inputs: arguments.outline(inputs[:count]),
             lambda outputs, inputs: result.structure.outline(result.leaves(outputs, inputs))[0],
         )
 
     @functools.cached_property
-    def executor(self) -> JobsExecutor:
+    def executor(self) -> JobsExecutor | SingleProgramExecutor:
+        self._check_devices()
+        return (
+            SingleProgramExecutor(self._single) if self._single else JobsExecutor(self._execution)
+        )
+
+    def _check_devices(self) -> None:
         self._request.mesh.to_jax()  # Raises if devices are missing.
-        return _EXECUTORS[self._request.strategy.pipeline.executor](self._execution)
+        if is_distributed() and not self._is_agreed:
+            execution, request = self._execution, self._request
+            require_agreement(
+                {
+                    "mesh": repr(request.mesh),
+                    "strategy": repr(request.strategy),
+                    "list of arguments": self._types,
+                    "program": f"{fingerprint(execution.program, True)} {execution.meshes}",
+                }
+            )
+            self._is_agreed = True
 
     @property
     def layouts(self) -> list[list[TensorDistAttr]]:
@@ -70,12 +98,12 @@ class PlannedStep:
             return None
         found = {i: getattr(leaves[i], "sharding", None) for i in self._weights if i < self._count}
         placed = {i: given for i, given in found.items() if isinstance(given, NamedSharding)}
-        moves = any(self._inputs[i].would_move(leaves[i]) for i in placed)
+        moves = any(self.inputs[i].would_move(leaves[i]) for i in placed)
         return tuple(placed.items()) if moves else None
 
     def place(self, leaves: Sequence[Any]) -> list[Any]:
-        self._request.mesh.to_jax()
-        return [placer.place(leaf) for placer, leaf in zip(self._inputs, leaves, strict=False)]
+        self._check_devices()
+        return [placer.place(leaf) for placer, leaf in zip(self.inputs, leaves, strict=False)]
 
     def run(self, given: Sequence[Any]) -> tuple[list[jax.Array], list[Any]]:
         """The outputs, and the arguments with those that the result hands back placed."""
@@ -86,26 +114,29 @@ class PlannedStep:
         for i in shared:
             leaves[i] = unshared(leaves[i])
         for i in (*self._donated, *self._handed_back):
-            leaves[i] = self._inputs[i].place(leaves[i])
-        parts = [placer.split(leaf) for placer, leaf in zip(self._inputs, leaves, strict=False)]
-        parts += self._closure_parts
-        results = executor(parts)
+            leaves[i] = self.inputs[i].place(leaves[i])
+        results = executor(self.split(leaves))
         for i in self._donated:
             if i not in shared and isinstance(given[i], jax.Array) and not given[i].is_deleted():
                 given[i].delete()
-        return [p.join(parts) for p, parts in zip(self._outputs, results, strict=True)], leaves
+        return [p.join(parts) for p, parts in zip(self.outputs, results, strict=True)], leaves
+
+    def split(self, leaves: Sequence[Any]) -> list[Sequence[jax.Array]]:
+        """The parts of each argument, then of each array that the step closes over."""
+        parts = [placer.split(leaf) for placer, leaf in zip(self.inputs, leaves, strict=False)]
+        return parts + self.closure_parts
 
     @functools.cached_property
-    def _inputs(self) -> list[Placer]:
+    def inputs(self) -> list[Placer]:
         return [Placer(attrs) for attrs in self.layouts]
 
     @functools.cached_property
-    def _outputs(self) -> list[Placer]:
+    def outputs(self) -> list[Placer]:
         attrs = self._execution.program.attrs
         return [Placer([attrs[value] for value in parts]) for parts in self._execution.results]
 
     @functools.cached_property
-    def _closure_parts(self) -> list[Sequence[jax.Array]]:
+    def closure_parts(self) -> list[Sequence[jax.Array]]:
         """Copies, since the user may donate the originals elsewhere."""
-        placers = self._inputs[self._count :]
+        placers = self.inputs[self._count :]
         return [p.split(unshared(array)) for p, array in zip(placers, self._closure, strict=True)]

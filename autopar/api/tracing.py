@@ -23,7 +23,7 @@ from autopar.ir.trace import Traced, trace
 from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
 from autopar.pipeline.boundary import Boundary, Leaf
-from autopar.strategy import Strategy
+from autopar.strategy import SINGLE_PROGRAM, Strategy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,15 @@ class Request:
     strategy: Strategy
     shardings: Mapping[str, Layout]
     passes: Sequence[Callable[[Program], Program]]
+
+    @property
+    def is_single_program(self) -> bool:
+        return self.strategy.pipeline.executor == SINGLE_PROGRAM
+
+    def as_single_program(self) -> "Request":
+        pipeline = dataclasses.replace(self.strategy.pipeline, executor=SINGLE_PROGRAM)
+        strategy = dataclasses.replace(self.strategy, pipeline=pipeline)
+        return dataclasses.replace(self, strategy=strategy)
 
 
 @dataclasses.dataclass(frozen=True)

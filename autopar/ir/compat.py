@@ -53,3 +53,8 @@ def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:
     if jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
     return jax.set_mesh(None)
+
+
+def weakly_typed(x: jax.Array) -> jax.Array:
+    """`x` with the type that a Python scalar has."""
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

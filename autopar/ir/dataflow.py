@@ -1,13 +1,14 @@
 """Questions that passes ask about a program's values."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 from jax.dtypes import float0
 
 from autopar.ir import names
 from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.layout.placements import Shape
 
 
 def use_counts(program: Program) -> collections.Counter[Value]:
@@ -40,6 +41,14 @@ def ancestors(ops: Sequence[Op], is_root: Callable[[Op], bool]) -> set[Op]:
             found.add(op)
             needed.update(op.inputs)
     return found
+
+
+def draws(program: Program, leading: Collection[Shape]) -> list[Value]:
+    """The random arrays whose shapes begin with one of these sizes, as noise for examples does."""
+    ops = (op for op in program.ops if op.name == "threefry2x32" or op.name.startswith("random_"))
+    return [
+        value for op in ops for value in op.outputs if value.ndim and value.shape[:1] in leading
+    ]
 
 
 def zero_values(program: Program) -> set[Value]:

@@ -1,11 +1,13 @@
 """`ScanParts`: a `scan` taken apart, for passes that change what goes in and out of it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from autopar.ir import names
+from autopar.ir.dataflow import dependents
 from autopar.ir.edit import clone, prune
-from autopar.ir.program import Op, Program, Value
+from autopar.ir.program import Constant, Op, Program, Value
 
 
 class Pair(NamedTuple):
@@ -34,6 +36,45 @@ class ScanParts:
         return ScanParts(
             ins[:start], ins[start:end], ins[end:], body.ops, outs[:count], outs[count:]
         )
+
+    def dependents(self, roots: Iterable[Value]) -> set[Value]:
+        """`roots`, and the body's values that are computed from them, in this trip or a later."""
+        found, size = set(roots), -1
+        while len(found) > size:
+            size, found = len(found), dependents(Program((), tuple(self.ops), ()), found)
+            pairs = zip(self.inits, self.finals, strict=True)
+            found.update([init.inner for init, final in pairs if final.inner in found])
+        return found
+
+    def split(self, like: Op, late: set[Value]) -> list[Op]:
+        """Two scans, of which the second makes the `late` values from what the first stacks."""
+        if all(inner not in late for _, inner in (*self.finals, *self.ys)):
+            return [like]
+        # Views and casts of the operands are made again, since stacking would copy the weights.
+        free = {inner for _, inner in (*self.consts, *self.xs)}
+        for op in self.ops:
+            if op.name in names.CHEAP and all(
+                v in free or isinstance(v, Constant) for v in op.inputs
+            ):
+                free.update(op.outputs)
+        second = [op for op in self.ops if op.outputs[0] in late or op.outputs[0] in free]
+        carries = list(zip(self.inits, self.finals, strict=True))
+        read = [value for op in second for value in op.inputs]
+        read += [final.inner for init, final in carries if init.inner in late]
+        stash = [
+            stacked(value, like)
+            for value in dict.fromkeys(read)
+            if value not in late and value not in free and not isinstance(value, Constant)
+        ]
+
+        def half(is_late: bool, ops: Sequence[Op], xs: list[Pair], ys: list[Pair]) -> Op:
+            own = [(init, final) for init, final in carries if (init.inner in late) == is_late]
+            ys = [*(pair for pair in self.ys if (pair.inner in late) == is_late), *ys]
+            inits, finals = [init for init, _ in own], [final for _, final in own]
+            return ScanParts(self.consts, inits, [*self.xs, *xs], ops, finals, ys).build(like)
+
+        halves = half(False, self.ops, [], stash), half(True, second, stash, [])
+        return [scan for scan in halves if scan.outputs]
 
     def build(self, like: Op) -> Op:
         """A scan like `like`, with a body of its own, and without what no result needs."""

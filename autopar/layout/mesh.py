@@ -13,6 +13,7 @@ from autopar.errors import ArgumentError, MeshError, require_count, unknown_name
 PIPELINE_AXIS = "pp"
 FSDP_AXIS, SEQUENCE_AXIS, EXPERT_AXIS = "fsdp", "cp", "ep"
 BATCH_AXES = ("dp", FSDP_AXIS)
+_BY_TRAFFIC = (PIPELINE_AXIS, *BATCH_AXES, "", SEQUENCE_AXIS, EXPERT_AXIS, "tp")
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -143,6 +144,8 @@ def _id_grid(ids: Any) -> np.ndarray:
 def make_mesh(**sizes: int) -> ProcessMesh:
     """A mesh over the first devices, with the last axis named holding neighbours.
 
+    With several processes the roles decide instead: `tp` stays within one, and `pp` crosses first.
+
     `dp` splits the batch, `fsdp` the training state too, and `cp` the sequence. `pp` holds
     pipeline stages. Any other axis, such as `tp` or `ep`, splits weights as `shardings` says.
 
@@ -153,8 +156,17 @@ def make_mesh(**sizes: int) -> ProcessMesh:
         raise MeshError("A mesh needs at least one axis, as in make_mesh(dp=8).")
     for name, size in sizes.items():
         require_count(f"The size of {name}", size, MeshError)
-    shape = tuple(sizes.values())
-    return ProcessMesh(np.arange(math.prod(shape)).reshape(shape), tuple(sizes))
+    order, ids = list(sizes), np.arange(math.prod(sizes.values()))
+    if is_distributed() and len(ids) <= jax.device_count():
+        order.sort(key=lambda name: _BY_TRAFFIC.index(name if name in _BY_TRAFFIC else ""))
+        ids = np.argsort([device.process_index for device in jax.devices()], kind="stable")[ids]
+    grid = ids.reshape([sizes[name] for name in order])
+    return ProcessMesh(grid.transpose([order.index(name) for name in sizes]), tuple(sizes))
+
+
+def is_distributed() -> bool:
+    """Whether several processes share the devices. In a lone process, this does not start JAX."""
+    return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
 def merge_meshes(meshes: Iterable[ProcessMesh]) -> ProcessMesh:

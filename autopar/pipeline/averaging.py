@@ -24,6 +24,15 @@ from autopar.pipeline.draws import vary_draws
 from autopar.pipeline.micro_batch import Loop, TimeAxis
 from autopar.spmd.partial import AxisLayout
 
+_PICKS = {
+    "concatenate",
+    "dynamic_slice",
+    "dynamic_update_slice",
+    "gather",
+    "scatter",
+    "slice",
+    "top_k",
+}
 _REDUCTIONS = {"reduce_sum": "sum", "dot_general": "sum", "reduce_max": "max", "reduce_or": "max"}
 _REDUCTIONS |= {"reduce_min": "min", "reduce_and": "min"}
 
@@ -88,7 +97,7 @@ class _Body:
         self.values = {*roots, *(value for op in self.ops for value in op.outputs)}
         outside = [v for op in candidates if op not in self.ops for v in op.inputs]
         outside += [v for j, v in enumerate(program.outputs) if j not in grown]
-        self.leaving = [v for v in dict.fromkeys(outside) if v in self.values and v.ndim]
+        self.leaving = [value for value in dict.fromkeys(outside) if value in self.values]
 
     def _seeds(self, ops: Sequence[Op], roots: Sequence[Value], grown: set[Value]) -> set[Op]:
         """What is differentiated, and what else reads more than averages and sums of counts."""
@@ -109,11 +118,25 @@ class _Body:
             is_model = op.role is Role.FORWARD or (op.role is Role.OTHER and names.is_heavy(op))
             if is_model and op.outputs[0] in self.updated:
                 _refuse(op.source, "this runs the model again, on the result of a gradient")
-        ours, theirs = (collections.Counter(v.shape for v in b.leaving) for b in (self, whole))
-        for value in self.leaving:
-            if ours[value.shape] > theirs[value.shape]:
-                source = _origin(value, self.program).source
-                _refuse(source, "this holds examples, and goes on into the gradient's update")
+        # A shape that the whole batch's trace lacks has the batch size in it.
+        theirs = collections.Counter(value.shape for value in whole._averaged())
+        ours = collections.Counter(value.shape for value in self._averaged())
+        for value, source in self._averaged().items():
+            if value.ndim and ours[value.shape] > theirs[value.shape]:
+                _refuse(source, "this takes single examples, which a mean would blend")
+
+    def _averaged(self) -> dict[Value, str]:
+        """What leaves the loop, and what that is picked from, as a queue's new entries are."""
+        found = {value: _origin(value, self.program).source for value in self.leaving}
+        reaches = set(found)
+        for op in reversed(self.ordered):
+            if op.role is Role.BACKWARD or reaches.isdisjoint(op.outputs):
+                continue
+            if op.name in _PICKS:
+                found.update((value, op.source) for value in op.inputs if value in self.varying)
+            if op.name in _PICKS or op.name in names.ELEMENTWISE or op.name in names.VIEWS:
+                reaches.update(op.inputs)
+        return found
 
 
 def _merged(loop: Loop, value: Value, program: Program) -> Value:

@@ -8,23 +8,47 @@ import numpy as np
 from autopar.ir.program import Program, Value, is_key
 from autopar.layout.pin import Pin
 
+_LARGEST_SMALL = 64
+"""The most elements of a result that counts as a metric."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One array among the arguments. `pin` is the layout that the user asked for."""
+    """One array among the arguments. `pin` is the layout that the user asked for.
+
+    With `is_everywhere`, every stage holds it, whether it reads it or not.
+    """
 
     path: str
     holds_examples: bool = False
     donated: bool = False
     pin: Pin | None = None
+    is_everywhere: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Boundary:
-    """A leaf for each input of a program, and for each output the input that it replaces."""
+    """A leaf for each input of a program, and for each output the input that it replaces.
+
+    The other outputs that are `everywhere` end up on every stage, and the small ones whole.
+    """
 
     leaves: tuple[Leaf, ...]
     replaces: tuple[int | None, ...]
+    everywhere: frozenset[int] = frozenset()
+
+    def shared(self, program: Program, with_arguments: bool) -> "Boundary":
+        """The same with small results on every device, and perhaps all arguments but weights."""
+        leaves = tuple(
+            dataclasses.replace(leaf, is_everywhere=leaf.holds_examples or _has_no_rows(value))
+            for leaf, value in zip(self.leaves, program.inputs, strict=True)
+        )
+        everywhere = frozenset(
+            j
+            for j, (value, old) in enumerate(zip(program.outputs, self.replaces, strict=True))
+            if old is None and (is_small(value) or (with_arguments and _has_no_rows(value)))
+        )
+        return Boundary(leaves if with_arguments else self.leaves, self.replaces, everywhere)
 
     def batch(self, program: Program) -> list[Value]:
         """The inputs that hold examples along dimension 0."""
@@ -46,6 +70,15 @@ class Boundary:
         """The path of each input that could be a weight: all that is not known to be the batch."""
         leaves = zip(program.inputs, self.leaves, strict=True)
         return {v: leaf.path for v, leaf in leaves if _is_weight(v) and not leaf.holds_examples}
+
+
+def is_small(value: Value) -> bool:
+    return value.size <= _LARGEST_SMALL
+
+
+def _has_no_rows(value: Value) -> bool:
+    """Arrays of different stages share a slot along dimension 0, with zeros for padding."""
+    return not value.ndim or not value.size or is_key(value.dtype)
 
 
 def _is_weight(value: Value) -> bool:

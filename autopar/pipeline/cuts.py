@@ -51,8 +51,8 @@ def cut_forward(
     weights = dependents(program, boundary.weights(program))
     weights -= {value for op in program.ops if op.site.in_loop for value in op.outputs}
     loops = _tied_ops(program, boundary, ())
-    lines = [ForwardLine(_forward_and_backward(ops)[0], weights) for ops in loops.values()]
-    longest = max(lines, key=lambda line: len(line.heavy), default=ForwardLine([], ()))
+    lines = [ForwardLine(program, _forward_and_backward(ops)[0], weights) for ops in loops.values()]
+    longest = max(lines, key=lambda line: len(line.heavy), default=ForwardLine(program, [], ()))
     is_named = bool(options.cuts or options.vpp_seg_method)
     stages_of = {} if is_named else _where_weights_lie(program, boundary, meshes)
     if stages_of:

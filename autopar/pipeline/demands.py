@@ -54,16 +54,25 @@ class Demands:
             for new, old in zip(self._program.outputs, boundary.replaces, strict=True)
         ]
         replacing = [(new, old) for new, old in pairs if old]
-        for new, old in pairs:
-            if old is None:
-                self._need(new, Site(self.end, self._own_stage(new)))
+        every = set(self._placement)
+        stages = [
+            every if j in boundary.everywhere else {self._own_stage(new)}
+            for j, (new, _) in enumerate(pairs)
+        ]
+        for (new, old), held in zip(pairs, stages, strict=True):
+            for stage in sorted(held) if old is None else ():
+                self._need(new, Site(self.end, stage))
+        for value, leaf in zip(self._program.inputs, boundary.leaves, strict=True):
+            self.holders[value] |= every if leaf.is_everywhere else set()
         self._follow_inputs(replacing)
         for new, old in replacing:
             if not self.holders[old]:  # State that nothing else reads.
                 self.holders[old].add(self._own_stage(new))
                 self._need(new, Site(self.end, self._own_stage(new)))
         self._follow_inputs(replacing)
-        return [self.holders[old] if old else {self._own_stage(new)} for new, old in pairs]
+        return [
+            self.holders[old] if old else held for (_, old), held in zip(pairs, stages, strict=True)
+        ]
 
     def _own_stage(self, value: Value) -> int:
         return max(self._homes.get(value, {self._last}))

@@ -10,11 +10,11 @@ from autopar.ir.program import Op, Program, Value
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.buffers import Buffer, Buffers, with_donations
-from autopar.pipeline.job_costs import JOB_KINDS
+from autopar.pipeline.job_costs import JOB_KINDS, durations
 from autopar.pipeline.jobs import JobProgram, make_jobs
 from autopar.pipeline.staging import Stages
 from autopar.schedules.schedule import Schedule
-from autopar.schedules.simulator import simulate
+from autopar.schedules.simulator import Timeline, simulate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Instruction:
 
     job: JobProgram
     is_transfer: bool
+    micro_batch: int
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     frees: tuple[Buffer, ...]
@@ -95,7 +96,7 @@ def unroll(
     }
 
     jobs = make_jobs(program, len(schedule.ranks))
-    turns = list(_turns(jobs, schedule))
+    turns = list(_turns(jobs, simulate(schedule, durations(program))))
     buffers = Buffers(program, [(turn.reads, turn.micro_batch) for turn in turns], kept)
     frees = [buffers.dying(turn.reads, turn.micro_batch, i) for i, turn in enumerate(turns)]
     donating = _donate(
@@ -105,7 +106,7 @@ def unroll(
     for turn, freed in zip(turns, frees, strict=True):
         turn = turn._replace(job=donating[turn.job])
         inputs, outputs = (buffers.of(vs, turn.micro_batch) for vs in (turn.reads, turn.writes))
-        instructions.append(Instruction(turn.job, turn.is_transfer, inputs, outputs, freed))
+        instructions.append(Instruction(*turn, inputs, outputs, freed))
     return Execution(
         program=program,
         meshes=stages.meshes,
@@ -119,19 +120,23 @@ def unroll(
     )
 
 
-def _turns(jobs: Sequence[JobProgram], schedule: Schedule) -> Iterator[_Turn]:
-    order = simulate(schedule).order
-    for _, group in itertools.groupby(jobs, lambda job: job.site.phase):
-        runs = [(job, 0) for job in group]
-        if runs[0][0].site.in_loop:
-            at = {(job.site.segment, job.site.kind): job for job, _ in runs}
-            wanted = [((s, kind), m) for s, letter, m in order for kind in JOB_KINDS[letter]]
-            runs = [(at[key], micro_batch) for key, micro_batch in wanted if key in at]
-        for job, micro_batch in runs:
-            if job.program.ops:
-                yield _Turn(job, False, micro_batch)
-            if job.transfers:
-                yield _Turn(job, True, micro_batch)
+def _turns(jobs: Sequence[JobProgram], timeline: Timeline) -> Iterator[_Turn]:
+    """A transfer comes when its job should end. Any earlier, its receiver could wait for it."""
+    events = [(end, False, job) for job, (_, end) in timeline.spans.items()]
+    events += [(start, True, job) for job, (start, _) in timeline.spans.items()]
+    events.sort(key=lambda event: event[:2])
+    for _, group in itertools.groupby(jobs, lambda job: (job.site.phase, job.round)):
+        at = list(group)
+        turns = [_Turn(job, sends, 0) for sends in (False, True) for job in at]
+        if turns[0].job.site.in_loop:
+            found = {(job.site.segment, job.site.kind): job for job in at}
+            turns = [
+                _Turn(found[segment, kind], not starts, micro_batch)
+                for _, starts, (segment, letter, micro_batch) in events
+                for kind in JOB_KINDS[letter]
+                if (segment, kind) in found
+            ]
+        yield from (t for t in turns if (t.job.transfers if t.is_transfer else t.job.program.ops))
 
 
 def _donate(

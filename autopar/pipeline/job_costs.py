@@ -19,12 +19,12 @@ JOB_KINDS = {
 
 
 def durations(program: Program) -> Duration:
-    """The work of each job on one device."""
+    """The work of each job on one device. None is 0, so that jobs have an order in time."""
     totals: collections.Counter[tuple[int, JobKind]] = collections.Counter()
     for op in program.ops:
         if op.site.in_loop:
             totals[op.site.segment, op.site.kind] += work(op)
-    return lambda job: sum(totals[job.segment, kind] for kind in JOB_KINDS[job.kind])
+    return lambda job: 1 + sum(totals[job.segment, kind] for kind in JOB_KINDS[job.kind])
 
 
 def activation_bytes(program: Program, segments: int) -> list[int]:

@@ -16,6 +16,7 @@ class JobProgram:
     Attributes:
         name: Such as `stage0.forward`, or `stage0.update2` for the stage's second of that kind.
             Those of the whole mesh begin with `stacks`.
+        round: Outside the loops, the jobs of a round need nothing from each other.
         ops: All its ops, with the transfers that follow it and the micro-batch number.
         program: The part that is compiled. Its inputs and outputs are values of the whole program.
         donated: How many of its first inputs give their memory to its first outputs.
@@ -23,6 +24,7 @@ class JobProgram:
 
     name: str
     site: Site
+    round: int
     ops: tuple[Op, ...]
     program: Program
     donated: int = 0
@@ -55,7 +57,7 @@ def make_jobs(program: Program, stages: int) -> list[JobProgram]:
         name = f"{owner}.{_kind_name(site, has_loop)}"
         seen[name] += bool(compiled.ops)
         name += str(seen[name]) if seen[name] > 1 else ""
-        jobs.append(JobProgram(name, site, tuple(ops), compiled))
+        jobs.append(JobProgram(name, site, -key[1], tuple(ops), compiled))
     return jobs
 
 
@@ -82,9 +84,8 @@ def _rounds_left(program: Program) -> dict[Op, int]:
         rounds[op] = (
             0 if op.site.in_loop or not waits else max(waits) + (op.name in names.TRANSFERS)
         )
-        ahead = rounds[op] + (op.name == names.RESTACK)  # It reads other stages' results.
         for value in op.inputs:
-            needed_with[value, phase] = max(needed_with.get((value, phase), 0), ahead)
+            needed_with[value, phase] = max(needed_with.get((value, phase), 0), rounds[op])
     return rounds
 
 

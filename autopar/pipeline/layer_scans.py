@@ -8,6 +8,7 @@ from autopar.ir import names
 from autopar.ir.edit import Builder, clone
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.ir.twins import find_twins
 from autopar.layout.placements import Split, with_dim
 from autopar.pipeline.stacks import Part, Pieces, Stacks
 from autopar.rules.registry import rule_for
@@ -36,6 +37,9 @@ class _Splitter:
         self.stacks = Stacks(self.builder, placement)
         self.segment_of: dict[Op, int] = {}
         self.pieces: dict[Value, Pieces] = {}  # The values that are made in pieces.
+        is_repeated = any(op.regions and op.origin.is_recomputed for op in program.ops)
+        self.twins = find_twins(program) if is_repeated else {}
+        self.parts_of: dict[Value | None, tuple[Part, ...]] = {}
         self.joined: dict[tuple[Value, bool], Value] = {}
         self.sliced: dict[tuple[Value, int, tuple[Part, ...]], Sequence[Value]] = {}
 
@@ -43,7 +47,11 @@ class _Splitter:
         stacked = op.inputs[op.carries.stop :] if op.name == "scan" and op.site.in_loop else ()
         residuals = [self.pieces[v] for v in stacked if v in self.pieces and not self.pieces[v].dim]
         if len(set(segments)) > 1:
-            self._split(op, _parts(segments[::-1] if op.params["reverse"] else segments), True)
+            parts = _parts(segments[::-1] if op.params["reverse"] else segments)
+            self.parts_of.update(dict.fromkeys(op.outputs, parts))
+            self._split(op, parts, True)
+        elif stacked and (twin := self.twins.get(op.outputs[0])) in self.parts_of and not segments:
+            self._split(op, self.parts_of[twin], False)  # A checkpoint repeats a scan that is cut.
         elif residuals and op.role is Role.BACKWARD:
             self._split(op, residuals[0].parts, False)
         elif segments or not self._follow(op):

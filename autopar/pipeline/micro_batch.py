@@ -1,7 +1,7 @@
 """Rewrites ops to run on one micro-batch: the reshards and the partitioning of the time axis."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -44,16 +44,24 @@ class TimeAxis:
     def obstacle(self, op: Op) -> Op | None:
         """The first op in `op`'s regions that needs, or leaves, other micro-batches' values."""
         for region in op.regions:
-            for inner in region.ops:
-                if found := self.obstacle(inner):
-                    return found
-                if not self._has_what_it_wants(inner, inner.inputs):
-                    return inner
+            for inner in self.hindered(region):
+                return self.obstacle(inner) or inner
             # A masked loop leaves finished examples alone, so each micro-batch may stop early.
             stops_alone = op.params.get("masked") and region is op.regions[-1]
             if not stops_alone and not self._has_what_it_wants(region, region.outputs):
                 return op
         return None
+
+    def hindered(self, region: Program) -> Iterator[Op]:
+        """The ops of a region that are such obstacles, or hold one."""
+        for op in region.ops:
+            if self.obstacle(op) or not self._has_what_it_wants(op, op.inputs):
+                yield op
+
+    def unfinished(self, region: Program) -> list[Value]:
+        """The outputs of a region that lack other micro-batches' values."""
+        found = zip(region.outputs, self.made(region.outputs), self.wanted(region), strict=True)
+        return [value for value, made, wanted in found if made not in (None, wanted)]
 
     def _has_what_it_wants(self, user: Op | Program, values: Sequence[Value]) -> bool:
         pairs = zip(self.made(values), self.wanted(user), strict=True)

@@ -53,7 +53,7 @@ def _holders(
             elif again.twins.get(value) in found:
                 found[value] = found[again.twins[value]]
             elif op in again.ops and known:
-                found[value] = {max(map(min, known))}
+                found[value] = set.intersection(*known) or {max(map(min, known))}
             elif not op.site.in_loop and value in readers and value in of_weights:
                 found[value] = readers[value]
             elif op.site.phase == 0 and known:

@@ -1,15 +1,13 @@
 """Places the ops that `jax.checkpoint` repeats, so that a cut may run through a checkpoint."""
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
 
 from autopar.ir import names
 from autopar.ir.edit import clone
-from autopar.ir.origin import Role
-from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
+from autopar.ir.twins import find_twins
 
 
 class Recomputation:
@@ -29,7 +27,7 @@ class Recomputation:
                 self.ops.add(op)
             elif op not in tied or op.origin.is_recomputed:
                 leaving.update(op.inputs)
-        self.twins = _find_twins(program) if self.ops else {}
+        self.twins = find_twins(program) if self.ops else {}
 
     def copy_to_users(self, sites: Mapping[Op, Site]) -> tuple[Program, dict[Op, Site]]:
         """Recomputes in each user's job, starting from what the forward pass sent it."""
@@ -40,8 +38,9 @@ class Recomputation:
         def source(value: Value, site: Site) -> Value:
             has_twin = value in self.twins and producers[value] in self.ops
             made = sites.get(producers[self.twins[value]]) if has_twin else None
-            is_sent = made and not made.is_backward and made.segment != site.segment
-            return self.twins[value] if is_sent else value
+            if made is None or made.phase != site.phase or made.is_backward:
+                return value
+            return value if made.segment == site.segment else self.twins[value]
 
         runs: dict[Op, set[Site]] = collections.defaultdict(set)
         for op in reversed(self.program.ops):
@@ -61,27 +60,3 @@ class Recomputation:
                     pairs = zip(op.outputs, ops[-1].outputs, strict=True)
                     copies.update(((value, site), copy) for value, copy in pairs)
         return self.program.replace(ops=tuple(ops)), placed
-
-
-def _find_twins(program: Program) -> dict[Value, Value]:
-    """Numbers the values: equal ops on equal operands give equal results."""
-    twins: dict[Value, Value] = {}
-    first: dict[Hashable, Op] = {}
-    for op in program.ops:
-        if op.regions or (op.role is Role.BACKWARD and not op.origin.is_recomputed):
-            continue
-        operands = tuple(_constant_key(value) or twins.get(value, value) for value in op.inputs)
-        key = op.name, tuple(op.params.items()), operands, op.site.phase
-        try:
-            original = first.setdefault(key, op)
-        except TypeError:  # A param that cannot be compared.
-            continue
-        if original is not op:
-            twins.update(zip(op.outputs, original.outputs, strict=True))
-    return twins
-
-
-def _constant_key(value: Value) -> Hashable:
-    if not isinstance(value, Constant) or is_key(value.dtype):
-        return None
-    return value.shape, value.dtype, np.asarray(value.data, value.dtype).tobytes()

@@ -11,7 +11,8 @@ from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
 from autopar.layout.mesh import ProcessMesh, stage_meshes
-from autopar.pipeline.boundary import Boundary
+from autopar.layout.pin import Pin
+from autopar.pipeline.boundary import Boundary, is_small
 from autopar.pipeline.by_hand import find_targets, place_by_hand, refuse_other_cuts
 from autopar.pipeline.cuts import Segments, cut_forward, place_loops
 from autopar.pipeline.demands import Demands, Scope
@@ -78,9 +79,12 @@ def assign_stages(
         Port(copies.positions[value], replacing.get(i, {}), leaf.pin, leaf.holds_examples)
         for i, (value, leaf) in enumerate(zip(program.inputs, boundary.leaves, strict=True))
     ]
+    whole = {
+        j: Pin(((),) * v.ndim) for j in boundary.everywhere if is_small(v := program.outputs[j])
+    }
     results = [
-        Port({}, held) if old is None else arguments[old]
-        for old, held in zip(boundary.replaces, outputs, strict=True)
+        Port({}, held, whole.get(j)) if old is None else arguments[old]
+        for j, (old, held) in enumerate(zip(boundary.replaces, outputs, strict=True))
     ]
     staged = Program(tuple(copies.inputs), tuple(copies.ops), tuple(copies.outputs))
     return staged, Stages(meshes, cut.placement, tuple(arguments), tuple(results))

@@ -1,13 +1,14 @@
 """Splits backward jobs in two: what earlier segments wait for, and the weights' gradients."""
 
 import collections
+import dataclasses
 from collections.abc import Collection, Sequence
 
 from autopar.ir import names
-from autopar.ir.dataflow import ancestors, dependents
+from autopar.ir.dataflow import ancestors
 from autopar.ir.origin import Role
-from autopar.ir.program import Constant, Op, Program, Value
-from autopar.ir.scans import Pair, ScanParts, stacked
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.scans import ScanParts
 from autopar.ir.site import JobKind, Site
 
 
@@ -82,37 +83,8 @@ def _split_scan(op: Op, needed: set[Value]) -> list[Op]:
     ops, early = _early_part(scan, {inner for outer, inner in results if outer in needed})
     # Only what follows from a matmul is worth putting off.
     matmuls = [o for o in ops if names.is_heavy(o) and early.isdisjoint(o.outputs)]
-    late, size = {value for o in matmuls for value in o.outputs}, -1
-    while len(late) > size:
-        size, late = len(late), dependents(Program((), tuple(ops), ()), late)
-        late.update(
-            i.inner for i, o in zip(scan.inits, scan.finals, strict=True) if o.inner in late
-        )
-    if all(inner not in late for _, inner in results):
-        return [op]
-
-    # Views and casts of the operands are made again, since stacking them would copy the weights.
-    free = {inner for _, inner in (*scan.consts, *scan.xs)}
-    for o in ops:
-        if o.name in names.CHEAP and all(v in free or isinstance(v, Constant) for v in o.inputs):
-            free.update(o.outputs)
-    second_ops = [o for o in ops if o.outputs[0] in late or o.outputs[0] in free]
-    carries = list(zip(scan.inits, scan.finals, strict=True))
-    read = [v for o in second_ops for v in o.inputs]
-    read += [final.inner for init, final in carries if init.inner in late]
-    stash = [
-        stacked(value, op)
-        for value in dict.fromkeys(read)
-        if value not in late and value not in free and not isinstance(value, Constant)
-    ]
-
-    def half(is_late: bool, ops: Sequence[Op], xs: list[Pair], ys: list[Pair]) -> Op:
-        own = [(init, final) for init, final in carries if (init.inner in late) == is_late]
-        ys = [*(pair for pair in scan.ys if (pair.inner in late) == is_late), *ys]
-        inits, finals = [init for init, _ in own], [final for _, final in own]
-        return ScanParts(scan.consts, inits, [*scan.xs, *xs], ops, finals, ys).build(op)
-
-    return [half(False, ops, [], stash), half(True, second_ops, stash, [])]
+    scan = dataclasses.replace(scan, ops=ops)
+    return scan.split(op, scan.dependents(v for o in matmuls for v in o.outputs))
 
 
 def _early_part(scan: ScanParts, wanted: set[Value]) -> tuple[list[Op], set[Value]]:

@@ -11,6 +11,7 @@ from autopar.ir.program import Value
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
+from autopar.lockstep.program import SingleProgram
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
@@ -20,7 +21,7 @@ from autopar.report.text import plan_text
 from autopar.report.warnings import find_warnings
 from autopar.runtime.arrays import sharding_of
 from autopar.schedules.schedule import Schedule
-from autopar.strategy import Strategy
+from autopar.strategy import SINGLE_PROGRAM, Strategy
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +38,7 @@ class Plan:
     _execution: Execution
     _boundary: Boundary
     _coupling: str | None
+    _single: SingleProgram | None
     _as_arguments: Callable[[Sequence[Any]], Any]
     _as_result: Callable[[Sequence[Any], Sequence[Any]], Any]
 
@@ -75,7 +77,17 @@ class Plan:
     @functools.cached_property
     def peak_bytes(self) -> int:
         """The predicted peak memory of the fullest device."""
-        return max(figures.peak_bytes(self._execution))
+        return self._single.peak_bytes if self._single else max(figures.peak_bytes(self._execution))
+
+    @property
+    def executor(self) -> str:
+        """`"jobs"` or `"single_program"`: the one that runs the step."""
+        return SINGLE_PROGRAM if self._single else "jobs"
+
+    @property
+    def padding_bytes(self) -> int:
+        """The most that the single program adds to a device's arguments, to make stages alike."""
+        return self._single.padding_bytes if self._single else 0
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -108,4 +120,6 @@ class Plan:
         return [sharding_of(self._attr(parts)) if parts else None for parts in arrays]
 
     def __repr__(self) -> str:
-        return plan_text(self._execution, self._boundary, self.mesh, self.strategy, self.warnings)
+        return plan_text(
+            self._execution, self._boundary, self.mesh, self.strategy, self.warnings, self._single
+        )

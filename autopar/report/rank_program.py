@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,20 +64,11 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
     if rank not in mesh.process_ids:
         raise MeshError(f"The mesh has no device {rank!r}. Its ids are {list(mesh.process_ids)}.")
     ops = []
-    for job in execution.jobs:
-        for op in job.ops:
-            if op.name == names.RESTACK:
-                ops += _own_share(op, rank)
-                continue
-            if op.name != names.TRANSFER:
-                ops += [op] if rank in op.dist.mesh.process_ids else []
-                continue
-            if rank in op.dist.operands[0].mesh.process_ids:
-                dist = dataclasses.replace(op.dist, results=())
-                ops.append(op.replace(name=SEND, outputs=(), dist_attr=dist))
-            if rank in op.dist.results[0].mesh.process_ids:
-                dist = dataclasses.replace(op.dist, operands=())
-                ops.append(op.replace(name=RECEIVE, inputs=(), dist_attr=dist))
+    for _, group in itertools.groupby(execution.jobs, lambda job: (job.site.phase, job.round)):
+        found = [op for job in group for op in job.ops]
+        if not found[0].site.in_loop:  # A round's transfers follow all its jobs.
+            found.sort(key=lambda op: op.name in names.TRANSFERS)
+        ops += [own for op in found for own in _own_part(op, rank)]
     whole, attrs = execution.program, execution.program.attrs
     inputs, outputs = (
         tuple(value for value in values if rank in attrs[value].mesh.process_ids)
@@ -84,6 +76,21 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
     )
     own = tuple(stage for stage in execution.meshes if rank in stage.process_ids) or (mesh,)
     return RankProgram(Program(inputs, tuple(ops), outputs, tuple(attrs[v] for v in inputs)), own)
+
+
+def _own_part(op: Op, rank: int) -> list[Op]:
+    if op.name == names.RESTACK:
+        return _own_share(op, rank)
+    if op.name != names.TRANSFER:
+        return [op] if rank in op.dist.mesh.process_ids else []
+    ends = []
+    if rank in op.dist.operands[0].mesh.process_ids:
+        dist = dataclasses.replace(op.dist, results=())
+        ends.append(op.replace(name=SEND, outputs=(), dist_attr=dist))
+    if rank in op.dist.results[0].mesh.process_ids:
+        dist = dataclasses.replace(op.dist, operands=())
+        ends.append(op.replace(name=RECEIVE, inputs=(), dist_attr=dist))
+    return ends
 
 
 def _own_share(op: Op, rank: int) -> list[Op]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from autopar.ir.printing import type_text
 from autopar.layout.mesh import ProcessMesh
+from autopar.lockstep.program import SingleProgram
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
@@ -22,6 +23,7 @@ def plan_text(
     mesh: ProcessMesh,
     strategy: Strategy,
     warnings: Sequence[str],
+    single: SingleProgram | None,
 ) -> str:
     count, stages = execution.micro_batches, execution.stages
     title = f"Plan for the mesh {mesh}: {count} micro-batch{'es' * (count > 1)}"
@@ -37,6 +39,7 @@ def plan_text(
         _table(("split arguments", "count", "type and layout"), _layouts(execution, boundary)),
         _table(("collective", "axes", "per step", "sent per device", "line"), _traffic(execution)),
         "\n".join(_schedule(execution)) if len(stages) > 1 else "",
+        _single_program(single) if single else "",
     ]
     return "\n\n".join(filter(None, sections))
 
@@ -76,6 +79,15 @@ def _schedule(execution: Execution) -> Iterator[str]:
     for rank, jobs in enumerate(execution.schedule.ranks):
         shown = " ".join(map(str, jobs[:_MOST_JOBS]))
         yield f"rank {rank}: {shown}{' ...' * (len(jobs) > _MOST_JOBS)}"
+
+
+def _single_program(single: SingleProgram) -> str:
+    ticks = sum(loop.table.shape[1] for loop in single.loops)
+    branches = sum(len(found) for loop in single.loops for _, found in loop.switches)
+    return (
+        f"As a single program: {ticks} ticks, {branches} branches, {_size(single.peak_bytes)} of "
+        f"peak memory, {_size(single.padding_bytes)} of it padding among the arguments."
+    )
 
 
 def _size(count: float) -> str:

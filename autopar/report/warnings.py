@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from autopar.cost.ops import matmul_flops
 from autopar.ir import names
-from autopar.ir.dataflow import dependents
+from autopar.ir.dataflow import dependents, draws
 from autopar.ir.origin import Role
-from autopar.ir.program import Op, is_key
+from autopar.ir.program import Op
 from autopar.layout.attrs import entry_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import ProcessMesh
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
@@ -30,17 +30,28 @@ def find_warnings(execution: Execution, boundary: Boundary, mesh: ProcessMesh) -
         yield f"{fallback.source}: {fallback.name} has no rule, so it runs whole."
     leaves = zip(execution.arguments, boundary.leaves, strict=True)
     inputs = [v for vs, leaf in leaves if leaf.holds_examples for v in vs]
-    # Noise that is drawn for each example makes a batch too.
-    batch, sizes = dependents(program, inputs), {value.shape[:1] for value in inputs}
-    drawn = dependents(program, [value for value in program.attrs if is_key(value.dtype)])
-    batch |= {value for value in drawn if value.shape[:1] in sizes}
+    batch = dependents(program, [*inputs, *draws(program, {value.shape[:1] for value in inputs})])
     heavy = [op for op in program.ops if op.outputs[0] in batch and names.is_heavy(op)]
     has_gradient = any(op.role is Role.BACKWARD for op in heavy)
     model = [op for op in heavy if op.role is Role.FORWARD or not has_gradient]
     if execution.micro_batches > 1 and (op := next((o for o in model if not o.site.in_loop), None)):
         yield f"{op.source}: {op.name} runs on the whole batch, so it saves no memory."
+    yield from _exchanged_stacks(execution)
     for axis in sorted(used):
         yield from _repeated_work(axis, model)
+
+
+def _exchanged_stacks(execution: Execution) -> Iterator[str]:
+    found = figures.collectives(execution) if len(execution.meshes) > len(execution.stages) else []
+    moves = [c for c in found if c.kind == "all_to_all" and c.axes == (PIPELINE_AXIS,)]
+    if (sent := sum(c.bytes for c in moves)) > sum(
+        c.bytes * c.times for c in found if c.kind == "send"
+    ):
+        yield (
+            f"{moves[0].source}: the stages' shares of this scan's layers are not equal and "
+            f"consecutive, so each device sends {sent:,} bytes of their weights per step. Even "
+            "cuts, as vpp_seg_method makes them, with vpp_degree=1 would send none."
+        )
 
 
 def _repeated_work(axis: str, model: Sequence[Op]) -> Iterator[str]:

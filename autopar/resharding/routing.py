@@ -95,21 +95,27 @@ class _Routed(ReshardFunction):
     def lower(
         self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
     ) -> jax.Array:
-        mesh = merge_meshes([src.mesh, dst.mesh])
-        position = {device: i for i, device in enumerate(mesh.process_ids)}
-        # A permute lets each device send once, so a broadcast takes several rounds.
-        rounds, sent = collections.defaultdict(list), collections.Counter[int]()
-        for receiver, sender in route(src, dst).items():
-            rounds[sent[sender]].append((position[sender], position[receiver]))
-            sent[sender] += 1
-        result = x
-        for pairs in rounds.values():
-            receives = np.isin(np.arange(mesh.size), [receiver for _, receiver in pairs])
-            arrived = lax.ppermute(x, mesh.dim_names, pairs)
-            result = jnp.where(
-                jnp.asarray(receives)[lax.axis_index(mesh.dim_names)], arrived, result
-            )
-        return result
+        return send_pieces(x, route(src, dst), merge_meshes([src.mesh, dst.mesh]))
+
+
+def send_pieces(
+    x: jax.Array, senders: Mapping[int, int], mesh: ProcessMesh, others_keep: bool = True
+) -> jax.Array:
+    """Gives each device its sender's `x`. With `others_keep`, one that has none keeps its own."""
+    position = {device: i for i, device in enumerate(mesh.process_ids)}
+    # A permute lets each device send once, so a broadcast takes several rounds.
+    rounds, sent = collections.defaultdict(list), collections.Counter[int]()
+    for receiver, sender in senders.items():
+        rounds[sent[sender]].append((position[sender], position[receiver]))
+        sent[sender] += 1
+    if len(rounds) == 1 and not others_keep:
+        return lax.ppermute(x, mesh.dim_names, rounds[0])
+    result = x
+    for pairs in rounds.values():
+        receives = np.isin(np.arange(mesh.size), [receiver for _, receiver in pairs])
+        arrived = lax.ppermute(x, mesh.dim_names, pairs)
+        result = jnp.where(jnp.asarray(receives)[lax.axis_index(mesh.dim_names)], arrived, result)
+    return result
 
 
 def _has_same_status(src: TensorDistAttr, dst: TensorDistAttr) -> bool:
@@ -126,9 +132,10 @@ def _is_other_mesh(src: TensorDistAttr, dst: TensorDistAttr) -> bool:
     return src.mesh != dst.mesh and not is_named
 
 
+PERMUTE = _Routed("permute", lambda src, dst: src.mesh == dst.mesh)
 SAME_STATUS = _Routed("same_status", _has_same_status)
 ROUTED: tuple[ReshardFunction, ...] = (
-    _Routed("permute", lambda src, dst: src.mesh == dst.mesh),
+    PERMUTE,
     SAME_STATUS,
     _Routed("global_to_sub_mesh", lambda src, dst: _lies_within(dst, src)),
     _Routed("sub_to_global", _lies_within),

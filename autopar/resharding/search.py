@@ -22,7 +22,7 @@ from autopar.layout.attrs import (
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Shape, Split
 from autopar.resharding.functions import ALONG_AXES, ReshardFunction, changed_axes
-from autopar.resharding.routing import ROUTED, layouts_like
+from autopar.resharding.routing import PERMUTE, ROUTED, layouts_like
 
 _registry: list[ReshardFunction] = [*ALONG_AXES, *ROUTED]
 # Meshes of many axes have thousands of layouts. Past this many, the best path found so far serves.
@@ -77,11 +77,17 @@ class _Path(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def find_moves(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> tuple[Move, ...]:
+def find_moves(
+    src: TensorDistAttr, dst: TensorDistAttr, shape: Shape, in_branch: bool = False
+) -> tuple[Move, ...]:
     """The moves from `src` to `dst` that send the least, by an A* search over layouts.
 
     Ties go to fewer moves, then to smaller pieces on the way, then to the registry's order.
+    `in_branch` is for the single program, which cannot permute within a stage, and makes its own
+    moves between stages.
     """
+    within = [func for func in _registry if not in_branch or func is not PERMUTE]
+    between = ROUTED if in_branch else _registry
     order, settled = itertools.count(), set[TensorDistAttr]()
     queue = [_Path(0.0, 0, 0, next(order), 0.0, src, ())]
     best: _Path | None = None
@@ -96,7 +102,8 @@ def find_moves(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> tuple[
             if target in settled or not _can_step(attr, target, shape):
                 continue
             largest = max(path.largest_piece, math.prod(target.local_shape(shape)))
-            for func in (func for func in _registry if func.is_suitable(attr, target)):
+            allowed = within if target.mesh == attr.mesh else between
+            for func in (func for func in allowed if func.is_suitable(attr, target)):
                 sent = path.sent + func.cost(attr, target, shape) * attr.mesh.size
                 total = round(sent + _least_to_send(target, dst, shape), 3)
                 moves = (*path.moves, Move(func, attr, target))

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
-from autopar.ir.program import is_key
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr, spec_of
-from autopar.layout.placements import Shape
+from autopar.layout.mesh import is_distributed
+from autopar.runtime.shards import assemble, put, to_host, unshared
 from autopar.runtime.stored import StoredArray
 
 
@@ -34,26 +32,24 @@ class Placer:
         """`leaf` in its layout. If it had to move, donating the result spares the original."""
         if self._whole is None or self._is_placed(leaf):
             return leaf
-        return _put(unshared(leaf), self._whole)
+        return put(unshared(leaf), self._whole)
 
     def split(self, leaf: Any) -> Sequence[jax.Array]:
         """Each stage's part, which may share memory with `leaf`."""
         if not self._is_placed(leaf):
-            return [_put(leaf, part) for part in self._parts]
+            return [put(leaf, part) for part in self._parts]
         if self._own is not None:
             return [
-                leaf if i == self._own else jax.device_put(unshared(leaf), part)
+                leaf if i == self._own else put(unshared(leaf), part)
                 for i, part in enumerate(self._parts)
             ]
-        return [assemble(leaf.shape, part, [leaf]) for part in self._parts]
+        return [with_sharding(leaf, part) for part in self._parts]
 
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
         """One array over all the stages that hold a part, without a copy."""
         if self._own is not None:
             return parts[self._own]
-        if jax.typeof(parts[0]).weak_type:  # Assembling would drop that, and cause a new trace.
-            return jax.device_put(parts[0], self._whole)
-        return assemble(parts[0].shape, self._whole, parts)
+        return with_sharding(parts[0], self._whole, parts[1:])
 
     def _is_placed(self, leaf: Any) -> bool:
         given = getattr(leaf, "sharding", None)
@@ -62,17 +58,13 @@ class Placer:
         return given is self._whole or given.is_equivalent_to(self._whole, leaf.ndim)
 
 
-def _put(leaf: Any, sharding: NamedSharding) -> jax.Array:
-    if isinstance(leaf, StoredArray):
-        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
-    return jax.device_put(leaf, sharding)
-
-
-def assemble(shape: Shape, sharding: Any, arrays: Sequence[jax.Array]) -> jax.Array:
-    """An array from the shards of `arrays` that lie on the devices of `sharding`."""
-    shards = {shard.device: shard.data for array in arrays for shard in array.addressable_shards}
-    ordered = [shards[device] for device in sharding.mesh.devices.flat]
-    return jax.make_array_from_single_device_arrays(shape, sharding, ordered)
+def with_sharding(array: jax.Array, sharding: Any, others: Sequence[jax.Array] = ()) -> jax.Array:
+    """`array` under a sharding whose pieces it, or the `others`, have on the right devices."""
+    # Assembling would drop a weak type, and cause a new trace.
+    if jax.typeof(array).weak_type and not is_distributed():
+        return jax.device_put(unshared(array), sharding)
+    like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    return assemble(like, [array, *others])
 
 
 @functools.cache
@@ -88,31 +80,16 @@ def sharding_of(attr: TensorDistAttr) -> NamedSharding:
     return NamedSharding(mesh, spec_of([*terms, *attr.dims_mapping]))
 
 
-def unshared(leaf: Any) -> Any:
-    """A copy of `leaf` where it lies.
-
-    `device_put` to another sharding reuses the buffers that are already on the right device, even
-    under `may_alias=False`.
-    """
-    if isinstance(leaf, jax.Array):
-        return jax.device_put(leaf, leaf.sharding, may_alias=False)
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
 def gather(tree: Any) -> Any:
     """`tree` with each array whole, as a NumPy array, whichever stages it lies on.
 
     PRNG keys have no NumPy form, so they come back as key arrays that are tied to no device.
+    With several processes, all must call this together, and each gets the whole tree.
     """
 
     def whole(leaf: Any) -> Any:
         if isinstance(leaf, StoredArray):
             return leaf[(slice(None),) * len(leaf.shape)]
-        if not isinstance(leaf, jax.Array):
-            return leaf
-        if is_key(leaf.dtype):
-            data = jnp.asarray(np.array(jax.random.key_data(leaf)))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return np.array(leaf)  # A view would pin the device's buffer, and block its donation.
+        return to_host(leaf) if isinstance(leaf, jax.Array) else leaf
 
     return jax.tree.map(whole, tree)

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.pipeline.jobs import JobProgram
 from autopar.runtime.arrays import sharding_of
+from autopar.runtime.shards import is_local
 from autopar.spmd.partition import run_on_pieces
 
 
@@ -29,11 +30,18 @@ def buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
 
 
 def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, jax.stages.Compiled]:
-    """Each executable returns its job's outputs, then a flag that can be waited on."""
+    """Each executable returns its job's outputs, then a flag that can be waited on.
+
+    A process compiles only the jobs of the stages in which it has a device.
+    """
     # XLA releases the interpreter lock, so one job compiles while the next is being traced.
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool, compat.no_ambient_mesh():
-        futures = {job: pool.submit(_lower(job).compile) for job in jobs if job.program.ops}
+        futures = {job: pool.submit(_lower(job).compile) for job in jobs if _runs_here(job)}
         return {job: future.result() for job, future in futures.items()}
+
+
+def _runs_here(job: JobProgram) -> bool:
+    return bool(job.program.ops) and is_local(job.program.ops[0].dist.mesh)
 
 
 def _lower(job: JobProgram) -> jax.stages.Lowered:
@@ -49,19 +57,26 @@ def _lower(job: JobProgram) -> jax.stages.Lowered:
 
     run.__name__ = job.name.replace(".", "_")
     ins, outs = tuple(map(sharding_of, input_attrs)), (*map(sharding_of, output_attrs), flag)
+    jitted = jit_on_pieces(run, ins, outs, job.donated)
+    return jitted.lower(*map(buffer_type, program.inputs, input_attrs))
+
+
+def jit_on_pieces(
+    run: Callable[..., Any], ins: Sequence[Any], outs: Sequence[Any], donated: int = 0
+) -> Any:
+    """`run` as a function of each device's pieces, which donates its first inputs."""
     # The primitives were traced outside `shard_map`, so they carry no types for it to check.
     mapped = jax.shard_map(
         run,
-        mesh=flag.mesh,
+        mesh=outs[0].mesh,
         in_specs=tuple(sharding.spec for sharding in ins),
         out_specs=tuple(sharding.spec for sharding in outs),
         check_vma=False,
     )
-    jitted = jax.jit(
+    return jax.jit(
         mapped,
-        in_shardings=ins,
-        out_shardings=outs,
-        donate_argnums=range(job.donated),
+        in_shardings=tuple(ins),
+        out_shardings=tuple(outs),
+        donate_argnums=range(donated),
         keep_unused=True,
     )
-    return jitted.lower(*map(buffer_type, program.inputs, input_attrs))

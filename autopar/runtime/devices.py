@@ -6,6 +6,9 @@ import jax
 
 from autopar.errors import MeshError, require_count
 
+PROCESS_COUNT = "AUTOPAR_NPROC"
+"""The environment variable in which the launcher says how many processes it started."""
+
 # Simulated devices take turns on a few cores, so one can wait long for another. By default XLA
 # ends the process when a collective has waited for a minute.
 _PATIENCE = {
@@ -18,10 +21,14 @@ def simulate_devices(count: int) -> None:
     """Makes JAX see `count` CPU devices. Call it before JAX creates its first array.
 
     Calling it again with the same count does nothing, so a notebook cell can be run twice.
+    Under `python -m autopar.launch`, the processes have `count` devices together.
     """
     require_count("The number of devices", count, MeshError)
+    processes = int(os.environ.get(PROCESS_COUNT, 1)) if jax.distributed.is_initialized() else 1
+    if count % processes:
+        raise MeshError(f"{processes} processes cannot share {count} devices. Use a multiple.")
     try:
-        jax.config.update("jax_num_cpu_devices", int(count))
+        jax.config.update("jax_num_cpu_devices", int(count) // processes)
     except RuntimeError:
         devices = jax.devices()
         if (len(devices), devices[0].platform) == (count, "cpu"):

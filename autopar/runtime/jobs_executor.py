@@ -11,13 +11,10 @@ import numpy as np
 from autopar.pipeline.buffers import Buffer
 from autopar.pipeline.execution import Execution, Instruction
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.compile import compile_jobs
+from autopar.runtime.compile import buffer_type, compile_jobs
+from autopar.runtime.dispatch import throttled
+from autopar.runtime.shards import assemble, put
 from autopar.runtime.transfers import Transfers
-
-# With many multi-device calls queued, the CPU runtime of JAX 0.10 deadlocks. The limit holds for
-# the process, since all steps share the runtime's threads.
-_CPU_JOBS_IN_FLIGHT = 16
-_in_flight: collections.deque[jax.Array] = collections.deque()
 
 
 class _Slotted(NamedTuple):
@@ -39,12 +36,20 @@ class JobsExecutor:
         self._slot: dict[Buffer, int] = collections.defaultdict(itertools.count().__next__)
         self._arguments = [self._slots(map(Buffer, values)) for values in execution.arguments]
         self._results = [self._slots(map(Buffer, values)) for values in execution.results]
-        self._calls = [self._call(instruction) for instruction in execution.instructions]
+        self._calls = [
+            self._call(step)
+            for step in execution.instructions
+            if step.is_transfer or step.job in self._compiled
+        ]
+        self._result_types = [
+            [buffer_type(value, self._attrs[value]) for value in parts]
+            for parts in execution.results
+        ]
         self._start: list[Any] = [None] * len(self._slot)
         for (value, micro_batch), slot in self._slot.items():
             if value in execution.counters:
                 number = np.asarray(micro_batch, value.dtype)
-                self._start[slot] = jax.device_put(number, sharding_of(self._attrs[value]))
+                self._start[slot] = put(number, sharding_of(self._attrs[value]))
 
     @property
     def executables(self) -> dict[str, jax.stages.Compiled]:
@@ -63,7 +68,11 @@ class JobsExecutor:
                 slots[slot] = array
             for slot in frees:
                 slots[slot] = None
-        return [[slots[i] for i in held_in] for held_in in self._results]
+        # On the stages of other processes, a result is an array with no shards here.
+        return [
+            [assemble(t, []) if slots[i] is None else slots[i] for i, t in zip(*pair, strict=True)]
+            for pair in zip(self._results, self._result_types, strict=True)
+        ]
 
     def _slots(self, buffers: Any) -> list[int]:
         return [self._slot[buffer] for buffer in buffers]
@@ -72,20 +81,7 @@ class JobsExecutor:
         run: Callable[..., Sequence[jax.Array]]
         if instruction.is_transfer:
             run = self._transfers[instruction.job]
-        elif jax.default_backend() == "cpu":
-            run = _throttled(self._compiled[instruction.job])
         else:
-            run = self._compiled[instruction.job]
+            run = throttled(self._compiled[instruction.job])
         buffers = instruction.inputs, instruction.outputs, instruction.frees
         return _Slotted(run, *map(self._slots, buffers))
-
-
-def _throttled(compiled: jax.stages.Compiled) -> Callable[..., Sequence[jax.Array]]:
-    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
-        while len(_in_flight) >= _CPU_JOBS_IN_FLIGHT:
-            _in_flight.popleft().block_until_ready()
-        results = compiled(*arrays)
-        _in_flight.append(results[-1])
-        return results
-
-    return run

@@ -1,83 +1,119 @@
 """Carries buffers from one stage's devices to another's."""
 
-import itertools
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+import numpy as np
 
 from autopar.ir import compat, names
 from autopar.ir.program import Op
 from autopar.layout.attrs import attr_of
+from autopar.layout.mesh import is_distributed
 from autopar.resharding.lowering import lower_move
 from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move
-from autopar.runtime.arrays import assemble, sharding_of
-from autopar.runtime.compile import buffer_type
+from autopar.runtime.arrays import sharding_of
+from autopar.runtime.compile import buffer_type, jit_on_pieces
+from autopar.runtime.dispatch import throttled
+from autopar.runtime.shards import assemble, is_local
+
+_Carrier = Callable[[Sequence[Any]], Sequence[Any]]
+"""Takes the operands of some ops, and gives their results. Those of other processes are `None`."""
 
 
 class Transfers:
-    """The transfers that follow one job."""
+    """The transfers that follow one job. Those that go the same way go together."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
-        self._targets = tuple(sharding_of(op.dist.results[0]) for op in ops)
-        self._carriers = [(_carrier(op), len(op.inputs)) for op in ops]
-        self._are_plain = all(op.name == names.TRANSFER and _is_plain(Move.of(op)) for op in ops)
+        operands = [value for op in ops for value in op.inputs]
+        groups = collections.defaultdict(list)
+        for op in (op for op in ops if is_local(op.dist.mesh)):
+            carrier = _restack if op.name == names.RESTACK else _put if _is_plain(op) else _Route
+            groups[carrier, op.dist.mesh if carrier is _Route else None].append(op)
+        self._count = len(ops)
+        self._carriers = [
+            (
+                make(group),
+                [operands.index(value) for op in group for value in op.inputs],
+                [ops.index(op) for op in group],
+            )
+            for (make, _), group in groups.items()
+        ]
 
     @property
     def executables(self) -> list[jax.stages.Compiled]:
-        return [route.compiled for route, _ in self._carriers if isinstance(route, _Route)]
+        return [route.compiled for route, _, _ in self._carriers if isinstance(route, _Route)]
 
-    def __call__(self, *buffers: jax.Array) -> Sequence[jax.Array]:
-        if self._are_plain:
-            return jax.device_put(buffers, self._targets)
-        rest = iter(buffers)
-        return [carry(*itertools.islice(rest, count)) for carry, count in self._carriers]
-
-
-def _carrier(op: Op) -> Callable[..., jax.Array]:
-    target = buffer_type(op.outputs[0], op.dist.results[0])
-    if op.name == names.RESTACK:
-        return lambda *buffers: assemble(target.shape, target.sharding, buffers)
-    if _is_plain(Move.of(op)):
-        return lambda buffer: jax.device_put(buffer, target.sharding)
-    return _Route(op)
+    def __call__(self, *buffers: Any) -> Sequence[Any]:
+        results: list[Any] = [None] * self._count
+        for carry, reads, writes in self._carriers:
+            for i, result in zip(writes, carry([buffers[i] for i in reads]), strict=True):
+                results[i] = result
+        return results
 
 
-def _is_plain(move: Move) -> bool:
+def _is_plain(op: Op) -> bool:
     """Whether `device_put` does it without blocking, and into new memory."""
+    move = Move.of(op)
     is_apart = set(move.src.mesh.process_ids).isdisjoint(move.dst.mesh.process_ids)
-    return move.func is SAME_STATUS and is_apart
+    return move.func is SAME_STATUS and is_apart and not is_distributed()
+
+
+def _put(ops: Sequence[Op]) -> _Carrier:
+    targets = [sharding_of(op.dist.results[0]) for op in ops]
+    return lambda buffers: jax.device_put(buffers, targets)
+
+
+def _restack(ops: Sequence[Op]) -> _Carrier:
+    targets = [(buffer_type(op.outputs[0], op.dist.results[0]), len(op.inputs)) for op in ops]
+
+    def carry(buffers: Sequence[Any]) -> list[jax.Array]:
+        rest = iter(buffers)
+        return [assemble(target, [next(rest) for _ in range(count)]) for target, count in targets]
+
+    return carry
 
 
 class _Route:
-    """Runs a reshard function on the merge of its two meshes.
+    """Runs reshard functions on the merge of their two meshes.
 
-    The pieces there pose as one replicated array. JAX takes that on trust, so none is copied.
+    The pieces there pose as replicated arrays. JAX takes that on trust, so none is copied.
     """
 
-    def __init__(self, op: Op) -> None:
-        move, (value,) = Move.of(op), op.inputs
-        source, self._target = buffer_type(value, move.src), buffer_type(value, move.dst)
-        self._shape = source.sharding.shard_shape(source.shape)
-        self._merged = sharding_of(attr_of(op.dist.mesh, len(self._shape)))
+    def __init__(self, ops: Sequence[Op]) -> None:
+        merged = sharding_of(attr_of(ops[0].dist.mesh, 0))
+        sources = [buffer_type(op.inputs[0], op.dist.operands[0]) for op in ops]
+        self._targets = [buffer_type(op.outputs[0], op.dist.results[0]) for op in ops]
+        self._pieces = [
+            jax.ShapeDtypeStruct(t.sharding.shard_shape(t.shape), t.dtype, sharding=merged)
+            for t in sources
+        ]
 
-        def run(buffer: jax.Array) -> jax.Array:
-            piece = lower_move(move, buffer.reshape(move.src.local_shape(value.shape)), value.shape)
-            return piece.reshape(self._target.sharding.shard_shape(self._target.shape))
+        def transfer(*buffers: jax.Array) -> tuple[Any, ...]:
+            return *map(_moved, ops, buffers, self._targets), np.True_
 
-        whole, mesh = PartitionSpec(), self._merged.mesh
-        mapped: Callable[..., Any]
-        mapped = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-        pieces = jax.ShapeDtypeStruct(self._shape, value.dtype, sharding=self._merged)
         with compat.no_ambient_mesh():
-            self.compiled = jax.jit(mapped, out_shardings=self._merged).lower(pieces).compile()
-            receivers = self._merged.device_set - source.sharding.device_set
-            blank = jnp.zeros(self._shape, value.dtype)
-            self._blanks = {device: jax.device_put(blank, device) for device in receivers}
+            jitted = jit_on_pieces(transfer, [merged] * len(ops), [merged] * (len(ops) + 1))
+            self.compiled = jitted.lower(*self._pieces).compile()
+            self._blanks = [
+                [
+                    jax.device_put(jnp.zeros(piece.shape, piece.dtype), device)
+                    for device in merged.addressable_devices - source.sharding.device_set
+                ]
+                for piece, source in zip(self._pieces, sources, strict=True)
+            ]
+        self._run = throttled(self.compiled)
 
-    def __call__(self, buffer: jax.Array) -> jax.Array:
-        merged = assemble(self._shape, self._merged, [buffer, *self._blanks.values()])
-        return assemble(self._target.shape, self._target.sharding, [self.compiled(merged)])
+    def __call__(self, buffers: Sequence[Any]) -> list[jax.Array]:
+        given = zip(self._pieces, buffers, self._blanks, strict=True)
+        moved = self._run(*(assemble(piece, [buffer, *blanks]) for piece, buffer, blanks in given))
+        return [assemble(target, [x]) for target, x in zip(self._targets, moved, strict=False)]
+
+
+def _moved(op: Op, buffer: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
+    move, shape = Move.of(op), op.inputs[0].shape
+    piece = lower_move(move, buffer.reshape(move.src.local_shape(shape)), shape)
+    return piece.reshape(target.sharding.shard_shape(target.shape))

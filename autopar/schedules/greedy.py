@@ -67,7 +67,7 @@ class _Builder:
 
     def _start(self, job: Job, rank: int, now: float) -> None:
         self.done[job.segment, job.kind] += 1
-        self.free_at[rank] = self.ends[job] = now + max(self.costs.duration(job), 1)
+        self.free_at[rank] = self.ends[job] = now + self.costs.duration(job)
         sign = (job.kind == FORWARD) - (job.kind == WEIGHT_GRAD)
         self.held[rank] += sign * self.costs.sizes[job.segment]
         if job.kind != WEIGHT_GRAD:

@@ -50,7 +50,9 @@ class Schedule:
         """
         from autopar.schedules.simulator import validate
 
-        lines = ranks.strip().splitlines() if isinstance(ranks, str) else list(ranks)
+        lines = ranks.strip().splitlines() if isinstance(ranks, str) else ranks
+        if not isinstance(lines, Iterable):
+            raise ArgumentError(f"Expected a string for each rank, but got {ranks!r}.")
         return validate(cls(tuple(_parse_rank(i, line) for i, line in enumerate(lines))))
 
     @functools.cached_property

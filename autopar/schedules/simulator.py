@@ -20,11 +20,6 @@ class Timeline:
     ranks: int
 
     @property
-    def order(self) -> list[Job]:
-        """The jobs by start time: an order in which one thread can dispatch them."""
-        return sorted(self.spans, key=lambda job: self.spans[job][0])
-
-    @property
     def length(self) -> float:
         return max(end for _, end in self.spans.values())
 

@@ -17,16 +17,23 @@ from autopar.spmd.layouts import Layouts, Port
 
 
 def distribute(
-    program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh], fsdp_stage: int
+    program: Program,
+    ports: Sequence[Port],
+    meshes: Sequence[ProcessMesh],
+    fsdp_stage: int,
+    in_branch: bool,
 ) -> Program:
-    """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
+    """Lays `program` out on the meshes of its stages. Each output must be made by an op.
+
+    `in_branch` says that each stage's ops will run in a branch that only its devices take.
+    """
     layouts = Layouts(program, ports, meshes, fsdp_stage)
     stage_of = {i: stage for port in ports for i, stage in port.inputs.items()}
     input_attrs = [
         storable(layouts.made(value, meshes[stage_of[i]]), value.shape)
         for i, value in enumerate(program.inputs)
     ]
-    inserter = _Inserter(layouts, program, input_attrs)
+    inserter = _Inserter(layouts, program, input_attrs, in_branch)
     for op in program.ops:
         inserter.add(op, op.site)
     outputs = []
@@ -40,8 +47,10 @@ def distribute(
 class _Inserter:
     """Rebuilds one program or region."""
 
-    def __init__(self, layouts: Layouts, program: Program, attrs: Sequence[TensorDistAttr]):
-        self.layouts, self.program = layouts, program
+    def __init__(
+        self, layouts: Layouts, program: Program, attrs: Sequence[TensorDistAttr], in_branch: bool
+    ) -> None:
+        self.layouts, self.program, self.in_branch = layouts, program, in_branch
         self.ops: list[Op] = []
         self.attrs = dict(zip(program.inputs, attrs, strict=True))
         self.loop_of: dict[Value, int] = {}
@@ -84,7 +93,7 @@ class _Inserter:
             is_asked_for or (here.dim_names, here.shape) != (there.dim_names, there.shape)
         ):
             goal = layouts.wanted(user.uses[user.operands.index(result)], there)
-            moves = find_moves(self.attrs[value], goal, value.shape)
+            moves = find_moves(self.attrs[value], goal, value.shape, self.in_branch)
             move = next(move for move in moves if move.dst.mesh == there)
         ready = self.convert(value, move.src, op.origin, op.site)
         self._move(move, ready, result, op.origin, op.site, to=to)
@@ -109,7 +118,8 @@ class _Inserter:
 
     def _region(self, region: Program, origin: Origin, site: Site) -> Program:
         layouts, mesh, site = self.layouts, self.layouts.meshes[site.stage], Site(stage=site.stage)
-        inner = _Inserter(layouts, region, [layouts.made(value, mesh) for value in region.inputs])
+        attrs = [layouts.made(value, mesh) for value in region.inputs]
+        inner = _Inserter(layouts, region, attrs, self.in_branch)
         for op in region.ops:
             inner.add(op, site)
         outputs = []
@@ -129,7 +139,7 @@ class _Inserter:
             dist = OpDistAttr(wanted.mesh, (), (wanted,))
             zeros = Op(names.FULL, (), (value.like(),), {"value": 0}, dist_attr=dist)
             return self._append(zeros.replace(origin=origin, site=site))
-        moves = find_moves(given, wanted, value.shape)
+        moves = find_moves(given, wanted, value.shape, self.in_branch)
         if value in self.pending_since:
             origin = dataclasses.replace(self.pending_since[value], checkpoint=origin.checkpoint)
         if self._gathers_weight(value, wanted):  # Each pass gathers its own copy, and drops it.

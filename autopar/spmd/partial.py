@@ -1,13 +1,22 @@
 """Decides, once the splits are chosen, how far each pending sum travels before it is reduced."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from autopar.ir.program import Op, Program, Value
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.ir import names
+from autopar.ir.program import Op, Value
 from autopar.layout.placements import SUM, Entry, Partial
 from autopar.spmd.factor_map import Choice
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.propagate import Choices
+
+_LINEAR_TO_ROUNDING: dict[str, list[set[int]]] = {
+    **{name: [{0}, {1}] for name in ("mul", "dot_general", "conv_general_dilated")},
+    **{name: [{0}] for name in ("div", "convert_element_type", "reduce_precision", names.ANNOTATE)},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,18 +33,22 @@ def settle(
     *,
     pinned: Mapping[Node, Partial],
     others: Sequence[Choices] = (),
-    regions_only: bool = False,
 ) -> AxisLayout:
     """The layout that `choices` give, with partial sums carried through linear ops.
 
     `pinned` has the annotations that ask for a partial layout, `others` the other axes' choices.
     """
     sweep = _Sweep(graph, choices, pinned, others)
-    for node, choice in choices.items():
-        if choice:
-            sweep.record(node, node.factors.entries(choice))
     for op in graph.program.ops:
-        if op.regions or not regions_only:
+        sweep.visit(op)
+    return AxisLayout(sweep.made, sweep.wanted)
+
+
+def settle_in_regions(graph: Graph, choices: Choices) -> AxisLayout:
+    """The same for micro-batches. Their sums cannot be reduced in a region, so they all go on."""
+    sweep = _InsistentSweep(graph, choices, {}, ())
+    for op in graph.program.ops:
+        if op.regions:
             sweep.visit(op)
     return AxisLayout(sweep.made, sweep.wanted)
 
@@ -51,6 +64,9 @@ class _Sweep:
         self.graph, self.choices, self.pinned, self.others = graph, choices, pinned, others
         self.made: dict[Value, Entry] = {}
         self.wanted: dict[Use, Entry] = {}
+        for node, choice in choices.items():
+            if choice:
+                self.record(node, node.factors.entries(choice))
 
     def record(self, node: Node, entries: list[Entry]) -> None:
         self.wanted.update(zip(node.uses, entries, strict=False))
@@ -67,13 +83,16 @@ class _Sweep:
                 self.record(node, [SUM] * 3 if is_early else node.factors.entries(choice))
             return
         entries: list[Entry] = [self.pinned.get(node)] * len(node.values)
-        for group in node.factors.rule.linear_in:
+        for group in self._linear_groups(op):
             if self._can_carry(op, [op.inputs[i] for i in group]):
                 for i in (*group, *range(len(op.inputs), len(entries))):
                     entries[i] = SUM
                 break
         # Recorded either way, since a loop's body is visited again when its carries change.
         self.record(node, entries)
+
+    def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
+        return self.graph.node_of[op].factors.rule.linear_in
 
     def _adds_terms(self, node: Node, choice: Choice) -> bool:
         """Whether to add terms before they are scattered. Not if another axis shares the factor."""
@@ -94,37 +113,56 @@ class _Sweep:
             return False
         return sum(value.size for value in op.outputs) <= sum(value.size for value in terms)
 
-    def _visit_region(self, region: Program) -> None:
-        for op in region.ops:
-            self.visit(op)
-
     def _visit_control_flow(self, op: Op) -> None:
-        first, carries = op.carries.start, len(op.carries)
-        # Assume that each carry that starts at zero is a partial sum, and keep those that stay one.
-        candidates = [
-            j
-            for j, init in enumerate(op.inputs[first : first + carries])
-            if (init in self.graph.zeros or self._is_free_term(init))
-            and self.made.get(op.outputs[j]) in (None, SUM)
-        ]
-        partial = candidates
-        while True:
-            for j in candidates:
-                inner = [region.inputs[first + j] for region in op.regions]
-                uses: list[Use] = [(op, first + j), (op.regions[0], j)]
-                self._tie(uses, [*inner, op.outputs[j]], j in partial)
-            for region in op.regions:
-                self._visit_region(region)
-            kept = [j for j in partial if self._is_free_term(op.regions[0].outputs[j])]
-            if kept == partial:
-                break
-            partial = kept
-        for j in range(carries, len(op.outputs)):
-            if self.made.get(op.outputs[j]) in (None, SUM):
-                uses = [(region, j) for region in op.regions]
+        count = len(op.carries)
+        self._settle_carries(op, [j for j in range(count) if self._is_unsplit(op.outputs[j])])
+        for j in range(count, len(op.outputs)):
+            if self._is_unsplit(op.outputs[j]):
+                uses: list[Use] = [(region, j) for region in op.regions]
                 is_partial = any(self._is_free_term(used_value(use)) for use in uses)
                 self._tie(uses, [op.outputs[j]], is_partial)
+
+    def _is_unsplit(self, value: Value) -> bool:
+        return self.made.get(value) in (None, SUM)
+
+    def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
+        """Takes each carry that starts at zero for a partial sum, and keeps those that stay one."""
+        inits = {j: op.inputs[op.carries[j]] for j in unsplit}
+        partial = {j for j, v in inits.items() if v in self.graph.zeros or self._is_free_term(v)}
+        while not partial <= (found := self._visit_regions(op, unsplit, partial)):
+            partial &= found
+
+    def _visit_regions(self, op: Op, unsplit: list[int], partial: set[int]) -> set[int]:
+        """The carries that come out as partial sums, if those in `partial` go in as such."""
+        for j in unsplit:
+            inner = [region.inputs[op.carries[j]] for region in op.regions]
+            uses: list[Use] = [(op, op.carries[j]), (op.regions[0], j)]
+            self._tie(uses, [*inner, op.outputs[j]], j in partial)
+        for inner_op in (o for region in op.regions for o in region.ops):
+            self.visit(inner_op)
+        return {j for j in unsplit if self._is_free_term(op.regions[0].outputs[j])}
 
     def _tie(self, uses: list[Use], values: list[Value], is_partial: bool) -> None:
         self.wanted.update(dict.fromkeys(uses, SUM if is_partial else None))
         self.made.update(dict.fromkeys(values, SUM if is_partial else None))
+
+
+class _InsistentSweep(_Sweep):
+    """Carries a sum however many use it, and whatever it is scaled by or added to."""
+
+    def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
+        are_floats = all(jnp.issubdtype(v.dtype, np.inexact) for v in (*op.inputs[:2], *op.outputs))
+        groups = (are_floats and _LINEAR_TO_ROUNDING.get(op.name)) or super()._linear_groups(op)
+        terms = {i for i, value in enumerate(op.inputs) if self._is_free_term(value)}
+        return [group for group in groups if terms and terms <= set(group)]
+
+    def _is_free_term(self, value: Value) -> bool:
+        return self.made.get(value) == SUM
+
+    def _can_carry(self, op: Op, operands: list[Value]) -> bool:
+        return True
+
+    def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
+        partial: set[int] = set()
+        while not (found := self._visit_regions(op, unsplit, partial)) <= partial:
+            partial |= found

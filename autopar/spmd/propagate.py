@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from autopar.ir import names
+from autopar.ir.dataflow import dependents, draws
 from autopar.ir.program import Value
 from autopar.layout.placements import Entry, Partial, Split, are_contiguous, divide_evenly
 from autopar.rules.indexing import indexed_dims
@@ -58,7 +59,22 @@ class Propagation:
         earlier, self._hints = self._hints, {}
         # Looking up examples by position would leave them unsplit from there on.
         self._spread(seeds, lookups=False, resumes=lambda value: True)
+        self._spread_noise()
         self._hints = earlier | self._hints
+
+    def _spread_noise(self) -> None:
+        """Splits the matmuls that the batch never meets, but that work on a batch of noise."""
+        matmuls = [node for op, node in self.graph.node_of.items() if op.name in names.MATMULS]
+        if all(node in self.choices for node in matmuls):
+            return
+        found = ((v, self._hints.get(v)) for node in matmuls for v in node.operands[:1])
+        splits = {value.shape[:1]: split for value, split in found if split and split.dim == 0}
+        noisy = dependents(self.graph.program, draws(self.graph.program, splits))
+        for node in matmuls:
+            rows = node.operands[0].shape[:1]
+            if node not in self.choices and node.operands[0] in noisy and rows in splits:
+                self._hint(node.operands[0], splits[rows])
+                self._spread((), lookups=False, resumes=lambda value: True)
 
     def spread(self, seeds: Iterable[Node], resumes: Collection[Value] = ()) -> None:
         """Spreads the splits of decided nodes. That of a value in `resumes` outlasts a slice."""

@@ -24,7 +24,8 @@ COUPLED = ["clip", "moe_ragged", "moe_top2", "resnet_batchnorm"]
 UNCOUPLED = [name for name in zoo.CASES if name not in COUPLED]
 PLAIN_TRANSFORMERS = {name for name in zoo.CASES if name.startswith(("linen", "nnx", "equinox"))}
 # The others differ little from one of these in how they are sharded, and wait for `make test-all`.
-QUICK = {*COUPLED, "control_flow", "linen_remat", "linen_scan_remat", "lstm", "nnx_gpt", "unet"}
+QUICK = {"clip", "control_flow", "linen_scan_remat", "lstm", "moe_ragged", "moe_top2", "unet"}
+SINGLE = {"dropout", "int_and_bool_carry", "linen_scan_remat", "t5"}
 
 COLUMN, ROW, OUT_CHANNELS = P(None, "tp"), P("tp"), P(None, None, None, "tp")
 MLP = {"*up": COLUMN, "*down": ROW}
@@ -96,21 +97,31 @@ def assert_matches(name, **options):
     return step.plan(*args)
 
 
-@pytest.mark.parametrize("name", UNCOUPLED)
-def test_pipelined(name):
-    plan = assert_matches(name, micro=4, pp=2, dp=2)
-    assert plan.fallbacks == [] and "Warning" not in str(plan)
+def on_both_executors(names, quick_on_jobs, quick_on_single):
+    quick = {"jobs": quick_on_jobs, "single_program": quick_on_single}
+    cases = [
+        pytest.param(name, executor, marks=() if name in quick[executor] else pytest.mark.slow)
+        for name in names
+        for executor in quick
+    ]
+    return pytest.mark.parametrize(("name", "executor"), cases)
+
+
+@on_both_executors(UNCOUPLED, {*UNCOUPLED} - SINGLE - {"linen_llama", "l2_and_z_loss"}, SINGLE)
+def test_pipelined(name, executor):
+    plan = assert_matches(name, micro=4, options={"executor": executor}, pp=2, dp=2)
+    assert plan.fallbacks == [] and plan.warnings == []
     assert {c.kind for c in plan.collectives} == {"all_reduce", "send"}
     if name in PLAIN_TRANSFORMERS:
         assert sum(c.kind == "send" and c.times == 4 for c in plan.collectives) == 2
 
 
-@pytest.mark.parametrize("name", COUPLED)
-def test_coupled_models_are_refused_by_line_or_averaged(name):
+@on_both_executors(COUPLED, {"clip", "moe_ragged", "moe_top2"}, {"resnet_batchnorm"})
+def test_coupled_models_are_refused_by_line_or_averaged(name, executor):
     fn, args, expected = problem(name)
     with pytest.raises(ap.CouplingError, match=r"zoo.py:\d+: .*exact=False"):
         parallel(fn, 2, pp=2).plan(*args)
-    step = parallel(fn, 2, options={"exact": False}, pp=2, dp=2)
+    step = parallel(fn, 2, options={"exact": False, "executor": executor}, pp=2, dp=2)
     assert_same(step(*args), expected if name == "moe_ragged" else plain_loop(fn, *args, 2, 2))
     assert not step.plan(*args).exact
 
@@ -121,14 +132,23 @@ def test_coupled_models_are_exact_in_one_micro_batch(name):
     assert_matches(name, pp=2, dp=2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", UNCOUPLED)
-@pytest.mark.parametrize(("stages", "mode"), [(2, "1F1B"), (4, "1F1B"), (4, "ZBH1")])
-def test_other_pipelines(name, stages, mode):
-    plan = assert_matches(name, micro=4, mode=mode, pp=stages, dp=stages // 2)
+@pytest.mark.parametrize(("stages", "mode"), [(2, "ZBH1"), (4, "1F1B")])
+@on_both_executors(UNCOUPLED, (), ())
+def test_other_pipelines(name, executor, stages, mode):
+    options = {"executor": executor}
+    plan = assert_matches(name, micro=4, mode=mode, options=options, pp=stages, dp=stages // 2)
     if name in PLAIN_TRANSFORMERS:
         sends = sum(c.kind == "send" and c.times == 4 for c in plan.collectives)
         assert sends == 2 * (stages - 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("executor", ["jobs", "single_program"])
+@pytest.mark.parametrize("name", COUPLED)
+def test_coupled_models_on_four_stages(name, executor):
+    fn, args, expected = problem(name)
+    step = parallel(fn, 4, options={"exact": False, "executor": executor}, pp=4, dp=2)
+    assert_same(step(*args), expected if name == "moe_ragged" else plain_loop(fn, *args, 4, 2))
 
 
 @pytest.mark.slow

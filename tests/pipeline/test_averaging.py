@@ -98,6 +98,14 @@ def twice(params, batch):
 @pytest.mark.parametrize(
     ("fn", "match"),
     [
+        (
+            lambda p, batch: jnp.concatenate([model(p, batch["x"]), BATCH["y"]])[:16],
+            "single examples",
+        ),
+        (
+            lambda p, batch: jnp.zeros(16).at[batch["y"].argmax(1)].set(model(p, batch["x"])[:, 0]),
+            "blend",
+        ),
         (twice, "runs the model again"),
         (lambda p, batch: model(p, batch["x"]).argmax(), "int32 is no sum, max or min"),
         (lambda p, batch: model(p, batch["x"]) @ batch["y"].T, r"shape \(4, 4\).*\(16, 16\)"),

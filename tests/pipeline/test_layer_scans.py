@@ -79,6 +79,8 @@ def test_other_cuts_exchange_the_stack_once_per_step(depth, options):
     )
     once = [c.kind for c in plan.collectives if c.times == 1 and c.bytes > 32]
     assert once == ["all_to_all"] * 4
+    small = parallel(gradient_step(loss_fn), 2, **options).plan(*problem(depth, batch=2))
+    assert "bytes of their weights per step" in small.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -137,3 +139,64 @@ def test_a_cast_in_the_body_stacks_no_copy_of_the_weights():
 
     executables = parallel(gradient_step(loss), 2, pp=2).compile(normal(4, 16, 16), normal(4, 16))
     assert max(x.size for x in executables["stage0.forward"].out_info) == 2 * 2 * 16
+
+
+def test_a_checkpoint_around_the_whole_scan():
+    fn, args = gradient_step(jax.checkpoint(loss_fn)), problem(8)
+    plan = assert_exact(fn, *args, micro=2, pp=4)
+    for rank in range(4):
+        lengths = [op.params["length"] for op in plan.program(rank).ops if op.name == "scan"]
+        assert set(lengths) == {2} and len(lengths) == 3
+    assert max(c.bytes for c in plan.collectives) == 8 * 16 * 4
+
+
+def test_stacks_are_born_on_their_stages():
+    def create():
+        params = jax.tree.map(lambda x: jax.random.normal(jax.random.key(0), x.shape), shapes)
+        return params, ADAM.init(params)
+
+    shapes, batch = problem(4)
+    state = parallel(training(ADAM, loss_fn), 2, pp=2, fsdp=2).init(create, batch)
+    assert_same(state, jax.jit(create)())
+    assert state[0]["layers"]["w"].sharding.spec == P("pp", "fsdp", None)
+
+
+BODIES = {
+    "exp": lambda x, w: x @ jnp.exp(w) / 16,
+    "normalised": lambda x, w: x @ (w / jnp.linalg.norm(w, axis=0)),
+    "merged adapter": lambda x, w: x @ (w + w[:, :2] @ w[:2]),
+    "row": lambda x, w: x @ w + w[0],
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_work_on_a_weight_in_the_body(name):
+    def loss(params, batch):
+        def block(carry, w):
+            return (jnp.tanh(BODIES[name](carry[0], w)), carry[1] + jnp.square(w).sum()), None
+
+        x, penalty = lax.scan(block, (batch["x"], 0.0), params["layers"]["w"])[0]
+        return jnp.square(x).mean() + 0.01 * penalty
+
+    assert_exact(gradient_step(loss), *problem(4), micro=2, pp=2, dp=2)
+
+
+def test_layers_that_a_loop_looks_up():
+    def loss(params, batch):
+        stack = params["layers"]["w"]
+        return lax.fori_loop(0, 4, lambda i, x: jnp.tanh(x @ stack[i]), batch["x"]).sum()
+
+    assert_exact(gradient_step(loss), *problem(4), micro=2, dp=2)
+
+
+def test_metrics_of_each_layer():
+    def loss(params, batch):
+        def block(x, layer):
+            x = mlp_apply([layer], x)
+            return x, (x.max(), jnp.linalg.norm(x), x.std(), x.mean(0))
+
+        x, metrics = lax.scan(block, batch["x"], params["layers"])
+        return jnp.square(x).mean(), metrics
+
+    plan = assert_exact(gradient_step(loss, has_aux=True), *problem(4), micro=2, pp=2, dp=2)
+    assert plan.layouts["params.layers.w"].spec[0] == "pp"

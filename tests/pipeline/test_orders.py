@@ -34,10 +34,10 @@ DUAL_PIPE_V = ap.Schedule.parse(
 DEGREES = {"FThenB": 1, "1F1B": 1, "Eager1F1B": 1, "VPP": 2, "ZBH1": 1, "ZBVPP": 2, "Auto": 1}
 
 
-def ordered(mode):
+def ordered(mode, **options):
     if mode == "DualPipeV":
-        return {"mode": DUAL_PIPE_V}
-    return {"mode": mode, "options": {"vpp_degree": DEGREES[mode]}}
+        return {"mode": DUAL_PIPE_V, "options": options}
+    return {"mode": mode, "options": {"vpp_degree": DEGREES[mode], **options}}
 
 
 @pytest.mark.parametrize(
@@ -47,11 +47,19 @@ def ordered(mode):
         for mode in (*DEGREES, "DualPipeV")
     ],
 )
-def test_a_transformer_with_fsdp_and_tp(mode):
+@pytest.mark.parametrize(
+    "executor", ["jobs", pytest.param("single_program", marks=pytest.mark.slow)]
+)
+def test_a_transformer_with_fsdp_and_tp(mode, executor):
     fn, params = small_llama(depth=4, tie_embeddings=True)
     shardings = {pattern: spec for pattern, spec in MEGATRON.items() if "head" not in pattern}
     batch = jnp.concatenate([TOKENS, TOKENS[:, ::-1]])
-    options = ordered(mode) | {"shardings": shardings, "pp": 2, "fsdp": 2, "tp": 2}
+    options = ordered(mode, executor=executor) | {
+        "shardings": shardings,
+        "pp": 2,
+        "fsdp": 2,
+        "tp": 2,
+    }
     plan = assert_exact(fn, params, batch, micro=4, **options)
     sends = [c for c in plan.collectives if c.kind == "send" and c.times == 4]
     crossings = sum(a != b for a, b in itertools.pairwise(plan.schedule.placement))

@@ -165,3 +165,12 @@ def test_evaluation_leaves_the_weights_where_training_put_them(options):
     plan = evaluate.plan(params, batch)
     assert plan.in_shardings[0] == jax.tree.map(lambda leaf: leaf.sharding, params)
     assert {c.bytes for c in plan.collectives if c.kind == "send"} == {4 * 16 * 4}
+
+
+def test_a_frozen_teacher_counts_for_its_forward_pass_only():
+    def loss(params, batch):
+        target = jax.lax.stop_gradient(mlp_apply(params[:6], batch["x"]))
+        return jnp.mean((mlp_apply(params[6:], batch["x"]) - target) ** 2)
+
+    plan = parallel(gradient_step(loss), 2, pp=2).plan(*mlp(depth=12, width=256))
+    assert stages_of(plan, "params.{}.w", 12).count((1,)) in (4, 5)

@@ -17,6 +17,7 @@ from tests.oracle import (
     normal,
     parallel,
     sgd_step,
+    total_flops,
 )
 
 PARAMS, BATCH = mlp(depth=2)
@@ -203,12 +204,15 @@ def test_a_model_that_cannot_use_micro_batches_gets_a_warning():
     )
 
 
-def test_a_matmul_over_noise_gets_a_warning():
+@pytest.mark.parametrize("micro", [1, 2])
+def test_noise_from_a_key_is_split_like_the_batch(micro):
     def loss_fn(params, batch):
-        return mlp_loss(params, batch) + mlp_apply(params, jax.random.normal(KEY, (16, 16))).mean()
+        fake = mlp_apply(params[:2], jax.random.normal(KEY, (16, 16)))
+        return mlp_apply(params[2:], fake).mean() - mlp_apply(params[2:], batch["x"]).mean()
 
-    (warning,) = assert_exact(gradient_step(loss_fn), PARAMS, BATCH, micro=2, pp=2).warnings
-    assert "dot_general runs on the whole batch" in warning
+    fn, args = gradient_step(loss_fn), mlp()
+    plan = assert_exact(fn, *args, micro=micro, pp=2, dp=2)
+    assert not plan.warnings and micro * total_flops(plan) == total_flops(parallel(fn).plan(*args))
 
 
 def test_the_max_of_floats_that_have_no_infinity():

@@ -1,0 +1,63 @@
+"""Digests of programs: equal for those that compute the same, on any stage and in any process."""
+
+import collections
+import enum
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.ir import names
+from autopar.ir.program import Constant, Program, Value, is_key
+from autopar.layout.attrs import entries_of
+
+
+def fingerprint(program: Program, across_processes: bool = False) -> str:
+    """Leaves out devices, sites and origins. Objects count by identity only within a process."""
+    text = "\n".join(_lines(program, across_processes))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _lines(program: Program, is_portable: bool) -> Iterator[str]:
+    numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
+
+    def name(value: Value) -> Any:
+        if isinstance(value, Constant):
+            data = jax.random.key_data(value.data) if is_key(value.dtype) else value.data
+            return value.shape, value.dtype, np.asarray(data).tobytes()
+        attr = program.attrs.get(value)
+        return (
+            numbers[value],
+            value.shape,
+            value.dtype,
+            attr and (attr.mesh.shape, entries_of(attr)),
+        )
+
+    yield str([name(value) for value in program.inputs])
+    for op in program.ops:
+        params = sorted((key, _param(value, is_portable)) for key, value in op.params.items())
+        barrier = op.origin.checkpoint and numbers[op.origin.checkpoint]
+        draws = any(is_key(v.dtype) for v in op.inputs) and op.origin.threefry_partitionable
+        func = op.params["func"].name if op.name in names.RESHARDS else None
+        yield str((op.name, func, params, barrier, draws, [*map(name, op.inputs + op.outputs)]))
+        for region in op.regions:
+            yield from _lines(region, is_portable)
+    yield str([name(value) for value in program.outputs])
+
+
+def _param(value: Any, is_portable: bool) -> str:
+    if isinstance(value, tuple | list):
+        return str([_param(part, is_portable) for part in value])
+    if value is None or isinstance(
+        value, str | int | float | complex | np.generic | np.dtype | enum.Enum
+    ):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return str((value.shape, value.dtype, value.tobytes()))
+    if type(value).__name__.endswith("DimensionNumbers"):
+        return repr(value)
+    # Other objects need not print all that they hold, as a jaxpr's constants show.
+    return type(value).__name__ if is_portable else str(id(value))

@@ -1,0 +1,127 @@
+"""Runs a script in several processes on this machine, joined by `jax.distributed` on loopback.
+
+Each line of output gets its process's number. When one process fails, all are stopped.
+"""
+
+import argparse
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from autopar.runtime.devices import PROCESS_COUNT
+from autopar.runtime.worker import LOOPBACK
+
+__all__: list[str] = []
+
+_GRACE_SECONDS = 5
+# Where all fail alike, as when their plans differ, this lets each print its own error.
+_SETTLING_SECONDS = 0.5
+_printing = threading.Lock()
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m autopar.launch", description=__doc__)
+    parser.add_argument("--nproc", type=int, required=True, help="how many processes to start")
+    parser.add_argument("--devices", type=int, default=1, help="devices for each (default: 1)")
+    parser.add_argument("script", type=Path)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    options = parser.parse_args(argv)
+    if min(options.nproc, options.devices) < 1:
+        parser.error("--nproc and --devices must be at least 1")
+    if not options.script.is_file():
+        parser.error(f"there is no script at {options.script}")
+    return options
+
+
+def _start(options: argparse.Namespace, port: int, index: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-u", "-c", "from autopar.runtime.worker import main; main()"]
+    command += map(str, (port, index, options.devices, options.script, *options.arguments))
+    # In sessions of their own, they get Ctrl-C from the launcher alone, and so just once.
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {PROCESS_COUNT: str(options.nproc)},
+        start_new_session=True,
+    )
+
+
+def _relay(source: IO[bytes], index: int, target: Any) -> None:
+    for line in source:
+        with _printing:
+            target.buffer.write(b"[%d] %s\n" % (index, line.rstrip(b"\r\n")))
+            target.buffer.flush()
+
+
+def _in_background(function: Any, *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+def _first_failure(workers: Sequence[subprocess.Popen[bytes]]) -> tuple[int, int] | None:
+    """Waits for all to succeed, or gives the number and status of the first that does not."""
+    ended: queue.Queue[tuple[int, int]] = queue.Queue()
+    for i, worker in enumerate(workers):
+        _in_background(lambda i, worker: ended.put((i, worker.wait())), i, worker)
+    return next((end for end in (ended.get() for _ in workers) if end[1]), None)
+
+
+def _stop(workers: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Interrupts them first: `jax.distributed` takes SIGTERM for a notice of preemption."""
+    for worker in workers:
+        worker.send_signal(signal.SIGINT)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for worker in workers:
+        try:
+            worker.wait(max(0, deadline - time.monotonic()))
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            deadline = 0
+            worker.kill()
+            worker.wait()
+
+
+def _main(argv: Sequence[str] | None = None) -> int:
+    options = _parse(argv)
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    workers = [_start(options, port, index) for index in range(options.nproc)]
+    relays = [
+        _in_background(_relay, source, index, target)
+        for index, worker in enumerate(workers)
+        for source, target in ((worker.stdout, sys.stdout), (worker.stderr, sys.stderr))
+    ]
+    status, message = 0, ""
+    try:
+        if failure := _first_failure(workers):
+            index, code = failure
+            how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with {code}"
+            status = 128 - code if code < 0 else code
+            message = f"Process {index} {how}, so the others were stopped."
+            time.sleep(_SETTLING_SECONDS)
+    except KeyboardInterrupt:
+        status, message = 130, "Interrupted, so all the processes were stopped."
+    _stop(workers)
+    for relay in relays:
+        relay.join(1)
+    if message:
+        print(f"autopar.launch: {message}", file=sys.stderr)
+    return status
+
+
+def _signal_name(number: int) -> str:
+    return next((s.name for s in signal.Signals if s == number), f"signal {number}")
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,121 @@
+"""What each device computes in the single program. This runs inside `shard_map`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autopar.ir import compat
+from autopar.ir.program import is_key
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
+from autopar.lockstep.loop import Channel, Loop
+from autopar.lockstep.program import SingleProgram, Switch
+from autopar.lockstep.slots import Branch, Place, Slot
+from autopar.resharding.routing import send_pieces
+from autopar.spmd.partition import run_on_pieces
+
+_Arrays = dict[Slot, Any]
+_Row = Callable[[int], Any] | None
+"""In a loop, gives a column's entry for this rank and tick."""
+
+
+def run_single_program(
+    program: SingleProgram, inputs: Sequence[jax.Array], tables: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """This device's outputs, from its inputs and its rank's rows of each loop's table."""
+    ports, mesh, rows = program.ports, program.mesh, iter(tables)
+    arrays: _Arrays = {port.slot: x for port, x in zip(ports.inputs, inputs, strict=True)}
+    # A rank that has only padding in a result's slot hands its padding on.
+    arrays |= {
+        ports.successors[p.slot]: arrays[p.slot]
+        for p in ports.inputs
+        if p.unused and p.slot in ports.successors
+    }
+    for part in program.parts:
+        if isinstance(part, Loop):
+            arrays |= _run_loop(part, arrays, next(rows)[0], mesh)
+        elif isinstance(part, Channel):
+            _send(part, arrays, None, mesh)
+        else:
+            arrays |= _run_switch(part, arrays)
+    outputs = [(arrays[port.slot], port.members[0].value.weak_type) for port in ports.outputs]
+    return [compat.weakly_typed(x) if is_weak and not x.ndim else x for x, is_weak in outputs]
+
+
+def _run_switch(switch: Switch, arrays: _Arrays) -> _Arrays:
+    written = _written(switch.branches)
+    if set(switch.numbers) == {1}:
+        return dict(zip(written, _call(switch.branches[0], written, arrays, None), strict=True))
+    number = jnp.asarray(np.array(switch.numbers))[lax.axis_index(PIPELINE_AXIS)]
+    return _choose(number, switch.branches, arrays, None)
+
+
+def _run_loop(loop: Loop, arrays: _Arrays, rows: jax.Array, mesh: ProcessMesh) -> _Arrays:
+    rings = {ring: jnp.zeros((n, *ring.shape), ring.dtype) for ring, n in loop.depths.items()}
+    carried = list(dict.fromkeys([*rings, *(s for _, bs in loop.switches for s in _written(bs))]))
+
+    def tick(carry: list[jax.Array], entries: jax.Array) -> tuple[list[jax.Array], None]:
+        now, scalars = arrays | dict(zip(carried, carry, strict=True)), list(entries)
+
+        def row(column: int) -> jax.Array:
+            return scalars[loop.columns[column]]
+
+        for column, branches in loop.switches:
+            now |= _choose(row(column), branches, now, row)
+        for channel in loop.channels:
+            _send(channel, now, row, mesh)
+        return [now[slot] for slot in carried], None
+
+    final, _ = lax.scan(tick, [rings[s] if s in rings else arrays[s] for s in carried], rows)
+    return dict(zip(carried, final, strict=True))
+
+
+def _written(branches: Sequence[Branch]) -> list[Slot]:
+    return list(dict.fromkeys(p.slot for branch in branches for p in branch.writes if p.slot))
+
+
+def _choose(number: jax.Array, branches: Sequence[Branch], arrays: _Arrays, row: _Row) -> _Arrays:
+    written = _written(branches)
+    cases = [functools.partial(_call, branch, written, arrays, row) for branch in (None, *branches)]
+    return dict(zip(written, lax.switch(number, cases), strict=True))
+
+
+def _call(branch: Branch | None, written: Sequence[Slot], arrays: _Arrays, row: _Row) -> list[Any]:
+    arrays = dict(arrays)
+    if branch:
+        results = run_on_pieces(branch.program, [_read(p, arrays, row) for p in branch.reads])
+        for place, x in zip(branch.writes, results, strict=True):
+            _write(place, x, arrays, row)
+    return [arrays[s] if s in arrays else jnp.zeros(s.shape, s.dtype) for s in written]
+
+
+def _position(place: Place, row: _Row) -> Any:
+    return row(place.column) if row and place.column is not None else place.position
+
+
+def _read(place: Place, arrays: _Arrays, row: _Row) -> Any:
+    position = _position(place, row)
+    if place.slot is None:  # The number of the micro-batch.
+        return position
+    x = arrays[place.slot]
+    return x if position is None else lax.dynamic_index_in_dim(x, position, keepdims=False)
+
+
+def _write(place: Place, x: Any, arrays: _Arrays, row: _Row) -> None:
+    assert place.slot is not None
+    x = x if is_key(place.slot.dtype) else jnp.asarray(x, place.slot.dtype)
+    if (position := _position(place, row)) is not None:
+        x = lax.dynamic_update_index_in_dim(arrays[place.slot], x, position, 0)
+    arrays[place.slot] = x
+
+
+def _send(channel: Channel, arrays: _Arrays, row: _Row, mesh: ProcessMesh) -> None:
+    x = _read(channel.source, arrays, row)
+    if math.prod(x.shape):  # Collectives refuse empty arrays.
+        x = send_pieces(x, channel.senders, mesh, channel.has_stayers)
+    _write(channel.target, x, arrays, row)

@@ -1,0 +1,108 @@
+"""`SingleProgram`: an execution as parts that all the devices run together."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from autopar.cost.ops import temporary_bytes
+from autopar.ir import names
+from autopar.ir.program import Op, Program
+from autopar.layout.mesh import ProcessMesh
+from autopar.lockstep.loop import Channel, Loop, channel_key, make_loop
+from autopar.lockstep.ports import Ports
+from autopar.lockstep.slots import Branch, Branches, Place, Slots
+from autopar.pipeline.boundary import Boundary
+from autopar.pipeline.execution import Execution
+from autopar.pipeline.jobs import JobProgram
+
+
+class Switch(NamedTuple):
+    """Work outside the loops. `numbers` has each rank's branch, counting from 1, or 0 for none."""
+
+    branches: Sequence[Branch]
+    numbers: Sequence[int]
+
+
+Part = Switch | Channel | Loop
+
+
+class SingleProgram:
+    """The slots and parts of a step. It needs no devices."""
+
+    def __init__(self, execution: Execution, boundary: Boundary, mesh: ProcessMesh) -> None:
+        self.execution, self.mesh = execution, mesh
+        self._slots = Slots(execution, mesh)
+        self.ports = Ports(execution, boundary, mesh, self._slots)
+        self._totals = {op.inputs[1] for op in execution.program.ops if op.name in names.MERGES}
+        self.parts: list[Part] = []
+        for key, group in itertools.groupby(execution.jobs, lambda j: (j.site.phase, j.round)):
+            jobs = list(group)
+            if jobs[0].site.in_loop:
+                self.parts.append(make_loop(execution, self._slots, key[0]))
+                continue
+            self.parts += self._switches([job for job in jobs if job.program.ops], key)
+            self.parts += self._transfers([op for job in jobs for op in job.transfers], key)
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [part for part in self.parts if isinstance(part, Loop)]
+
+    @property
+    def padding_bytes(self) -> int:
+        """The most that a device holds in the slots of arguments that its stage does not fill."""
+        ranks, ports = range(len(self._slots.ranks)), self.ports.inputs
+        return max(sum(p.slot.nbytes for p in ports if rank in p.unused) for rank in ranks)
+
+    @property
+    def peak_bytes(self) -> int:
+        """An upper estimate, which takes no slot to be freed."""
+        reused = {port.slot for port in self.ports.outputs[: self.ports.donated]}
+        depths = {ring: depth for loop in self.loops for ring, depth in loop.depths.items()}
+        slots = {place.slot for place in self._slots.places.values()} | depths.keys()
+        held = sum(slot.nbytes * depths.get(slot, 1) for slot in slots - reused if slot)
+        return held + max((temporary_bytes(job.program) for job in self.execution.jobs), default=0)
+
+    def _switches(self, jobs: Sequence[JobProgram], key: Hashable) -> Iterator[Switch]:
+        """A rank that runs two stages, as one placed by hand can, needs two switches."""
+        slots, pending = self._slots, []
+        for job in jobs:
+            rank = slots.rank(job.program.ops[0].outputs[0])
+            for value in (v for v in job.program.outputs if v not in slots.places):
+                purpose = key, value in self._totals, rank is None
+                slots.put([value], slots.new(value, purpose, rank))
+            reads, writes = (
+                tuple(slots.places[value] for value in values)
+                for values in (job.program.inputs, job.program.outputs)
+            )
+            pending.append((rank, Branch(job.program, reads, writes)))
+        yield from (Switch([b], [1] * len(slots.ranks)) for rank, b in pending if rank is None)
+        by_rank = [[b for r, b in pending if r == rank] for rank in range(len(slots.ranks))]
+        yield from map(_switch, itertools.zip_longest(*by_rank))
+
+    def _transfers(self, ops: Sequence[Op], key: Hashable) -> Iterator[Part]:
+        slots, channels = self._slots, dict[Hashable, Channel]()
+        for op in ops:
+            (result,), sources = op.outputs, [slots.places[value] for value in op.inputs]
+            if op.name == names.RESTACK:
+                yield from self._restack(op, sources)
+                continue
+            name = key, sources[0], channel_key(op, slots)
+            slots.put([result], slots.new(result, name, op))
+            Channel.add(channels, name, op, sources[0], slots.places[result])
+        yield from channels.values()
+
+    def _restack(self, op: Op, sources: Sequence[Place]) -> Iterator[Switch]:
+        slots, (result,) = self._slots, op.outputs
+        if len(set(sources)) == 1:
+            slots.places[result] = sources[0]
+            return
+        slots.put([result], slots.new(result, op, None))
+        copies = zip(op.inputs, sources, strict=True)
+        writes = (slots.places[result],)
+        yield _switch([Branch(Program((v,), (), (v,)), (place,), writes) for v, place in copies])
+
+
+def _switch(by_rank: Sequence[Branch | None]) -> Switch:
+    branches = Branches()
+    numbers = [branches.number(branch) if branch else 0 for branch in by_rank]
+    return Switch(branches.found, numbers)

@@ -1,0 +1,72 @@
+"""What several processes must agree on, and which part of a batch each one feeds."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopar.errors import BatchError, MeshError, MismatchError
+from autopar.layout.mesh import BATCH_AXES, ProcessMesh, as_mesh
+from autopar.runtime.shards import assemble, from_all_processes
+
+
+def require_agreement(aspects: Mapping[str, str]) -> None:
+    """Raises in every process unless each of these texts is the same in all."""
+    digests = [hashlib.sha256(text.encode()).digest() for text in aspects.values()]
+    found = from_all_processes(np.array([np.frombuffer(digest, np.uint8) for digest in digests]))
+    for (aspect, text), rows in zip(aspects.items(), found.swapaxes(0, 1), strict=True):
+        if others := [i for i, row in enumerate(rows) if (row != rows[0]).any()]:
+            raise MismatchError(
+                f"The processes have different plans: the {aspect} of process {others[0]} is not "
+                f"that of process 0. Here, in process {jax.process_index()}, it is {text[:500]}. "
+                "All must run the same step, with the same options, on the same shapes."
+            )
+
+
+def batch_share(mesh: ProcessMesh | jax.sharding.Mesh) -> tuple[int, int]:
+    """`(index, count)`: this process's replicas take the index-th of count equal parts of a batch.
+
+    Processes that hold other stages of the same replicas get the same index.
+
+    >>> from autopar import make_mesh
+    >>> batch_share(make_mesh(dp=4))
+    (0, 1)
+    """
+    sharding, replicas = _by_replica(as_mesh(mesh))
+    pieces = sharding.addressable_devices_indices_map((replicas,)).values()
+    own = sorted({index[0].start or 0 for index in pieces}) or [0]
+    if own[-1] - own[0] >= len(own) or own[0] % len(own) or replicas % len(own):
+        raise MeshError(
+            f"Process {jax.process_index()} has the replicas {own} of {replicas}, which are not an "
+            "equal, consecutive part. Feed the whole batch, or build the mesh with ap.make_mesh."
+        )
+    return own[0] // len(own), replicas // len(own)
+
+
+def global_batch(local: Any, mesh: ProcessMesh | jax.sharding.Mesh) -> Any:
+    """A batch of which this process has only the part that `batch_share` names. Nothing is sent."""
+    (index, count), (sharding, replicas) = batch_share(mesh), _by_replica(as_mesh(mesh))
+
+    def whole(path: Any, leaf: Any) -> jax.Array:
+        leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        if not leaf.ndim or len(leaf) * count % replicas:
+            raise BatchError(
+                f"batch{jax.tree_util.keystr(path)} has shape {leaf.shape}, but this process has "
+                f"{replicas // count} replicas. Give each of them the same number of examples."
+            )
+        shape, pieces = (len(leaf) * count, *leaf.shape[1:]), []
+        for device, (rows, *_) in sharding.addressable_devices_indices_map(shape).items():
+            start, stop = (end - index * len(leaf) for end in rows.indices(shape[0])[:2])
+            pieces.append(jax.device_put(leaf[start:stop], device))
+        dtype = jax.typeof(leaf).dtype
+        return assemble(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), pieces)
+
+    return jax.tree.map_with_path(whole, local)
+
+
+def _by_replica(mesh: ProcessMesh) -> tuple[Any, int]:
+    axes = tuple(axis for axis in mesh.dim_names if axis in BATCH_AXES)
+    return NamedSharding(mesh.to_jax(), PartitionSpec(axes or None)), mesh.axis_size(*axes)

@@ -1,0 +1,155 @@
+"""Arrays shard by shard, which works alike in one process and in several."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from autopar.ir import compat
+from autopar.ir.program import is_key
+from autopar.layout.mesh import ProcessMesh, is_distributed
+from autopar.runtime.stored import StoredArray
+
+_Box = tuple[tuple[int, int], ...]
+
+
+@functools.cache
+def is_local(mesh: ProcessMesh) -> bool:
+    """Whether this process has a device in `mesh`."""
+    return any(jax.devices()[i].process_index == jax.process_index() for i in mesh.process_ids)
+
+
+def assemble(like: Any, arrays: Sequence[jax.Array | None]) -> jax.Array:
+    """An array with the type and sharding of `like`, from the shards of `arrays`, uncopied."""
+    shards = {s.device: s.data for x in arrays if x is not None for s in x.addressable_shards}
+    ordered = [shards[device] for device in _local_devices(like.sharding)]
+    return jax.make_array_from_single_device_arrays(
+        like.shape, like.sharding, ordered, dtype=like.dtype
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _local_devices(sharding: NamedSharding) -> list[Any]:
+    return [
+        device for device in sharding.mesh.devices.flat if device in sharding.addressable_devices
+    ]
+
+
+def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    """`leaf` in another sharding. With several processes, all must call this together."""
+    if not isinstance(leaf, StoredArray) and not is_distributed():
+        return jax.device_put(leaf, sharding)
+    if not isinstance(leaf, StoredArray | jax.Array | np.ndarray):
+        leaf = np.asarray(leaf)
+    dtype = leaf.dtype if is_key(leaf.dtype) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+    wanted = _boxes(sharding, leaf.shape)
+    if isinstance(leaf, jax.Array) and not _is_private(leaf):
+        leaf = leaf if _is_at_hand(leaf, wanted) else to_host(leaf)
+    pieces = [jax.device_put(unshared(_read(leaf, wanted[d])), d) for d in _local_devices(sharding)]
+    return assemble(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding), pieces)
+
+
+def unshared(leaf: Any) -> Any:
+    """A copy of `leaf` where it lies.
+
+    `device_put` to another sharding reuses the buffers that are already on the right device, even
+    under `may_alias=False`.
+    """
+    if not isinstance(leaf, jax.Array):
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+    if leaf.is_fully_addressable:
+        return jax.device_put(leaf, leaf.sharding, may_alias=False)
+    return assemble(leaf, [unshared(shard.data) for shard in leaf.addressable_shards])
+
+
+def to_host(leaf: jax.Array) -> Any:
+    """The whole array, tied to no device. With several processes, all must call this together."""
+    if is_key(leaf.dtype):
+        data = jnp.asarray(to_host(_key_data(leaf)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    if _is_private(leaf):
+        return np.array(leaf)  # A view would pin the device's buffer, and block its donation.
+    whole = np.zeros(leaf.shape, leaf.dtype)
+    for shard in leaf.addressable_shards:
+        whole[shard.index] = np.asarray(shard.data)
+    held = _by_process(_boxes(leaf.sharding, leaf.shape))
+    sizes = [sum(math.prod(b - a for a, b in box) for box in boxes) for boxes in held]
+    if all(size == leaf.size for size in sizes):
+        return whole
+    # Where processes overlap they agree, and elsewhere all but one have zeros.
+    merged = _across_processes(whole.reshape(-1).view(np.uint8), _largest)
+    return merged.view(leaf.dtype).reshape(leaf.shape)
+
+
+def from_all_processes(data: np.ndarray) -> np.ndarray:
+    """Each process's `data`, stacked."""
+    return _across_processes(data, _stacked)
+
+
+def _largest(x: jax.Array) -> jax.Array:
+    return x.max(0)
+
+
+def _stacked(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _across_processes(data: np.ndarray, combine: Any) -> np.ndarray:
+    firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    mesh = Mesh(np.array(firsts), ("process",))
+    rows = NamedSharding(mesh, PartitionSpec("process"))
+    like = jax.ShapeDtypeStruct((len(firsts), *data.shape), data.dtype, sharding=rows)
+    with compat.no_ambient_mesh():
+        stacked = assemble(like, [jax.device_put(data[None], jax.local_devices()[0])])
+        combined = jax.jit(combine, out_shardings=NamedSharding(mesh, PartitionSpec()))(stacked)
+    return np.array(combined.addressable_shards[0].data)
+
+
+def _is_private(leaf: jax.Array) -> bool:
+    """Whether this process made the array for itself. All processes know one that is on a mesh."""
+    return not is_distributed() or not isinstance(leaf.sharding, NamedSharding)
+
+
+def _key_data(keys: jax.Array) -> jax.Array:
+    if _is_private(keys):
+        return jax.random.key_data(keys)
+    like = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(keys.shape, keys.dtype))
+    pieces = [jax.random.key_data(shard.data) for shard in keys.addressable_shards]
+    return assemble(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=keys.sharding), pieces)
+
+
+def _boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Any, _Box]:
+    """The start and end along each dimension of each device's piece."""
+    return {
+        device: tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+        for device, index in sharding.devices_indices_map(shape).items()
+    }
+
+
+def _by_process(boxes: dict[Any, _Box]) -> list[set[_Box]]:
+    processes = range(jax.process_count())
+    return [{box for d, box in boxes.items() if d.process_index == i} for i in processes]
+
+
+def _contains(outer: _Box, inner: _Box) -> bool:
+    return all(a <= c and d <= b for (a, b), (c, d) in zip(outer, inner, strict=True))
+
+
+def _is_at_hand(leaf: jax.Array, wanted: dict[Any, _Box]) -> bool:
+    """Whether every process has all the pieces that its devices want."""
+    held = _by_process(_boxes(leaf.sharding, leaf.shape))
+    return all(any(_contains(h, box) for h in held[d.process_index]) for d, box in wanted.items())
+
+
+def _read(leaf: Any, box: _Box) -> Any:
+    if isinstance(leaf, jax.Array) and not _is_private(leaf):
+        held = _boxes(leaf.sharding, leaf.shape)
+        shard = next(s for s in leaf.addressable_shards if _contains(held[s.device], box))
+        offsets = zip(box, held[shard.device], strict=True)
+        leaf, box = shard.data, tuple((a - start, b - start) for (a, b), (start, _) in offsets)
+    return leaf[tuple(slice(*span) for span in box)]

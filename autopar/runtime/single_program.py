@@ -1,0 +1,141 @@
+"""The `single_program` executor: the whole step as one `shard_map` over the whole mesh."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopar.ir import compat
+from autopar.ir.branches import verify_branches
+from autopar.layout.mesh import PIPELINE_AXIS, stage_meshes
+from autopar.lockstep.body import run_single_program
+from autopar.lockstep.ports import Port
+from autopar.lockstep.program import SingleProgram
+from autopar.runtime.compile import buffer_type, jit_on_pieces
+from autopar.runtime.dispatch import throttled
+from autopar.runtime.shards import assemble, put
+
+Parts = Sequence[Sequence[Any]]
+"""For each of the user's arrays, its part on each stage that holds it."""
+
+
+class SingleProgramExecutor:
+    """Runs a `SingleProgram`. It is traced and compiled when first needed."""
+
+    def __init__(self, program: SingleProgram) -> None:
+        self.program, self.ports, self._mesh = program, program.ports, program.mesh.to_jax()
+        self._attrs = program.execution.program.attrs
+        self.input_types = [self._type(port) for port in self.ports.inputs]
+        self._output_types = [self._type(port) for port in self.ports.outputs]
+        by_rank = PartitionSpec(PIPELINE_AXIS if PIPELINE_AXIS in program.mesh.dim_names else None)
+        self._by_rank = NamedSharding(self._mesh, by_rank)
+        self._padding: dict[int, list[jax.Array]] = {}
+
+    def __call__(self, arguments: list[Sequence[jax.Array]]) -> list[list[jax.Array]]:
+        """Maps each argument's parts to each result's. Empties `arguments`, to let them go."""
+        run = self._run
+        inputs = [
+            self.pack(i, arguments, keeps_padding=True) for i in range(len(self.ports.inputs))
+        ]
+        arguments.clear()
+        try:
+            *outputs, _ = run(*inputs, *self._tables)
+        finally:
+            for i in range(self.ports.donated):
+                self._padding.pop(i, None)
+        found: list[list[Any]] = [[None] * len(parts) for parts in self.program.execution.results]
+        for i, (port, array) in enumerate(zip(self.ports.outputs, outputs, strict=True)):
+            for (leaf, part, _), piece in zip(port.members, self.unpack(port, array), strict=True):
+                found[leaf][part] = piece
+            if i < self.ports.donated and port.unused:
+                idle = self._idle(port)
+                self._padding[i] = [s.data for s in array.addressable_shards if s.device in idle]
+        return found
+
+    @property
+    def executables(self) -> dict[str, jax.stages.Compiled]:
+        return {"single_program": self._compiled}
+
+    def pack(self, index: int, arguments: Parts, keeps_padding: bool = False) -> jax.Array:
+        """One of the inputs, made of the memory of the arrays that share its slot."""
+        port, wanted = self.ports.inputs[index], self.input_types[index]
+        parts = [arguments[leaf][part] for leaf, part, _ in port.members]
+        if port.whole and parts[0].sharding is wanted.sharding:
+            return parts[0]
+        padding = self._padding.get(index) if keeps_padding else None
+        if padding is None:
+            shape, dtype = port.slot.shape, port.slot.dtype
+            padding = [jax.device_put(np.zeros(shape, dtype), d) for d in self._idle(port)]
+            self._padding |= {index: padding} if keeps_padding else {}
+        return assemble(wanted, [*parts, *padding])
+
+    def unpack(self, port: Port, array: jax.Array) -> list[jax.Array]:
+        """The part of each member of a slot, made of the slot's memory."""
+        types = [buffer_type(value, self._attrs[value]) for _, _, value in port.members]
+        return [array if t.sharding == array.sharding else assemble(t, [array]) for t in types]
+
+    @functools.cached_property
+    def traceable(self) -> Any:
+        """The program as a function from its inputs to its outputs, which `jax.jit` can call."""
+        run, tables = jaxpr_as_fun(self._traced.jaxpr), [loop.table for loop in self.program.loops]
+
+        def single_program(*inputs: jax.Array) -> Sequence[jax.Array]:
+            return run(*inputs, *tables)[:-1]
+
+        outs = [wanted.sharding for wanted in self._output_types]
+        return jax.jit(single_program, out_shardings=outs, donate_argnums=range(self.ports.donated))
+
+    def _idle(self, port: Port) -> list[Any]:
+        ranks = stage_meshes(self.program.mesh) if port.unused else ()
+        devices = (jax.devices()[i] for rank in port.unused for i in ranks[rank].process_ids)
+        return [device for device in devices if device.process_index == jax.process_index()]
+
+    def _type(self, port: Port) -> jax.ShapeDtypeStruct:
+        """A slot that ranks share lies along dimension 0, one device after another."""
+        if port.whole:
+            return buffer_type(port.members[0].value, port.whole)
+        (rows, *others), mesh = port.slot.shape, self._mesh
+        sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        return jax.ShapeDtypeStruct((rows * mesh.size, *others), port.slot.dtype, sharding=sharding)
+
+    @functools.cached_property
+    def _table_types(self) -> list[jax.ShapeDtypeStruct]:
+        tables = (loop.table for loop in self.program.loops)
+        return [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=self._by_rank) for t in tables]
+
+    @functools.cached_property
+    def _tables(self) -> list[jax.Array]:
+        """They are arguments, so that the program is the same size for any number of ticks."""
+        return [put(loop.table, self._by_rank) for loop in self.program.loops]
+
+    @functools.cached_property
+    def _traced(self) -> Any:
+        count = len(self.input_types)
+
+        def single_program(*arrays: jax.Array) -> tuple[Any, ...]:
+            return *run_single_program(self.program, arrays[:count], arrays[count:]), np.True_
+
+        ins = tuple(t.sharding for t in (*self.input_types, *self._table_types))
+        outs = (
+            *(t.sharding for t in self._output_types),
+            NamedSharding(self._mesh, PartitionSpec()),
+        )
+        jitted = jit_on_pieces(single_program, ins, outs, self.ports.donated)
+        with compat.no_ambient_mesh():
+            traced = jitted.trace(*self.input_types, *self._table_types)
+        if self.program.mesh.axis_size(PIPELINE_AXIS) > 1:
+            verify_branches(traced.jaxpr, PIPELINE_AXIS)
+        return traced
+
+    @functools.cached_property
+    def _compiled(self) -> jax.stages.Compiled:
+        with compat.no_ambient_mesh():
+            return self._traced.lower().compile()
+
+    @functools.cached_property
+    def _run(self) -> Any:
+        return throttled(self._compiled)

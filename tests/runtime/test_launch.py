@@ -1,0 +1,114 @@
+"""Real processes, on loopback."""
+
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.oracle import ROOT
+
+TRAIN = Path(__file__).with_name("scripts") / "train.py"
+PRELUDE = """
+import os, jax, autopar as ap
+from tests.oracle import mlp, parallel, sgd_step
+"""
+
+
+def launch(script, *arguments, options=()):
+    command = [sys.executable, "-m", "autopar.launch", "--nproc", "2", *options, script, *arguments]
+    return subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(launcher, timeout=240):
+    try:
+        return *launcher.communicate(timeout=timeout), launcher.returncode
+    finally:
+        launcher.kill()
+
+
+def script(tmp_path, source):
+    (path := tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(source))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lines"),
+    [
+        (["jobs"], ["0 1 compiled stage0 transf", "0 1 compiled stage1 transf"]),
+        (["single_program", "replicas-apart"], ["0 2 compiled single", "1 2 compiled single"]),
+        pytest.param(["single_program"], ["0 1 compiled single"] * 2, marks=pytest.mark.slow),
+        pytest.param(["jobs", "replicas-apart"], ["0 2", "1 2"], marks=pytest.mark.slow),
+    ],
+    ids=lambda value: " ".join(value)[:30],
+)
+def test_two_processes_train_with_one_devices_losses(arguments, lines):
+    out, errors, status = finish(launch(TRAIN, *arguments))
+    assert status == 0, errors
+    for i, line in enumerate(lines):
+        assert f"[{i}] share {line}" in out and f"[{i}] done" in out
+
+
+def test_tp_stays_within_a_process_and_different_plans_are_an_error(tmp_path):
+    source = """
+        print(repr(ap.make_mesh(tp=2, pp=2)))
+        parallel(sgd_step, 2, pp=2, dp=2)(*mlp(batch=16 + 16 * jax.process_index()))
+    """
+    out, errors, status = finish(launch(script(tmp_path, source), options=["--devices", "2"]), 120)
+    assert "[1] ProcessMesh([[0, 2], [1, 3]], ['tp', 'pp'])" in out and status == 1
+    assert re.search(r"different plans: the list of arguments of process 1.*batch.x: f32", errors)
+
+
+def is_running(pid):
+    status = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return status.stdout.strip()[:1] not in ("", "Z")
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "message"),
+    [
+        ("worker", signal.SIGKILL, 137, "Process 1 was killed by SIGKILL, so the others were"),
+        ("launcher", signal.SIGINT, 130, "Interrupted, so all the processes were stopped"),
+        ("launcher", signal.SIGKILL, -9, ""),
+    ],
+)
+def test_a_run_ends_with_any_of_its_processes(tmp_path, victim, number, status, message):
+    source = """
+        (params, batch), step = mlp(), parallel(sgd_step, 2, pp=2)
+        params, loss = step(params, batch)
+        print("pid", os.getpid(), float(loss))
+        while True:
+            params, loss = step(params, batch)
+    """
+    launcher = launch(script(tmp_path, source))
+    watchdog = threading.Timer(120, launcher.kill)
+    watchdog.start()
+    lines = sorted(itertools.islice((line for line in launcher.stdout if " pid " in line), 2))
+    watchdog.cancel()
+    pids = [int(line.split()[2]) for line in lines]
+    os.kill(pids[1] if victim == "worker" else launcher.pid, number)
+    _, errors, found = finish(launcher, 60)
+    assert found == status and message in errors
+    deadline = time.monotonic() + 30
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_a_missing_script():
+    _, errors, status = finish(launch("nowhere.py"))
+    assert status == 2 and "there is no script at nowhere.py" in errors
