@@ -31,19 +31,21 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m autopar.launch", description=__doc__)
     parser.add_argument("--nproc", type=int, required=True, help="how many processes to start")
     parser.add_argument("--devices", type=int, default=1, help="devices for each (default: 1)")
-    parser.add_argument("script", type=Path)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
+    parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     options = parser.parse_args(argv)
     if min(options.nproc, options.devices) < 1:
         parser.error("--nproc and --devices must be at least 1")
-    if not options.script.is_file():
+    if not options.is_module and not Path(options.script).is_file():
         parser.error(f"there is no script at {options.script}")
     return options
 
 
 def _start(options: argparse.Namespace, port: int, index: int) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-u", "-c", "from autopar.runtime.worker import main; main()"]
-    command += map(str, (port, index, options.devices, options.script, *options.arguments))
+    command += map(str, (port, index, options.devices, int(options.is_module)))
+    command += [options.script, *options.arguments]
     # In sessions of their own, they get Ctrl-C from the launcher alone, and so just once.
     return subprocess.Popen(
         command,

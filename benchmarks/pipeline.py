@@ -5,36 +5,35 @@ several variants, and its fastest is the one reported.
 """
 
 import argparse
-import os
 from collections.abc import Sequence
 
 import jax
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 import autopar as ap
 from benchmarks import gpipe, one_device
 from benchmarks.contender import Contender, check_first_step
+from benchmarks.report import console, describe_machine, show
 from benchmarks.timing import Timing, time_interleaved
 from benchmarks.workload import Workload, train_step
+
+EXECUTORS = ("jobs", "single_program")
 
 Result = tuple[Contender, Timing]
 
 
-def autopar_contender(workload: Workload, stages: int) -> Contender:
-    step = ap.parallelize(
-        train_step,
-        ap.make_mesh(pp=stages),
-        strategy=ap.Strategy(pipeline=ap.Pipeline(accumulate_steps=workload.micro_batches)),
-        donate_argnums=0,
+def autopar_contender(workload: Workload, stages: int, executor: str, mode: str) -> Contender:
+    pipeline = ap.Pipeline(
+        accumulate_steps=workload.micro_batches, executor=executor, schedule_mode=mode
     )
-    return Contender("autopar", "defaults", step, *step.place(workload.params(), workload.batch()))
+    mesh, strategy = ap.make_mesh(pp=stages), ap.Strategy(pipeline=pipeline)
+    step = ap.parallelize(train_step, mesh, strategy=strategy, donate_argnums=0)
+    placed = step.place(workload.params(), workload.batch())
+    return Contender(executor, mode, step, *placed)
 
 
-def measure(workload: Workload, stages: int, rounds: int) -> list[Result]:
+def measure(workload: Workload, stages: int, modes: Sequence[str], rounds: int) -> list[Result]:
     contenders = [
-        autopar_contender(workload, stages),
+        *(autopar_contender(workload, stages, e, mode) for e in EXECUTORS for mode in modes),
         *one_device.contenders(workload),
         *gpipe.contenders(workload, stages),
     ]
@@ -53,28 +52,16 @@ def fastest_variants(results: Sequence[Result]) -> dict[str, Result]:
     return {name: min(group, key=lambda r: r[1].best) for name, group in by_name.items()}
 
 
-def make_table(stages: int, results: Sequence[Result], all_variants: bool) -> Table:
+def show_results(stages: int, results: Sequence[Result], all_variants: bool) -> None:
     fastest = fastest_variants(results)
-    baselines = [fastest[name][1].best for name in (one_device.NAME, gpipe.NAME)]
-    table = Table(title=f"{stages} stages, ms per step", title_justify="left", box=box.SIMPLE_HEAD)
-    table.add_column("contender")
-    for heading in ("best", "median", "spread", "/ one device", "/ GPipe"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for contender, timing in results if all_variants else fastest.values():
-        table.add_row(
-            str(contender),
-            f"{timing.best:.0f}",
-            f"{timing.median:.0f}",
-            f"{timing.spread:.0%}",
-            *(f"{timing.best / baseline:.2f}" for baseline in baselines),
-        )
-    return table
-
-
-def describe_machine() -> str:
-    # A container may be held to fewer cores than the host has.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"JAX {jax.__version__}, {jax.devices()[0].device_kind} devices, {cores} CPU cores"
+    limit, peer = (fastest[name][1].best for name in (one_device.NAME, gpipe.NAME))
+    rows = [
+        (contender, *timing.cells(), timing.best / limit, peer / timing.best)
+        for contender, timing in results
+        if all_variants or contender.name in EXECUTORS or contender is fastest[contender.name][0]
+    ]
+    headings = "contender", *Timing.HEADINGS, "time / one device's", "speed / GPipe's"
+    show(f"{stages} stages, ms per step", headings, rows)
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -84,6 +71,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=9, help="timed steps of each contender (default: 9)")
     add("--blocks", type=int, default=Workload.blocks, help="transformer blocks (default: 4)")
     add("--scale", type=int, default=1, help="multiplies the width and the tokens (default: 1)")
+    add("--modes", nargs="+", default=["1F1B"], help="autopar's schedules (default: 1F1B)")
     add("--all-variants", action="store_true", help="show the peers' slower variants too")
     args = parser.parse_args(argv)
     for name in ("rounds", "blocks", "scale"):
@@ -99,14 +87,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     ap.simulate_devices(max(args.stages))
     workload = Workload(args.blocks, Workload.width * args.scale, Workload.tokens * args.scale)
-    console = Console(highlight=False)
     console.print(f"{workload}\n{describe_machine()}, {args.rounds} interleaved rounds\n")
     for stages in args.stages:
         with console.status(f"Compiling, checking and timing {stages} stages"):
-            results = measure(workload, stages, args.rounds)
-        console.print(make_table(stages, results, args.all_variants))
+            results = measure(workload, stages, args.modes, args.rounds)
+        show_results(stages, results, args.all_variants)
     console.print("Every contender gave the loss and weights of jax.jit on the whole batch.")
-    console.print("Ratios are of best times; lower is faster. Spread: range over median.")
+    console.print("Ratios are of best times. Spread: range over median.")
 
 
 if __name__ == "__main__":

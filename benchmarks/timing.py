@@ -8,7 +8,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timing:
+    HEADINGS = ("best", "median", "spread")
+
     milliseconds: tuple[float, ...]
+
+    def cells(self) -> tuple[str, str, str]:
+        return f"{self.best:.0f}", f"{self.median:.0f}", f"{self.spread:.0%}"
 
     @property
     def best(self) -> float:
@@ -24,12 +29,14 @@ class Timing:
         return (max(self.milliseconds) - self.best) / self.median
 
 
-def time_interleaved(functions: Sequence[Callable[[], object]], rounds: int) -> list[Timing]:
+def time_interleaved(
+    functions: Sequence[Callable[[], object]], rounds: int, warms_up: bool = True
+) -> list[Timing]:
     """Calls each function once a round, so that a slow spell hits them all alike.
 
-    The functions must block until their work is done. One untimed round comes first.
+    The functions must block until their work is done. An untimed round can come first.
     """
-    for function in functions:
+    for function in functions if warms_up else ():
         function()
     samples: list[list[float]] = [[] for _ in functions]
     for round_index in range(rounds):

@@ -6,7 +6,10 @@ import pytest
 
 from tests.oracle import ROOT, run_script
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("extending", "placing", "sharding"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("executors", "extending", "pipelines", "placing", "sharding")),
+]
 
 
 def examples(page):

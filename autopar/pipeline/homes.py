@@ -65,10 +65,13 @@ class _Finder:
     def __init__(self, homes: dict[Value, Home]) -> None:
         self.homes = homes
         self.ops: list[Op] = []
+        self.results: dict[Value, Sequence[Value]] = {}  # All those of the value's op.
+        self.spans: dict[Value, Home] = {}  # The homes that `_meeting` narrowed.
         self.subtotals: dict[tuple[str, Value], dict[Home | None, Value]] = {}
 
     def add(self, op: Op, home: Home | None) -> Value:
         self.ops.append(op)
+        self.results.update(dict.fromkeys(op.outputs, op.outputs))
         if home:
             self.homes.update(dict.fromkeys(op.outputs, home))
         return op.outputs[0]
@@ -77,13 +80,28 @@ class _Finder:
         is_scalar = all(value.size <= 1 for value in op.outputs)
         homed = [value for value in op.inputs if value in self.homes]
         if large := [self.homes[value] for value in homed if value.size > 1]:
-            home = frozenset.intersection(*large) or frozenset.union(*large)
+            home = frozenset.intersection(*large) or self._meeting(homed)
         elif homed and is_scalar:
             home = frozenset.intersection(*(self.homes[value] for value in homed))
         else:
             return None
         # Computed once, a tied weight's norm is the same to the last bit on all its stages.
         return frozenset({min(home)}) if home and is_scalar else home or None
+
+    def _meeting(self, values: Sequence[Value]) -> Home:
+        """All the stages of a tied weight add its gradients.
+
+        Each term is made once and sent, or XLA could fuse it differently on each stage, and the
+        copies of the weight would drift apart.
+        """
+        large = [value for value in values if value.size > 1]
+        home = frozenset().union(*(self.spans.get(value, self.homes[value]) for value in large))
+        for value in filter(self.results.__contains__, large):
+            self.spans.setdefault(value, self.homes[value])
+            self.homes.update(
+                dict.fromkeys(self.results[value], frozenset({min(self.homes[value])}))
+            )
+        return home
 
     def regroup(self, op: Op) -> bool:
         """Adds a scalar sum as a sum of subtotals, so that each stage sends one number."""

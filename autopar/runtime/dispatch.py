@@ -5,20 +5,29 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from autopar.layout.mesh import is_distributed
+
 # With many multi-device calls queued, the CPU runtime of JAX 0.10 deadlocks. The limit holds for
 # the process, since all steps share the runtime's threads.
 _CPU_JOBS_IN_FLIGHT = 16
 _in_flight: collections.deque[jax.Array] = collections.deque()
 
 
+def wait_for_jobs(left: int = 0) -> None:
+    """Waits until at most this many calls are still queued."""
+    while len(_in_flight) > left:
+        _in_flight.popleft().block_until_ready()
+
+
 def throttled(compiled: jax.stages.Compiled) -> Callable[..., Sequence[jax.Array]]:
     """An executable whose last output is a flag, as a function that waits when many are queued."""
     if jax.default_backend() != "cpu":
         return compiled
+    # A call that waits for another process holds a thread, which an earlier call may still need.
+    limit = 1 if is_distributed() else _CPU_JOBS_IN_FLIGHT
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
-        while len(_in_flight) >= _CPU_JOBS_IN_FLIGHT:
-            _in_flight.popleft().block_until_ready()
+        wait_for_jobs(limit - 1)
         results = compiled(*arrays)
         _in_flight.append(results[-1])
         return results

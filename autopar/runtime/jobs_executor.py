@@ -1,6 +1,7 @@
 """The `jobs` executor: dispatches each job to its stage's devices, and waits for none."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -45,11 +46,17 @@ class JobsExecutor:
             [buffer_type(value, self._attrs[value]) for value in parts]
             for parts in execution.results
         ]
-        self._start: list[Any] = [None] * len(self._slot)
-        for (value, micro_batch), slot in self._slot.items():
-            if value in execution.counters:
-                number = np.asarray(micro_batch, value.dtype)
-                self._start[slot] = put(number, sharding_of(self._attrs[value]))
+        self._counters = execution.counters
+
+    @functools.cached_property
+    def _start(self) -> list[Any]:
+        """The slots before a step: empty, but for the numbers of the micro-batches."""
+        return [
+            put(np.asarray(micro_batch, value.dtype), sharding_of(self._attrs[value]))
+            if value in self._counters
+            else None
+            for value, micro_batch in self._slot
+        ]
 
     @property
     def executables(self) -> dict[str, jax.stages.Compiled]:

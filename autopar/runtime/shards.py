@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.mesh import ProcessMesh, is_distributed
+from autopar.runtime.dispatch import wait_for_jobs
 from autopar.runtime.stored import StoredArray
 
 _Box = tuple[tuple[int, int], ...]
@@ -104,6 +105,7 @@ def _across_processes(data: np.ndarray, combine: Any) -> np.ndarray:
     mesh = Mesh(np.array(firsts), ("process",))
     rows = NamedSharding(mesh, PartitionSpec("process"))
     like = jax.ShapeDtypeStruct((len(firsts), *data.shape), data.dtype, sharding=rows)
+    wait_for_jobs()
     with compat.no_ambient_mesh():
         stacked = assemble(like, [jax.device_put(data[None], jax.local_devices()[0])])
         combined = jax.jit(combine, out_shardings=NamedSharding(mesh, PartitionSpec()))(stacked)

@@ -1,6 +1,7 @@
 """Carries buffers from one stage's devices to another's."""
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,14 +99,16 @@ class _Route:
         with compat.no_ambient_mesh():
             jitted = jit_on_pieces(transfer, [merged] * len(ops), [merged] * (len(ops) + 1))
             self.compiled = jitted.lower(*self._pieces).compile()
-            self._blanks = [
-                [
-                    jax.device_put(jnp.zeros(piece.shape, piece.dtype), device)
-                    for device in merged.addressable_devices - source.sharding.device_set
-                ]
-                for piece, source in zip(self._pieces, sources, strict=True)
-            ]
         self._run = throttled(self.compiled)
+        self._receivers = [merged.addressable_devices - t.sharding.device_set for t in sources]
+
+    @functools.cached_property
+    def _blanks(self) -> list[list[jax.Array]]:
+        with compat.no_ambient_mesh():
+            return [
+                [jax.device_put(jnp.zeros(piece.shape, piece.dtype), device) for device in devices]
+                for piece, devices in zip(self._pieces, self._receivers, strict=True)
+            ]
 
     def __call__(self, buffers: Sequence[Any]) -> list[jax.Array]:
         given = zip(self._pieces, buffers, self._blanks, strict=True)

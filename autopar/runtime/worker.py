@@ -16,9 +16,9 @@ LOOPBACK = "127.0.0.1"
 
 
 def main() -> None:
-    port, index, devices = map(int, sys.argv[1:4])
-    sys.argv = sys.argv[4:]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    port, index, devices, is_module = map(int, sys.argv[1:5])
+    sys.argv = sys.argv[5:]
+    sys.path[0] = os.getcwd() if is_module else str(Path(sys.argv[0]).resolve().parent)
     threading.Thread(target=_exit_with_launcher, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _keep_gloo_on_loopback()
@@ -32,7 +32,7 @@ def main() -> None:
         coordinator_bind_address=f"{LOOPBACK}:{port}",
     )
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
     except SystemExit as stop:
         if not isinstance(stop.code, int | None):
             print(stop.code, file=sys.stderr)

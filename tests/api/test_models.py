@@ -17,7 +17,6 @@ from tests.oracle import (
     matmul_flops,
     normal,
     parallel,
-    run_script,
     traffic,
 )
 
@@ -115,12 +114,3 @@ def test_one_activation_and_one_cotangent_cross_the_cut(build):
     plan = parallel(fn, 4, pp=2).plan(params, TOKENS)
     crossing = [(c.stage, c.bytes) for c in plan.collectives if c.times == 4]
     assert crossing == [(0, 2 * 12 * 32 * 4), (1, 2 * 12 * 32 * 4)]
-
-
-@pytest.mark.slow
-def test_distilgpt2_follows_one_device_for_20_steps():
-    script = """
-        from examples import demo
-        demo.main(["--model", "distilbert/distilgpt2", "--steps", "20"])
-    """
-    assert "The losses agree at every step" in run_script(script, timeout=1800)

@@ -174,3 +174,17 @@ def test_a_frozen_teacher_counts_for_its_forward_pass_only():
 
     plan = parallel(gradient_step(loss), 2, pp=2).plan(*mlp(depth=12, width=256))
     assert stages_of(plan, "params.{}.w", 12).count((1,)) in (4, 5)
+
+
+def test_the_copies_of_a_weight_that_four_stages_share_stay_equal():
+    def loss(params, batch):
+        x, rows = batch["x"], jnp.arange(16) % 3
+        biases = [params["table"][rows + i].sum(0) for i in range(2)]
+        for i, layer in enumerate(params["layers"]):
+            x = mlp_apply([layer], x + biases[i // 2] / 16)
+        return x.sum()
+
+    layers, batch = mlp()
+    assert_exact(
+        gradient_step(loss), {"layers": layers, "table": normal(4, 16)}, batch, micro=2, pp=4
+    )

@@ -73,6 +73,18 @@ def test_tp_stays_within_a_process_and_different_plans_are_an_error(tmp_path):
     assert re.search(r"different plans: the list of arguments of process 1.*batch.x: f32", errors)
 
 
+def test_many_steps_with_both_stages_in_each_process_do_not_hang(tmp_path):
+    source = """
+        mesh, (params, batch) = ap.ProcessMesh([[0, 1], [2, 3]], ["dp", "pp"]), mlp()
+        step = ap.parallelize(sgd_step, mesh, strategy={"pipeline": {"accumulate_steps": 4}})
+        for _ in range(30):
+            params, loss = step(params, batch)
+        print(float(loss) < 1)
+    """
+    out, _, status = finish(launch(script(tmp_path, source), options=["--devices", "2"]), 120)
+    assert status == 0 and "[1] True" in out
+
+
 def is_running(pid):
     status = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return status.stdout.strip()[:1] not in ("", "Z")

@@ -1,0 +1,117 @@
+"""Compiles a Llama-8B-shaped step for 8 H100s, with no GPU. It needs `pip install "jax[cuda12]"`.
+
+The step has bfloat16 compute, float32 AdamW and 32 sequences of 2,048 tokens. Nothing is run.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+import autopar as ap
+from benchmarks import h100_peers, hlo
+from benchmarks.language_models import llama
+from benchmarks.report import console, show
+from models.llama import LlamaConfig
+
+# An H100 80GB as XLA describes devices. The figures are those of openxla/xla pull request 25919.
+_DEVICE = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "shared_memory_per_block": 49152,
+    "shared_memory_per_block_optin": 232448,
+    "shared_memory_per_core": 233472,
+    "threads_per_core_limit": 2048,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65535,
+    "block_dim_limit_z": 65535,
+    "memory_bandwidth": 3352320000000,
+    "l2_cache_size": 52428800,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 84929347584,
+    "registers_per_core_limit": 65536,
+    "registers_per_block_limit": 65536,
+    "cuda_compute_capability": "{ major: 9 }",
+}
+_TARGET = (
+    f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in _DEVICE.items())} }} "
+    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
+    "dnn_version_info { major: 9 minor: 7 } runtime_version { major: 12 minor: 8 }"
+)
+EXAMPLES, LENGTH = 32, 2048
+FSDP, PIPELINE = {"fsdp": 8}, {"pp": 4, "tp": 2}
+CASES: dict[str, tuple[dict[str, int], Any]] = {
+    "fsdp": (FSDP, {"accumulate_steps": 4}),
+    "fsdp-by-hand": (FSDP, h100_peers.fsdp),
+    "jobs": (PIPELINE, {"accumulate_steps": 32}),
+    "single_program": (PIPELINE, {"accumulate_steps": 32, "executor": "single_program"}),
+    "gpipe-by-hand": (PIPELINE, h100_peers.gpipe),
+}
+
+
+def compile_case(name: str, config: LlamaConfig) -> tuple[Mapping[str, Any], ap.Plan | None]:
+    (axes, how), model = CASES[name], llama(config)
+    mesh, types = ap.make_mesh(**axes), model.types(EXAMPLES, LENGTH)
+    if callable(how):
+        return {name: how(config, mesh.to_jax(), types[2])}, None
+    step = ap.parallelize(
+        model.step,
+        mesh,
+        strategy={"pipeline": how},
+        shardings=model.shardings if "tp" in axes else None,
+        donate_argnums=(0, 1),
+    )
+    return step.compile(*types), step.plan(*types)
+
+
+def rows(compiled: Mapping[str, Any]) -> Iterator[list[object]]:
+    for name, executable in compiled.items():
+        memory, text = executable.memory_analysis(), executable.as_text()
+        fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        sizes = memory.argument_size_in_bytes, fresh, memory.temp_size_in_bytes
+        moved = hlo.collective_bytes(text).total(), hlo.copy_bytes(text)
+        yield [
+            name,
+            *(size / 1e9 for size in (*sizes, *moved)),
+            "{}/{}".format(*hlo.overlapped(text)),
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.h100", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--layers", type=int, default=32, help="a multiple of 4 (default: 32)")
+    parser.add_argument("--dump", type=Path, metavar="FOLDER", help="write the HLO there")
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
+    devices = topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET, topology="1x1x8"
+    ).devices
+    config = LlamaConfig(128256, 4096, args.layers, 32, 8, 14336, dtype=jnp.bfloat16)
+    console.print(f"JAX {jax.__version__}, {args.layers} layers. An op in a loop counts once.\n")
+    for name in args.cases:
+        start = time.perf_counter()
+        with mock.patch.multiple(jax, devices=lambda: devices, device_count=lambda: len(devices)):
+            compiled, plan = compile_case(name, config)
+        title = f"{name}: GB on a device; compiled in {time.perf_counter() - start:.0f} s"
+        if plan:
+            title += f"; the plan predicts a peak of {plan.peak_bytes / 1e9:.1f}"
+        headings = "executable", "arguments", "new results", "temporaries", "sent", "copied"
+        show(title, (*headings, "overlapped"), rows(compiled))
+        for part, executable in compiled.items() if args.dump else ():
+            args.dump.mkdir(parents=True, exist_ok=True)
+            (args.dump / f"{name}.{part}.hlo").write_text(executable.as_text())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Reads bytes off compiled HLO. An op in a loop counts once."""
+
+import collections
+import math
+import re
+from collections.abc import Iterator
+
+_OP = re.compile(r"^\s*(?:ROOT )?%?[\w.-]+ = (\(.*?\)|\S+) ([\w-]+)\((.*)$", re.MULTILINE)
+_ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
+# What a device sends, as a multiple of the result, in a group of n.
+_SENT = {
+    "all-reduce": lambda n: 2 * (n - 1) / n,
+    "all-gather": lambda n: (n - 1) / n,
+    "reduce-scatter": lambda n: n - 1,
+    "all-to-all": lambda n: (n - 1) / n,
+    "collective-permute": lambda n: 1,
+}
+
+
+def _sizes(types: str) -> list[int]:
+    return [
+        math.prod(int(n) for n in dims.split(",") if n) * int(re.sub(r"\D", "", dtype) or 8) // 8
+        for dtype, dims in _ARRAY.findall(types)
+    ]
+
+
+def _group_size(rest: str) -> int:
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", rest):
+        return listed[1].count(",") + 1
+    if counted := re.search(r"replica_groups=\[\d+,(\d+)\]", rest):
+        return int(counted[1])
+    if named := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", rest):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", named[1]))
+        axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", named[2])
+        return math.prod(int(part or sizes[axis]) for axis, part in axes)
+    return 1
+
+
+def _collectives(text: str) -> Iterator[tuple[str, float, bool]]:
+    """Each collective's kind, the bytes that a device sends, and whether it has a start op."""
+    for types, name, rest in _OP.findall(text):
+        if (kind := name.removesuffix("-start")) not in _SENT:
+            continue
+        sizes = _sizes(types)
+        if name in ("all-gather-start", "collective-permute-start"):  # These list the operands too.
+            sizes = sizes[len(sizes) // 2 :] if len(sizes) % 2 == 0 else sizes[1:2]
+        yield kind, sum(sizes) * _SENT[kind](_group_size(rest)), name != kind
+
+
+def collective_bytes(text: str) -> collections.Counter[str]:
+    """What one device sends, by kind of collective."""
+    sent: collections.Counter[str] = collections.Counter()
+    for kind, size, _ in _collectives(text):
+        sent[kind] += round(size)
+    return sent
+
+
+def copy_bytes(text: str) -> int:
+    """The bytes that `copy` ops write, outside fusions that compute something."""
+    total = 0
+    for computation in text.split("\n}\n"):
+        if not re.search(r"^%?fused_", computation.strip()):
+            found = _OP.findall(computation)
+            total += sum(sum(_sizes(types)) for types, name, _ in found if name == "copy")
+    return total
+
+
+def overlapped(text: str) -> tuple[int, int]:
+    """How many asynchronous ops have compute between their start and their end, of how many."""
+    started: dict[str, bool] = {}
+    ended = []
+    for line in text.splitlines():
+        match = _OP.match(line)
+        name = match[2] if match else ""
+        if name.endswith("-start"):
+            started[line.split(" = ")[0].split()[-1].lstrip("%")] = False
+        elif match and name.endswith("-done"):
+            ended.append(started.pop(match[3].split(")")[0].split()[-1].lstrip("%"), False))
+        elif name in ("fusion", "custom-call", "conditional", "while"):
+            started = dict.fromkeys(started, True)
+    return sum(ended), len(ended)
