@@ -22,7 +22,11 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.models
-	$(BIN)/python -m benchmarks.pipeline $(ARGS)
+	$(BIN)/python -m benchmarks.pipeline
+	$(BIN)/python -m autopar.launch --nproc 2 -m benchmarks.processes
+	$(BIN)/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.overhead
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("autopar needs Python 3.11 or later. Choose one with: make PYTHON=python3.11 ...")'

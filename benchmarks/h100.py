@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 import autopar as ap
+from autopar.schedules.simulator import peak_live
 from benchmarks import h100_peers, hlo
 from benchmarks.language_models import llama
 from benchmarks.report import console, show
@@ -86,6 +87,22 @@ def rows(compiled: Mapping[str, Any]) -> Iterator[list[object]]:
         ]
 
 
+def peak_bytes(compiled: Mapping[str, Any], plan: ap.Plan | None) -> int:
+    """An upper bound for the fullest device, from XLA's figures for each executable."""
+    memory = {name: executable.memory_analysis() for name, executable in compiled.items()}
+    fresh = {name: m.output_size_in_bytes - m.alias_size_in_bytes for name, m in memory.items()}
+    if plan is None or plan.executor != "jobs":
+        (name, only), *_ = memory.items()
+        return only.argument_size_in_bytes + fresh[name] + only.temp_size_in_bytes
+    peaks = []
+    for stage, live in enumerate(peak_live(plan.schedule)):
+        own = [name for name in compiled if name.startswith(f"stage{stage}.")]
+        results = sum(fresh[name] * (live if name.endswith("ward") else 1) for name in own)
+        state = memory[f"stage{stage}.update"].alias_size_in_bytes  # Weights and statistics.
+        peaks.append(state + results + max(memory[name].temp_size_in_bytes for name in own))
+    return round(max(peaks))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.h100", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -103,9 +120,9 @@ def main() -> None:
         start = time.perf_counter()
         with mock.patch.multiple(jax, devices=lambda: devices, device_count=lambda: len(devices)):
             compiled, plan = compile_case(name, config)
-        title = f"{name}: GB on a device; compiled in {time.perf_counter() - start:.0f} s"
-        if plan:
-            title += f"; the plan predicts a peak of {plan.peak_bytes / 1e9:.1f}"
+        title = f"{name}, in GB on a device. Compiled in {time.perf_counter() - start:.0f} s. "
+        title += f"Peak: {peak_bytes(compiled, plan) / 1e9:.1f}"
+        title += f", predicted {plan.peak_bytes / 1e9:.1f}." if plan else "."
         headings = "executable", "arguments", "new results", "temporaries", "sent", "copied"
         show(title, (*headings, "overlapped"), rows(compiled))
         for part, executable in compiled.items() if args.dump else ():

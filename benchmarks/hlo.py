@@ -36,21 +36,21 @@ def _group_size(rest: str) -> int:
     return 1
 
 
-def _collectives(text: str) -> Iterator[tuple[str, float, bool]]:
-    """Each collective's kind, the bytes that a device sends, and whether it has a start op."""
+def _collectives(text: str) -> Iterator[tuple[str, float]]:
+    """Each collective's kind, and the bytes that a device sends."""
     for types, name, rest in _OP.findall(text):
         if (kind := name.removesuffix("-start")) not in _SENT:
             continue
         sizes = _sizes(types)
-        if name in ("all-gather-start", "collective-permute-start"):  # These list the operands too.
+        if name not in (kind, "all-reduce-start"):  # These list the operands too.
             sizes = sizes[len(sizes) // 2 :] if len(sizes) % 2 == 0 else sizes[1:2]
-        yield kind, sum(sizes) * _SENT[kind](_group_size(rest)), name != kind
+        yield kind, sum(sizes) * _SENT[kind](_group_size(rest))
 
 
 def collective_bytes(text: str) -> collections.Counter[str]:
     """What one device sends, by kind of collective."""
     sent: collections.Counter[str] = collections.Counter()
-    for kind, size, _ in _collectives(text):
+    for kind, size in _collectives(text):
         sent[kind] += round(size)
     return sent
 
@@ -66,7 +66,7 @@ def copy_bytes(text: str) -> int:
 
 
 def overlapped(text: str) -> tuple[int, int]:
-    """How many asynchronous ops have compute between their start and their end, of how many."""
+    """How many collectives have compute between their start and their end, of how many."""
     started: dict[str, bool] = {}
     ended = []
     for line in text.splitlines():
@@ -76,6 +76,8 @@ def overlapped(text: str) -> tuple[int, int]:
             started[line.split(" = ")[0].split()[-1].lstrip("%")] = False
         elif match and name.endswith("-done"):
             ended.append(started.pop(match[3].split(")")[0].split()[-1].lstrip("%"), False))
+        elif name in _SENT:
+            ended.append(False)
         elif name in ("fusion", "custom-call", "conditional", "while"):
             started = dict.fromkeys(started, True)
     return sum(ended), len(ended)

@@ -10,10 +10,10 @@ import jax
 from autopar.api import birth, packing, trees
 from autopar.api.batch import splits_batch
 from autopar.api.call import Call
-from autopar.api.planned import PlannedStep
+from autopar.api.planned import PlannedStep, plan_call
 from autopar.api.shardings import check_shardings
 from autopar.api.signature import Names, Numbers, Signature
-from autopar.api.tracing import Request, trace_step
+from autopar.api.tracing import Request
 from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
 from autopar.ir.program import Program
 from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, ProcessMesh, as_mesh
@@ -122,9 +122,7 @@ class Step:
         if call.key not in self._packers:
             request = self._request.as_single_program()
             planned = (
-                self._planned(call)
-                if self._request.is_single_program
-                else PlannedStep(request, trace_step(request, call), call.structure)
+                self._planned(call) if self._request.is_single_program else plan_call(request, call)
             )
             self._packers[call.key] = packing.Packer(planned)
         return self._packers[call.key]
@@ -144,8 +142,7 @@ class Step:
             key = key, placement
             planned = self._cache.get(key)
         if planned is None:
-            planned = PlannedStep(self._request, trace_step(self._request, call), call.structure)
-            self._cache[key] = planned
+            self._cache[key] = planned = plan_call(self._request, call)
         return planned
 
 

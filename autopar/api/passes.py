@@ -47,14 +47,13 @@ def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = No
     program = verify(choose_scan_residuals(program))
     program, stages = assign_stages(program, boundary, mesh, schedule.placement, options)
     schedule = fit_to_stages(schedule, options, program, stages.placement)
-    program = verify(tidy_accumulators(verify(program)))
+    program = tidy_accumulators(verify(program))
     if options.schedule_mode == AUTO or can_fuse_last(schedule):
-        program = verify(fuse_jobs(program, len(stages.placement) - 1))
+        program = fuse_jobs(program, len(stages.placement) - 1)
     program = verify(split_backward_scans(program, split_segments(schedule)))
     in_branch = request.is_single_program and len(stages.meshes) > 1
     program = verify(distribute(program, stages.ports, stages.meshes, fsdp_stage, in_branch))
-    program = verify(split_backward(program, split_segments(schedule)))
-    program = verify(choose_residuals(program))
+    program = choose_residuals(split_backward(program, split_segments(schedule)))
     program = verify(add_running_results(program))
     return unroll_within_memory(program, stages, boundary, schedule, request.strategy)
 

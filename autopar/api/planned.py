@@ -2,14 +2,16 @@
 
 import collections
 import functools
+import gc
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
+from autopar.api.call import Call
 from autopar.api.passes import run_passes
-from autopar.api.tracing import Request, TracedStep
+from autopar.api.tracing import Request, TracedStep, trace_step
 from autopar.api.trees import Structure
 from autopar.errors import CouplingError
 from autopar.ir.fingerprint import fingerprint
@@ -140,3 +142,15 @@ class PlannedStep:
         """Copies, since the user may donate the originals elsewhere."""
         placers = self.inputs[self._count :]
         return [p.split(unshared(array)) for p, array in zip(placers, self._closure, strict=True)]
+
+
+def plan_call(request: Request, call: Call) -> PlannedStep:
+    """Traces and plans a call."""
+    # This makes very many objects and little garbage, and each collection would walk them all.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return PlannedStep(request, trace_step(request, call), call.structure)
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -87,10 +88,21 @@ def flatten(tree: Any, extra: Sequence[Any] = ()) -> tuple[list[Any], Structure,
 
 def _find_objects(tree: Any) -> Sequence[Any]:
     """The NNX objects in a pytree. A `State` is plain data, though it holds variables."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: _nnx_kind(node) is not None)
+    return [node for node in nodes if _nnx_kind(node) == "object"]
+
+
+def _nnx_kind(node: Any) -> str | None:
+    return _kind_of_type(node.__class__)
+
+
+@functools.cache
+def _kind_of_type(kind: Any) -> str | None:
+    """By type, since every call asks this of every node, and NNX's `isinstance` is slow."""
     nnx = _nnx()
-    kinds = (nnx.Pytree, nnx.Variable)
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, (*kinds, nnx.State)))
-    return [node for node in nodes if isinstance(node, kinds)]
+    if issubclass(kind, (nnx.Pytree, nnx.Variable)):
+        return "object"
+    return "state" if issubclass(kind, nnx.State) else None
 
 
 def update_objects(objects: Sequence[Any], structure: Structure, leaves: Sequence[Any]) -> None:

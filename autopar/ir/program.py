@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -108,7 +109,14 @@ class Op:
 
     def replace(self, **changes: Any) -> "Op":
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        fields = list(_fields_of(self))  # Twice as fast as `dataclasses.replace`.
+        for name, value in changes.items():
+            fields[_POSITIONS[name]] = value
+        return Op(*fields)
+
+
+_POSITIONS = {field.name: i for i, field in enumerate(dataclasses.fields(Op))}
+_fields_of = operator.attrgetter(*_POSITIONS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -134,6 +142,11 @@ class Program:
             if op.dist_attr:
                 attrs.update(zip(op.outputs, op.dist_attr.results, strict=True))
         return attrs
+
+    def with_ops(self, ops: Iterable[Op]) -> "Program":
+        """This program with other ops, or itself if they are its own."""
+        ops = tuple(ops)
+        return self if ops == self.ops else self.replace(ops=ops)
 
     def walk(self) -> Iterator[Op]:
         """Every op, those in regions too."""

@@ -1,4 +1,4 @@
-"""Respells the few ops that could not be split as JAX writes them. Results stay bit-identical."""
+"""Respells the few ops that would split badly, or run slowly, as JAX writes them."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from autopar.ir import names
+from autopar.ir.dataflow import use_counts
 from autopar.ir.edit import Builder, clone, prune, rewrite
 from autopar.ir.program import Constant, Op, Program, Value
 
@@ -20,15 +21,18 @@ _DEEPEST_FOLD = 12
 
 
 def simplify(program: Program) -> Program:
-    """Drops dead ops, and respells random bits, iotas, `x[arange(n), i]` and barriers."""
+    """Drops dead ops; respells draws, iotas, `x[arange(n), i]`, barriers and gradients."""
     program = prune(program)
     producers = {value: op for op in program.walk() for value in op.outputs}
+    counts = use_counts(program)
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if op.name == "random_bits":
             return _count_random_bits(op, builder)
         if op.name == "iota" and op.outputs[0].ndim > 1:  # So only a vector is ever made whole.
             return [builder.call(functools.partial(_spread_iota, op), [])]
+        if op.name == "transpose" and counts[op.inputs[0]] == 1:
+            return _swap_operands(op, builder)
         if op.name == "gather" or op.name in names.SCATTERS:
             return _batch_arange_index(op, builder, producers)
         if op.name == "optimization_barrier":
@@ -37,6 +41,22 @@ def simplify(program: Program) -> Program:
         return None
 
     return prune(rewrite(program, rewriter))
+
+
+def _swap_operands(transpose: Op, builder: Builder) -> Sequence[Value] | None:
+    """JAX spells a weight's gradient as a transposed matmul, for which XLA may make a copy."""
+    dot = builder.ops[-1] if builder.ops else None
+    if not dot or dot.name != "dot_general" or dot.outputs != transpose.inputs:
+        return None
+    (left, right), batch = dot.params["dimension_numbers"]
+    free, precision = dot.inputs[0].ndim - len(left), dot.params["precision"]
+    swapped = (*range(free, dot.outputs[0].ndim), *range(free))
+    is_symmetric = precision is None or (isinstance(precision, tuple) and len({*precision}) == 1)
+    if batch[0] or tuple(transpose.params["permutation"]) != swapped or not is_symmetric:
+        return None
+    params = {**dot.params, "dimension_numbers": ((right, left), batch)}
+    outputs = (transpose.outputs[0].like(),)
+    return builder.add(dot.replace(inputs=dot.inputs[::-1], outputs=outputs, params=params))
 
 
 def _spread_iota(op: Op) -> jax.Array:

@@ -1,5 +1,6 @@
 """Checks the invariants that every pass relies on and must keep."""
 
+import weakref
 from typing import NoReturn
 
 from autopar.errors import ProgramError
@@ -7,9 +8,13 @@ from autopar.ir import names
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.layout.attrs import fits
 
+_verified: weakref.WeakSet[Program] = weakref.WeakSet()
+
 
 def verify(program: Program) -> Program:
     """Returns `program`, or raises `ProgramError` naming the first op that breaks an invariant."""
+    if program in _verified:  # A pass with nothing to do returns its program as it is.
+        return program
     defined: set[Value] = set(program.inputs)
     if len(defined) != len(program.inputs):
         raise ProgramError("The program has the same value as two of its inputs.")
@@ -32,6 +37,7 @@ def verify(program: Program) -> Program:
     for i, value in enumerate(program.outputs):
         if value not in defined and not isinstance(value, Constant):
             raise ProgramError(f"Output {i} of the program is never defined.")
+    _verified.add(program)
     return program
 
 
@@ -42,9 +48,12 @@ def _verify_regions(op: Op) -> None:
 
 
 def _verify_site(op: Op, program: Program) -> None:
-    for i, (value, site) in enumerate(zip(op.inputs, op.operand_sites(op.site), strict=True)):
-        if (producer := program.producers.get(value)) is None:
+    producers = program.producers
+    for i, value in enumerate(op.inputs):
+        producer = producers.get(value)
+        if producer is None or (producer.site == op.site and producer.primitive and op.primitive):
             continue
+        site = op.operand_sites(op.site)[i]
         made = producer.site.after_loop() if producer.name in names.MERGES else producer.site
         made = made.on_stage(producer.params["to"]) if producer.name == names.TRANSFER else made
         if made.stage != site.stage or made > site:

@@ -31,28 +31,32 @@ def run_single_program(
     ports, mesh, rows = program.ports, program.mesh, iter(tables)
     arrays: _Arrays = {port.slot: x for port, x in zip(ports.inputs, inputs, strict=True)}
     # A rank that has only padding in a result's slot hands its padding on.
-    arrays |= {
-        ports.successors[p.slot]: arrays[p.slot]
-        for p in ports.inputs
-        if p.unused and p.slot in ports.successors
-    }
+    padded = (port.slot for port in ports.inputs if port.unused and port.slot in ports.successors)
+    arrays |= {ports.successors[slot]: arrays[slot] for slot in padded}
     for part in program.parts:
         if isinstance(part, Loop):
             arrays |= _run_loop(part, arrays, next(rows)[0], mesh)
         elif isinstance(part, Channel):
-            _send(part, arrays, None, mesh)
+            _write(part.target, _send(part, arrays, None, mesh), arrays, None)
         else:
-            arrays |= _run_switch(part, arrays)
+            _run_switch(part, arrays)
     outputs = [(arrays[port.slot], port.members[0].value.weak_type) for port in ports.outputs]
     return [compat.weakly_typed(x) if is_weak and not x.ndim else x for x, is_weak in outputs]
 
 
-def _run_switch(switch: Switch, arrays: _Arrays) -> _Arrays:
-    written = _written(switch.branches)
+def _run_switch(switch: Switch, arrays: _Arrays) -> None:
     if set(switch.numbers) == {1}:
-        return dict(zip(written, _call(switch.branches[0], written, arrays, None), strict=True))
+        _call(switch.branches[0], arrays, None)
+        return
+    written = _written(switch.branches)
+
+    def case(branch: Branch | None) -> list[Any]:
+        after = _call(branch, dict(arrays), None) if branch else arrays
+        return [after[s] if s in after else jnp.zeros(s.shape, s.dtype) for s in written]
+
     number = jnp.asarray(np.array(switch.numbers))[lax.axis_index(PIPELINE_AXIS)]
-    return _choose(number, switch.branches, arrays, None)
+    cases = [functools.partial(case, branch) for branch in (None, *switch.branches)]
+    arrays.update(zip(written, lax.switch(number, cases), strict=True))
 
 
 def _run_loop(loop: Loop, arrays: _Arrays, rows: jax.Array, mesh: ProcessMesh) -> _Arrays:
@@ -65,10 +69,10 @@ def _run_loop(loop: Loop, arrays: _Arrays, rows: jax.Array, mesh: ProcessMesh) -
         def row(column: int) -> jax.Array:
             return scalars[loop.columns[column]]
 
-        for column, branches in loop.switches:
-            now |= _choose(row(column), branches, now, row)
+        # At the tick's end, a permute could start early, and make ranks wait between two jobs.
         for channel in loop.channels:
-            _send(channel, now, row, mesh)
+            _write(channel.target, _send(channel, now, row, mesh), now, row)
+        _run_jobs(loop, now, row)
         return [now[slot] for slot in carried], None
 
     final, _ = lax.scan(tick, [rings[s] if s in rings else arrays[s] for s in carried], rows)
@@ -79,19 +83,31 @@ def _written(branches: Sequence[Branch]) -> list[Slot]:
     return list(dict.fromkeys(p.slot for branch in branches for p in branch.writes if p.slot))
 
 
-def _choose(number: jax.Array, branches: Sequence[Branch], arrays: _Arrays, row: _Row) -> _Arrays:
-    written = _written(branches)
-    cases = [functools.partial(_call, branch, written, arrays, row) for branch in (None, *branches)]
-    return dict(zip(written, lax.switch(number, cases), strict=True))
+def _run_jobs(loop: Loop, arrays: _Arrays, row: Callable[[int], Any]) -> None:
+    """Runs the branches that are due in this tick.
+
+    XLA writes in place only in the last case of a switch, so each branch gets its own. Counting
+    those that ran puts the switches in an order, without which XLA would still copy.
+    """
+    taken = jnp.zeros((), np.int32)
+    for column, branches in loop.switches:
+        for number, branch in enumerate(branches, 1):
+
+            def case(runs: bool, taken: Any, branch: Branch = branch) -> tuple[Any, list[Any]]:
+                after = _call(branch, dict(arrays), row) if runs else arrays
+                return taken + runs, [after[slot] for slot in _written([branch])]
+
+            is_due = (row(column) == number) & (taken < len(loop.switches))
+            cases = [functools.partial(case, runs) for runs in (False, True)]
+            taken, results = lax.switch(is_due.astype(np.int32), cases, taken)
+            arrays.update(zip(_written([branch]), results, strict=True))
 
 
-def _call(branch: Branch | None, written: Sequence[Slot], arrays: _Arrays, row: _Row) -> list[Any]:
-    arrays = dict(arrays)
-    if branch:
-        results = run_on_pieces(branch.program, [_read(p, arrays, row) for p in branch.reads])
-        for place, x in zip(branch.writes, results, strict=True):
-            _write(place, x, arrays, row)
-    return [arrays[s] if s in arrays else jnp.zeros(s.shape, s.dtype) for s in written]
+def _call(branch: Branch, arrays: _Arrays, row: _Row) -> _Arrays:
+    results = run_on_pieces(branch.program, [_read(place, arrays, row) for place in branch.reads])
+    for place, x in zip(branch.writes, results, strict=True):
+        _write(place, x, arrays, row)
+    return arrays
 
 
 def _position(place: Place, row: _Row) -> Any:
@@ -114,8 +130,7 @@ def _write(place: Place, x: Any, arrays: _Arrays, row: _Row) -> None:
     arrays[place.slot] = x
 
 
-def _send(channel: Channel, arrays: _Arrays, row: _Row, mesh: ProcessMesh) -> None:
+def _send(channel: Channel, arrays: _Arrays, row: _Row, mesh: ProcessMesh) -> Any:
     x = _read(channel.source, arrays, row)
-    if math.prod(x.shape):  # Collectives refuse empty arrays.
-        x = send_pieces(x, channel.senders, mesh, channel.has_stayers)
-    _write(channel.target, x, arrays, row)
+    is_empty = not math.prod(x.shape)  # Collectives refuse empty arrays.
+    return x if is_empty else send_pieces(x, channel.senders, mesh, channel.has_stayers)

@@ -13,16 +13,12 @@ import numpy as np
 
 from autopar.ir import names
 from autopar.ir.program import Op, Value
-from autopar.ir.site import JobKind
 from autopar.lockstep.slots import Branch, Branches, Place, Slot, Slots
 from autopar.lockstep.ticks import assign_ticks
 from autopar.pipeline.buffers import Buffer
 from autopar.pipeline.execution import Execution, Instruction
 from autopar.pipeline.jobs import JobProgram
 from autopar.resharding.routing import SAME_STATUS, route
-
-_EXCHANGE = len(JobKind)
-"""The moment in a tick, after its jobs, at which values are sent."""
 
 
 class Channel(NamedTuple):
@@ -86,7 +82,7 @@ class _Builder:
     ) -> None:
         self.slots, self.steps, self.counters = slots, steps, execution.counters
         self.ranks = [slots.ranks.index(stage) for stage in execution.stages]
-        self.ticks = assign_ticks(steps, self.ranks)
+        self.ticks, self.kinds = assign_ticks(steps, self.ranks)
         self.rings: dict[Value, Slot] = {}
         for job, is_transfer in dict.fromkeys((step.job, step.is_transfer) for step in steps):
             self._name_rings(job, is_transfer)
@@ -108,8 +104,9 @@ class _Builder:
                 self.rings[value] = slots.new(value, (phase, kind, value in sent), job)
 
     def _time(self, step: Instruction) -> tuple[int, int]:
-        moment = _EXCHANGE if step.is_transfer else step.job.site.kind
-        return self.ticks[step.job, step.micro_batch], moment
+        """A tick, and a moment in it. What a job sends moves at the start of the next tick."""
+        tick = self.ticks[step.job, step.micro_batch]
+        return (tick + 1, -1) if step.is_transfer else (tick, self.kinds.index(step.job.site.kind))
 
     def _allocate(self, outliving: Collection[Value]) -> dict[Buffer, int]:
         steps = sorted(self.steps, key=self._time)
@@ -130,7 +127,7 @@ class _Builder:
         return positions
 
     def build(self) -> Loop:
-        branches = {kind: Branches() for kind in JobKind}
+        branches = {kind: Branches() for kind in self.kinds}
         numbers: dict[JobProgram, int] = {}
         channels: dict[Hashable, Channel] = {}
         for step in self.steps:
@@ -147,7 +144,11 @@ class _Builder:
                 numbers[job] = branches[kind].number(Branch(job.program, reads, writes))
             self._set(self.ranks[job.site.stage], step, kind, numbers[job])
         switches = [(self.columns[kind], b.found) for kind, b in branches.items() if b.found]
-        shape = len(self.slots.ranks), max(self.ticks.values()) + 1, max(len(self.columns), 1)
+        shape = (
+            len(self.slots.ranks),
+            max(map(self._time, self.steps))[0] + 1,
+            max(len(self.columns), 1),
+        )
         table = np.zeros(shape, np.uint32)
         for cell, entry in self.cells.items():
             table[cell] = entry

@@ -1,9 +1,11 @@
-"""Puts the jobs of a loop on ticks, which all ranks take together. Transfers end each tick."""
+"""Puts the jobs of a loop on ticks, which all ranks take together. Values move between ticks."""
 
 import collections
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from autopar.cost.ops import work
+from autopar.ir.site import JobKind
 from autopar.pipeline.buffers import Buffer
 from autopar.pipeline.execution import Instruction
 from autopar.pipeline.jobs import JobProgram
@@ -12,8 +14,15 @@ Turn = tuple[JobProgram, int]
 """A job on one micro-batch, with its transfers."""
 
 
-def assign_ticks(instructions: Sequence[Instruction], ranks: Sequence[int]) -> dict[Turn, int]:
-    """The tick of each turn, keeping each rank's order. `ranks` has the rank of each stage.
+class Ticks(NamedTuple):
+    """The tick of each turn, and the order in which a tick runs the kinds of job."""
+
+    of: Mapping[Turn, int]
+    kinds: Sequence[JobKind]
+
+
+def assign_ticks(instructions: Sequence[Instruction], ranks: Sequence[int]) -> Ticks:
+    """Keeps each rank's order. `ranks` has the rank of each stage.
 
     A tick lasts as long as its slowest rank. If it holds a job of each kind, short jobs do not
     wait for long ones, but transfers wait longer. Which is better depends on the schedule.
@@ -22,17 +31,28 @@ def assign_ticks(instructions: Sequence[Instruction], ranks: Sequence[int]) -> d
         step.job: sum(map(work, step.job.ops)) for step in {s.job: s for s in instructions}.values()
     }
 
-    def length(ticks: Mapping[Turn, int]) -> tuple[int, int]:
+    def length(ticks: Ticks) -> tuple[int, int]:
         busy: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
-        for (job, _), tick in ticks.items():
+        for (job, _), tick in ticks.of.items():
             busy[tick][ranks[job.site.stage]] += costs[job]
         return sum(max(loads.values()) for loads in busy.values()), len(busy)
 
-    return min((_ticks(instructions, ranks, shares) for shares in (False, True)), key=length)
+    forward, *backward = JobKind
+    orders = [
+        ((forward, *backward), False),
+        ((forward, *backward), True),
+        ((*backward, forward), True),
+    ]
+    return min(
+        (Ticks(_ticks(instructions, ranks, *order), order[0]) for order in orders), key=length
+    )
 
 
 def _ticks(
-    instructions: Sequence[Instruction], ranks: Sequence[int], shares: bool
+    instructions: Sequence[Instruction],
+    ranks: Sequence[int],
+    kinds: Sequence[JobKind],
+    shares: bool,
 ) -> dict[Turn, int]:
     ticks: dict[Turn, int] = {}
     arrives: dict[Buffer, int] = {}
@@ -41,7 +61,7 @@ def _ticks(
         turn, rank, kind = (
             (step.job, step.micro_batch),
             ranks[step.job.site.stage],
-            step.job.site.kind,
+            kinds.index(step.job.site.kind),
         )
         if turn not in ticks:
             tick, earlier = last.get(rank, (-1, kind))

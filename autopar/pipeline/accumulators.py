@@ -21,7 +21,7 @@ _MOVABLE = frozenset(
 
 def tidy_accumulators(program: Program) -> Program:
     """Moves linear ops on accumulated sums into the loop, then widens low-precision sums."""
-    return rewrite(prune(_merge(program)), _widen)
+    return rewrite(_hoist(prune(_merge(program))), _widen)
 
 
 def _is_sum(op: Op) -> bool:
@@ -53,6 +53,21 @@ def _merge(program: Program) -> Program:
         return builder.add(total)
 
     return rewrite(program, rewriter)
+
+
+def _hoist(program: Program) -> Program:
+    """Puts each merge right after its term. The optimizer's order differs between like stages."""
+    counts, terms, hoisted = use_counts(program), set[Value](), set[Op]()
+    for op in reversed(program.ops):
+        is_term = op.name in _MOVABLE and op.outputs[0] in terms and counts[op.outputs[0]] == 1
+        if op.name in names.MERGES or (is_term and op.site.in_loop):
+            hoisted.add(op)
+            terms.update(op.inputs)
+    position: dict[Op, int] = {}
+    for i, op in enumerate(program.ops):
+        made = [position[program.producers[v]] for v in op.inputs if v in program.producers]
+        position[op] = max(made) if op in hoisted and made else i
+    return program.with_ops(sorted(program.ops, key=position.__getitem__))
 
 
 def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from autopar.ir import names
@@ -29,7 +30,7 @@ class JobProgram:
     program: Program
     donated: int = 0
 
-    @property
+    @functools.cached_property
     def transfers(self) -> list[Op]:
         return [op for op in self.ops if op.name in names.TRANSFERS]
 

@@ -19,7 +19,7 @@ def fuse_jobs(program: Program, segment: int) -> Program:
     backward = {op.site for op in program.ops if op.site.is_backward and op.site.segment == segment}
     fused = {site.in_job(JobKind.FORWARD): site for site in backward}
     ops = [op.replace(site=fused[op.site]) if op.site in fused else op for op in program.ops]
-    return program.replace(ops=tuple(ops))
+    return program.with_ops(ops)
 
 
 def choose_residuals(program: Program) -> Program:
@@ -40,7 +40,7 @@ def choose_residuals(program: Program) -> Program:
         if op.site.is_backward:  # Just before the first use, so that results are not held for long.
             op = op.replace(inputs=recomputers[op.site].get(op.inputs, builder, op.site))
         builder.add(op)
-    return prune(program.replace(ops=tuple(builder.ops)))
+    return prune(program.with_ops(builder.ops))
 
 
 def choose_scan_residuals(program: Program) -> Program:
@@ -54,7 +54,7 @@ def choose_scan_residuals(program: Program) -> Program:
                 if is_pair and first.site == op.site and first not in changed:
                     changed |= _restacked(first, op, set(stacks))
                     break
-    return program.replace(ops=tuple(changed.get(op, op) for op in program.ops))
+    return program.with_ops(changed.get(op, op) for op in program.ops)
 
 
 def _restacked(first: Op, second: Op, private: set[Value]) -> dict[Op, Op]:

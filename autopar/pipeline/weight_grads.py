@@ -14,7 +14,7 @@ from autopar.ir.site import JobKind, Site
 
 def split_backward(program: Program, segments: Collection[int]) -> Program:
     """Moves ops to their segment's job for the weights. No op is done twice."""
-    awaited, late = _awaited(program), set[Op]()
+    awaited, late = _awaited(program) if segments else set(), set[Op]()
     for ops in _backward_jobs(program, segments):
         early = ancestors(ops, lambda op: _is_urgent(op, awaited))
         made = {value: op for op in ops for value in op.outputs}
@@ -26,15 +26,15 @@ def split_backward(program: Program, segments: Collection[int]) -> Program:
     ops = [
         op.replace(site=op.site.in_job(JobKind.WEIGHTS)) if op in late else op for op in program.ops
     ]
-    return program.replace(ops=tuple(ops))
+    return program.with_ops(ops)
 
 
 def split_backward_scans(program: Program, segments: Collection[int]) -> Program:
     """Makes two scans of each that would hold both halves of backward."""
-    awaited, parts = _awaited(program), dict[Op, Sequence[Op]]()
+    awaited, parts = _awaited(program) if segments else set(), dict[Op, Sequence[Op]]()
     for ops in _backward_jobs(program, segments):
         parts |= _split_scans(ops, {value for op in ops for value in op.outputs} & awaited)
-    return program.replace(ops=tuple(new for op in program.ops for new in parts.get(op, [op])))
+    return program.with_ops(new for op in program.ops for new in parts.get(op, [op]))
 
 
 def _backward_jobs(program: Program, segments: Collection[int]) -> list[list[Op]]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,7 +27,14 @@ def is_local(mesh: ProcessMesh) -> bool:
 
 def assemble(like: Any, arrays: Sequence[jax.Array | None]) -> jax.Array:
     """An array with the type and sharding of `like`, from the shards of `arrays`, uncopied."""
-    shards = {s.device: s.data for x in arrays if x is not None for s in x.addressable_shards}
+    return from_shards(like, shards_of(arrays))
+
+
+def shards_of(arrays: Sequence[jax.Array | None]) -> dict[Any, jax.Array]:
+    return {s.device: s.data for x in arrays if x is not None for s in x.addressable_shards}
+
+
+def from_shards(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
     ordered = [shards[device] for device in _local_devices(like.sharding)]
     return jax.make_array_from_single_device_arrays(
         like.shape, like.sharding, ordered, dtype=like.dtype

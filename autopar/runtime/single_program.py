@@ -17,7 +17,7 @@ from autopar.lockstep.ports import Port
 from autopar.lockstep.program import SingleProgram
 from autopar.runtime.compile import buffer_type, jit_on_pieces
 from autopar.runtime.dispatch import throttled
-from autopar.runtime.shards import assemble, put
+from autopar.runtime.shards import assemble, from_shards, put, shards_of
 
 Parts = Sequence[Sequence[Any]]
 """For each of the user's arrays, its part on each stage that holds it."""
@@ -33,6 +33,11 @@ class SingleProgramExecutor:
         self._output_types = [self._type(port) for port in self.ports.outputs]
         by_rank = PartitionSpec(PIPELINE_AXIS if PIPELINE_AXIS in program.mesh.dim_names else None)
         self._by_rank = NamedSharding(self._mesh, by_rank)
+        self._idle = functools.cache(self._idle_devices)
+        self._part_types = {
+            port.slot: [buffer_type(value, self._attrs[value]) for _, _, value in port.members]
+            for port in self.ports.outputs
+        }
         self._padding: dict[int, list[jax.Array]] = {}
 
     def __call__(self, arguments: list[Sequence[jax.Array]]) -> list[list[jax.Array]]:
@@ -49,10 +54,10 @@ class SingleProgramExecutor:
                 self._padding.pop(i, None)
         found: list[list[Any]] = [[None] * len(parts) for parts in self.program.execution.results]
         for i, (port, array) in enumerate(zip(self.ports.outputs, outputs, strict=True)):
-            for (leaf, part, _), piece in zip(port.members, self.unpack(port, array), strict=True):
+            for (leaf, part, _), piece in zip(port.members, self._unpack(port, array), strict=True):
                 found[leaf][part] = piece
             if i < self.ports.donated and port.unused:
-                idle = self._idle(port)
+                idle = self._idle(*port.unused)
                 self._padding[i] = [s.data for s in array.addressable_shards if s.device in idle]
         return found
 
@@ -69,14 +74,14 @@ class SingleProgramExecutor:
         padding = self._padding.get(index) if keeps_padding else None
         if padding is None:
             shape, dtype = port.slot.shape, port.slot.dtype
-            padding = [jax.device_put(np.zeros(shape, dtype), d) for d in self._idle(port)]
+            padding = [jax.device_put(np.zeros(shape, dtype), d) for d in self._idle(*port.unused)]
             self._padding |= {index: padding} if keeps_padding else {}
         return assemble(wanted, [*parts, *padding])
 
-    def unpack(self, port: Port, array: jax.Array) -> list[jax.Array]:
+    def _unpack(self, port: Port, array: jax.Array) -> list[jax.Array]:
         """The part of each member of a slot, made of the slot's memory."""
-        types = [buffer_type(value, self._attrs[value]) for _, _, value in port.members]
-        return [array if t.sharding == array.sharding else assemble(t, [array]) for t in types]
+        types, shards = self._part_types[port.slot], shards_of([array])
+        return [array if t.sharding is array.sharding else from_shards(t, shards) for t in types]
 
     @functools.cached_property
     def traceable(self) -> Any:
@@ -89,9 +94,9 @@ class SingleProgramExecutor:
         outs = [wanted.sharding for wanted in self._output_types]
         return jax.jit(single_program, out_shardings=outs, donate_argnums=range(self.ports.donated))
 
-    def _idle(self, port: Port) -> list[Any]:
-        ranks = stage_meshes(self.program.mesh) if port.unused else ()
-        devices = (jax.devices()[i] for rank in port.unused for i in ranks[rank].process_ids)
+    def _idle_devices(self, *unused: int) -> list[Any]:
+        ranks = stage_meshes(self.program.mesh)
+        devices = (jax.devices()[i] for rank in unused for i in ranks[rank].process_ids)
         return [device for device in devices if device.process_index == jax.process_index()]
 
     def _type(self, port: Port) -> jax.ShapeDtypeStruct:

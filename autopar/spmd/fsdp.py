@@ -65,13 +65,14 @@ def _read_by_model(program: Program) -> tuple[set[Value], set[Value]]:
 def _free_split(
     node: Node, axis: Axis, taken: Mapping[Axis, Choices], is_stacked: bool
 ) -> Split | None:
-    """A dimension that divides: the largest that no other axis splits, if there is one."""
+    """A dimension that divides: the first that no other axis splits, if there is one."""
     shape = node.results[0].shape
     covered = [1] * len(shape)
     for other, choices in taken.items():
         if isinstance(split := node.factors.entries(choices.get(node))[-1], Split):
             covered[split.dim] = max(covered[split.dim], split.outer * other.size)
     fitting = [d for d, size in enumerate(shape) if size and size % (covered[d] * axis.size) == 0]
+    # Pieces of the first dimension are gathered without a transpose.
     # Split along its layers, a stack would have to be gathered whole before its scan.
-    fitting.sort(key=lambda d: (is_stacked and d == 0, covered[d] > 1, -shape[d]))
+    fitting.sort(key=lambda d: (is_stacked and d == 0, covered[d] > 1))
     return Split(fitting[0], covered[fitting[0]]) if fitting else None

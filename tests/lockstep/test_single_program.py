@@ -127,9 +127,18 @@ def test_neither_the_program_nor_its_memory_grows_with_the_micro_batches():
     assert compiled(8, 4, 64, "FThenB")[0].memory_analysis().temp_size_in_bytes > 4 * sizes[1]
 
 
+def by_name(params, batch):
+    def loss_fn(params):
+        return mlp_loss([params[f"layers_{i}"] for i in range(len(params))], batch)
+
+    return jax.tree.map(jnp.subtract, params, jax.grad(loss_fn)(params))
+
+
 def test_like_stages_share_their_branches_and_idle_ticks_have_none():
     for stages in (4, 8):
-        plan = single(sgd_step, 8, pp=stages).plan(*mlp(depth=3 * stages))
+        layers, batch = mlp(depth=3 * stages)
+        named = {f"layers_{i}": layer for i, layer in enumerate(layers)}  # 10 sorts before 9.
+        plan = single(by_name, 8, pp=stages).plan(named, batch)
         assert re.search(r"\d+ ticks, 5 branches", str(plan))
         (loop,) = plan._single.loops
         taken = sum((loop.table[..., loop.columns[c]] > 0).sum() for c, _ in loop.switches)
