@@ -75,7 +75,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sharded", description=__doc__)
     parser.add_argument("--rounds", type=int, default=9, help="timed steps of each (default: 9)")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the width (default: 1)")
+    parser.add_argument("--axis", default="", help="only the meshes that have this axis")
     args = parser.parse_args(argv)
+    meshes = [axes for axes in MESHES if not args.axis or args.axis in axes]
     ap.simulate_devices(4)
     width = 256 * args.scale
     models = {"GPT-2": gpt2(width, 2, 1024, LENGTH), "Llama": small_llama(width, 2, 1024)}
@@ -84,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     show(
         "autopar's figures, each followed by its ratio to that of jax.jit",
         ("model", "best ms", "median", "spread", "time", "MiB sent", "sent", "MiB held", "held"),
-        [compare(n, model, axes, args.rounds) for n, model in models.items() for axes in MESHES],
+        [compare(n, model, axes, args.rounds) for n, model in models.items() for axes in meshes],
     )
     sent = [gradient_traffic(models["Llama"], count) for count in (1, 8)]
     console.print(f"Under dp=4, 1 and 8 micro-batches send {sent[0]:,} and {sent[1]:,} bytes.")
