@@ -12,6 +12,7 @@ import jax
 import autopar as ap
 from benchmarks import gpipe, one_device
 from benchmarks.contender import Contender, check_first_step
+from benchmarks.floor import matmuls_alone
 from benchmarks.report import console, describe_machine, show
 from benchmarks.timing import Timing, time_interleaved
 from benchmarks.workload import Workload, train_step
@@ -31,7 +32,10 @@ def autopar_contender(workload: Workload, stages: int, executor: str, mode: str)
     return Contender(executor, mode, step, *placed)
 
 
-def measure(workload: Workload, stages: int, modes: Sequence[str], rounds: int) -> list[Result]:
+def measure(
+    workload: Workload, stages: int, modes: Sequence[str], rounds: int
+) -> tuple[list[Result], Timing]:
+    """The contenders' times, and that of the matmuls alone."""
     contenders = [
         *(autopar_contender(workload, stages, e, mode) for e in EXECUTORS for mode in modes),
         *one_device.contenders(workload),
@@ -41,8 +45,9 @@ def measure(workload: Workload, stages: int, modes: Sequence[str], rounds: int) 
     want, want_loss = jax.device_get(jax.jit(train_step)(start, workload.batch()))
     for contender in contenders:
         check_first_step(contender, start, want, float(want_loss))
-    timings = time_interleaved([contender.run for contender in contenders], rounds)
-    return list(zip(contenders, timings, strict=True))
+    runs = [*(contender.run for contender in contenders), matmuls_alone(workload, stages)]
+    *timings, floor = time_interleaved(runs, rounds)
+    return list(zip(contenders, timings, strict=True)), floor
 
 
 def fastest_variants(results: Sequence[Result]) -> dict[str, Result]:
@@ -52,14 +57,16 @@ def fastest_variants(results: Sequence[Result]) -> dict[str, Result]:
     return {name: min(group, key=lambda r: r[1].best) for name, group in by_name.items()}
 
 
-def show_results(stages: int, results: Sequence[Result], all_variants: bool) -> None:
+def show_results(stages: int, results: Sequence[Result], floor: Timing, all_variants: bool) -> None:
     fastest = fastest_variants(results)
     limit, peer = (fastest[name][1].best for name in (one_device.NAME, gpipe.NAME))
-    rows = [
-        (contender, *timing.cells(), timing.best / limit, peer / timing.best)
+    shown: list[tuple[object, Timing]] = [
+        (contender, timing)
         for contender, timing in results
         if all_variants or contender.name in EXECUTORS or contender is fastest[contender.name][0]
     ]
+    shown.append(("the dense matmuls alone", floor))
+    rows = [(name, *t.cells(), t.best / limit, peer / t.best) for name, t in shown]
     headings = "contender", *Timing.HEADINGS, "time / one device's", "speed / GPipe's"
     show(f"{stages} stages, ms per step", headings, rows)
 
@@ -90,8 +97,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     console.print(f"{workload}\n{describe_machine()}, {args.rounds} interleaved rounds\n")
     for stages in args.stages:
         with console.status(f"Compiling, checking and timing {stages} stages"):
-            results = measure(workload, stages, args.modes, args.rounds)
-        show_results(stages, results, args.all_variants)
+            results, floor = measure(workload, stages, args.modes, args.rounds)
+        show_results(stages, results, floor, args.all_variants)
     console.print("Every contender gave the loss and weights of jax.jit on the whole batch.")
     console.print("Ratios are of best times. Spread: range over median.")
 
