@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from autopar.api.scheduling import first_schedule, fit_to_stages, unroll_within_memory
+from autopar.api.scheduling import first_schedule, fit_to_stages, order_jobs
 from autopar.api.tracing import Request, TracedStep
 from autopar.errors import ProgramError
 from autopar.ir.edit import prune, require_same_types
@@ -55,7 +55,7 @@ def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = No
     program = verify(distribute(program, stages.ports, stages.meshes, fsdp_stage, in_branch))
     program = choose_residuals(split_backward(program, split_segments(schedule)))
     program = verify(add_running_results(program))
-    return unroll_within_memory(program, stages, boundary, schedule, request.strategy)
+    return order_jobs(program, stages, boundary, schedule, request.strategy)
 
 
 def _prepare(request: Request, step: TracedStep) -> Program:

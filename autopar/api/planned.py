@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from autopar.api.call import Call
 from autopar.api.passes import run_passes
+from autopar.api.scheduling import check_memory
 from autopar.api.tracing import Request, TracedStep, trace_step
 from autopar.api.trees import Structure
 from autopar.errors import CouplingError
@@ -19,6 +20,7 @@ from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import is_distributed
 from autopar.lockstep.program import SingleProgram
+from autopar.pipeline.execution import Execution
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer
 from autopar.runtime.jobs_executor import JobsExecutor
@@ -31,16 +33,7 @@ class PlannedStep:
     """Runs a traced step on the mesh, from flat arrays to flat arrays."""
 
     def __init__(self, request: Request, step: TracedStep, arguments: Structure) -> None:
-        coupling = None
-        try:
-            self._execution = run_passes(request, step)
-        except CouplingError as error:
-            if request.strategy.pipeline.exact or step.retrace is None:
-                raise
-            coupling = error.reason
-        if coupling and step.retrace:
-            step, whole = step.retrace(), step
-            self._execution = run_passes(request, step, whole)
+        step, self._execution, coupling = _exact_or_averaged(request, step)
         self.result, self._request, self._closure = step.result, request, step.traced.captured
         leaves, ops = step.boundary.leaves, self._execution.program.ops
         self._is_evaluation = len(self._execution.stages) > 1
@@ -66,6 +59,7 @@ class PlannedStep:
             lambda inputs: arguments.outline(inputs[:count]),
             lambda outputs, inputs: result.structure.outline(result.leaves(outputs, inputs))[0],
         )
+        check_memory(self.plan)
 
     @functools.cached_property
     def executor(self) -> JobsExecutor | SingleProgramExecutor:
@@ -142,6 +136,20 @@ class PlannedStep:
         """Copies, since the user may donate the originals elsewhere."""
         placers = self.inputs[self._count :]
         return [p.split(unshared(array)) for p, array in zip(placers, self._closure, strict=True)]
+
+
+def _exact_or_averaged(
+    request: Request, step: TracedStep
+) -> tuple[TracedStep, Execution, str | None]:
+    """The trace that runs, its jobs, and why it is not exact, if it is not."""
+    try:
+        return step, run_passes(request, step), None
+    except CouplingError as error:
+        if request.strategy.pipeline.exact or step.retrace is None:
+            raise
+        reason = error.reason
+    micro = step.retrace()
+    return micro, run_passes(request, micro, step), reason
 
 
 def plan_call(request: Request, call: Call) -> PlannedStep:

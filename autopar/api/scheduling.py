@@ -11,6 +11,7 @@ from autopar.pipeline.execution import Execution, unroll
 from autopar.pipeline.job_costs import activation_bytes, durations
 from autopar.pipeline.staging import Stages
 from autopar.report.figures import peak_bytes
+from autopar.report.plan import Plan
 from autopar.schedules.greedy import Costs
 from autopar.schedules.modes import AUTO, fastest, make_schedule
 from autopar.schedules.schedule import Schedule, forward_only
@@ -50,23 +51,26 @@ def fit_to_stages(
     return schedule if has_backward else forward_only(schedule)
 
 
-def unroll_within_memory(
+def order_jobs(
     program: Program, stages: Stages, boundary: Boundary, schedule: Schedule, strategy: Strategy
 ) -> Execution:
     """Orders the jobs. The mode `Auto` does so again, now that their costs are known."""
-    limit = None if strategy.auto.enable is False else strategy.auto.memory_limit
-    is_auto = strategy.pipeline.schedule_mode == AUTO
-    if is_auto and any(op.site.is_backward for op in program.ops):
-        execution = _by_costs(program, stages, boundary, schedule.micro_batches, limit)
-    else:
-        execution = unroll(program, stages, boundary, schedule)
-    if limit and (peak := max(peak_bytes(execution))) > limit:
-        other = "" if is_auto else 'schedule_mode="Auto", '
+    if strategy.pipeline.schedule_mode == AUTO and any(op.site.is_backward for op in program.ops):
+        return _by_costs(program, stages, boundary, schedule.micro_batches, _limit(strategy))
+    return unroll(program, stages, boundary, schedule)
+
+
+def check_memory(plan: Plan) -> None:
+    if (limit := _limit(plan.strategy)) and plan.peak_bytes > limit:
+        other = "" if plan.strategy.pipeline.schedule_mode == AUTO else 'schedule_mode="Auto", '
         raise StrategyError(
-            f"The plan needs {peak:,} bytes on a device, but memory_limit is {limit:,.0f}. Try "
-            f"{other}more micro-batches, or more devices along pp, fsdp or tp."
+            f"The plan needs {plan.peak_bytes:,} bytes on a device, but memory_limit is "
+            f"{limit:,.0f}. Try {other}more micro-batches, or more devices along pp, fsdp or tp."
         )
-    return execution
+
+
+def _limit(strategy: Strategy) -> float | None:
+    return None if strategy.auto.enable is False else strategy.auto.memory_limit
 
 
 def _by_costs(

@@ -54,8 +54,9 @@ def _run_switch(switch: Switch, arrays: _Arrays) -> None:
         after = _call(branch, dict(arrays), None) if branch else arrays
         return [after[s] if s in after else jnp.zeros(s.shape, s.dtype) for s in written]
 
-    number = jnp.asarray(np.array(switch.numbers))[lax.axis_index(PIPELINE_AXIS)]
-    cases = [functools.partial(case, branch) for branch in (None, *switch.branches)]
+    taken, numbers = np.unique(switch.numbers, return_inverse=True)
+    number = jnp.asarray(numbers)[lax.axis_index(PIPELINE_AXIS)]
+    cases = [functools.partial(case, (None, *switch.branches)[i]) for i in taken]
     arrays.update(zip(written, lax.switch(number, cases), strict=True))
 
 

@@ -188,3 +188,10 @@ def test_the_copies_of_a_weight_that_four_stages_share_stay_equal():
     assert_exact(
         gradient_step(loss), {"layers": layers, "table": normal(4, 16)}, batch, micro=2, pp=4
     )
+
+
+@pytest.mark.parametrize(
+    "axes", [{"fsdp": 1}, {"pp": 2, "fsdp": 1, "dp": 1}, {"pp": 1, "fsdp": 2}], ids=str
+)
+def test_axes_of_one_device_rescale_no_gradient(axes):
+    assert_exact(gradient_step(mlp_loss), *mlp(), micro=4, **axes)
