@@ -24,8 +24,9 @@ COUPLED = ["clip", "moe_ragged", "moe_top2", "resnet_batchnorm"]
 UNCOUPLED = [name for name in zoo.CASES if name not in COUPLED]
 PLAIN_TRANSFORMERS = {name for name in zoo.CASES if name.startswith(("linen", "nnx", "equinox"))}
 # The others differ little from one of these in how they are sharded, and wait for `make test-all`.
-QUICK = {"clip", "control_flow", "linen_scan_remat", "lstm", "moe_ragged", "moe_top2", "unet"}
-SINGLE = {"dropout", "int_and_bool_carry", "linen_scan_remat", "t5"}
+QUICK = {"clip", "control_flow", "lstm", "moe_ragged"}
+SINGLE = {"dropout", "int_and_bool_carry", "linen_scan_remat"}
+LONG = {"bf16_compute", "dot_product_attention", "l2_and_z_loss", "linen_llama", "t5", "unet"}
 
 COLUMN, ROW, OUT_CHANNELS = P(None, "tp"), P("tp"), P(None, None, None, "tp")
 MLP = {"*up": COLUMN, "*down": ROW}
@@ -107,7 +108,7 @@ def on_both_executors(names, quick_on_jobs, quick_on_single):
     return pytest.mark.parametrize(("name", "executor"), cases)
 
 
-@on_both_executors(UNCOUPLED, {*UNCOUPLED} - SINGLE - {"linen_llama", "l2_and_z_loss"}, SINGLE)
+@on_both_executors(UNCOUPLED, {*UNCOUPLED} - SINGLE - LONG, SINGLE)
 def test_pipelined(name, executor):
     plan = assert_matches(name, micro=4, options={"executor": executor}, pp=2, dp=2)
     assert plan.fallbacks == [] and plan.warnings == []
@@ -116,7 +117,7 @@ def test_pipelined(name, executor):
         assert sum(c.kind == "send" and c.times == 4 for c in plan.collectives) == 2
 
 
-@on_both_executors(COUPLED, {"clip", "moe_ragged", "moe_top2"}, {"resnet_batchnorm"})
+@on_both_executors(COUPLED, {"clip", "moe_ragged"}, {"moe_top2"})
 def test_coupled_models_are_refused_by_line_or_averaged(name, executor):
     fn, args, expected = problem(name)
     with pytest.raises(ap.CouplingError, match=r"zoo.py:\d+: .*exact=False"):

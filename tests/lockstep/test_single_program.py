@@ -53,7 +53,11 @@ def unlike_stages():
 
 @pytest.mark.parametrize(
     ("mode", "micro"),
-    [*((mode, 3) for mode in test_orders.DEGREES), ("DualPipeV", 4), ("1F1B", 1), ("ZBVPP", 1)],
+    [
+        *[("1F1B", 3), ("VPP", 3), ("ZBH1", 3), ("DualPipeV", 4), ("ZBVPP", 1)],
+        *(pytest.param(m, 5, marks=pytest.mark.slow) for m in test_orders.DEGREES),
+        pytest.param("1F1B", 1, marks=pytest.mark.slow),
+    ],
 )
 def test_unlike_stages_train_on_every_schedule(mode, micro):
     fn, params, batch = unlike_stages()

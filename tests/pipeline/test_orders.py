@@ -66,10 +66,8 @@ def test_a_transformer_with_fsdp_and_tp(mode, executor):
     assert [c.bytes for c in sends] == [12 * 32 * 4] * 2 * crossings
 
 
-@pytest.mark.parametrize(
-    ("mode", "micro"),
-    [*((m, n) for m in ("Eager1F1B", "VPP", "ZBH1", "ZBVPP", "Auto") for n in (1, 7))],
-)
+@pytest.mark.parametrize("mode", ["Eager1F1B", "VPP", "ZBH1", "ZBVPP", "Auto"])
+@pytest.mark.parametrize("micro", [pytest.param(1, marks=pytest.mark.slow), 7])
 def test_any_micro_batch_count_with_a_weight_used_twice_and_a_skip(mode, micro):
     def loss_fn(params, batch):
         first = mlp_apply(params[:1], batch["x"])

@@ -85,11 +85,9 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize(
-    "axes", [{"pp": 2, "fsdp": 2, "tp": 2}, {"dp": 2, "fsdp": 2, "tp": 2}], ids=["pp", "dp"]
-)
-def test_any_optimizer_with_the_other_axes(name, axes):
-    tx = OPTIMIZERS[name]
+@pytest.mark.parametrize("first", ["pp", pytest.param("dp", marks=pytest.mark.slow)])
+def test_any_optimizer_with_the_other_axes(name, first):
+    tx, axes = OPTIMIZERS[name], {first: 2, "fsdp": 2, "tp": 2}
     step = parallel(training(tx), 2, {"params.*.w": P(None, "tp")}, (0, 1), **axes)
     ours = theirs = PARAMS, ap.gather(tx.init(PARAMS))
     for _ in range(2):
