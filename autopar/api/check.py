@@ -47,7 +47,10 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
         request = step._planned(call).request
         original = trace_step(request, call)
         probing = PlannedStep(request, _probing(original), call.structure)
-    traced, program = original.traced, original.traced.program
+        traced, program = original.traced, original.traced.program
+        if _has_only_fusions(original) and request.strategy.build.enable:
+            unbuilt = dataclasses.replace(request, fn=request.fn.__wrapped__)  # type: ignore[attr-defined]
+            traced = trace_step(unbuilt, call).traced
     # A gradient that is made and used inside one call, such as a scan, does not show.
     gradients = _gradients(prune(traced.verbatim))
     arrays, _ = probing.run(call.leaves)
@@ -71,6 +74,13 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
             errors[label] = 0.0 if leaf.is_noise_beside(tree, rtol) else leaf.relative
     _raise_if_beyond(errors, rtol)
     return errors
+
+
+def _has_only_fusions(step: TracedStep) -> bool:
+    """Whether the step was rewritten in ways that must keep its results, and has no gradient."""
+    flags = {rewrite.flag for rewrite in step.result.rewrites}
+    is_forward = all(op.role is not Role.BACKWARD for op in step.traced.program.ops)
+    return is_forward and bool(flags) and "sync_batch_norm" not in flags
 
 
 def _is_low_precision(program: Program) -> bool:

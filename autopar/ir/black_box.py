@@ -23,6 +23,7 @@ class BlackBox:
     Attributes:
         splits: The labels that may be split. A result that lacks one is a sum over it.
         matmuls: For each of its matmuls, the label over which that does not loop, if any.
+        pads: Those of `splits` that may be split unevenly: see `Rule.can_pad`.
     """
 
     is_plain_data = True
@@ -31,6 +32,7 @@ class BlackBox:
     results: Labels
     splits: frozenset[str]
     matmuls: tuple[str, ...] = ("",)
+    pads: frozenset[str] = frozenset()
 
 
 black_box_p = Primitive(BLACK_BOX)
@@ -54,9 +56,8 @@ def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: BlackBox) -> 
         for labels, dim in zip(box.operands, dims, strict=True)
     )
     results = tuple((mapped, *labels) for labels in box.results)
-    box = BlackBox(
-        jax.vmap(box.fn, tuple(dims)), operands, results, box.splits | {mapped}, box.matmuls
-    )
+    fn, splits = jax.vmap(box.fn, tuple(dims)), box.splits | {mapped}
+    box = dataclasses.replace(box, fn=fn, operands=operands, results=results, splits=splits)
     return black_box_p.bind(*args, box=box), [0] * len(results)
 
 
@@ -89,9 +90,8 @@ def _backward(box: BlackBox, args: Sequence[Any], cotangents: Sequence[Any]) -> 
         return list(vjp(list(operands[len(args) :])))
 
     operands = (*box.operands, *(box.results[i] for i in outputs))
-    gradient = BlackBox(
-        pull_back, operands, tuple(box.operands[i] for i in inputs), box.splits, box.matmuls
-    )
+    results = tuple(box.operands[i] for i in inputs)
+    gradient = dataclasses.replace(box, fn=pull_back, operands=operands, results=results)
     found = call(gradient, *args, *(cotangents[i] for i in outputs))
     return tuple(map(dict(zip(inputs, found, strict=True)).get, range(len(args))))
 

@@ -70,8 +70,8 @@ def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[An
         return _CONTROL_FLOW[op.name](op, args, lambda r, *xs: evaluate(r, xs, apply))
     if any(is_key(value.dtype) for value in op.inputs):
         with jax.threefry_partitionable(op.origin.threefry_partitionable):
-            return _bind_primitive(op, args)
-    return _bind_primitive(op, args)
+            return bind_primitive(op, args)
+    return bind_primitive(op, args)
 
 
 def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
@@ -79,10 +79,10 @@ def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     if op.name == "sharding_constraint":
         return args
     with op.origin.context.manager:
-        return _bind_primitive(op, args)
+        return bind_primitive(op, args)
 
 
-def _bind_primitive(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+def bind_primitive(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     assert op.primitive is not None, f"{op.name} has no primitive"
     result = op.primitive.bind(*args, **op.primitive.get_bind_params(dict(op.params)))
     return result if op.primitive.multiple_results else [result]

@@ -47,13 +47,22 @@ def labels_of(arrays: Sequence[Any]) -> tuple[Labels, tuple[str, ...]]:
 
 
 def boxed(
-    fn: Any, operands: Labels, results: Labels, matmuls: str, arrays: Sequence[Any]
+    fn: Any,
+    operands: Labels,
+    results: Labels,
+    matmuls: str,
+    arrays: Sequence[Any],
+    pads: str = "bt",
 ) -> list[Any]:
-    """Calls `fn` as one op that `parallelize` may split by batch, head and query."""
+    """Calls `fn` as one op that `parallelize` may split by batch, head and query.
+
+    Labels that start with one of `pads` may be split unevenly.
+    """
     if jax.sharding.get_abstract_mesh().manual_axes:  # These are one device's pieces already.
         return fn(*arrays)
     splits = frozenset(k for labels in operands for k in labels if k[0] in "bt")
-    return black_box.call(BlackBox(fn, operands, results, splits, tuple(matmuls)), *arrays)
+    uneven = frozenset(k for k in splits if k[0] in pads)
+    return black_box.call(BlackBox(fn, operands, results, splits, tuple(matmuls), uneven), *arrays)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -144,8 +153,15 @@ class _Blocks:
     def full(self, rows: int, width: int, value: float, dtype: Any = "float32") -> Any:
         return jnp.full_like(self.arrays[0], value, dtype, (*self.batch, rows, width))
 
-    def scores(self, q: Any, k: Any, sides: Sequence[Any], at: Any) -> Any:
-        raw = _matmul("...td,...sd->...ts", q, k, self.attention.precisions[0])
+    def scores(
+        self,
+        q: Any,
+        k: Any,
+        sides: Sequence[Any],
+        at: Any,
+        real: Callable[[Any], Any] = lambda x: x,
+    ) -> Any:
+        raw = real(_matmul("...td,...sd->...ts", q, k, self.attention.precisions[0]))
         (scores,) = self.attention.before(raw, *sides)
         if self.columns % self.sizes[1]:
             is_real = (
@@ -155,10 +171,12 @@ class _Blocks:
             scores = jnp.where(is_real, scores, -jnp.inf)
         return scores
 
-    def mixed(self, weights: Any, v: Any, sides: Sequence[Any]) -> Any:
+    def mixed(
+        self, weights: Any, v: Any, sides: Sequence[Any], real: Callable[[Any], Any] = lambda x: x
+    ) -> Any:
         (weights,) = self.attention.after(weights, *sides)
         return _matmul(
-            "...ts,...se->...te", weights.astype(v.dtype), v, self.attention.precisions[1]
+            "...ts,...se->...te", real(weights).astype(v.dtype), v, self.attention.precisions[1]
         )
 
     def unless_masked(self, at: Any, largest: Any, work: Callable[[], Any], otherwise: Any) -> Any:
@@ -256,13 +274,17 @@ class _Backward:
                 blocks.cut(x, blocks.axes[i], at) for x, i in zip(sums, self.wanted, strict=True)
             ]
 
+            def real(x: Any) -> Any:
+                """Drops an uneven split's padding: it comes as zeros, as no real row does."""
+                return jnp.where((total == 0) & (largest == 0), 0, x)
+
             def weighed(*wanted: Any) -> Any:
-                q, k, v, *sides = (
-                    dict(enumerate(blocks.operands(at)))
-                    | dict(zip(self.wanted, wanted, strict=True))
-                ).values()
-                weights = jnp.exp(blocks.scores(q, k, sides, at) - _finite(largest)) / total
-                return blocks.mixed(weights, v, sides), weights.sum(-1, keepdims=True)
+                given = {
+                    i: x if i < 3 else real(x) for i, x in zip(self.wanted, wanted, strict=True)
+                }
+                q, k, v, *sides = (dict(enumerate(blocks.operands(at))) | given).values()
+                weights = jnp.exp(blocks.scores(q, k, sides, at, real) - _finite(largest)) / total
+                return blocks.mixed(weights, v, sides, real), weights.sum(-1, keepdims=True)
 
             def work() -> list[Any]:
                 _, pull_back = jax.vjp(weighed, *(blocks.operands(at)[i] for i in self.wanted))

@@ -72,7 +72,8 @@ def attend(attention: Attention, plain: Plain | None, arrays: Sequence[Any]) -> 
         and (not plain.is_causal or q.shape[-2] == k.shape[-2])
     ):
         labels, batch = labels_of(arrays)
-        return boxed(plain, labels, ((*batch, "t", "e"),), "de", arrays)[0]
+        # A padded query would be all masked, and put NaN into the keys' gradients.
+        return boxed(plain, labels, ((*batch, "t", "e"),), "de", arrays, pads="b")[0]
     return blockwise(attention, q, k, v, *sides)
 
 

@@ -18,6 +18,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from autopar.ir import compat
 from autopar.ir.edit import prune
+from autopar.ir.evaluate import bind_primitive
 from autopar.ir.merging import has_effects
 from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
@@ -131,10 +132,7 @@ def at(op: Op) -> Any:
 
 
 def bind(op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    if op.primitive is None:
-        return op.params["fn"](*args)
-    results = op.primitive.bind(*args, **op.primitive.get_bind_params(dict(op.params)))
-    return results if op.primitive.multiple_results else [results]
+    return bind_primitive(op, args) if op.primitive else op.params["fn"](*args)
 
 
 def fused(

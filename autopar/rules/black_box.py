@@ -16,4 +16,4 @@ def _declared(op: Op) -> Rule:
     operands, results = (
         [[*map(named.get, labels)] for labels in side] for side in (box.operands, box.results)
     )
-    return Rule(operands, results, reduce="sum", can_pad=False)
+    return Rule(operands, results, reduce="sum", can_pad=[named[k] for k in box.pads])

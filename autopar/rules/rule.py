@@ -36,7 +36,8 @@ class Rule:
             or `"min"`. With `None`, such factors stay whole.
         addends: Operands that are added to such a sum, and so must count once.
         whole: Factors that must not be split.
-        can_pad: Whether the op may run on pieces that end in arbitrary values.
+        can_pad: Whether the op may run on pieces that end in arbitrary values, or along which
+            factors it may. Along one that it reduces, they end in the reduction's identity.
         resize: Takes the shapes of the operands' and results' pieces, and gives the params
             that change with them.
     """
@@ -47,7 +48,7 @@ class Rule:
     reduce: str | None = None
     addends: Collection[int] = ()
     whole: Collection[Factor] = ()
-    can_pad: bool = True
+    can_pad: bool | Collection[Factor] = True
     resize: Callable[[Sequence[Shape], Sequence[Shape]], Mapping[str, Any]] | None = None
 
 

@@ -56,7 +56,8 @@ class FactorMap:
 
     def can_pad(self, factor: Factor) -> bool:
         """Whether `factor` has its dimensions to itself, so that padding lines up in all."""
-        return self.rule.can_pad and all(
+        allowed = self.rule.can_pad
+        return (allowed if isinstance(allowed, bool) else factor in allowed) and all(
             len(self.tensors[i][at.dim]) == 1 for i, at in self.starts[factor].items()
         )
 

@@ -247,6 +247,28 @@ def test_fusing_costs_no_gather(axes):
     assert traffic(plans[0]) <= traffic(plans[1])
 
 
+@pytest.mark.parametrize("dim", [2, 1], ids=["heads", "queries"])
+def test_an_uneven_split_costs_no_gather_and_its_padding_reaches_no_gradient(dim):
+    mesh = ap.make_mesh(tp=3)
+
+    def loss_fn(p, batch):
+        q = ap.shard_tensor(batch * p["q"], mesh, [ap.Shard(dim)])
+        scores = jnp.einsum("bthd,bsd->bhts", q, p["k"]) / p["heat"] + p["bias"]
+        weights = jax.nn.softmax(jnp.where(jnp.tri(7, dtype=bool), scores, -jnp.inf))
+        return (jnp.einsum("bhts,bsd->bthd", weights, p["v"]) ** 2).mean()
+
+    shapes = {"q": (8,), "k": (2, 7, 8), "v": (2, 7, 8), "bias": (7,), "heat": (4, 7, 1)}
+    params = {name: normal(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
+    args = {**params, "heat": 2 + abs(params["heat"])}, normal(2, 7, 4, 8)
+    plain, built = (
+        ap.parallelize(gradient_step(fn), mesh)
+        for fn in (loss_fn, ap.apply_build_strategy(loss_fn, {FLAG: True}))
+    )
+    assert_same(built(*args), jax.jit(gradient_step(loss_fn))(*args))
+    assert len(built.plan(*args).rewrites) == 1
+    assert traffic(built.plan(*args)) <= traffic(plain.plan(*args))
+
+
 @pytest.mark.parametrize(
     ("fn", "args", "calls"),
     [

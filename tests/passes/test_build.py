@@ -113,6 +113,18 @@ def test_a_forward_only_function_of_an_nnx_module():
     assert len(found) == 2 and found[0].source.startswith("models/gpt2.py:")
 
 
+def test_check_compares_with_the_function_before_its_fusions(monkeypatch):
+    step = ap.parallelize(
+        lambda b, batch: jax.nn.relu(batch + b),
+        ap.make_mesh(dp=2),
+        strategy={"build": {"fuse_elewise_add_act_ops": True}},
+    )
+    ap.check(step, np.ones(4), np.ones((2, 4)))
+    monkeypatch.setitem(ap.ops.fused.ACTIVATIONS, "relu", jnp.tanh)
+    with pytest.raises(ap.MismatchError):
+        ap.check(step, np.ones(3), np.ones((2, 3)))
+
+
 def test_engine():
     def loss_fn(model, batch):
         return optax.softmax_cross_entropy_with_integer_labels(model(batch), batch).mean()
