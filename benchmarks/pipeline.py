@@ -66,8 +66,8 @@ def show_results(stages: int, results: Sequence[Result], floor: Timing, all_vari
         if all_variants or contender.name in EXECUTORS or contender is fastest[contender.name][0]
     ]
     shown.append(("the dense matmuls alone", floor))
-    rows = [(name, *t.cells(), t.over(limit), peer.over(t)) for name, t in shown]
-    headings = "contender", *Timing.HEADINGS, "time / one device's", "speed / GPipe's"
+    rows = [(name, *t.cells(), t.over(limit), peer.over(t), t.busy_cores) for name, t in shown]
+    headings = "contender", *Timing.HEADINGS, "time / one device's", "speed / GPipe's", "cores busy"
     show(f"{stages} stages, ms per step", headings, rows)
 
 

@@ -18,20 +18,25 @@ MESHES = [{"dp": 4}, {"fsdp": 4}, {"tp": 4}, {"dp": 2, "tp": 2}, {"fsdp": 2, "tp
 LENGTH = 128
 
 
-def parallel(model: LanguageModel, axes: dict[str, int], micro_batches: int = 1) -> Any:
+def parallel(
+    model: LanguageModel, axes: dict[str, int], micro_batches: int = 1, buckets: bool = False
+) -> Any:
     return ap.parallelize(
         model.step,
         ap.make_mesh(**axes),
-        strategy={"pipeline": {"accumulate_steps": micro_batches}},
+        strategy={
+            "pipeline": {"accumulate_steps": micro_batches},
+            "build": {"fuse_all_optimizer_ops": True} if buckets else None,
+        },
         shardings=model.shardings if "tp" in axes else None,
         donate_argnums=(0, 1),
     )
 
 
 def compare(
-    name: str, model: LanguageModel, axes: dict[str, int], examples: int, rounds: int
+    name: str, model: LanguageModel, axes: dict[str, int], examples: int, rounds: int, buckets: bool
 ) -> list[object]:
-    ours, args = parallel(model, axes), model.arguments(examples, LENGTH)
+    ours, args = parallel(model, axes, buckets=buckets), model.arguments(examples, LENGTH)
     plan = ours.plan(*args)
     theirs = jax.jit(
         model.step,
@@ -78,6 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=9, help="timed steps of each (default: 9)")
     parser.add_argument("--large", action="store_true", help="ten times the FLOPs")
     parser.add_argument("--axis", default="", help="only the meshes that have this axis")
+    parser.add_argument("--buckets", action="store_true", help="with fuse_all_optimizer_ops")
     args = parser.parse_args(argv)
     meshes = [axes for axes in MESHES if not args.axis or args.axis in axes]
     ap.simulate_devices(4)
@@ -89,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "autopar's figures, each followed by its ratio to that of jax.jit",
         ("model", "best ms", "median", "spread", "time", "MiB sent", "sent", "MiB held", "held"),
         [
-            compare(n, model, axes, examples, args.rounds)
+            compare(n, model, axes, examples, args.rounds, args.buckets)
             for n, model in models.items()
             for axes in meshes
         ],

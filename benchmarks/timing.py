@@ -13,6 +13,7 @@ class Timing:
     HEADINGS = ("best", "median", "spread")
 
     milliseconds: tuple[float, ...]
+    busy_cores: float = 0.0
 
     def cells(self) -> tuple[str, str, str]:
         return f"{self.best:.0f}", f"{self.median:.0f}", f"{self.spread:.0%}"
@@ -51,11 +52,13 @@ def time_interleaved(
     for function in functions if warms_up else ():
         function()
     samples: list[list[float]] = [[] for _ in functions]
+    on_cores = [0.0] * len(functions)
     for round_index in range(rounds):
         for position in range(len(functions)):
             # Each round starts one further on, so that none is always first.
             index = (round_index + position) % len(functions)
-            start = time.perf_counter()
+            start, used = time.perf_counter(), time.process_time()
             functions[index]()
             samples[index].append((time.perf_counter() - start) * 1e3)
-    return [Timing(tuple(times)) for times in samples]
+            on_cores[index] += (time.process_time() - used) * 1e3
+    return [Timing(tuple(t), busy / sum(t)) for t, busy in zip(samples, on_cores, strict=True)]

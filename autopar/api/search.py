@@ -1,7 +1,6 @@
 """Fills in what the user left open, and plans the call."""
 
 import dataclasses
-import gc
 import re
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +16,7 @@ from autopar.api.verdicts import nothing_fits, nothing_possible, runners_up
 from autopar.errors import CouplingError, LayoutError, MeshError, StrategyError
 from autopar.hardware import Hardware
 from autopar.ir import names
+from autopar.ir.collector import without_collections
 from autopar.ir.simplify import simplify
 from autopar.layout.mesh import (
     BATCH_AXES,
@@ -46,15 +46,10 @@ _OPTIMISM = 0.7
 
 def plan_call(request: Request, call: Call, finalists: int = 0) -> list[PlannedStep]:
     """Traces and plans a call. After the chosen plan come others that fit, the fastest first."""
-    # This makes very many objects and little garbage, and each collection would walk them all.
-    was_collecting, auto = gc.isenabled(), request.strategy.auto
-    gc.disable()
-    try:
-        is_search = request.is_open or (auto.fill_in and auto.enable is not False)
+    auto = request.strategy.auto
+    is_search = request.is_open or (auto.fill_in and auto.enable is not False)
+    with without_collections():
         return (_search if is_search else _on_mesh)(request, call, finalists)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _on_mesh(request: Request, call: Call, finalists: int) -> list[PlannedStep]:

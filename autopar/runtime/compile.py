@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.ir import compat
+from autopar.ir.collector import without_collections
 from autopar.ir.program import Value
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
@@ -36,7 +37,11 @@ def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, jax.stages.Comp
     """
     own = sorted(filter(_runs_here, jobs), key=lambda job: -len(job.program.ops))
     # XLA releases the interpreter lock, so one job compiles while the next is being traced.
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool, compat.no_ambient_mesh():
+    with (
+        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+        compat.no_ambient_mesh(),
+        without_collections(),
+    ):
         futures = {job: pool.submit(_lower(job).compile) for job in own}
         return {job: futures[job].result() for job in jobs if job in futures}
 

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.ir import compat
 from autopar.ir.branches import verify_branches
+from autopar.ir.collector import without_collections
 from autopar.ir.program import is_key
 from autopar.lockstep.body import Body
 from autopar.lockstep.ports import Port
@@ -132,7 +133,7 @@ class SingleProgramExecutor:
             NamedSharding(self._mesh, PartitionSpec()),
         )
         jitted = jit_on_pieces(single_program, ins, outs, self.ports.donated)
-        with compat.no_ambient_mesh():
+        with compat.no_ambient_mesh(), without_collections():
             traced = jitted.trace(*self.input_types, *self._table_types)
         if len(self.program.ranks) > 1:
             verify_branches(traced.jaxpr, self.program.rank_axes)
@@ -140,7 +141,7 @@ class SingleProgramExecutor:
 
     @functools.cached_property
     def _compiled(self) -> jax.stages.Compiled:
-        with compat.no_ambient_mesh():
+        with compat.no_ambient_mesh(), without_collections():
             return self._traced.lower().compile()
 
     @functools.cached_property
