@@ -18,6 +18,8 @@ from autopar.errors import (
     BatchError,
     CheckpointError,
     CouplingError,
+    ExportError,
+    GenerationError,
     LayoutError,
     MeshError,
     MismatchError,
@@ -45,6 +47,10 @@ from autopar.runtime.processes import batch_share, global_batch
 from autopar.runtime.stored import StoredArray, open_safetensors
 from autopar.schedules.modes import make_schedule
 from autopar.schedules.schedule import Job, Schedule
+from autopar.serving.export import export
+from autopar.serving.generate import generate
+from autopar.serving.generator import Generator
+from autopar.serving.load import load_exported
 from autopar.strategy import (
     Amp,
     Auto,
@@ -73,7 +79,10 @@ __all__ = [
     "CouplingError",
     "Engine",
     "Estimate",
+    "ExportError",
     "Fallback",
+    "GenerationError",
+    "Generator",
     "GradientMerge",
     "Hardware",
     "History",
@@ -111,8 +120,11 @@ __all__ = [
     "calibrate",
     "check",
     "choose_reshard_func",
+    "export",
     "gather",
+    "generate",
     "global_batch",
+    "load_exported",
     "make_mesh",
     "make_schedule",
     "merge_meshes",

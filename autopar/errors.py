@@ -57,8 +57,16 @@ class CheckpointError(AutoparError, ValueError):
     """A checkpoint cannot be written, is missing or damaged, or holds another tree."""
 
 
+class ExportError(AutoparError, ValueError):
+    """An artifact cannot be written, is missing or damaged, or does not fit the call or machine."""
+
+
+class GenerationError(AutoparError, ValueError):
+    """A prompt or a sampling option cannot be used, or a model does not meet the interface."""
+
+
 class NonFiniteError(AutoparError, FloatingPointError):
-    """The loss was NaN or infinite. `step` is the first at which it was, counted from 1."""
+    """The loss or the logits were not finite. `step` is the first with that, counted from 1."""
 
     def __init__(self, message: str, step: int = 0) -> None:
         super().__init__(message)

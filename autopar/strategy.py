@@ -70,6 +70,7 @@ class Pipeline(_Section):
         vpp_seg_method: A regular expression over struct names, in any letter case. The layers
             that it names are shared out evenly among the segments.
         cuts: The struct names before which to cut, in the model's order.
+        generation_batch_size: Sequences per micro-batch and replica, for an `ap.Generator`.
         exact: `False` lets a model whose examples interact run, by averaging over micro-batches.
         executor: `"jobs"` runs each job as its own `shard_map`, and `"single_program"` the whole
             step as one. `"auto"` chooses `"jobs"`.
@@ -82,6 +83,7 @@ class Pipeline(_Section):
     vpp_degree: int = 1
     vpp_seg_method: str = ""
     cuts: Sequence[str] = ()
+    generation_batch_size: int = 1
     exact: bool = True
     executor: str = "auto"
 
@@ -89,7 +91,7 @@ class Pipeline(_Section):
         self._set("executor", canonical_mode("executor", self.executor, EXECUTORS))
         _require_switch(self.enable)
         _require_bool("exact", self.exact)
-        for field in ("accumulate_steps", "vpp_degree"):
+        for field in ("accumulate_steps", "vpp_degree", "generation_batch_size"):
             require_count(field, getattr(self, field), StrategyError)
         if self.micro_batch_size is not None:
             require_count("micro_batch_size", self.micro_batch_size, StrategyError)

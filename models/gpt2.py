@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from models import cache as caches
 from models import hub
 
 _INIT_STD = 0.02
@@ -67,11 +69,17 @@ class Attention(nnx.Module):
         self.proj = _linear(config, config.width, config.width, rngs, residual=True)
         self.dropout = _dropout(config, rngs)
 
+    def _project(self, x: jax.Array) -> list[jax.Array]:
+        parts = jnp.split(self.qkv(x), 3, axis=-1)
+        return [part.reshape(*x.shape[:-1], self.heads, -1) for part in parts]
+
+    def decode(self, x: jax.Array, cache: Any, positions: jax.Array) -> tuple[jax.Array, Any]:
+        q, k, v = self._project(x)
+        mixed, cache = caches.attend(q[..., None, :], k, v, cache, positions)
+        return self.proj(mixed.reshape(x.shape)), cache
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        q, k, v = (
-            part.reshape(*x.shape[:-1], self.heads, -1)
-            for part in jnp.split(self.qkv(x), 3, axis=-1)
-        )
+        q, k, v = self._project(x)
         scores = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=jnp.float32)
         causal = jnp.tri(x.shape[-2], dtype=bool)
         scores = jnp.where(causal, scores / math.sqrt(q.shape[-1]), -jnp.inf)
@@ -101,6 +109,11 @@ class Block(nnx.Module):
         x = x + self.dropout(self.attn(self.ln_1(x)))
         return x + self.dropout(self.mlp(self.ln_2(x)))
 
+    def decode(self, x: jax.Array, cache: Any, positions: jax.Array) -> tuple[jax.Array, Any]:
+        mixed, cache = self.attn.decode(self.ln_1(x), cache, positions)
+        x = x + mixed
+        return x + self.mlp(self.ln_2(x)), cache
+
 
 class GPT2(nnx.Module):
     """Maps tokens `[..., length]` to logits `[..., length, vocab_size]`."""
@@ -115,15 +128,41 @@ class GPT2(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         length = tokens.shape[-1]
-        if length > self.config.max_length:
-            raise ValueError(
-                f"tokens has length {length}, but the model has only "
-                f"max_length={self.config.max_length} positions."
-            )
+        self._check_length("tokens", length)
         x = self.dropout(self.wte(tokens) + self.wpe(jnp.arange(length)))
         for block in self.blocks:
             x = block(x)
+        return self._logits(x)
+
+    def cache_shapes(self, batch_size: int, length: int) -> caches.Cache:
+        """The types of the cache that `decode` takes."""
+        self._check_length("The cache", length)
+        config = self.config
+        shape = batch_size, config.heads, length, config.width // config.heads
+        return caches.shapes(config.depth, shape, config.dtype)
+
+    def decode(
+        self, cache: caches.Cache, tokens: jax.Array, start: jax.Array
+    ) -> tuple[jax.Array, caches.Cache]:
+        """The logits of rows of tokens that stand from `start` on, and the updated cache.
+
+        There is no dropout here.
+        """
+        positions, cache = caches.positions(tokens, start), list(cache)
+        x = self.wte(tokens) + self.wpe(positions)
+        for i, block in enumerate(self.blocks):
+            x, cache[i] = block.decode(x, cache[i], positions)
+        return self._logits(x), cache
+
+    def _logits(self, x: jax.Array) -> jax.Array:
         return self.wte.attend(self.ln_f(x)).astype(jnp.float32)
+
+    def _check_length(self, what: str, length: int) -> None:
+        if length > self.config.max_length:
+            raise ValueError(
+                f"{what} has length {length}, but the model has only "
+                f"max_length={self.config.max_length} positions."
+            )
 
 
 _STORED_NAMES = {

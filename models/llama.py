@@ -11,6 +11,7 @@ from flax import linen as nn
 from flax import traverse_util
 from jax.typing import DTypeLike
 
+from models import cache as caches
 from models import hub
 
 _INIT = nn.initializers.normal(0.02)
@@ -66,11 +67,12 @@ def _norm(config: LlamaConfig, name: str) -> nn.RMSNorm:
     )
 
 
-def _rotate(x: jax.Array, theta: float) -> jax.Array:
-    """Apply rotary positions to `[..., length, heads, head_dim]`."""
+def _rotate(x: jax.Array, theta: float, positions: jax.Array | None) -> jax.Array:
+    """Apply rotary positions to `[..., length, heads, head_dim]`. By default they count from 0."""
     length, _, head_dim = x.shape[-3:]
     frequencies = 1 / theta ** (jnp.arange(0, head_dim, 2, dtype=jnp.float32) / head_dim)
-    angles = jnp.arange(length, dtype=jnp.float32)[:, None, None] * frequencies
+    positions = jnp.arange(length, dtype=jnp.float32) if positions is None else positions
+    angles = positions[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     # Hugging Face's weights pair feature i with i + head_dim / 2, not with its neighbour.
     a, b = jnp.split(x, 2, axis=-1)
@@ -78,26 +80,32 @@ def _rotate(x: jax.Array, theta: float) -> jax.Array:
 
 
 class Attention(nn.Module):
+    """Given a layer's `cache` and the `positions`, it returns the new cache too."""
+
     config: LlamaConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, cache: Any = None, positions: Any = None) -> Any:
         config = self.config
 
         def project(heads: int, name: str) -> jax.Array:
             features = _dense(config, heads * config.head_dim, name)(x)
             return features.reshape(*x.shape[:-1], heads, config.head_dim)
 
-        q = _rotate(project(config.heads, "q_proj"), config.rope_theta)
-        k = _rotate(project(config.kv_heads, "k_proj"), config.rope_theta)
+        q = _rotate(project(config.heads, "q_proj"), config.rope_theta, positions)
+        k = _rotate(project(config.kv_heads, "k_proj"), config.rope_theta, positions)
         v = project(config.kv_heads, "v_proj")
         # Each key-value head h serves a group g of consecutive query heads.
         q = q.reshape(*x.shape[:-1], config.kv_heads, -1, config.head_dim)
+        output = _dense(config, config.width, "o_proj")
+        if cache is not None:
+            mixed, cache = caches.attend(q, k, v, cache, positions)
+            return output(mixed.reshape(x.shape)), cache
         scores = jnp.einsum("...qhgd,...khd->...hgqk", q, k, preferred_element_type=jnp.float32)
         causal = jnp.tri(x.shape[-2], dtype=bool)
         scores = jnp.where(causal, scores / math.sqrt(config.head_dim), -jnp.inf)
         mixed = jnp.einsum("...hgqk,...khd->...qhgd", jax.nn.softmax(scores).astype(v.dtype), v)
-        return _dense(config, config.width, "o_proj")(mixed.reshape(x.shape))
+        return output(mixed.reshape(x.shape))
 
 
 class MLP(nn.Module):
@@ -114,9 +122,13 @@ class Layer(nn.Module):
     config: LlamaConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + Attention(self.config, name="attn")(_norm(self.config, "attn_norm")(x))
-        return x + MLP(self.config, name="mlp")(_norm(self.config, "mlp_norm")(x))
+    def __call__(self, x: jax.Array, cache: Any = None, positions: Any = None) -> Any:
+        attention = Attention(self.config, name="attn")
+        mixed = attention(_norm(self.config, "attn_norm")(x), cache, positions)
+        mixed, cache = mixed if cache else (mixed, None)
+        x = x + mixed
+        x = x + MLP(self.config, name="mlp")(_norm(self.config, "mlp_norm")(x))
+        return (x, cache) if cache else x
 
 
 class Llama(nn.Module):
@@ -125,7 +137,7 @@ class Llama(nn.Module):
     config: LlamaConfig
 
     @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, cache: Any = None, start: Any = None) -> Any:
         config = self.config
         embed = nn.Embed(
             config.vocab_size,
@@ -135,13 +147,28 @@ class Llama(nn.Module):
             param_dtype=config.param_dtype,
             name="embed",
         )
-        x = embed(tokens)
+        x, layers = embed(tokens), list(cache or [None] * config.depth)
+        positions = caches.positions(tokens, start) if cache else None
         for i in range(config.depth):
-            x = Layer(config, name=f"layers_{i}")(x)
+            result = Layer(config, name=f"layers_{i}")(x, layers[i], positions)
+            x, layers[i] = result if cache else (result, None)
         x = _norm(config, "norm")(x)
-        if config.tie_embeddings:
-            return embed.attend(x).astype(jnp.float32)
-        return _dense(config, config.vocab_size, "lm_head")(x).astype(jnp.float32)
+        head = (
+            embed.attend if config.tie_embeddings else _dense(config, config.vocab_size, "lm_head")
+        )
+        logits = head(x).astype(jnp.float32)
+        return (logits, layers) if cache else logits
+
+    @nn.nowrap
+    def cache_shapes(self, batch_size: int, length: int) -> caches.Cache:
+        """The types of the cache that `decode` takes."""
+        shape = batch_size, self.config.kv_heads, length, self.config.head_dim
+        return caches.shapes(self.config.depth, shape, self.config.dtype)
+
+    @nn.nowrap
+    def decode(self, params: Any, cache: caches.Cache, tokens: jax.Array, start: jax.Array) -> Any:
+        """The logits of rows of tokens that stand from `start` on, and the updated cache."""
+        return self.apply({"params": params}, tokens, cache, start)
 
 
 _STORED_NAMES = {

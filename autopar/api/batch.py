@@ -24,7 +24,7 @@ def split_examples(pin: Pin | None, value: Value, mesh: ProcessMesh, axes: Seque
     pin = pin or Pin(((),) * value.ndim, is_open=True)
     by_role = [axes, [SEQUENCE_AXIS] if SEQUENCE_AXIS in mesh.dim_names else [], *[[]] * value.ndim]
     dims = tuple(
-        (*(axis for axis in added if axis not in pin.axes and size > 1), *asked)
+        (*(axis for axis in added if axis not in pin.axes and size not in (0, 1)), *asked)
         for added, asked, size in zip(by_role, pin.dims_mapping, value.shape, strict=False)
     )
     return dataclasses.replace(pin, dims_mapping=dims)

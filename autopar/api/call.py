@@ -1,5 +1,6 @@
 """One call of a step: its arguments as flat arrays."""
 
+import copy
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -48,6 +49,12 @@ class Call:
             settings,
             jax.sharding.get_abstract_mesh(),
         )
+
+    def resized(self, shapes: Mapping[int, tuple[Any, ...]]) -> "Call":
+        """The same call for planning, with other shapes for some leaves. They may be symbolic."""
+        call = copy.copy(self)
+        call.types = tuple((shapes.get(i, old[0]), *old[1:]) for i, old in enumerate(self.types))
+        return call
 
     def values(self) -> list[Value]:
         return [Value(*leaf_type) for leaf_type in self.types]

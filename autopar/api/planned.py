@@ -32,27 +32,27 @@ class PlannedStep:
 
     def __init__(self, request: Request, step: TracedStep, arguments: Structure) -> None:
         with reporting() as rewrites:
-            step, self._execution, coupling = _exact_or_averaged(request, step)
-        self.result, self.request, self._closure = step.result, request, step.traced.captured
-        leaves, ops = step.boundary.leaves, self._execution.program.ops
-        self._is_evaluation = len(self._execution.stages) > 1
+            step, self.execution, coupling = _exact_or_averaged(request, step)
+        self.result, self.request, self.closure = step.result, request, step.traced.captured
+        leaves, ops = step.boundary.leaves, self.execution.program.ops
+        self._is_evaluation = len(self.execution.stages) > 1
         self._is_evaluation &= not any(op.site.is_backward for op in ops)
         self._weights = [i for i, leaf in enumerate(leaves) if not leaf.holds_examples]
-        self._count = count = len(leaves) - len(self._closure)
+        self._count = count = len(leaves) - len(self.closure)
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]
-        result, self._single, self._is_agreed = self.result, None, False
+        result, self.single, self._is_agreed = self.result, None, False
         self._inputs = step.traced.program.inputs
         if request.is_single_program:
-            self._single = SingleProgram(self._execution, request.mesh)
+            self.single = SingleProgram(self.execution, request.mesh)
         self.plan = Plan(
             request.mesh,
             request.strategy,
             (*result.rewrites, *rewrites),
             request.shardings,
-            self._execution,
+            self.execution,
             coupling,
-            self._single,
+            self.single,
             lambda inputs: arguments.outline(inputs[:count]),
             lambda outputs, inputs: result.structure.outline(result.leaves(outputs, inputs))[0],
         )
@@ -60,14 +60,12 @@ class PlannedStep:
     @functools.cached_property
     def executor(self) -> JobsExecutor | SingleProgramExecutor:
         self._check_devices()
-        return (
-            SingleProgramExecutor(self._single) if self._single else JobsExecutor(self._execution)
-        )
+        return SingleProgramExecutor(self.single) if self.single else JobsExecutor(self.execution)
 
     def _check_devices(self) -> None:
         self.request.mesh.to_jax()  # Raises if devices are missing.
         if is_distributed() and not self._is_agreed:
-            execution, request = self._execution, self.request
+            execution, request = self.execution, self.request
             leaves = zip(execution.boundary.leaves, self._inputs, strict=True)
             types = ", ".join(f"{leaf.path}: {type_text(value)}" for leaf, value in leaves)
             require_agreement(
@@ -83,8 +81,8 @@ class PlannedStep:
     @property
     def layouts(self) -> list[list[TensorDistAttr]]:
         """The layout of each argument on each stage that holds it."""
-        attrs = self._execution.program.attrs
-        return [[attrs[value] for value in parts] for parts in self._execution.arguments]
+        attrs = self.execution.program.attrs
+        return [[attrs[value] for value in parts] for parts in self.execution.arguments]
 
     def other_placement(self, leaves: Sequence[Any]) -> Hashable:
         """Where the weights lie, if a plan that follows them would move less than this one."""
@@ -103,7 +101,7 @@ class PlannedStep:
         """The outputs, and the arguments with those that the result hands back placed."""
         executor, leaves = self.executor, list(given)
         # An array that is passed twice, or closed over too, must outlive the donation.
-        uses = collections.Counter(map(id, (*given, *self._closure)))
+        uses = collections.Counter(map(id, (*given, *self.closure)))
         shared = {i for i in self._donated if uses[id(given[i])] > 1}
         for i in shared:
             leaves[i] = unshared(leaves[i])
@@ -126,14 +124,14 @@ class PlannedStep:
 
     @functools.cached_property
     def outputs(self) -> list[Placer]:
-        attrs = self._execution.program.attrs
-        return [Placer([attrs[value] for value in parts]) for parts in self._execution.results]
+        attrs = self.execution.program.attrs
+        return [Placer([attrs[value] for value in parts]) for parts in self.execution.results]
 
     @functools.cached_property
     def closure_parts(self) -> list[Sequence[jax.Array]]:
         """Copies, since the user may donate the originals elsewhere."""
         placers = self.inputs[self._count :]
-        return [p.split(unshared(array)) for p, array in zip(placers, self._closure, strict=True)]
+        return [p.split(unshared(array)) for p, array in zip(placers, self.closure, strict=True)]
 
 
 def _exact_or_averaged(

@@ -80,7 +80,7 @@ def match_shardings(
         if not named:
             raise LayoutError(
                 f"The pattern {pattern!r} in shardings matches no leaf. The nearest paths are "
-                f"{', '.join(_nearest(pattern, [path for path, _ in arrays]))}. A path starts "
+                f"{', '.join(nearest_paths(pattern, [path for path, _ in arrays]))}. A path starts "
                 "with the argument's name, and * matches any text, dots included."
             )
         for i in fitting:
@@ -88,7 +88,7 @@ def match_shardings(
     return pins
 
 
-def _nearest(pattern: str, paths: Sequence[str]) -> list[str]:
+def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
     text = pattern.replace("*", "")
 
     def likeness(path: str) -> float:

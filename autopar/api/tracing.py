@@ -33,7 +33,8 @@ class Request:
     """What the user gave `parallelize`.
 
     With `is_open`, the mesh is a stand-in. With `takes_any_size`, a batch that does not divide
-    runs as fewer micro-batches, or as one that the replicas share unevenly.
+    runs as fewer micro-batches, or as one that the replicas share unevenly. `edit` may change the
+    dtypes of the trace's inputs and capture more arrays, and `amend` correct its boundary.
     """
 
     fn: Callable[..., Any]
@@ -43,6 +44,8 @@ class Request:
     passes: Sequence[Callable[[Program], Program]]
     is_open: bool = False
     takes_any_size: bool = False
+    edit: Callable[[Traced], Traced] | None = None
+    amend: Callable[[Boundary, Call], Boundary] | None = None
 
     def with_choice(self, choice: Choice) -> "Request":
         sections = {name: getattr(choice.strategy, name) for name in SECTIONS}
@@ -114,8 +117,9 @@ def trace_step(
         if call.owner(i).holds_examples:
             values[i] = value.like((value.shape[0] // count, *value.shape[1:]))
     traced, result = (
-        (known.traced, known.result) if known else _trace_call(request.fn, call, values, mesh)
+        (known.traced, known.result) if known else trace_call(request.fn, call, values, mesh)
     )
+    traced = request.edit(traced) if request.edit and not known else traced
     unchanged = set(result.unchanged)
     leaves = []
     state: dict[int, Path] = {}
@@ -138,6 +142,7 @@ def trace_step(
             )
     replaces = pair_outputs(traced.program, leaves, state, result.paths)
     boundary, retrace = Boundary(tuple(leaves), replaces), lambda: _retrace(request, call, result)
+    boundary = request.amend(boundary, call) if request.amend else boundary
     return TracedStep(traced, boundary, result, count, mesh.axis_size(*axes), retrace)
 
 
@@ -154,9 +159,10 @@ def _retrace(request: Request, call: Call, whole: Result) -> TracedStep:
     return step
 
 
-def _trace_call(
+def trace_call(
     fn: Callable[..., Any], call: Call, values: Sequence[Value], mesh: ProcessMesh
 ) -> tuple[Traced, Result]:
+    """Traces `fn` on the arguments of `call`, at the types of `values`."""
     results = []
 
     def flat(*leaves: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autopar.errors import ArgumentError, CheckpointError
+from autopar.errors import ArgumentError, AutoparError, CheckpointError
 
 MANIFEST, FORMAT, VERSION = "autopar.json", "autopar checkpoint", 1
 PathLike = str | os.PathLike[str]
@@ -29,11 +29,11 @@ class Manifest:
     notes: Mapping[str, Any]
 
 
-def as_folder(path: PathLike) -> Path:
+def as_folder(path: PathLike, error: type[AutoparError] = CheckpointError) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"Expected the path of a folder, but got a {type(path).__name__}.")
     if "://" in os.fspath(path):
-        raise CheckpointError(f"{path} is a URL. Use a folder on a local or shared file system.")
+        raise error(f"{path} is a URL. Use a folder on a local or shared file system.")
     return Path(path).expanduser().resolve()
 
 
@@ -62,9 +62,14 @@ def commit(
     content = dataclasses.asdict(Manifest(leaves, files, notes))
     text = json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=1)
     (written / MANIFEST).write_text(text + "\n", encoding="utf-8")
-    for path in (*paths, written / MANIFEST, written):
+    replace(written, folder)
+
+
+def replace(written: Path, folder: Path) -> None:
+    """Puts a whole folder in the place of another. After a crash, `latest` gives one of the two."""
+    for path in (*(path for path in written.rglob("*") if path.is_file()), written):
         _flush(path)
-    # No rename replaces a folder. Between these two, `find` gives the previous one.
+    # No rename replaces a folder. Between these two, `latest` gives the previous one.
     previous = _previous_of(folder)
     if folder.exists():
         shutil.rmtree(previous, ignore_errors=True)
@@ -88,11 +93,15 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def latest(folder: Path, manifest: str = MANIFEST) -> Path:
+    """`folder`, or what it held before, if a crash came in the middle of replacing it."""
+    previous = _previous_of(folder)
+    return previous if not folder.exists() and (previous / manifest).is_file() else folder
+
+
 def find(folder: Path) -> tuple[Path, Manifest]:
     """Where the checkpoint lies, and its manifest. Raises unless all of its files are whole."""
-    if not folder.exists() and (_previous_of(folder) / MANIFEST).is_file():
-        folder = _previous_of(folder)
-    manifest = _read(folder)
+    manifest = _read(folder := latest(folder))
     for name, size in manifest.files.items():
         if not (folder / name).is_file():
             raise _damaged(folder, f"its file {name} is missing")

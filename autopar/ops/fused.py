@@ -14,6 +14,7 @@ from autopar.ops.operands import FLOATS, operand, per_column, require_elements
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,
+    "identity": lambda x: x,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
@@ -84,8 +85,9 @@ def fused_bias_act(
         dequant_scales: Likewise.
         shift: One value for each column of the result. It comes with `smooth`.
         smooth: Likewise.
-        act_method: `"gelu"`, `"gelu_tanh"`, `"relu"` or `"silu"`; or `"geglu"`, `"geglu_tanh"` or
-            `"swiglu"`, which multiply the activated first half of the columns by the second.
+        act_method: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or `"identity"`; or `"geglu"`,
+            `"geglu_tanh"` or `"swiglu"`, which multiply the activated first half of the columns by
+            the second.
         compute_dtype: The result's type: `"fp32"`, `"fp16"`, `"bf16"`, or by default that of `x`.
         quant_scale: If positive, the result is `y * quant_scale * quant_max_bound`, as int8.
         quant_round_type: 0 rounds ties to even, and 1 away from zero.

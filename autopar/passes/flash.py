@@ -1,8 +1,10 @@
 """Chooses cuDNN's flash attention where it computes just what the model does."""
 
+import contextlib
+import contextvars
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,11 +23,24 @@ from autopar.passes.graph import Graph
 _MASKED, _ROWS_AT_ONCE = -1e4, 256
 
 
+_is_portable = contextvars.ContextVar("is_portable", default=False)
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """What is traced and lowered within this runs on any platform, whatever this machine has."""
+    token = _is_portable.set(True)
+    try:
+        yield
+    finally:
+        _is_portable.reset(token)
+
+
 def implementation(dtype: Any) -> Any:
     """What `jax.nn.dot_product_attention` should use on this machine, if anything."""
     capability = getattr(jax.local_devices()[0], "compute_capability", "")
     is_ampere = str(capability).split(".")[0].isdigit() and float(capability) >= 8
-    return "cudnn" if is_ampere and dtype.itemsize == 2 else None
+    return "cudnn" if is_ampere and dtype.itemsize == 2 and not _is_portable.get() else None
 
 
 @dataclasses.dataclass(frozen=True)

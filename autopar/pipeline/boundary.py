@@ -51,7 +51,7 @@ class Boundary:
         )
         everywhere = frozenset(
             j
-            for j, (value, old) in enumerate(zip(program.outputs, self.replaces, strict=True))
+            for j, (value, old) in enumerate(zip(program.outputs, self.replaces, strict=False))
             if old is None and (is_small(value) or (with_arguments and _has_no_rows(value)))
         )
         return Boundary(leaves if with_arguments else self.leaves, self.replaces, everywhere)

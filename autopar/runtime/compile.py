@@ -52,6 +52,12 @@ def _runs_here(job: JobProgram) -> bool:
 
 def _lower(job: JobProgram) -> jax.stages.Lowered:
     program = job.program
+    return jit_job(job).lower(*map(buffer_type, program.inputs, program.input_attrs))
+
+
+def jit_job(job: JobProgram) -> Any:
+    """A function from the job's buffers to its outputs and a flag."""
+    program = job.program
     input_attrs, output_attrs = program.input_attrs, [program.attrs[v] for v in program.outputs]
     flag = sharding_of(attr_of(program.ops[0].dist.mesh, 0))
 
@@ -63,8 +69,7 @@ def _lower(job: JobProgram) -> jax.stages.Lowered:
 
     run.__name__ = job.name.replace(".", "_")
     ins, outs = tuple(map(sharding_of, input_attrs)), (*map(sharding_of, output_attrs), flag)
-    jitted = jit_on_pieces(run, ins, outs, job.donated)
-    return jitted.lower(*map(buffer_type, program.inputs, input_attrs))
+    return jit_on_pieces(run, ins, outs, job.donated)
 
 
 def jit_on_pieces(

@@ -14,9 +14,11 @@ from autopar.ir import compat
 from autopar.ir.branches import verify_branches
 from autopar.ir.collector import without_collections
 from autopar.ir.program import is_key
+from autopar.layout.attrs import attr_of
 from autopar.lockstep.body import Body
 from autopar.lockstep.ports import Port
 from autopar.lockstep.program import SingleProgram
+from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import buffer_type, jit_on_pieces
 from autopar.runtime.dispatch import throttled
 from autopar.runtime.shards import assemble, from_shards, put, shards_of, unshared
@@ -26,13 +28,17 @@ Parts = Sequence[Sequence[Any]]
 
 
 class SingleProgramExecutor:
-    """Runs a `SingleProgram`. It is traced and compiled when first needed."""
+    """Runs a `SingleProgram`. It is traced and compiled when first needed.
+
+    Its types and `traceable` need no devices.
+    """
 
     def __init__(self, program: SingleProgram) -> None:
-        self.program, self.ports, self._mesh = program, program.ports, program.mesh.to_jax()
+        self.program, self.ports = program, program.ports
+        self._mesh = sharding_of(attr_of(program.mesh, 0)).mesh
         self._attrs = program.execution.program.attrs
         self.input_types = [self._type(port) for port in self.ports.inputs]
-        self._output_types = [self._type(port) for port in self.ports.outputs]
+        self.output_types = [self._type(port) for port in self.ports.outputs]
         self._by_rank = NamedSharding(self._mesh, PartitionSpec(program.rank_axes or None))
         self._idle = functools.cache(self._idle_devices)
         self._part_types = {
@@ -95,7 +101,7 @@ class SingleProgramExecutor:
         def single_program(*inputs: jax.Array) -> Sequence[jax.Array]:
             return run(*inputs, *tables)[:-1]
 
-        outs = [wanted.sharding for wanted in self._output_types]
+        outs = [wanted.sharding for wanted in self.output_types]
         return jax.jit(single_program, out_shardings=outs, donate_argnums=range(self.ports.donated))
 
     def _idle_devices(self, *unused: int) -> list[Any]:
@@ -129,7 +135,7 @@ class SingleProgramExecutor:
 
         ins = tuple(t.sharding for t in (*self.input_types, *self._table_types))
         outs = (
-            *(t.sharding for t in self._output_types),
+            *(t.sharding for t in self.output_types),
             NamedSharding(self._mesh, PartitionSpec()),
         )
         jitted = jit_on_pieces(single_program, ins, outs, self.ports.donated)

@@ -15,6 +15,7 @@ _DTYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {
     f"{k[0].upper()}{bits}": f"{k}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)
 }
+STORABLE = tuple(_DTYPES.values())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""Exports functions, runs them without their source, and generates text."""

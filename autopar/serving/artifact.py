@@ -1,0 +1,271 @@
+"""An artifact's folder: a manifest, scripts with their StableHLO, and safetensors files."""
+
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.checkpoints import folder as folders
+from autopar.checkpoints.folder import PathLike
+from autopar.errors import ExportError
+from autopar.ir import compat
+from autopar.ir.program import is_key
+from autopar.layout.mesh import ProcessMesh, is_distributed, make_mesh
+from autopar.runtime.arrays import gather
+from autopar.runtime.shards import from_all_processes
+from autopar.runtime.stored import STORABLE, open_safetensors
+from autopar.serving.script import RUN, Script, dtype_named, from_json, to_json
+
+MANIFEST, FORMAT, VERSION = "manifest.json", "autopar export", 1
+PLATFORMS = ("cpu", "cuda", "tpu")
+# Weights pass through the host's memory one file at a time.
+_FILE_BYTES = 1 << 30
+
+
+def target_folder(path: PathLike) -> Path:
+    """The folder to write, which may hold an earlier artifact and nothing else."""
+    folder = folders.as_folder(path, ExportError)
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        try:
+            own = {MANIFEST, *_manifest(folder, is_current=False)["files"]}
+        except ExportError:
+            own = set()
+        if folder.is_file() or {x.name for x in folder.glob("[!.]*")} - own or not own:
+            raise ExportError(
+                f"{folder} exists and holds more than an artifact, so it is left alone. Choose "
+                "another path."
+            )
+    return folder
+
+
+class Writer:
+    """Fills a hidden folder, which takes the artifact's place only once it is whole.
+
+    With several processes, all gather the weights, and the first one's folder counts.
+    """
+
+    def __init__(self, folder: Path, mesh: ProcessMesh, platforms: Sequence[str]) -> None:
+        self._folder, self._mesh, self._platforms = folder, mesh, platforms
+        self._tensors: dict[Any, str] = {}
+        self._pending: dict[str, np.ndarray] = {}
+        self._files: dict[str, Any] = {}
+        self._scripts = 0
+
+    def __enter__(self) -> "Writer":
+        try:
+            self._folder.parent.mkdir(parents=True, exist_ok=True)
+            prefix = f".{self._folder.name}.saving."
+            self._scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder.parent))
+        except OSError as error:
+            raise ExportError(f"Cannot write {self._folder}: {error}.") from error
+        (self._scratch / "artifact").mkdir()  # Unlike its parent, it has the usual permissions.
+        return self
+
+    def __exit__(self, _: Any, error: Any, traceback: Any) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise ExportError(f"Cannot write {self._folder}: {error}.") from error
+
+    def tensor(self, name: str, leaf: Any) -> list[str]:
+        """Stores an array, unless an equal one is stored. Gives its name and its dtype."""
+        array = gather(leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf))
+        dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
+        data = (
+            jax.random.key_data(array)
+            if is_key(dtype)
+            else np.asarray(array).astype(dtype, copy=False)
+        )
+        data = np.asarray(data, order="C")
+        if data.dtype.name not in STORABLE:
+            raise ExportError(
+                f"{name} is {dtype}, which cannot be stored. Cast it to one of "
+                f"{', '.join(STORABLE)}, or pass it at each call."
+            )
+        content = (
+            data.shape,
+            data.dtype,
+            hashlib.sha256(data.reshape(-1).view(np.uint8).data).digest(),
+        )
+        if content not in self._tensors:
+            is_taken = name in self._tensors.values() or name == "__metadata__"
+            self._tensors[content] = name = f"{name}#{len(self._tensors)}" if is_taken else name
+            self._pending[name] = data
+            if sum(x.nbytes for x in self._pending.values()) >= _FILE_BYTES:
+                self._write_tensors()
+        return [self._tensors[content], str(dtype)]
+
+    def script(self, script: Script, symbols: Mapping[str, Any]) -> dict[str, Any]:
+        """Stores a script and what it needs. Gives its entry for the manifest."""
+        stem, self._scripts = f"script{self._scripts}", self._scripts + 1
+        functions = []
+        for run in (x for x in script.instructions if x.kind == RUN):
+            types = [script.buffers[i].struct(symbols) for i in run.inputs]
+            try:
+                with compat.no_ambient_mesh():
+                    exported = jax.export.export(script.jit(run), platforms=self._platforms)(*types)
+                data = exported.serialize()
+            except (NotImplementedError, ValueError) as error:
+                raise ExportError(
+                    f"JAX cannot export the function for {', '.join(self._platforms)}: {error}\n"
+                    'If an op exists on some platforms only, name those, as in platforms=["cuda"].'
+                ) from error
+            functions.append(self._write(f"{stem}.{run.function}.stablehlo", data))
+        text = json.dumps(to_json(script, self._mesh), separators=(",", ":"))
+        return {
+            "sizes": dict(script.sizes),
+            "file": self._write(f"{stem}.json", text.encode()),
+            "functions": functions,
+            "constants": [self.tensor(f"{stem}.{i}", x) for i, x in enumerate(script.constants)],
+        }
+
+    def commit(self, kind: str, content: Mapping[str, Any]) -> None:
+        self._write_tensors()
+        mesh = list(zip(self._mesh.dim_names, self._mesh.shape, strict=True))
+        manifest = {"format": FORMAT, "version": VERSION, "kind": kind, "jax": jax.__version__}
+        manifest |= {"platforms": self._platforms, "mesh": mesh, **content, "files": self._files}
+        manifest = json.loads(json.dumps(manifest))
+        text = json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1)
+        (self._scratch / "artifact" / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        if jax.process_index() == 0:
+            folders.replace(self._scratch / "artifact", self._folder)
+        if is_distributed():
+            from_all_processes(np.zeros(1))
+
+    def _write_tensors(self) -> None:
+        import safetensors.numpy
+
+        if self._pending:
+            count = sum(name.endswith(".safetensors") for name in self._files)
+            self._write(f"weights{count}.safetensors", safetensors.numpy.save(self._pending))
+            self._pending = {}
+
+    def _write(self, name: str, data: Any) -> str:
+        (self._scratch / "artifact" / name).write_bytes(data)
+        self._files[name] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        return name
+
+
+class Artifact:
+    """A folder whose files have been checked, and the devices that will run it."""
+
+    def __init__(self, path: PathLike, devices: Sequence[Any] | None, verify: bool) -> None:
+        self.folder = folders.latest(folders.as_folder(path, ExportError), MANIFEST)
+        self.manifest = manifest = _manifest(self.folder)
+        self.mesh = self._mesh(dict(manifest["mesh"]), devices)
+        self._data: dict[str, bytes] = {}
+        self._tensors: dict[str, Any] = {}
+        # Everything is open from here on, so a later export to this folder changes nothing.
+        for name, written in manifest["files"].items():
+            self._open(name, written, verify)
+
+    def tensor(self, name: str, dtype: str) -> Any:
+        """An array that each device reads its own piece of."""
+        stored = self._tensors[name]
+        if not is_key(dtype_named(dtype)):
+            return stored
+        return jax.random.wrap_key_data(gather(stored), dtype=dtype_named(dtype))
+
+    def script(self, entry: Mapping[str, Any]) -> Script:
+        functions = [self._function(name) for name in entry["functions"]]
+        constants = [self.tensor(*stored) for stored in entry["constants"]]
+        return from_json(json.loads(self._data[entry["file"]]), self.mesh, functions, constants)
+
+    def _function(self, name: str) -> Callable[..., Any]:
+        try:
+            exported = jax.export.deserialize(bytearray(self._data[name]))
+            exported.mlir_module()
+        except Exception as error:
+            raise ExportError(
+                f"JAX {jax.__version__} cannot read {self.folder / name}, which JAX "
+                f"{self.manifest['jax']} wrote: {error} Load it there, or export it again."
+            ) from error
+        return exported.call
+
+    def _mesh(self, sizes: Mapping[str, int], devices: Sequence[Any] | None) -> ProcessMesh:
+        mesh, known = make_mesh(**sizes), jax.devices()
+        needs = f"{self.folder} was exported for the mesh {mesh}, of {mesh.size} device(s), but"
+        if devices is None and mesh.size > len(known):
+            raise ExportError(
+                f"{needs} JAX sees {len(known)}. Export it for another mesh, or call "
+                f"ap.simulate_devices({mesh.size}) before JAX starts."
+            )
+        if devices is not None:
+            ids = [known.index(device) for device in np.ravel(devices) if device in known]
+            if len({*ids}) != mesh.size or len(ids) != np.size(devices):
+                raise ExportError(f"{needs} devices has {len({*ids})} of jax.devices(): {devices}.")
+            mesh = ProcessMesh(np.reshape(ids, mesh.shape), mesh.dim_names)
+        if (platform := jax.export.default_export_platform()) not in self.manifest["platforms"]:
+            raise ExportError(
+                f"{self.folder} was exported for {', '.join(self.manifest['platforms'])}, but this "
+                f"machine has {platform}. Export it with that among its platforms."
+            )
+        return mesh
+
+    def _open(self, name: str, written: Mapping[str, Any], verify: bool) -> None:
+        path, is_weights = self.folder / name, name.endswith(".safetensors")
+        if not path.is_file():
+            raise _damaged(self.folder, f"its file {name} is missing")
+        if (size := path.stat().st_size) != written["bytes"]:
+            cause = f"its file {name} has {size:,} bytes, but was written with {written['bytes']:,}"
+            raise _damaged(self.folder, cause)
+        if verify or not is_weights:
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != written["sha256"]:
+                    raise _damaged(self.folder, f"its file {name} does not match its checksum")
+        if is_weights:
+            self._tensors |= open_safetensors(path)
+        else:
+            self._data[name] = path.read_bytes()
+
+
+def _digest(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _manifest(folder: Path, is_current: bool = True) -> dict[str, Any]:
+    """Without `is_current`, any version will do, and only its list of files is checked."""
+    if not (folder / MANIFEST).is_file():
+        what = f"{folder} has no {MANIFEST}" if folder.is_dir() else f"There is no folder {folder}"
+        raise ExportError(f"{what}. Pass the path that ap.export was given.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError) as error:
+        raise _damaged(folder, f"its {MANIFEST} cannot be read ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise _damaged(folder, f'its {MANIFEST} does not have the format "{FORMAT}"')
+    if is_current and manifest.get("version") != VERSION:
+        raise ExportError(
+            f"{folder} has format version {manifest.get('version')!r}, but this release reads "
+            f"version {VERSION}. Upgrade autopar."
+        )
+    if not isinstance(manifest.get("files"), dict):
+        raise _damaged(folder, f"its {MANIFEST} lists no files")
+    if is_current:
+        _require_inside(folder, manifest["files"])
+        if manifest.pop("sha256", None) != _digest(manifest):
+            raise _damaged(folder, f"its {MANIFEST} does not match its checksum")
+    return manifest
+
+
+def _require_inside(folder: Path, files: Mapping[str, Any]) -> None:
+    # A model hub's cache holds links to one folder of blobs, the manifest's among them.
+    homes = folder, (folder / MANIFEST).resolve().parent
+    for name in files:
+        is_plain = re.fullmatch(r"\w[\w.]*", name, re.ASCII)
+        if not is_plain or (folder / name).resolve().parent not in homes:
+            raise ExportError(
+                f"The manifest of {folder} points outside its folder, at {name!r}. Nothing was "
+                "read. An artifact's files must lie beside its manifest."
+            )
+
+
+def _damaged(folder: Path, cause: str) -> ExportError:
+    return ExportError(f"The artifact {folder} is damaged: {cause}. Copy or export it again.")

@@ -1,0 +1,184 @@
+"""Plans a model's `decode` for prefill and for single tokens, with weights and cache in place."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.api import trees
+from autopar.api.batch import example_axes
+from autopar.api.call import Call
+from autopar.api.parallelize import parallelize
+from autopar.api.planned import PlannedStep
+from autopar.api.search import plan_call
+from autopar.api.tracing import trace_step
+from autopar.errors import GenerationError, StrategyError
+from autopar.ir.program import Value
+from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh
+from autopar.layout.pin import Pin
+from autopar.pipeline.boundary import Boundary
+from autopar.serving.quantize import Quantizer
+from autopar.serving.script import Script
+from autopar.serving.scripting import can_be_symbolic, plan_like, planned_script, symbolic_script
+from autopar.strategy import Strategy
+
+BATCH, CHUNK, LENGTH = "batch", "chunk", "length"
+
+
+class Decoder:
+    """Makes a model's scripts.
+
+    Each takes the weights, the cache, the tokens and their starts. It gives the cache, and then
+    the logits, unless it is for a chunk of the prompts.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        params: Any,
+        mesh: ProcessMesh,
+        strategy: Strategy,
+        shardings: Any,
+        quantize: str | None,
+        max_length: int,
+    ) -> None:
+        _check(model, mesh, strategy)
+        # Two batch sizes show which dimension holds the rows. The model may refuse the length, too.
+        self._caches = [jax.tree.leaves(model.cache_shapes(n, max_length)) for n in (1, 2)]
+        if {type(leaf) for leaf in self._caches[0]} != {jax.ShapeDtypeStruct}:
+            raise GenerationError(
+                f"{type(model).__name__}.cache_shapes must return a pytree of "
+                "jax.ShapeDtypeStruct. The cache starts as zeros."
+            )
+        self._model, (params, run) = model, _as_function(model, params)
+
+        def decode(params: Any, cache: Any, tokens: Any, start: Any) -> Any:
+            return _checked(run(params, cache, tokens, start), cache, tokens)
+
+        self._step = parallelize(
+            decode,
+            mesh,
+            strategy=strategy,
+            shardings=shardings,
+            batch_argnames=("tokens", "start"),
+            donate_argnames="cache",
+        )
+        with trees.tracking_objects():
+            call = self._step._call((params,), {})
+            call.require_data()
+        self.paths = [call.path(i) for i in range(len(call.leaves))]
+        self._params, self._weights = params, dict(enumerate(call.leaves))
+        self._quantizer = Quantizer.of(quantize, self._weights)
+        self._request = dataclasses.replace(
+            self._step._request, edit=self._quantizer, amend=self._with_cache
+        )
+        self._first: PlannedStep | None = None
+        self.can_be_symbolic = can_be_symbolic(self._request)
+
+    @property
+    def weights(self) -> dict[int, Any]:
+        """Each leaf as the scripts so far take it."""
+        return self._weights | (self._quantizer.quantized if self._quantizer else {})
+
+    def script(self, sizes: Mapping[str, Any]) -> Script:
+        """The one for a chunk if `sizes` has one, and else that for a single token."""
+        dropped = int(CHUNK in sizes)
+        with trees.tracking_objects():
+            if self.can_be_symbolic:
+                step = trace_step(self._request, self._call(sizes))
+                script = symbolic_script(step, self._request.mesh, dropped)
+                known = {name: n for name, n in sizes.items() if isinstance(n, int)}
+                return dataclasses.replace(script, sizes=known)
+            return planned_script(self.planned(sizes), sizes)
+
+    def planned(self, sizes: Mapping[str, int]) -> PlannedStep:
+        """The first plan for single tokens says where the weights lie, for all."""
+        if self._first is None:
+            single = {name: sizes[name] for name in (BATCH, LENGTH)}
+            self._first = plan_call(self._request, self._call(single))[0]
+            if CHUNK not in sizes:
+                return self._first
+        return plan_like(self._first, self._call(sizes), int(CHUNK in sizes))
+
+    def _with_cache(self, boundary: Boundary, call: Call) -> Boundary:
+        """Each new leaf of the cache replaces the old one, and replicas hold only their rows."""
+        leaves, first = list(boundary.leaves), len(self._weights)
+        mesh, (batch, _) = self._request.mesh, call.types[-2][0]
+        axes = example_axes([("", Value((batch,), np.int32))], mesh, 1) if mesh.size > 1 else ()
+        for i, (a, b) in enumerate(zip(*self._caches, strict=True), first):
+            if axes and not (leaves[i].pin and leaves[i].pin.axes):  # type: ignore[union-attr]
+                dims = [axes * (sizes == (1, 2)) for sizes in zip(a.shape, b.shape, strict=True)]
+                pin = Pin(tuple(dims), is_open=True) if dims.count(axes) == 1 else None
+                leaves[i] = dataclasses.replace(leaves[i], pin=pin)
+        return Boundary(tuple(leaves), (*range(first, first + len(self._caches[0])), None))
+
+    def _call(self, sizes: Mapping[str, Any]) -> Call:
+        cache = self._model.cache_shapes(sizes[BATCH], sizes[LENGTH])
+        shapes = (sizes[BATCH], sizes.get(CHUNK, 1)), (sizes[BATCH],)
+        tokens, start = (jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes)
+        return self._step._call((self._params, cache, tokens, start), {})
+
+
+def _check(model: Any, mesh: ProcessMesh, strategy: Strategy) -> None:
+    for method in ("decode", "cache_shapes"):
+        if not callable(getattr(model, method, None)):
+            raise GenerationError(
+                f"A {type(model).__name__} has no method {method}. To generate, a model needs "
+                "cache_shapes(batch_size, length) and decode(params, cache, tokens, start): see "
+                "help(ap.Generator)."
+            )
+    pipeline = strategy.pipeline
+    if pipeline.accumulate_steps > 1 or pipeline.micro_batch_size:
+        raise StrategyError(
+            "A Generator makes its own micro-batches. Use Pipeline(generation_batch_size=...), "
+            "without accumulate_steps or micro_batch_size."
+        )
+    if mesh.axis_size(SEQUENCE_AXIS) > 1:
+        raise StrategyError(f"A Generator cannot split one token along cp. Use tp or pp in {mesh}.")
+
+
+def _as_function(model: Any, params: Any) -> tuple[Any, Any]:
+    """The weights as a plain pytree, and `decode` as a function of them."""
+    if params is not None:
+        return params, model.decode
+    if (nnx := sys.modules.get("flax.nnx")) and isinstance(model, nnx.Module):
+        graph, state = nnx.split(model)
+        return jax.tree.map(lambda x: x, state), lambda p, *xs: nnx.merge(graph, p).decode(*xs)
+    leaves, tree = jax.tree.flatten(model)
+    if len(leaves) == 1 and leaves[0] is model:
+        raise GenerationError(
+            f"A {type(model).__name__} is no pytree, so it cannot hold its own weights. Pass them "
+            "as params, which its decode then gets first."
+        )
+    others = [None if hasattr(leaf, "dtype") else leaf for leaf in leaves]
+
+    def run(params: Any, *args: Any) -> Any:
+        arrays = iter(jax.tree.leaves(params))
+        return jax.tree.unflatten(tree, [next(arrays) if x is None else x for x in others]).decode(
+            *args
+        )
+
+    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else None, model), run
+
+
+def _checked(returned: Any, cache: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+    """The cache, and the logits of the last position."""
+
+    def types(tree: Any) -> Any:
+        return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+    logits, new = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, ())
+    if len(shape := getattr(logits, "shape", ())) != 3 or shape[:2] != tokens.shape:
+        raise GenerationError(
+            f"For tokens of shape {tokens.shape}, decode must return (logits, cache), with "
+            f"logits of shape (batch, tokens, vocabulary). Its logits have shape {shape}."
+        )
+    if types(new) != types(cache):
+        raise GenerationError(
+            "decode must return a cache with the pytree, shapes and dtypes of cache_shapes, but "
+            f"turns {types(cache)[1][:2]}... into {types(new)[1][:2]}..."
+        )
+    return new, logits[:, -1]

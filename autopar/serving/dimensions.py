@@ -1,0 +1,231 @@
+"""The dynamic dimensions of an export: their names, their buckets, and their padding."""
+
+import dataclasses
+import fnmatch
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.api.shardings import nearest_paths
+from autopar.errors import ArgumentError, ExportError, require_count, unknown_name
+from autopar.ir.program import is_key
+from autopar.serving.script import Sizes
+
+Shape = Sequence[Any]
+"""Numbers, and the names of dynamic dimensions."""
+Buckets = Mapping[str, Sequence[int]]
+_MOST_BUCKETS = 64
+
+
+def matching(option: str, pattern: str, paths: Sequence[str]) -> list[int]:
+    """The leaves that a pattern names, or that lie below what it names."""
+    found = [
+        i
+        for i, path in enumerate(paths)
+        if any(fnmatch.fnmatchcase(path, text) for text in (str(pattern), f"{pattern}.*"))
+    ]
+    if not found:
+        raise ExportError(
+            f"The pattern {pattern!r} in {option} matches no leaf. The nearest paths are "
+            f"{', '.join(nearest_paths(str(pattern), paths))}."
+        )
+    return found
+
+
+def named_shapes(dynamic: Any, paths: Sequence[str], shapes: Sequence[Shape]) -> list[Shape]:
+    """The shape of each leaf, with the names that the first matching pattern gives."""
+    if not isinstance(dynamic, Mapping):
+        raise ArgumentError(
+            'dynamic must map paths to names of dimensions, as in {"batch.tokens": "b, t"}, but '
+            f"is {dynamic!r}."
+        )
+    named: dict[int, Shape] = {}
+    for pattern, spec in dynamic.items():
+        names, leaves = _names(pattern, spec), matching("dynamic", pattern, paths)
+        if len(names) > max(len(shapes[i]) for i in leaves):
+            raise ExportError(
+                f"dynamic[{pattern!r}] is for {len(names)} dimensions, but {paths[leaves[0]]} has "
+                f"shape {shapes[leaves[0]]}. Shorten it."
+            )
+        for i in leaves:
+            pairs = zip(itertools.chain(names, itertools.repeat(None)), shapes[i], strict=False)
+            named.setdefault(i, tuple(name or size for name, size in pairs))
+    found = [named.get(i, shape) for i, shape in enumerate(shapes)]
+    sizes_in(found, shapes, paths)
+    return found
+
+
+def _names(pattern: str, spec: Any) -> list[str | None]:
+    parts = spec.strip("() ").removesuffix("...").split(",") if isinstance(spec, str) else spec
+    if isinstance(parts, list | tuple) and all(isinstance(x, str | None) for x in parts):
+        names = [re.sub(r"^\s*(_|\d*)\s*$", "", part or "").strip() or None for part in parts]
+        while names and not names[-1]:
+            names.pop()
+        if names and all(name.isidentifier() and name.isascii() for name in names if name):
+            return names
+    raise ExportError(
+        f'dynamic[{pattern!r}] must name leading dimensions, as "b, t" or "_, t" do, but '
+        f"is {spec!r}."
+    )
+
+
+def names_in(shapes: Iterable[Shape]) -> list[str]:
+    return list(dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, str)))
+
+
+def sizes_in(named: Sequence[Shape], shapes: Sequence[Shape], paths: Sequence[str]) -> Sizes:
+    """The size that each name has in these shapes. Raises unless they fit the named ones."""
+    sizes: dict[str, tuple[int, str]] = {}
+    for wanted, shape, path in zip(named, shapes, paths, strict=True):
+        fixed = (a == b or isinstance(a, str) for a, b in zip(wanted, shape, strict=False))
+        if len(wanted) != len(shape) or not all(fixed):
+            raise ExportError(
+                f"{path} has shape {tuple(shape)}, but was exported with "
+                f"({', '.join(map(str, wanted))}). Name what may vary in ap.export's dynamic."
+            )
+        for name, size in zip(wanted, shape, strict=True):
+            if isinstance(name, str) and size != sizes.setdefault(name, (size, path))[0]:
+                raise ExportError(
+                    f"The dimension {name} is {size} in {path}, but {sizes[name][0]} in "
+                    f"{sizes[name][1]}. Dimensions of one name must agree."
+                )
+            if isinstance(name, str) and not size:
+                raise ExportError(
+                    f"{path} has shape {tuple(shape)}, but {name} must be at least 1."
+                )
+    return {name: size for name, (size, _) in sizes.items()}
+
+
+def at(shape: Shape, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple(sizes.get(size, size) for size in shape)
+
+
+def read_buckets(given: Any, names: Sequence[str]) -> Buckets:
+    """The sizes for each name, in order. A lone name may have a plain list."""
+    if isinstance(given, list | tuple | range) and len(names) == 1:
+        given = {names[0]: given}
+    if not isinstance(given, Mapping):
+        raise ArgumentError(
+            'buckets must map the names in dynamic to sizes, as in {"t": [128, 512]}, but is '
+            f"{given!r}."
+        )
+    buckets = {}
+    for name, sizes in given.items():
+        require_known("buckets", name, names)
+        sizes = list(sizes) if isinstance(sizes, list | tuple | range | np.ndarray) else [sizes]
+        for size in sizes or [sizes]:
+            require_count(f"Each size in buckets[{name!r}]", size, ExportError)
+        buckets[name] = sorted({*map(int, sizes)})
+    if (count := math.prod(map(len, buckets.values()))) > _MOST_BUCKETS:
+        raise ExportError(
+            f"The buckets make {count} combinations, and each is a program. The limit is "
+            f"{_MOST_BUCKETS}: name fewer sizes."
+        )
+    return buckets
+
+
+def require_known(option: str, name: Any, names: Sequence[str]) -> None:
+    if not names:
+        raise ExportError(f'{option} needs dynamic, as in dynamic={{"batch": "{name}"}}.')
+    if name not in names:
+        raise ExportError(f"{option}: {unknown_name('dimension', str(name), names)}")
+
+
+def combinations(buckets: Buckets) -> list[Sizes]:
+    """The largest comes first."""
+    products = itertools.product(*(sizes[::-1] for sizes in buckets.values()))
+    return [dict(zip(buckets, sizes, strict=True)) for sizes in products]
+
+
+def symbols_for(names: Sequence[str], constraints: Iterable[str]) -> dict[str, Any]:
+    symbols = jax.export.symbolic_shape(", ".join(names), constraints=tuple(constraints))
+    return dict(zip(names, symbols, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimensions:
+    """What the loader knows of them.
+
+    Attributes:
+        buckets: If they are symbolic, only the largest counts, as a limit.
+        padded: The names that may be padded.
+        fills: What each leaf is padded with.
+        trims: For each result, its dimensions that hold padding, each with the name to follow.
+    """
+
+    is_symbolic: bool
+    buckets: Buckets
+    padded: Sequence[str]
+    fills: Sequence[Any]
+    trims: Sequence[Sequence[tuple[int, str]]]
+
+    def bucket_for(self, sizes: Sizes) -> Sizes:
+        """The sizes at which a call runs."""
+        chosen = dict(sizes)
+        for name, options in self.buckets.items():
+            if (size := sizes[name]) > options[-1]:
+                raise ExportError(
+                    f"The dimension {name} is {size}, beyond the largest bucket of {options[-1]}. "
+                    "Split the call, or export with a larger bucket."
+                )
+            if not self.is_symbolic and size not in options:
+                if name not in self.padded:
+                    raise ExportError(
+                        f"The dimension {name} is {size}, but its buckets are {list(options)}, and "
+                        "it was not declared safe to pad. Use one of those, or export with "
+                        f'pad=["{name}"].'
+                    )
+                chosen[name] = min(n for n in options if n > size)
+        return chosen
+
+    def pad(self, leaf: int, array: Any, shape: Shape) -> Any:
+        if tuple(shape) == np.shape(array):
+            return array
+        widths = [(0, size - own) for size, own in zip(shape, array.shape, strict=True)]
+        if is_key(array.dtype):
+            return array[
+                np.ix_(*(np.arange(n) % own for n, own in zip(shape, array.shape, strict=True)))
+            ]
+        pad: Any = jnp.pad if isinstance(array, jax.Array) else np.pad
+        return pad(array, widths, constant_values=self.fills[leaf])
+
+    def trim(self, result: int, array: jax.Array, sizes: Sizes, bucket: Sizes) -> jax.Array:
+        for dim, name in self.trims[result]:
+            if excess := bucket[name] - sizes[name]:
+                array = jax.lax.slice_in_dim(array, 0, max(array.shape[dim] - excess, 0), axis=dim)
+        return array
+
+
+def find_trims(
+    probes: Sequence[tuple[Sizes, Sequence[Shape]]], padded: Sequence[str], paths: Sequence[str]
+) -> list[list[tuple[int, str]]]:
+    """Which dimensions of the results grow with a padded one, from their shapes at several sizes.
+
+    Each probe differs from the first in one name. Padding can be cut off only at the end.
+    """
+    (base, shapes), trims = probes[0], list[list[tuple[int, str]]]()
+    for j, shape in enumerate(shapes):
+        trims.append([])
+        for dim, name in itertools.product(range(len(shape)), padded):
+            steps = [
+                (s[name] - base[name], other[j]) for s, other in probes if s[name] != base[name]
+            ]
+            growth = [
+                (n, new[dim] - shape[dim] if len(new) == len(shape) else None) for n, new in steps
+            ]
+            if all(grown == 0 for _, grown in growth):
+                continue
+            if any(n != grown for n, grown in growth) or any(d == dim for d, _ in trims[-1]):
+                raise ExportError(
+                    f"Dimension {dim} of {paths[j]} does not grow one for one with {name}, so its "
+                    f"padding could not be cut off. Keep {name} as a dimension of its own in the "
+                    "result, or leave it out of pad."
+                )
+            trims[-1].append((dim, name))
+    return trims

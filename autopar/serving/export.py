@@ -1,0 +1,244 @@
+"""`export`: a step, or a generator, as a folder that runs without its source."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from autopar.api import trees
+from autopar.api.call import Call
+from autopar.api.parallelize import Step, parallelize
+from autopar.api.search import plan_call
+from autopar.api.tracing import Request, Result, trace_call, trace_step
+from autopar.checkpoints.folder import PathLike
+from autopar.errors import ArgumentError, ExportError, unknown_name
+from autopar.ir.origin import line_of
+from autopar.layout.mesh import ProcessMesh, make_mesh
+from autopar.passes.flash import portable
+from autopar.serving import dimensions
+from autopar.serving.artifact import PLATFORMS, Writer, target_folder
+from autopar.serving.dimensions import Buckets, Dimensions, Shape
+from autopar.serving.generator import Generator, export_generator
+from autopar.serving.loaded import FUNCTION, static_text
+from autopar.serving.outline import outline
+from autopar.serving.quantize import Quantizer
+from autopar.serving.script import Script, Sizes
+from autopar.serving.scripting import can_be_symbolic, plan_like, planned_script, symbolic_script
+
+
+def export(
+    step: Step | Generator | Callable[..., Any],
+    *args: Any,
+    path: PathLike,
+    dynamic: Mapping[str, Any] | None = None,
+    buckets: Mapping[str, Sequence[int]] | None = None,
+    pad: str | Sequence[str] = (),
+    pad_values: Mapping[str, Any] | None = None,
+    weights: int | str | Sequence[int | str] = (),
+    quantize: str | None = None,
+    platforms: Sequence[str] = PLATFORMS,
+    **kwargs: Any,
+) -> None:
+    """Saves a parallelized function as StableHLO, for `load_exported`. It needs no devices.
+
+    Args:
+        step: What `parallelize` gave, or a plain function, for one device. A `Generator` takes no
+            arguments, and no options but `buckets` and `platforms`.
+        args: Example arguments. Shapes are enough, but for the `weights`.
+        path: The folder. An earlier artifact there is replaced once the new one is whole.
+        dynamic: Glob patterns over leaf paths, each with names for the leading dimensions that may
+            vary, as in `{"batch": "b, t"}`. `_` skips a dimension.
+        buckets: The sizes for each name. A sharded export has a program for each combination. On
+            one device the dimensions are symbolic, and the largest size is only a limit.
+        pad: The names that are safe to pad: the function's other results must not depend on it.
+        pad_values: Patterns, each with what to pad its leaves with. The default is 0.
+        weights: The arguments to store, by name or position. Calls may then leave them out.
+        quantize: `"int8"` stores the weights of matmuls as int8, with a scale for each channel.
+        platforms: Those to lower for.
+        kwargs: Example arguments by keyword.
+    """
+    folder, platforms = target_folder(path), _platforms(platforms)
+    if isinstance(step, Generator):
+        if args or kwargs or dynamic or pad or pad_values or weights != () or quantize:
+            raise ArgumentError(
+                "A Generator has its own weights and dimensions, so export takes only path, "
+                "buckets and platforms with it. Give quantize to ap.Generator."
+            )
+        with portable():
+            return export_generator(step, folder, buckets, platforms)
+    if not isinstance(step, Step):
+        step = parallelize(step, make_mesh(dp=1))
+    with trees.tracking_objects(), portable():
+        call = step._call(args, kwargs)
+        example = _Example(call, dynamic, buckets, weights, len(step._bound))
+        padded, fills = example.padding(pad, pad_values)
+        stored = {i: call.leaves[i] for i in example.stored}
+        quantizer = Quantizer.of(quantize, stored)
+        request = dataclasses.replace(step._request.as_single_program(), edit=quantizer)
+        mesh, result, scripts, symbols = _symbolic(request, example) or _bucketed(request, example)
+        _require_plain(result)
+        trims = _trims(request, example, () if symbols else padded, result)
+    stored |= quantizer.quantized if quantizer else {}
+    with Writer(folder, mesh, platforms) as writer, portable():
+        limits = Dimensions(bool(symbols), example.buckets, padded, fills, trims)
+        content = {
+            **example.described(stored, writer),
+            "result": outline(result.structure.tree.children()[0], result.paths, example.trees),
+            "dimensions": dataclasses.asdict(limits),
+            "scripts": [writer.script(script, symbols) for script in scripts],
+        }
+        writer.commit(FUNCTION, content)
+
+
+def _platforms(given: Any) -> tuple[str, ...]:
+    known, names = (*PLATFORMS, "rocm"), [given] if isinstance(given, str) else given
+    for name in names or [""]:
+        if name not in known:
+            raise ExportError(unknown_name("platform", str(name), known))
+    return tuple(dict.fromkeys(names))
+
+
+class _Example:
+    """The example call, with what the options say of its leaves."""
+
+    def __init__(self, call: Call, dynamic: Any, buckets: Any, weights: Any, bound: int) -> None:
+        self.call, self.paths = call, [call.path(i) for i in range(len(call.leaves))]
+        own = [shape for shape, *_ in call.types]
+        self.shapes = dimensions.named_shapes({} if dynamic is None else dynamic, self.paths, own)
+        self.names = dimensions.names_in(self.shapes)
+        self.buckets: Buckets = (
+            {} if buckets is None else dimensions.read_buckets(buckets, self.names)
+        )
+        names = [argument.name for argument in call.arguments]
+        self.trees = dict(zip(names, call.structure.tree.children(), strict=True))
+        given = [weights] if isinstance(weights, int | str) else weights
+        self._weights = {*names[:bound], *(_argument(x, names[bound:]) for x in given)}
+        self.stored = [i for i in range(len(own)) if call.owner(i).name in self._weights]
+        call.require_data(self.stored)
+        for i in self.stored:
+            if self.shapes[i] != own[i]:
+                raise ExportError(f"{self.paths[i]} is among the weights, so it cannot be dynamic.")
+
+    def at(self, sizes: Mapping[str, Any]) -> Call:
+        return self.call.resized({i: dimensions.at(x, sizes) for i, x in enumerate(self.shapes)})
+
+    def padding(self, pad: Any, values: Any) -> tuple[list[str], list[Any]]:
+        padded = [x.strip() for x in pad.split(",")] if isinstance(pad, str) else pad
+        if not isinstance(padded, list | tuple | set) or not isinstance(values, Mapping | None):
+            raise ArgumentError(
+                'pad must list names and pad_values map patterns to numbers, as in pad=["t"], '
+                f'pad_values={{"batch.labels": -1}}, but they are {pad!r} and {values!r}.'
+            )
+        for name in padded:
+            dimensions.require_known("pad", name, self.names)
+        fills: dict[int, Any] = {}
+        for pattern, value in (values or {}).items():
+            leaves = dimensions.matching("pad_values", pattern, self.paths)
+            leaves = [i for i in leaves if {*self.shapes[i]} & {*padded}]
+            if not leaves or not isinstance(value, numbers.Real | np.bool_):
+                raise ExportError(
+                    f"pad_values[{pattern!r}] must be a number for leaves with a dimension that is "
+                    f"in pad, but is {value!r}, and names {len(leaves)} such leaves."
+                )
+            fills = dict.fromkeys(leaves, np.asarray(value).item()) | fills
+        return sorted(padded), [fills.get(i, 0) for i in range(len(self.paths))]
+
+    def described(self, stored: Mapping[int, Any], writer: Writer) -> dict[str, Any]:
+        """The arguments and their leaves, for the manifest."""
+        arguments = [
+            {"name": x.name, "is_stored": x.name in self._weights}
+            | ({"static": static_text(value)} if x.is_static else {})
+            for x, value in zip(self.call.arguments, self.call.static, strict=True)
+        ]
+        leaves = []
+        for i, (path, shape) in enumerate(zip(self.paths, self.shapes, strict=True)):
+            tensor, dtype = (
+                writer.tensor(path, stored[i]) if i in stored else (None, self.call.types[i][1])
+            )
+            leaf = {"path": path, "argument": self.call.owner(i).name, "shape": shape}
+            leaves.append(leaf | {"dtype": str(dtype), "tensor": tensor})
+        return {"arguments": arguments, "leaves": leaves}
+
+
+def _argument(given: Any, names: Sequence[str]) -> str:
+    if type(given) is int and -len(names) <= given < len(names):
+        return names[given]
+    if not isinstance(given, str) or given not in names:
+        shown = given if isinstance(given, str | int) else f"a {type(given).__name__}"
+        raise ArgumentError(f"weights: {unknown_name('argument', str(shown), names)}")
+    return given
+
+
+_Programs = tuple[ProcessMesh, Result, list[Script], Mapping[str, Any]]
+
+
+def _symbolic(request: Request, example: _Example) -> _Programs | None:
+    """The one script for one device, unless buckets must serve."""
+    if not can_be_symbolic(request):
+        return None
+    try:
+        limits = (f"{name} <= {sizes[-1]}" for name, sizes in example.buckets.items())
+        symbols = dimensions.symbols_for(example.names, limits) if example.names else {}
+        step = trace_step(request, example.at(symbols))
+    except Exception as error:
+        if not example.names or isinstance(error, ExportError):
+            raise
+        if {*example.names} == {*example.buckets}:
+            return None
+        trace_step(request, example.call)  # An error that is not about the symbols comes from here.
+        raise ExportError(
+            f"{line_of(error)}: the function cannot be traced with {', '.join(example.names)} "
+            f"symbolic: {str(error).splitlines()[0]} Give buckets for each name. The largest is "
+            "then a limit, and if that is not enough, each gets its own program."
+        ) from error
+    return request.mesh, step.result, [symbolic_script(step, request.mesh)], symbols
+
+
+def _bucketed(request: Request, example: _Example) -> _Programs:
+    if missing := [name for name in example.names if name not in example.buckets]:
+        raise ExportError(
+            f"Symbolic dimensions do not survive sharding, so {missing[0]} needs sizes, as in "
+            f'buckets={{"{missing[0]}": [8, 32]}}.'
+        )
+    largest, *others = dimensions.combinations(example.buckets)
+    first = plan_call(request, example.at(largest))[0]
+    scripts = [planned_script(first, largest)]
+    for sizes in others:
+        planned = plan_like(first, example.at(sizes))
+        if planned.result.paths != first.result.paths:
+            raise ExportError(f"The function returns other pytrees at {sizes} than at {largest}.")
+        scripts.append(planned_script(planned, sizes))
+    return first.request.mesh, first.result, scripts, {}
+
+
+def _require_plain(result: Result) -> None:
+    if result.structure.objects or len(result.paths) > result.structure.plain_count:
+        raise ExportError(
+            "The function updates or returns NNX objects, which a process without their classes "
+            "cannot do. Pass and return their state from nnx.split, and use nnx.merge inside."
+        )
+
+
+def _trims(request: Request, example: _Example, padded: Sequence[str], result: Result) -> Any:
+    def shapes_at(sizes: Sizes) -> list[Shape]:
+        call = example.at(sizes)
+        traced, _ = trace_call(request.fn, call, call.values(), request.mesh)
+        return [value.shape for value in traced.program.outputs]
+
+    if not padded:
+        return [[] for _ in result.paths]
+    largest = dimensions.combinations(example.buckets)[0]
+    probes = [(largest, shapes_at(largest))]
+    for name in padded:
+        size, count = largest[name], len(probes)
+        for other in {size - 1, size // 2, example.buckets[name][0]} - {0, size}:
+            with contextlib.suppress(
+                TypeError, ValueError, AssertionError
+            ):  # It may need a multiple.
+                probes.append(({**largest, name: other}, shapes_at({**largest, name: other})))
+        if size > 1 and len(probes) == count:
+            raise ExportError(f"The function fails with {name} below {size}. Leave it out of pad.")
+    return dimensions.find_trims(probes, padded, [".".join(path) for path in result.paths])

@@ -1,0 +1,181 @@
+"""`Generator`: a language model laid out for generation, live or from an artifact."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from autopar.api import trees
+from autopar.errors import ArgumentError, ExportError, GenerationError, require_count
+from autopar.layout.mesh import BATCH_AXES, PIPELINE_AXIS, ProcessMesh, as_mesh, make_mesh
+from autopar.layout.pin import Layout
+from autopar.report.plan import Plan
+from autopar.serving import dimensions
+from autopar.serving.artifact import Artifact, Writer
+from autopar.serving.decoder import BATCH, CHUNK, LENGTH, Decoder
+from autopar.serving.dimensions import Buckets
+from autopar.serving.runner import Resident, Runner
+from autopar.serving.script import Script, Sizes
+from autopar.strategy import Strategy, as_strategy
+
+GENERATOR = "generator"
+# Prompts go through in chunks. Longer ones add little speed, and their scores need room.
+_SHORTEST, _USUAL_CHUNK, _LONGEST_CHUNK = 16, 64, 256
+
+
+class Phase(NamedTuple):
+    """Prefill or decoding, compiled. `run` takes the cache's leaves, the tokens and their starts."""
+
+    runner: Runner
+    run: Callable[..., list[jax.Array]]
+
+
+class Generator:
+    """A language model on a mesh, for `generate` and `export`.
+
+    The model needs two methods:
+
+    - `cache_shapes(batch_size, length)` gives a pytree of `jax.ShapeDtypeStruct`s. The cache starts
+      as zeros.
+    - `decode(params, cache, tokens, start)` gives `(logits, cache)`. Row i of `tokens` stands at
+      the positions from `start[i]` on. It overwrites those in the cache, and no position may see a
+      later one. The logits have the shape `(batch, tokens, vocabulary)`.
+
+    Args:
+        model: Such an object.
+        params: Its weights. An NNX or Equinox model holds its own, and its `decode` takes none.
+        mesh: The devices, or by default the first one.
+        max_length: The most tokens of a prompt and its answer together.
+        strategy: `pipeline.generation_batch_size`, the cuts, and the build strategy.
+        shardings: As for `parallelize`, over paths that start with `params` or `cache`.
+        quantize: `"int8"` keeps the weights of matmuls as int8, with a scale for each channel.
+
+    Attributes:
+        mesh: The devices.
+        max_length: As given.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        params: Any = None,
+        mesh: ProcessMesh | jax.sharding.Mesh | None = None,
+        *,
+        max_length: int,
+        strategy: Strategy | Mapping[str, Any] | None = None,
+        shardings: Mapping[str, Layout] | None = None,
+        quantize: str | None = None,
+    ) -> None:
+        require_count("max_length", max_length, GenerationError)
+        if isinstance(params, ProcessMesh | jax.sharding.Mesh):
+            raise ArgumentError("The second argument is for the weights. Write mesh=... instead.")
+        own, strategy = make_mesh(dp=1) if mesh is None else as_mesh(mesh), as_strategy(strategy)
+        decoder = Decoder(model, params, own, strategy, shardings, quantize, int(max_length))
+        each = strategy.pipeline.generation_batch_size
+        is_grouped = each > 1 or own.axis_size(PIPELINE_AXIS) > 1
+        self._start(decoder, own, int(max_length), int(each) if is_grouped else None, {})
+
+    def _start(
+        self, source: Any, mesh: ProcessMesh, max_length: int, each: int | None, buckets: Buckets
+    ) -> None:
+        self.mesh, self.max_length = mesh, max_length
+        self._source, self._each, self._buckets = source, each, buckets
+        self._phases: dict[Hashable, Phase] = {}
+        self._resident = Resident()
+
+    def plan(self) -> Plan:
+        """What decoding one token for one micro-batch does, with the longest cache."""
+        with trees.tracking_objects():
+            sizes = self._sizes(1, 1, self.max_length)
+            return self._decoder("a plan").planned({k: sizes[k] for k in (BATCH, LENGTH)}).plan
+
+    def _decoder(self, purpose: str) -> Decoder:
+        if not isinstance(self._source, Decoder):
+            raise ExportError(f"This Generator was loaded, so it lacks the source for {purpose}.")
+        return self._source
+
+    def _sizes(self, sequences: int, longest: int, total: int) -> Sizes:
+        """Sizes are rounded up, so that few of them are ever compiled."""
+        replicas = self.mesh.axis_size(*BATCH_AXES)
+        sizes = {
+            BATCH: replicas * (self._each or -(-sequences // replicas)),
+            CHUNK: min(_rounded(longest - 1), _LONGEST_CHUNK),
+            LENGTH: min(_rounded(total), self.max_length),
+        }
+        for name, options in self._buckets.items():
+            least = total if name == LENGTH else sizes[name]
+            sizes[name] = next((size for size in options if size >= least), options[-1])
+        return sizes | {CHUNK: min(sizes[CHUNK], sizes[LENGTH])}
+
+    def _phase(self, sizes: Sizes) -> Phase:
+        if (key := tuple(sorted(sizes.items()))) not in self._phases:
+            self.mesh.to_jax()  # Raises if devices are missing.
+            runner = Runner(self._source.script(sizes), sizes)
+            self._phases[key] = Phase(runner, runner.bound(self._source.weights, self._resident))
+        return self._phases[key]
+
+
+def _rounded(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), _SHORTEST)
+
+
+def export_generator(
+    generator: Generator, folder: Path, given: Any, platforms: Sequence[str]
+) -> None:
+    decoder, most = generator._decoder("another export"), generator.max_length
+    buckets = {} if given is None else dimensions.read_buckets(given, (BATCH, CHUNK, LENGTH))
+    if (longest := buckets.get(LENGTH, [most])[-1]) > most:
+        raise ExportError(f"buckets has a length of {longest}, but max_length is {most}.")
+    if not (scripts := _symbolic_scripts(decoder, longest)):
+        usual = {BATCH: [generator._sizes(1, 1, 1)[BATCH]], CHUNK: [_USUAL_CHUNK], LENGTH: [most]}
+        buckets = usual | dict(buckets)
+        for sizes in dimensions.combinations({k: buckets[k] for k in (BATCH, LENGTH)}):
+            chunks = sorted({min(chunk, sizes[LENGTH]) for chunk in buckets[CHUNK]})
+            phases = sizes, *({**sizes, CHUNK: chunk} for chunk in chunks)
+            scripts += [(decoder.script(own), {}) for own in phases]
+    with Writer(folder, generator.mesh, platforms) as writer:
+        content = {
+            "max_length": longest,
+            "generation_batch_size": generator._each,
+            "buckets": buckets,
+            "weights": [writer.tensor(decoder.paths[i], x) for i, x in decoder.weights.items()],
+            "scripts": [writer.script(*pair) for pair in scripts],
+        }
+        writer.commit(GENERATOR, content)
+
+
+def _symbolic_scripts(decoder: Decoder, longest: int) -> list[tuple[Script, Mapping[str, Any]]]:
+    """Those for single tokens and for chunks, or none if the model needs its sizes as numbers."""
+    limits = f"{LENGTH} <= {longest}", f"{CHUNK} <= {LENGTH}"
+    single = dimensions.symbols_for((BATCH, LENGTH), limits[:1])
+    chunked = dimensions.symbols_for((BATCH, CHUNK, LENGTH), limits)
+    try:
+        found: Any = [(decoder.script(x), x) for x in (single, chunked) if decoder.can_be_symbolic]
+    except Exception:  # If it is not about the symbols, the buckets raise it again.
+        return []
+    inputs = (script.buffers[i].shape for script, _ in found for (i,) in script.arguments)
+    return found if {*dimensions.names_in(inputs)} <= {*chunked} else []
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """What an artifact has in place of a `Decoder`."""
+
+    scripts: Sequence[Script]
+    weights: Mapping[int, Any]
+
+    def script(self, sizes: Sizes) -> Script:
+        if not self.scripts[0].sizes:
+            return self.scripts[CHUNK in sizes]
+        return next(script for script in self.scripts if script.sizes == sizes)
+
+
+def load_generator(artifact: Artifact) -> Generator:
+    manifest, generator = artifact.manifest, object.__new__(Generator)
+    weights = {i: artifact.tensor(*stored) for i, stored in enumerate(manifest["weights"])}
+    source = _Stored([artifact.script(entry) for entry in manifest["scripts"]], weights)
+    options = (manifest[key] for key in ("max_length", "generation_batch_size", "buckets"))
+    generator._start(source, artifact.mesh, *options)
+    return generator

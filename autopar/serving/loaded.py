@@ -1,0 +1,168 @@
+"""An exported function, in a process that has none of its source."""
+
+import collections
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.api import trees
+from autopar.api.shardings import nearest_paths
+from autopar.errors import ArgumentError, ExportError, unknown_name
+from autopar.ir.program import is_key
+from autopar.runtime.shards import unshared
+from autopar.runtime.stored import StoredArray
+from autopar.serving import dimensions
+from autopar.serving.artifact import Artifact
+from autopar.serving.dimensions import Dimensions
+from autopar.serving.outline import rebuild
+from autopar.serving.runner import Resident, Runner
+from autopar.serving.script import Sizes, dtype_named
+
+FUNCTION = "function"
+
+
+def static_text(value: Any) -> str:
+    """What tells one static argument from another, in any process."""
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+class _Order(NamedTuple):
+    """How the arrays of a call line up with the exported leaves.
+
+    Attributes:
+        leaves: The leaf that each array is.
+        trees: The pytrees of the arguments whose arrays came in the exported order.
+    """
+
+    leaves: Sequence[int]
+    trees: Mapping[str, Any]
+
+
+class LoadedFunction:
+    """What `load_exported` gives for a function. It compiles once for each size or bucket.
+
+    Attributes:
+        mesh: The devices that it runs on.
+    """
+
+    def __init__(self, artifact: Artifact) -> None:
+        manifest, self.mesh = artifact.manifest, artifact.mesh
+        self._arguments = {argument["name"]: argument for argument in manifest["arguments"]}
+        self._leaves, self._result = manifest["leaves"], manifest["result"]
+        self._paths, self._shapes = ([x[key] for x in self._leaves] for key in ("path", "shape"))
+        self._dimensions = Dimensions(**manifest["dimensions"])
+        self._stored = {
+            i: artifact.tensor(leaf["tensor"], leaf["dtype"])
+            for i, leaf in enumerate(self._leaves)
+            if leaf["tensor"] is not None
+        }
+        self._scripts = [artifact.script(entry) for entry in manifest["scripts"]]
+        self._orders: dict[Hashable, _Order] = {}
+        self._runners: dict[Hashable, Runner] = {}
+        self._bound: dict[Hashable, Callable[..., list[Any]]] = {}
+        self._resident = Resident()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the exported function's arguments. Stored and static ones may be left out."""
+        given = self._by_name(args, kwargs)
+        with trees.tracking_objects():
+            found, structure, _ = trees.flatten(tuple(given.values()))
+        if (key := (tuple(given), structure)) not in self._orders:
+            self._orders[key] = self._order(given, structure, found)
+        order = self._orders[key]
+        arrays = {i: self._checked(i, x) for i, x in zip(order.leaves, found, strict=True)}
+        sizes = dimensions.sizes_in(
+            [self._shapes[i] for i in arrays],
+            [array.shape for array in arrays.values()],
+            [self._paths[i] for i in arrays],
+        )
+        bucket = self._dimensions.bucket_for(sizes)
+        for i, array in arrays.items() if bucket != sizes else ():
+            arrays[i] = self._dimensions.pad(i, array, dimensions.at(self._shapes[i], bucket))
+        with jax.disable_jit(False):
+            results = self._run(bucket, arrays)
+        trimmed = [self._dimensions.trim(j, x, sizes, bucket) for j, x in enumerate(results)]
+        return rebuild(self._result, trimmed, order.trees)
+
+    def _run(self, sizes: Sizes, arrays: dict[int, Any]) -> list[jax.Array]:
+        script = next(s for s in self._scripts if s.sizes.items() <= sizes.items())
+        uses = collections.Counter(map(id, arrays.values()))
+        for i in script.donated:  # What is stored, or passed twice, must outlive the donation.
+            if i not in arrays or uses[id(arrays[i])] > 1:
+                arrays[i] = unshared(arrays.get(i, self._stored.get(i)))
+        at = tuple(sorted(sizes.items()))
+        if at not in self._runners:
+            self._runners[at] = Runner(script, sizes)
+        if (key := (at, frozenset(arrays))) not in self._bound:
+            weights = {i: stored for i, stored in self._stored.items() if i not in arrays}
+            self._bound[key] = self._runners[at].bound(weights, self._resident)
+        return self._bound[key](*(arrays[i] for i in sorted(arrays)))
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments that hold arrays."""
+        for name in kwargs.keys() - self._arguments.keys():
+            raise ArgumentError(unknown_name("argument", name, self._arguments))
+        every = [name for name in self._arguments if name not in kwargs]
+        unstored = [name for name in every if not self._arguments[name]["is_stored"]]
+        needed = [name for name in unstored if "static" not in self._arguments[name]]
+        names = next((x for x in (needed, unstored, every) if len(x) == len(args)), None)
+        if names is None:
+            shorter = f", or just ({', '.join(needed)})" if needed != every else ""
+            raise ArgumentError(
+                f"The exported function takes ({', '.join(every)}){shorter}, but got {len(args)} "
+                "positional argument(s)."
+            )
+        given = dict(zip(names, args, strict=True)) | dict(kwargs)
+        for name in [name for name in given if "static" in self._arguments[name]]:
+            if (text := static_text(given.pop(name))) != (own := self._arguments[name]["static"]):
+                raise ExportError(
+                    f"{name} is static, and was exported as {own}, not {text}. Export it again "
+                    "for that value."
+                )
+        return given
+
+    def _order(self, given: Mapping[str, Any], structure: Any, arrays: Sequence[Any]) -> _Order:
+        """Leaves are matched by path, so plain dicts can stand in for the user's classes."""
+        keys = trees.find_paths(tuple(given.values()), list(given), structure, arrays).arrays
+        waiting: dict[str, list[int]] = collections.defaultdict(list)
+        for i, leaf in enumerate(self._leaves):
+            waiting[leaf["path"]] += [i] * (leaf["argument"] in given)
+        leaves = []
+        for path in map(".".join, keys):
+            if not waiting[path]:
+                raise ExportError(
+                    f"The call has {path}, which the exported function lacks. Its nearest leaves "
+                    f"are {', '.join(nearest_paths(path, self._paths))}."
+                )
+            leaves.append(waiting[path].pop(0))
+        if missing := [path for path, left in waiting.items() if left]:
+            raise ExportError(f"The call lacks {missing[0]}, which the exported function takes.")
+        in_order: dict[str, Any] = {}
+        for name, tree in zip(given, structure.tree.children(), strict=True):
+            own = [i for i in leaves if self._leaves[i]["argument"] == name]
+            in_order |= {name: tree} if own == sorted(own) and len(own) == tree.num_leaves else {}
+        return _Order(leaves, in_order)
+
+    def _checked(self, leaf: int, array: Any) -> Any:
+        path, wanted = self._paths[leaf], dtype_named(self._leaves[leaf]["dtype"])
+        if type(array) in (bool, int, float, complex):
+            takes = jnp.result_type(array, wanted) == wanted if not is_key(wanted) else False
+            array = np.asarray(array, wanted if takes else None)
+        if not isinstance(array, jax.Array | np.ndarray | np.generic | StoredArray) or isinstance(
+            array, jax.core.Tracer
+        ):
+            raise ArgumentError(
+                f"{path} is a {type(array).__name__}. An exported function takes arrays, and "
+                "cannot run under jax.jit, jax.grad or jax.vmap."
+            )
+        if isinstance(array, jax.Array) and array.is_deleted():
+            raise ArgumentError(f"{path} has been deleted. Pass what the earlier call returned.")
+        dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
+        if dtype != wanted:
+            remedy = "Leave the stored argument out, or cast" if leaf in self._stored else "Cast"
+            raise ExportError(f"{path} is {dtype}, but was exported as {wanted}. {remedy} it.")
+        return array
