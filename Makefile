@@ -31,6 +31,7 @@ bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks.planner_70b
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.passes
+	$(BIN)/python -m benchmarks.decode
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("autopar needs Python 3.11 or later. Choose one with: make PYTHON=python3.11 ...")'

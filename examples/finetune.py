@@ -14,13 +14,10 @@ import jax
 import optax
 
 import autopar as ap
+from examples.options import mesh_sizes
 from examples.text import Batches, TextError, read_text
 from models.hub import CheckpointError, load_tokenizer
 from models.llama import load_llama, save_llama
-
-
-def mesh_sizes(text: str) -> dict[str, int]:
-    return {axis.strip(): int(size) for axis, size in (p.split("=") for p in text.split(","))}
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:

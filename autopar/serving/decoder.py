@@ -104,15 +104,23 @@ class Decoder:
         return plan_like(self._first, self._call(sizes), int(CHUNK in sizes))
 
     def _with_cache(self, boundary: Boundary, call: Call) -> Boundary:
-        """Each new leaf of the cache replaces the old one, and replicas hold only their rows."""
+        """Each new leaf of the cache replaces the old one, and replicas hold only their rows.
+
+        Unless a layout says otherwise, its heads follow those of the keys and values.
+        """
         leaves, first = list(boundary.leaves), len(self._weights)
         mesh, (batch, _) = self._request.mesh, call.types[-2][0]
         axes = example_axes([("", Value((batch,), np.int32))], mesh, 1) if mesh.size > 1 else ()
         for i, (a, b) in enumerate(zip(*self._caches, strict=True), first):
-            if axes and not (leaves[i].pin and leaves[i].pin.axes):  # type: ignore[union-attr]
-                dims = [axes * (sizes == (1, 2)) for sizes in zip(a.shape, b.shape, strict=True)]
-                pin = Pin(tuple(dims), is_open=True) if dims.count(axes) == 1 else None
-                leaves[i] = dataclasses.replace(leaves[i], pin=pin)
+            rows = [
+                d for d, sizes in enumerate(zip(a.shape, b.shape, strict=True)) if sizes == (1, 2)
+            ]
+            pin = leaves[i].pin or Pin(((),) * a.ndim)
+            added = tuple(axis for axis in axes if axis not in pin.axes)
+            dims = tuple(
+                (added if rows == [d] else ()) + own for d, own in enumerate(pin.dims_mapping)
+            )
+            leaves[i] = dataclasses.replace(leaves[i], pin=Pin(dims, is_open=True))
         return Boundary(tuple(leaves), (*range(first, first + len(self._caches[0])), None))
 
     def _call(self, sizes: Mapping[str, Any]) -> Call:

@@ -26,7 +26,7 @@ _SHORTEST, _USUAL_CHUNK, _LONGEST_CHUNK = 16, 64, 256
 
 
 class Phase(NamedTuple):
-    """Prefill or decoding, compiled. `run` takes the cache's leaves, the tokens and their starts."""
+    """Prefill or decoding. `run` takes the cache's leaves, the tokens and their starts."""
 
     runner: Runner
     run: Callable[..., list[jax.Array]]
