@@ -14,6 +14,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The tests of `ir/` and `rules/` always run: they meet JAX's changes first, and are quick."""
-    every, always = config.getoption("every"), ("tests/ir/", "tests/rules/")
+    """Some always run, since they meet JAX's changes first and are quick."""
+    every, always = (
+        config.getoption("every"),
+        ("tests/ir/", "tests/rules/", "tests/serving/test_artifact.py::test_version"),
+    )
     items[:] = [x for i, x in enumerate(items) if i % every == 0 or x.nodeid.startswith(always)]

@@ -8,11 +8,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 Cache = list[dict[str, Any]]
-"""For each layer, `"k"` and `"v"` of shape `[batch, heads, length, head_dim]`."""
+"""For each layer, `"k"` is `[batch, heads, head_dim, length]` and `"v"` has the last two swapped.
+
+So neither matmul needs a transposed copy.
+"""
 
 
-def shapes(depth: int, shape: tuple[int, ...], dtype: DTypeLike) -> Cache:
-    return [dict.fromkeys("kv", jax.ShapeDtypeStruct(shape, dtype)) for _ in range(depth)]
+def shapes(depth: int, shape: tuple[int, int, int, int], dtype: DTypeLike) -> Cache:
+    """`shape` is that of `"v"`."""
+    k, v = (jax.ShapeDtypeStruct(own, dtype) for own in ((*shape[:2], shape[3], shape[2]), shape))
+    return [{"k": k, "v": v} for _ in range(depth)]
 
 
 def positions(tokens: jax.Array, start: jax.Array) -> jax.Array:
@@ -27,14 +32,15 @@ def attend(
 
     `q` and the result are `[batch, tokens, heads, group, head_dim]`. `k` and `v` have no group.
     """
-
-    def write(old: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(0, 1), start, axis=1)
-
-    # With the heads first, neither matmul needs a transposed copy of the cache.
-    k, v = (jax.vmap(write)(layer[n], x, positions[:, 0]) for n, x in (("k", k), ("v", v)))
-    scores = jnp.einsum("bqhgd,bhkd->bhqgk", q, k, preferred_element_type=jnp.float32)
-    is_seen = jnp.arange(k.shape[2]) <= positions[:, None, :, None, None]
+    # XLA:CPU turns a scatter of one slice into an update that copies the cache. Two stay a scatter.
+    times = 2 if k.shape[1] == 1 else 1
+    at, k, v = (x.repeat(times, axis=1) for x in (positions, k, v))
+    k = jax.vmap(lambda old, at, new: old.at[..., at].set(new.transpose(1, 2, 0)))(
+        layer["k"], at, k
+    )
+    v = jax.vmap(lambda old, at, new: old.at[:, at].set(new.swapaxes(0, 1)))(layer["v"], at, v)
+    scores = jnp.einsum("bqhgd,bhdk->bhqgk", q, k, preferred_element_type=jnp.float32)
+    is_seen = jnp.arange(v.shape[2]) <= positions[:, None, :, None, None]
     weights = jax.nn.softmax(jnp.where(is_seen, scores / math.sqrt(q.shape[-1]), -jnp.inf))
     mixed = jnp.einsum("bhqgk,bhkd->bhqgd", weights.astype(v.dtype), v)
     return mixed.swapaxes(1, 2), {"k": k, "v": v}

@@ -1,11 +1,12 @@
 """An artifact's folder: a manifest, scripts with their StableHLO, and safetensors files."""
 
+import contextlib
 import hashlib
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,7 @@ class Writer:
         for run in (x for x in script.instructions if x.kind == RUN):
             types = [script.buffers[i].struct(symbols) for i in run.inputs]
             try:
-                with compat.no_ambient_mesh():
+                with compat.no_ambient_mesh(), _without_tracebacks():
                     exported = jax.export.export(script.jit(run), platforms=self._platforms)(*types)
                 data = exported.serialize()
             except (NotImplementedError, ValueError) as error:
@@ -224,6 +225,18 @@ class Artifact:
             self._tensors |= open_safetensors(path)
         else:
             self._data[name] = path.read_bytes()
+
+
+@contextlib.contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """They would put the paths of the user's files into the StableHLO."""
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:

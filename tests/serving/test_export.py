@@ -1,0 +1,287 @@
+"""Exported functions, beside the same function under `jax.jit`."""
+
+import collections
+import dataclasses
+import json
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from safetensors.numpy import load_file
+
+import autopar as ap
+from tests.oracle import (
+    assert_same,
+    bytes_on,
+    mlp,
+    mlp_apply,
+    normal,
+    parallel,
+    relative_error,
+    training,
+)
+
+COLUMNS = {"params.*.w": P(None, "tp")}
+slow = pytest.mark.slow
+
+
+def forward(params, batch):
+    return mlp_apply(params, batch["x"])
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    def export_and_load(*args, **options):
+        ap.export(*args, path=tmp_path / "artifact", **options)
+        return ap.load_exported(tmp_path / "artifact")
+
+    return export_and_load
+
+
+def stablehlo(tmp_path):
+    files = sorted(tmp_path.glob("artifact/*.stablehlo"))
+    return [jax.export.deserialize(bytearray(file.read_bytes())) for file in files]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dp": 1},
+        {"pp": 2, "dp": 2, "tp": 2, "micro": 2, "shardings": COLUMNS},
+        pytest.param({"dp": 1, "micro": 4}, marks=slow),
+        pytest.param({"fsdp": 4}, marks=slow),
+        pytest.param({"pp": 4, "micro": 4, "mode": "ZBH1"}, marks=slow),
+        pytest.param({"pp": 2}, marks=slow),
+    ],
+    ids=str,
+)
+def test_an_exported_training_step_takes_its_own_results(options, loaded, tmp_path):
+    tx, (params, batch) = optax.sgd(0.1, momentum=0.9), mlp()
+    fn, state = training(tx), (params, tx.init(params))
+    shapes = jax.eval_shape(lambda *args: args, *state, batch)
+    step, expected = loaded(parallel(fn, donate=(0, 1), **options), *shapes), state
+    for _ in range(2):
+        *state, loss = step(*state, batch)
+        *expected, expected_loss = jax.jit(fn)(*expected, batch)
+    assert_same((state, loss), (expected, expected_loss))
+    (program,) = stablehlo(tmp_path)
+    assert program.platforms == ("cpu", "cuda", "tpu") and program.nr_devices == step.mesh.size
+
+
+def test_weights_are_stored_once_and_each_device_holds_its_piece(loaded, tmp_path):
+    params, batch = mlp()
+    params[3] = params[0]
+    options = {"weights": "params", "dynamic": {"batch": "b"}, "buckets": [4, 16]}
+    step = loaded(parallel(forward, dp=2, tp=4, shardings=COLUMNS), params, batch, **options)
+    assert len(load_file(tmp_path / "artifact/weights0.safetensors")) == 6
+    for part in batch, jax.tree.map(lambda x: x[:4], batch):
+        assert_same(step(part), jax.jit(forward)(params, part))
+    held = [array for _, array in step._resident._placed.values()]
+    assert bytes_on(0, held) <= sum(x.nbytes for x in jax.tree.leaves(params)) / 3
+    other = jax.tree.map(np.negative, params)
+    assert_same(step(other, batch), jax.jit(forward)(other, batch))
+
+
+def attention(params, batch):
+    x = params["table"][batch["tokens"]]
+    x, _ = ap.ops.fused_rms_norm(x, params["scale"], None, 1e-6, 2)
+    q = (x @ params["q"]).reshape(*x.shape[:2], 2, 4)
+    x = jax.nn.dot_product_attention(q, q, q, is_causal=True).reshape(x.shape)
+    x = ap.ops.fused_bias_act(x @ params["out"], params["scale"], act_method="gelu")
+    return {"logits": x @ params["table"].T, "count": (batch["tokens"] >= 0).sum(1)}
+
+
+def attention_inputs(rows, length):
+    shapes = {"table": (11, 8), "scale": (8,), "q": (8, 8), "out": (8, 8)}
+    params = {name: normal(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
+    return params, {"tokens": np.arange(rows * length, dtype=np.int32).reshape(rows, -1) % 11}
+
+
+ALL_FUSIONS = ap.BuildStrategy(
+    fuse_dot_product_attention=True, fuse_gemm_epilogue=True, fuse_elewise_add_act_ops=True
+)
+
+
+def test_on_one_device_sizes_are_symbolic_through_the_fused_ops(loaded, tmp_path):
+    step = ap.parallelize(attention, ap.make_mesh(dp=1), strategy=ap.Strategy(build=ALL_FUSIONS))
+    run = loaded(step, *attention_inputs(2, 6), dynamic={"batch": "b, t"}, weights=0)
+    assert len(stablehlo(tmp_path)) == 1
+    for sizes in (1, 1), (5, 37):
+        params, batch = attention_inputs(*sizes)
+        assert_same(run(batch), jax.jit(attention)(params, batch))
+
+
+def test_a_sharded_export_pads_only_what_was_declared_safe(loaded):
+    options = {"dynamic": {"batch": "b, t"}, "buckets": {"b": [2], "t": [4, 8]}, "pad": "t"}
+    step = parallel(attention, dp=2, tp=2, shardings={"*.q": P(None, "tp")})
+    run = loaded(step, *attention_inputs(2, 8), pad_values={"batch": -1}, **options)
+    for length in 3, 4, 5:
+        inputs = attention_inputs(2, length)
+        assert_same(run(*inputs), jax.jit(attention)(*inputs))
+    with pytest.raises(ap.ExportError, match="t is 9, beyond the largest bucket of 8"):
+        run(*attention_inputs(2, 9))
+    with pytest.raises(ap.ExportError, match=r"b is 1, but its buckets are \[2\].*safe to pad"):
+        run(*attention_inputs(1, 4))
+
+
+def test_a_function_that_needs_numbers_falls_back_to_buckets(loaded):
+    def fn(x):
+        return sum(x[i] * i for i in range(x.shape[0]))
+
+    with pytest.raises(ap.ExportError, match=r"test_export.py:\d+.*n symbolic.*Give buckets"):
+        loaded(fn, normal(3), dynamic={"x": "n"})
+    run = loaded(fn, normal(3), dynamic={"x": "n"}, buckets=[3, 5])
+    assert_same(run(normal(5)), jax.jit(fn)(normal(5)))
+
+
+def test_the_build_strategy_applies_on_export(loaded, tmp_path):
+    inputs = attention_inputs(1, 2048)
+    for build, has_scores in (ap.BuildStrategy(enable=False), True), (ALL_FUSIONS, False):
+        step = ap.parallelize(attention, ap.make_mesh(tp=2), strategy=ap.Strategy(build=build))
+        run = loaded(step, *inputs)
+        assert ("2048x2048x" in stablehlo(tmp_path)[0].mlir_module()) == has_scores
+    assert_same(run(*inputs), jax.jit(attention)(*inputs))
+
+
+@slow
+def test_bfloat16_passes_through_every_collective(loaded, tmp_path):
+    params, batch = jax.tree.map(lambda x: x.astype(jnp.bfloat16), mlp())
+    shardings = {"params.[02].w": P(None, "tp"), "params.[13].w": P("tp", None)}
+    step = parallel(forward, 2, shardings, pp=2, fsdp=2, tp=2)
+    found = loaded(step, params, batch, weights="params")(batch)
+    assert found.dtype == jnp.bfloat16
+    assert relative_error(found, jax.jit(forward)(params, batch)) < 2e-2
+    text = stablehlo(tmp_path)[0].mlir_module()
+    assert all(name in text for name in ("all_gather", "collective_permute"))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    total: jax.Array
+    key: jax.Array
+
+
+Pair = collections.namedtuple("Pair", "low high")
+OFFSET = normal(4)
+
+
+def test_keys_constants_statics_and_the_users_classes_survive(loaded):
+    def fn(state, mode, *, scale):
+        key, own = jax.random.split(state.key)
+        total = state.total + OFFSET + scale * jax.random.normal(own, (4,)) * (mode == "noisy")
+        return State(total, key), Pair(total.min(), None), {3: scale}
+
+    state = State(normal(4), jax.random.key(1))
+    step = ap.parallelize(fn, ap.make_mesh(dp=1), static_argnames="mode")
+    run, expected = loaded(step, state, "noisy", scale=2.0), fn(state, "noisy", scale=0.5)
+    new, pair, table = run(state, "noisy", scale=0.5)
+    assert_same((new, pair.low, table), (expected[0], expected[1].low, {3: jnp.asarray(0.5)}))
+    new, *_ = run(vars(state), scale=0.5)  # As a process without the class would call it.
+    assert_same(new, vars(expected[0]))
+    with pytest.raises(ap.ExportError, match="mode is static, and was exported as 'noisy'"):
+        run(state, "calm", scale=0.5)
+
+
+def test_nnx_and_equinox_models_can_be_the_weights(loaded):
+    x, linear = normal(4, 8), nnx.Linear(8, 3, rngs=nnx.Rngs(0))
+    run = loaded(parallel(lambda model, batch: model(batch), dp=2), linear, x, weights="model")
+    assert_same(run(x), linear(x))
+    linear = eqx.nn.Linear(8, 3, key=jax.random.key(0))
+    run = loaded(lambda model, x: jax.vmap(model)(x), linear, x, weights=0, dynamic={"x": "b"})
+    assert_same(run(x[:3]), jax.vmap(linear)(x[:3]))
+    norm = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+    with pytest.raises(ap.ExportError, match="updates or returns NNX objects"):
+        loaded(lambda model, x: model(x), norm, x)
+
+
+def scanned(w, x):
+    return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]
+
+
+INT8_USES = {
+    "right": (lambda w, x: x @ w, (32, 24)),
+    "left": (lambda w, x: (w @ x.T).T, (24, 32)),
+    "tied": (lambda w, x: (x + w[jnp.arange(4)]) @ w.T, (24, 32)),
+    "heads": (lambda w, x: jnp.einsum("bd,dhk->bhk", x, w), (32, 4, 6)),
+    "experts": (lambda w, x: jnp.einsum("ed,edk->ek", x, w), (4, 32, 24)),
+    "scan": (scanned, (3, 32, 32)),
+    "cast": (lambda w, x: x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16), (32, 24)),
+}
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("use", INT8_USES)
+def test_int8_weights_reach_the_matmuls(use, tp, loaded, tmp_path):
+    (fn, shape), x = INT8_USES[use], normal(4, 32)
+    w, shardings = normal(*shape) / 6, {"w": P(None, "tp")} if tp > 1 else None
+    found = loaded(parallel(fn, tp=tp, shardings=shardings), w, x, weights="w", quantize="int8")(x)
+    expected = jax.jit(fn)(w, x)
+    assert found.dtype == expected.dtype and 0 < relative_error(found, expected) < 0.02
+    assert load_file(tmp_path / "artifact/weights0.safetensors")["w"].dtype == np.int8
+    lines = stablehlo(tmp_path)[0].mlir_module().splitlines()
+    assert {line.count("xi8>") for line in lines if "stablehlo.dot_general" in line} == {2}
+
+
+def test_each_channel_has_its_own_scale(loaded):
+    w, x = normal(32, 6) * np.logspace(-4, 4, 6, dtype=np.float32), normal(16, 32)
+    found = loaded(lambda w, x: x @ w, w, x, weights="w", quantize="int8")(x)
+    assert max(relative_error(found[:, j], (x @ w)[:, j]) for j in range(6)) < 0.02
+
+
+def test_exporting_needs_no_devices_and_loading_names_those_it_lacks(tmp_path):
+    ap.export(parallel(forward, dp=16), *mlp(), path=tmp_path)
+    assert json.loads((tmp_path / "manifest.json").read_text())["mesh"] == [["dp", 16]]
+    with pytest.raises(ap.ExportError, match=r"16 device\(s\), but JAX sees 8"):
+        ap.load_exported(tmp_path)
+
+
+def test_it_runs_on_the_devices_given(tmp_path):
+    ap.export(parallel(forward, 2, pp=2), *(inputs := mlp()), path=tmp_path, weights=0)
+    found = ap.load_exported(tmp_path, devices=jax.devices()[6:])(inputs[1])
+    assert {device.id for device in found.devices()} <= {6, 7}
+    assert_same(found, jax.jit(forward)(*inputs))
+    with pytest.raises(ap.ExportError, match=r"2 device\(s\), but devices has 3"):
+        ap.load_exported(tmp_path, devices=jax.devices()[:3])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dynamic": {"bach": "b"}}, "matches no leaf. The nearest paths are batch"),
+        ({"dynamic": {"batch": "b"}}, r"b needs sizes, as in buckets="),
+        ({"dynamic": {"batch": "b, c, d"}}, r"3 dimensions, but batch.x has shape \(16, 16\)"),
+        ({"dynamic": {"batch": "b"}, "buckets": {"n": [2]}}, "buckets.*'n'"),
+        ({"dynamic": {"batch": "b"}, "buckets": [0]}, "Each size in buckets"),
+        ({"dynamic": {"params": "b"}, "weights": 0}, "among the weights"),
+        ({"pad": "b"}, "pad needs dynamic"),
+        ({"weights": "param"}, "weights.*params"),
+        ({"quantize": "int4"}, "int8"),
+        ({"quantize": "int8"}, "no stored weight"),
+        ({"platforms": ["gpu"]}, "platform.*cuda"),
+    ],
+    ids=lambda x: str(x)[:30],
+)
+def test_bad_options_write_nothing(options, message, tmp_path):
+    with pytest.raises(ap.AutoparError, match=message):
+        ap.export(parallel(forward, dp=2), *mlp(), path=tmp_path / "artifact", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_calls_name_the_leaf(loaded):
+    run, batch = loaded(forward, *mlp(), weights="params"), mlp()[1]
+    for change, message in [
+        ({"x": batch["x"][:3]}, r"batch.x has shape \(3, 16\), but was exported with \(16, 16\)"),
+        ({"x": batch["x"].astype(np.int32)}, "batch.x is int32, but was exported as float32"),
+        ({"z": batch["x"]}, "has batch.z, which the exported function lacks"),
+        ({"y": None}, "lacks batch.y"),
+    ]:
+        with pytest.raises(ap.ExportError, match=message):
+            run(batch | change)
+    with pytest.raises(ap.ArgumentError, match=r"takes \(params, batch\), or just \(batch\)"):
+        run()
