@@ -19,7 +19,7 @@ from tests.oracle import normal
 
 VOCAB, LENGTH, NEW = 37, 32, 6
 PROMPTS = [[5, 9, 2, 30, 7], [11], [3, 3, 8, 1, 0, 36, 12, 20, 4], [8, 2], [17, 4, 4]]
-GPT2_SHARDINGS = {"*.qkv.kernel": P(None, "tp"), "*.up.kernel": P(None, "tp")}
+GPT2_SHARDINGS = {"*.qkv.kernel": P(None, "tp"), "*.attn.proj.kernel": P("tp", None)}
 slow = pytest.mark.slow
 
 
