@@ -35,8 +35,12 @@ from autopar.layout.mesh import ProcessMesh, make_mesh, merge_meshes
 from autopar.layout.placements import Partial, Replicate, Shard
 from autopar.passes.build import Rewrite
 from autopar.planner.choice import Choice
+from autopar.plots.layout import plot_layout
+from autopar.plots.memory import plot_memory
+from autopar.plots.schedule import plot_schedule
 from autopar.report.figures import Collective, Fallback
 from autopar.report.plan import Plan, RunnerUp
+from autopar.report.profile import Profile, Span
 from autopar.report.rank_program import RankProgram
 from autopar.resharding.choice import Reshard, choose_reshard_func
 from autopar.resharding.search import register_reshard_func
@@ -97,6 +101,7 @@ __all__ = [
     "Pipeline",
     "Plan",
     "ProcessMesh",
+    "Profile",
     "ProgramError",
     "RankProgram",
     "Recompute",
@@ -107,6 +112,7 @@ __all__ = [
     "Schedule",
     "Shard",
     "Sharding",
+    "Span",
     "Step",
     "StoredArray",
     "Strategy",
@@ -132,6 +138,9 @@ __all__ = [
     "open_safetensors",
     "ops",
     "parallelize",
+    "plot_layout",
+    "plot_memory",
+    "plot_schedule",
     "register_reshard_func",
     "reshard",
     "restore",

@@ -19,6 +19,7 @@ PAGES = [
             "pipelines",
             "placing",
             "planner",
+            "serving",
             "sharding",
         )
     ),

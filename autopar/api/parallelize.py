@@ -15,13 +15,14 @@ from autopar.api.requests import check_axes, make_request
 from autopar.api.search import plan_call
 from autopar.api.signature import Names, Numbers, Signature
 from autopar.api.tracing import Request
-from autopar.api.trials import keep_fastest
+from autopar.api.trials import keep_fastest, profile
 from autopar.errors import ArgumentError, require_count
 from autopar.ir.program import Program
 from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
 from autopar.planner.choice import Choice
 from autopar.report.plan import Plan
+from autopar.report.profile import Profile
 from autopar.strategy import Strategy
 
 
@@ -81,6 +82,13 @@ class Step:
         self._cache[call.key] = fastest = keep_fastest(plans, call.leaves, steps)
         self._packers.pop(call.key, None)
         return fastest.plan
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Times each job of one step, after one to warm up. Nothing is donated or updated."""
+        with trees.tracking_objects(), jax.disable_jit(False):
+            call = self._call(args, kwargs)
+            call.require_data()
+            return profile(self._planned(call), call.leaves)
 
     def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The arguments in the order given, laid out as the plan wants them.

@@ -31,6 +31,7 @@ from autopar.spmd.coalescing import coalesce
 from autopar.spmd.fsdp import regathers
 from autopar.spmd.insert import Options, distribute
 from autopar.strategy import memory_limit
+from autopar.waiting import note
 
 
 def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = None) -> Execution:
@@ -44,6 +45,7 @@ def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = No
     options, repeats = request.strategy.pipeline, Repeats(request.strategy.recompute)
     schedule = first_schedule(options, mesh, count)
 
+    note(f"micro-batches and stages for {mesh}")
     program = prepare(request, step)
     repeats.check(program)
     if whole:
@@ -64,8 +66,10 @@ def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = No
         program = fuse_jobs(program, len(stages.placement) - 1)
     halved = split_segments(schedule)
     program = verify(split_backward_scans(program, halved))
+    note(f"layouts for {mesh}")
     layout_options = _layout_options(request, step, stages)
     program = verify(distribute(program, stages.ports, stages.meshes, layout_options))
+    note(f"jobs for {mesh}")
     program = choose_residuals(split_backward(program, halved), repeats)
     if request.strategy.build.enable and request.strategy.build.fuse_all_optimizer_ops:
         program = verify(coalesce(program))

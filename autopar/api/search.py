@@ -35,6 +35,7 @@ from autopar.planner.space import Given, Space
 from autopar.planner.survey import Survey
 from autopar.runtime.machine import hardware_for
 from autopar.strategy import Strategy, memory_limit
+from autopar.waiting import note, waiting
 
 # Plans are made in full, which takes time by the op, until there are enough that fit.
 _OPS_FOR_FINALISTS, _MOST_FINALISTS, _MOST_MISSES = 20_000, 4, 12
@@ -48,7 +49,7 @@ def plan_call(request: Request, call: Call, finalists: int = 0) -> list[PlannedS
     """Traces and plans a call. After the chosen plan come others that fit, the fastest first."""
     auto = request.strategy.auto
     is_search = request.is_open or (auto.fill_in and auto.enable is not False)
-    with without_collections():
+    with without_collections(), waiting("planning"):
         return (_search if is_search else _on_mesh)(request, call, finalists)
 
 
@@ -76,6 +77,7 @@ def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
         and request.strategy.auto.enable is not False
         and not find_targets(step.traced.program, mesh)
     ):
+        note("finding the weights' layouts")
         survey = Survey(simplify(prepare(request, step)), step.boundary)
         free -= survey.pinned_axes
         experts = (
@@ -97,6 +99,7 @@ def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
 def _search(request: Request, call: Call, finalists: int) -> list[PlannedStep]:
     strategy, hardware = request.strategy, hardware_for(request.strategy)
     step = _trace_unsplit(request, call)
+    note("estimating the candidates")
     survey = Survey(simplify(prepare(request, step)), step.boundary)
     Repeats(strategy.recompute).check(survey.program)
     axes, limit = (

@@ -8,10 +8,14 @@ import jax
 import numpy as np
 
 from autopar.api.planned import PlannedStep
+from autopar.errors import StrategyError
 from autopar.layout.mesh import is_distributed
 from autopar.report.plan import RunnerUp
-from autopar.report.text import seconds_text
+from autopar.report.profile import Profile, as_spans
+from autopar.report.units import seconds_text
+from autopar.runtime.jobs_executor import JobsExecutor
 from autopar.runtime.shards import from_all_processes, unshared
+from autopar.runtime.stopwatch import Stopwatch
 
 
 def keep_fastest(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int) -> PlannedStep:
@@ -32,15 +36,30 @@ def _time(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int) -> li
     best = np.full(len(plans), np.inf, np.float32)
     for step in range(1 + steps):
         for i, planned in enumerate(plans):
-            placed = planned.place(leaves)
-            copies = [
-                unshared(new) if new is old else new
-                for new, old in zip(placed, leaves, strict=True)
-            ]
-            jax.block_until_ready(copies)
-            start = time.perf_counter()
+            copies, start = _copies(planned, leaves), time.perf_counter()
             jax.block_until_ready(planned.run(copies)[0])
             best[i] = min(best[i], time.perf_counter() - start) if step else np.inf
-            del placed, copies  # Or two plans' copies would be held at once.
+            del copies  # Or two plans' copies would be held at once.
     # All the processes must pick the same plan.
     return (from_all_processes(best).max(0) if is_distributed() else best).tolist()
+
+
+def profile(planned: PlannedStep, leaves: Sequence[Any]) -> Profile:
+    """The second of two steps on copies."""
+    if not isinstance(executor := planned.executor, JobsExecutor):
+        raise StrategyError(
+            "The single program has no separate jobs to time. Profile the step with "
+            'Pipeline(executor="jobs"), or trace it with jax.profiler.'
+        )
+    jax.block_until_ready(planned.run(_copies(planned, leaves))[0])
+    arguments, stopwatch = (
+        jax.block_until_ready(planned.split(_copies(planned, leaves))),
+        Stopwatch(),
+    )
+    jax.block_until_ready(executor(arguments, stopwatch))
+    return Profile(planned.plan, tuple(as_spans(planned.execution, stopwatch.stop())))
+
+
+def _copies(planned: PlannedStep, leaves: Sequence[Any]) -> list[Any]:
+    pairs = zip(planned.place(leaves), leaves, strict=True)
+    return jax.block_until_ready([unshared(new) if new is old else new for new, old in pairs])

@@ -8,7 +8,7 @@ from autopar.planner.ranking import Candidate
 from autopar.planner.space import Given
 from autopar.planner.survey import Survey
 from autopar.report.plan import Plan, RunnerUp
-from autopar.report.text import size_text
+from autopar.report.units import size_text
 
 _REMEDIES = {
     "arguments": "more devices, or smaller weights and optimizer state",

@@ -6,6 +6,7 @@ import enum
 import functools
 import importlib.util
 import os
+import sys
 import sysconfig
 import traceback
 from typing import Any
@@ -72,6 +73,10 @@ class Origin:
 
 
 def _shorten(file: str) -> str:
+    """A notebook's cell has a temporary file, and is named as IPython's tracebacks name it."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if cell := getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file):
+        return cell[1]
     return file.removeprefix(os.getcwd() + os.sep)
 
 

@@ -35,6 +35,10 @@ class JobProgram:
     def transfers(self) -> list[Op]:
         return [op for op in self.ops if op.name in names.TRANSFERS]
 
+    def label(self, micro_batch: int) -> str:
+        """Its name in traces."""
+        return f"{self.name} {micro_batch}" if self.site.in_loop else self.name
+
 
 def make_jobs(program: Program, stages: int) -> list[JobProgram]:
     """The job programs, in an order in which they can run."""

@@ -20,7 +20,7 @@ def cuts_between_layers(line: ForwardLine, pattern: str, segments: int) -> list[
     regex = re.compile(pattern, re.IGNORECASE)
     starts: dict[tuple[str, Unit | None], int] = {}
     for i, unit in enumerate(line.units):
-        for name in _names(unit):
+        for name in unit_names(unit):
             if layer := layer_named(regex, name):
                 starts.setdefault((layer, None if unit.trip is None else unit), i)
                 break
@@ -51,7 +51,9 @@ def cuts_before(line: ForwardLine, cuts: Sequence[str], segments: int) -> list[i
     for cut in cuts:
         spellings = {cut, re.sub(r"\.(\d+)\b", r"_\1", cut).replace(".", "/")}
         parts = [f"/{spelling.strip('/')}/" for spelling in spellings]
-        found = (i for i, u in enumerate(line.units) for n in _names(u) for p in parts if p in n)
+        found = (
+            i for i, u in enumerate(line.units) for n in unit_names(u) for p in parts if p in n
+        )
         if (start := next(found, None)) is None:
             raise StrategyError(f"cuts has {cut!r}, which names no op. {_existing(line)}")
         starts.append(_narrowest_before(line, start))
@@ -66,7 +68,7 @@ def cuts_before(line: ForwardLine, cuts: Sequence[str], segments: int) -> list[i
     return starts
 
 
-def _names(unit: Unit) -> list[str]:
+def unit_names(unit: Unit) -> list[str]:
     """A layer of a scan has the scan's name with its number, as well as those in the body."""
     op, trip = unit
     inner = list(dict.fromkeys(o.struct_name for region in op.regions for o in region.walk()))
@@ -91,7 +93,7 @@ def _narrowest_before(line: ForwardLine, start: int) -> int:
 
 
 def _existing(line: ForwardLine) -> str:
-    return list_names(_names(unit)[0] for unit in line.units)
+    return list_names(unit_names(unit)[0] for unit in line.units)
 
 
 def list_names(struct_names: Iterable[str]) -> str:

@@ -114,6 +114,16 @@ def peak_bytes(execution: Execution, hardware: Hardware) -> list[int]:
 
 def peak_parts(execution: Execution, temporaries: Callable[[JobProgram], int]) -> np.ndarray:
     """The bytes of each of the `MEMORY_PARTS` on a device of each stage, at that stage's peak."""
+    return functools.reduce(
+        lambda peaks, held: np.where(held.sum(0) > peaks.sum(0), held, peaks),
+        held_parts(execution, temporaries),
+    )
+
+
+def held_parts(
+    execution: Execution, temporaries: Callable[[JobProgram], int]
+) -> Iterator[np.ndarray]:
+    """The same at the start, and then during each instruction."""
     program, stages = execution.program, execution.stages
     shared = {op.outputs[0] for op in program.ops if op.name == names.RESTACK}
     ends = {*program.inputs, *program.outputs}
@@ -148,7 +158,7 @@ def peak_parts(execution: Execution, temporaries: Callable[[JobProgram], int]) -
         live.difference_update(old)
 
     allocate(Buffer(value) for values in execution.arguments for value in values)
-    peaks = held.copy()
+    yield held.copy()
     scratch = {
         job: temporaries(job) * _stages_within(execution.meshes[job.site.stage], stages)
         for job in execution.jobs
@@ -158,6 +168,5 @@ def peak_parts(execution: Execution, temporaries: Callable[[JobProgram], int]) -
         donated, held[-1] = (0, 0) if step.is_transfer else (step.job.donated, scratch[step.job])
         free(step.inputs[:donated])
         allocate(step.outputs)
-        peaks = np.where(held.sum(0) > peaks.sum(0), held, peaks)
+        yield held.copy()
         free(step.frees)
-    return peaks

@@ -18,10 +18,12 @@ from autopar.passes.build import Rewrite
 from autopar.pipeline.execution import Execution
 from autopar.planner.choice import SECTIONS, Choice
 from autopar.report import figures
+from autopar.report.content import plan_content
 from autopar.report.figures import Collective, Fallback
+from autopar.report.html import as_html
 from autopar.report.prediction import predict_memory, predict_time
 from autopar.report.rank_program import RankProgram, rank_program
-from autopar.report.text import plan_text
+from autopar.report.text import as_text
 from autopar.report.warnings import find_warnings
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.machine import hardware_for
@@ -40,7 +42,9 @@ class RunnerUp:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """The layouts, stages, schedule and costs of a step. It comes from `Step.plan`; print it.
+    """The layouts, stages, schedule and costs of a step. It comes from `Step.plan`.
+
+    Print it, or in a notebook, end a cell with it.
 
     Attributes:
         mesh: The mesh that was asked for or chosen.
@@ -139,7 +143,8 @@ class Plan:
             f"{self._coupling} With exact=False, each micro-batch runs on its own and the results "
             "are averaged, so a summed loss shrinks."
         )
-        found = find_warnings(self._execution, self.mesh)
+        is_pipelined = self.strategy.pipeline.enable is not False
+        found = find_warnings(self._execution, self.mesh, self.collectives, is_pipelined)
         return [averaged] * (not self.exact) + list(found)
 
     @property
@@ -158,4 +163,7 @@ class Plan:
         return [sharding_of(self._attr(parts)) if parts else None for parts in arrays]
 
     def __repr__(self) -> str:
-        return plan_text(self)
+        return as_text(plan_content(self, has_whole_leaves=False))
+
+    def _repr_html_(self) -> str:
+        return as_html(plan_content(self, has_whole_leaves=True))

@@ -26,8 +26,9 @@ from autopar.pipeline.jobs import JobProgram, by_round
 from autopar.report.figures import MEMORY_PARTS, peak_parts, temporaries_on
 from autopar.resharding.functions import changed_axes
 from autopar.resharding.search import Move
+from autopar.runtime.stopwatch import Spans
 from autopar.schedules.schedule import Schedule
-from autopar.schedules.simulator import simulate
+from autopar.schedules.simulator import Timeline, simulate
 
 
 class _Seconds(NamedTuple):
@@ -59,17 +60,34 @@ def predict_time(execution: Execution, is_single: bool, hardware: Hardware) -> d
         if not jobs[0].site.in_loop:
             length += max(cost.sum() for cost in costs.values())
             continue
-        length += _loop_seconds(execution.schedule, costs)
+        length += _loop_timeline(execution.schedule, costs).length
     calls = 1 if is_single else len(execution.instructions)
     parts = time_parts(hardware, devices, len(execution.stages), busy[0], busy[1], length, calls)
     return {part: float(seconds) for part, seconds in parts.items()}
 
 
-def _loop_seconds(schedule: Schedule, costs: Mapping[JobProgram, np.ndarray]) -> float:
+def predict_spans(execution: Execution, hardware: Hardware) -> Spans:
+    """When each job would run, if each device were its own and dispatch took no time."""
+    spans: Spans = {}
+    for _, jobs in by_round(execution.jobs):
+        costs = {job: _job_seconds(job, hardware) for job in jobs}
+        before = max((end for _, end in spans.values()), default=0.0)
+        if not jobs[0].site.in_loop:
+            spans |= {(job, 0): (before, before + cost.sum()) for job, cost in costs.items()}
+            continue
+        found = {(job.site.segment, job.site.kind): job for job in jobs}
+        for turn, (start, _) in _loop_timeline(execution.schedule, costs).spans.items():
+            for job in filter(None, (found.get((turn.segment, k)) for k in JOB_KINDS[turn.kind])):
+                spans[job, turn.micro_batch] = before + start, before + start + costs[job].sum()
+                start += costs[job].sum()
+    return {key: span for key, span in spans.items() if key[0].program.ops}
+
+
+def _loop_timeline(schedule: Schedule, costs: Mapping[JobProgram, np.ndarray]) -> Timeline:
     each = {(job.site.segment, job.site.kind): float(cost.sum()) for job, cost in costs.items()}
     return simulate(
         schedule, lambda job: sum(each.get((job.segment, kind), 0) for kind in JOB_KINDS[job.kind])
-    ).length
+    )
 
 
 def _job_seconds(job: JobProgram, hardware: Hardware) -> np.ndarray:

@@ -1,6 +1,8 @@
 """What a user should know about a plan that is right, but wasteful."""
 
+import collections
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from autopar.cost.ops import matmul_flops
 from autopar.ir import names
@@ -9,12 +11,20 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op
 from autopar.layout.attrs import entry_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import EXPERT_AXIS, PIPELINE_AXIS, ProcessMesh
+from autopar.layout.mesh import EXPERT_AXIS, FSDP_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS, ProcessMesh
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
+from autopar.report.figures import Collective
+from autopar.report.units import size_text
+from autopar.schedules.simulator import simulate
+
+_LARGE_BYTES, _LARGE_SHARE = 1 << 20, 0.1
+_UNBALANCED, _LARGE_BUBBLE = 1.3, 0.35
 
 
-def find_warnings(execution: Execution, mesh: ProcessMesh) -> Iterator[str]:
+def find_warnings(
+    execution: Execution, mesh: ProcessMesh, collectives: Sequence[Collective], is_pipelined: bool
+) -> Iterator[str]:
     program = execution.program
     layouts = {attr for op in program.walk() for attr in op.dist.results}
     used = {axis for attr in layouts for axes in attr.dims_mapping for axis in axes}
@@ -33,7 +43,10 @@ def find_warnings(execution: Execution, mesh: ProcessMesh) -> Iterator[str]:
             "Name the experts' weights in `shardings`."
         )
     for fallback in figures.fallbacks(program) if used else ():
-        yield f"{fallback.source}: {fallback.name} has no rule, so it runs whole."
+        yield (
+            f"{fallback.source}: {fallback.name} has no rule, so it runs whole. "
+            "Say how it splits with ap.with_rule."
+        )
     leaves = zip(execution.arguments, execution.boundary.leaves, strict=True)
     inputs = [v for vs, leaf in leaves if leaf.holds_examples for v in vs]
     batch = dependents(program, [*inputs, *draws(program, {value.shape[:1] for value in inputs})])
@@ -41,14 +54,67 @@ def find_warnings(execution: Execution, mesh: ProcessMesh) -> Iterator[str]:
     has_gradient = any(op.role is Role.BACKWARD for op in heavy)
     model = [op for op in heavy if op.role is Role.FORWARD or not has_gradient]
     if execution.micro_batches > 1 and (op := next((o for o in model if not o.site.in_loop), None)):
-        yield f"{op.source}: {op.name} runs on the whole batch, so it saves no memory."
-    yield from _exchanged_stacks(execution)
+        yield (
+            f"{op.source}: {op.name} runs on the whole batch, so it saves no memory. If it "
+            "loops over the examples, use jax.vmap."
+        )
+    yield from _exchanged_stacks(execution, collectives)
+    yield from _large_reshard(collectives)
+    yield from _unbalanced(execution)
+    yield from _large_bubble(execution, has_gradient) if is_pipelined else ()
     for axis in sorted(used):
         yield from _repeated_work(axis, model)
 
 
-def _exchanged_stacks(execution: Execution) -> Iterator[str]:
-    found = figures.collectives(execution) if len(execution.meshes) > len(execution.stages) else []
+def _large_reshard(collectives: Sequence[Collective]) -> Iterator[str]:
+    """Gathers and exchanges that a layout's kind does not call for, as FSDP's or experts' do.
+
+    A gather that is matched by a reduce-scatter is only half of an all-reduce.
+    """
+    by_kind, by_line = (collections.Counter[tuple[Any, ...]]() for _ in range(2))
+    for c in collectives:
+        by_kind[c.kind, c.axes] += c.bytes * c.times
+        by_line[c.kind, c.axes, c.source] += c.bytes * c.times
+    for (kind, axes, source), sent in by_line.most_common():
+        is_unmatched = by_kind[kind, axes] > 2 * by_kind["reduce_scatter", axes]
+        is_reshard = kind == "all_to_all" or (kind == "all_gather" and is_unmatched)
+        is_expected = {*axes} & {FSDP_AXIS, EXPERT_AXIS, SEQUENCE_AXIS, PIPELINE_AXIS}
+        if (
+            is_reshard
+            and not is_expected
+            and sent >= max(_LARGE_BYTES, _LARGE_SHARE * by_kind.total())
+        ):
+            yield (
+                f"{source}: a large reshard, {kind} along {','.join(axes)}, sends "
+                f"{size_text(sent)} per device and step, {sent / by_kind.total():.0%} of the "
+                "traffic. Give its operands layouts that agree, such as a row weight after a "
+                "column weight."
+            )
+            return
+
+
+def _unbalanced(execution: Execution) -> Iterator[str]:
+    work = figures.stage_work(execution)
+    if len(work) > 1 and (ratio := max(work) * len(work) / sum(work)) > _UNBALANCED:
+        yield (
+            f"The stages are unbalanced: stage {work.index(max(work))} has {ratio:.1f} times the "
+            "mean work. Use fewer stages, other cuts, or tp for a layer that is too large."
+        )
+
+
+def _large_bubble(execution: Execution, has_gradient: bool) -> Iterator[str]:
+    """It is judged with even stages, so that each warning has its own cause."""
+    count, stages = execution.micro_batches, len(execution.stages)
+    if simulate(execution.schedule).bubble > _LARGE_BUBBLE:
+        mode = ', or try schedule_mode="ZBH1"' * (has_gradient and count >= stages)
+        yield (
+            f"The bubble is large: the stages idle for {figures.bubble(execution):.0%} of the "
+            f"time. Raise accumulate_steps from {count} to {max(4 * stages, 2 * count)}{mode}."
+        )
+
+
+def _exchanged_stacks(execution: Execution, collectives: Sequence[Collective]) -> Iterator[str]:
+    found = collectives if len(execution.meshes) > len(execution.stages) else []
     moves = [c for c in found if c.kind == "all_to_all" and c.axes == (PIPELINE_AXIS,)]
     if (sent := sum(c.bytes for c in moves)) > sum(
         c.bytes * c.times for c in found if c.kind == "send"

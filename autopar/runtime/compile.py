@@ -3,7 +3,7 @@
 import concurrent.futures
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ from autopar.pipeline.jobs import JobProgram
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.shards import is_local
 from autopar.spmd.partition import run_on_pieces
+from autopar.waiting import note, waiting
+
+T = TypeVar("T")
 
 
 def buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
@@ -36,14 +39,28 @@ def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, jax.stages.Comp
     A process compiles only the jobs of the stages in which it has a device.
     """
     own = sorted(filter(_runs_here, jobs), key=lambda job: -len(job.program.ops))
-    # XLA releases the interpreter lock, so one job compiles while the next is being traced.
+    compiled = compile_all(own, _lower)
+    return {job: compiled[job] for job in jobs if job in compiled}
+
+
+def compile_all(
+    programs: Sequence[T], lower: Callable[[T], jax.stages.Lowered]
+) -> dict[T, jax.stages.Compiled]:
+    """XLA releases the interpreter lock, so one compiles while the next is being lowered."""
+    futures, compiled = dict[T, Any](), dict[T, jax.stages.Compiled]()
     with (
+        waiting("compiling"),
         concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
         compat.no_ambient_mesh(),
         without_collections(),
     ):
-        futures = {job: pool.submit(_lower(job).compile) for job in own}
-        return {job: futures[job].result() for job in jobs if job in futures}
+        for program in programs:
+            note(f"lowering {len(futures) + 1} of {len(programs)}")
+            futures[program] = pool.submit(lower(program).compile)
+        for program, future in futures.items():
+            note(f"program {len(compiled) + 1} of {len(programs)}")
+            compiled[program] = future.result()
+    return compiled
 
 
 def _runs_here(job: JobProgram) -> bool:

@@ -15,12 +15,15 @@ from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import buffer_type, compile_jobs
 from autopar.runtime.dispatch import throttled
 from autopar.runtime.shards import assemble, put
+from autopar.runtime.stopwatch import Stopwatch
 from autopar.runtime.transfers import Transfers
 
 
 class _Slotted(NamedTuple):
     """An instruction, with numbered slots for its buffers."""
 
+    instruction: Instruction
+    label: str
     run: Callable[..., Sequence[jax.Array]]
     inputs: list[int]
     outputs: list[int]
@@ -64,15 +67,19 @@ class JobsExecutor:
         routes = [compiled for sends in self._transfers.values() for compiled in sends.executables]
         return found | {f"transfer{i}": compiled for i, compiled in enumerate(routes)}
 
-    def __call__(self, arguments: list[Sequence[jax.Array]]) -> list[list[jax.Array]]:
+    def __call__(
+        self, arguments: list[Sequence[jax.Array]], stopwatch: Stopwatch | None = None
+    ) -> list[list[jax.Array]]:
         """Maps each argument's parts to each result's. Empties `arguments`, to let them go."""
         slots = self._start.copy()
         for held_in in reversed(self._arguments):
             for slot, part in zip(held_in, arguments.pop(), strict=True):
                 slots[slot] = part
-        for run, inputs, outputs, frees in self._calls:
-            for slot, array in zip(outputs, run(*[slots[i] for i in inputs]), strict=False):
-                slots[slot] = array
+        for instruction, label, run, inputs, outputs, frees in self._calls:
+            run = functools.partial(stopwatch.run, instruction, run) if stopwatch else run
+            with jax.profiler.TraceAnnotation(label):
+                for slot, array in zip(outputs, run(*[slots[i] for i in inputs]), strict=False):
+                    slots[slot] = array
             for slot in frees:
                 slots[slot] = None
         # On the stages of other processes, a result is an array with no shards here.
@@ -91,4 +98,5 @@ class JobsExecutor:
         else:
             run = throttled(self._compiled[instruction.job])
         buffers = instruction.inputs, instruction.outputs, instruction.frees
-        return _Slotted(run, *map(self._slots, buffers))
+        label = instruction.job.label(instruction.micro_batch) + " send" * instruction.is_transfer
+        return _Slotted(instruction, label, run, *map(self._slots, buffers))

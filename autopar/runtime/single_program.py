@@ -19,7 +19,7 @@ from autopar.lockstep.body import Body
 from autopar.lockstep.ports import Port
 from autopar.lockstep.program import SingleProgram
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.compile import buffer_type, jit_on_pieces
+from autopar.runtime.compile import buffer_type, compile_all, jit_on_pieces
 from autopar.runtime.dispatch import throttled
 from autopar.runtime.shards import assemble, from_shards, put, shards_of, unshared
 
@@ -147,8 +147,7 @@ class SingleProgramExecutor:
 
     @functools.cached_property
     def _compiled(self) -> jax.stages.Compiled:
-        with compat.no_ambient_mesh(), without_collections():
-            return self._traced.lower().compile()
+        return compile_all([self], lambda _: self._traced.lower())[self]
 
     @functools.cached_property
     def _run(self) -> Any:

@@ -24,6 +24,7 @@ from autopar.runtime.arrays import gather
 from autopar.runtime.shards import from_all_processes
 from autopar.runtime.stored import STORABLE, open_safetensors
 from autopar.serving.script import RUN, Script, dtype_named, from_json, to_json
+from autopar.waiting import waiting
 
 MANIFEST, FORMAT, VERSION = "manifest.json", "autopar export", 1
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -110,7 +111,7 @@ class Writer:
         for run in (x for x in script.instructions if x.kind == RUN):
             types = [script.buffers[i].struct(symbols) for i in run.inputs]
             try:
-                with compat.no_ambient_mesh(), _without_tracebacks():
+                with compat.no_ambient_mesh(), _without_tracebacks(), waiting("exporting"):
                     exported = jax.export.export(script.jit(run), platforms=self._platforms)(*types)
                 data = exported.serialize()
             except (NotImplementedError, ValueError) as error:

@@ -46,6 +46,9 @@ class Decoder:
         max_length: int,
     ) -> None:
         _check(model, mesh, strategy)
+        # A plan is for one micro-batch. `generate` overlaps them.
+        pipeline = dataclasses.replace(strategy.pipeline, enable=False)
+        strategy = dataclasses.replace(strategy, pipeline=pipeline)
         # Two batch sizes show which dimension holds the rows. The model may refuse the length, too.
         self._caches = [jax.tree.leaves(model.cache_shapes(n, max_length)) for n in (1, 2)]
         if {type(leaf) for leaf in self._caches[0]} != {jax.ShapeDtypeStruct}:

@@ -1,8 +1,6 @@
 """Compiles a `Script` and runs it. Weights are placed once, so a call costs nothing for each."""
 
-import concurrent.futures
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir import compat, names
+from autopar.ir import names
 from autopar.ir.program import Op, Value, is_key
 from autopar.layout.attrs import on_mesh
 from autopar.layout.dist_attr import OpDistAttr
 from autopar.layout.mesh import merge_meshes
 from autopar.resharding.routing import SAME_STATUS
 from autopar.runtime.arrays import Placer
+from autopar.runtime.compile import compile_all
 from autopar.runtime.dispatch import throttled
 from autopar.runtime.shards import assemble, from_shards, is_local, put, shards_of, unshared
 from autopar.runtime.transfers import Transfers
@@ -52,12 +51,7 @@ class Runner:
             for side in (script.arguments, script.results)
         )
         runs = [x for x in script.instructions if x.kind == RUN and self._runs_here(x)]
-        with (
-            concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
-            compat.no_ambient_mesh(),
-        ):
-            futures = {run: pool.submit(self._lower(run).compile) for run in runs}
-        self.executables = {run: future.result() for run, future in futures.items()}
+        self.executables = compile_all(runs, self._lower)
         last = {i: step for step in script.instructions for i in step.inputs}
         kept = {i for parts in script.results for i in parts}
         self._actions = [

@@ -26,6 +26,7 @@ from autopar.runtime.compile import buffer_type, jit_job
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.serving.script import JOIN, RUN, SEND, Buffer, Instruction, Script, Sizes
 from autopar.strategy import memory_limit
+from autopar.waiting import waiting
 
 
 def plan_like(first: PlannedStep, call: Call, dropped: int = 0) -> PlannedStep:
@@ -33,7 +34,7 @@ def plan_like(first: PlannedStep, call: Call, dropped: int = 0) -> PlannedStep:
 
     The last `dropped` results count for the cuts, and are then not computed.
     """
-    with without_collections():
+    with without_collections(), waiting("planning"):
         step = _without_last(trace_step(first.request, call), dropped)
         leaves = list(step.boundary.leaves)
         for i, attrs in enumerate(first.layouts[: len(call.leaves)]):

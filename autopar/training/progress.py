@@ -1,9 +1,12 @@
 """Shows how a run goes: a bar in a terminal or notebook, and plain lines in a log."""
 
+import contextlib
 import time
 from typing import Any
 
 import jax
+
+from autopar.waiting import waiting
 
 _REDRAW_SECONDS = 0.2
 
@@ -33,8 +36,11 @@ class Progress:
         self._since: float | None = None
         self._examples, self._drawn, self._unlogged = 0, 0.0, ""
         self._output: Any = None
+        self._silence = contextlib.ExitStack()
 
     def __enter__(self) -> "Progress":
+        if self._has_bar or not self._is_shown:  # The bar itself tells of compiling.
+            self._silence.enter_context(waiting(None))
         if self._has_bar and self._console.is_jupyter:  # Rich's own live display needs ipywidgets.
             from IPython.display import display
 
@@ -44,6 +50,7 @@ class Progress:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        self._silence.close()
         if self._has_bar:
             self._draw()
             self._bar.stop() if self._bar.live.is_started else None

@@ -8,7 +8,7 @@ from autopar.rules import registry
 
 REASONS = {
     "It exists only inside a user's own shard_map, which runs whole": """
-        all_gather all_to_all axis_index pmax pmin ppermute psum ragged_all_to_all
+        all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant ragged_all_to_all
     """,
     "It has or orders side effects, which are refused by name": """
         after_all create_token dce_sink get rng_uniform swap

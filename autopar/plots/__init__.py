@@ -1,0 +1,1 @@
+"""Pictures of plans and profiles. They need matplotlib."""

@@ -1,0 +1,66 @@
+"""Which of the model's layers each stage runs, by their struct names."""
+
+import collections
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+
+from autopar.ir import names
+from autopar.ir.origin import Role
+from autopar.ir.program import Op
+from autopar.pipeline.execution import Execution
+from autopar.pipeline.forward_line import Unit
+from autopar.pipeline.named_cuts import unit_names
+from autopar.report.units import ranges_text
+
+_MOST_NAMES = 4
+
+
+def stage_layers(execution: Execution) -> list[str]:
+    """For each stage, text such as `embed, layers_0-19`."""
+    ops = [
+        op
+        for op in execution.program.ops
+        if (names.is_heavy(op) or op.name == "gather") and op.role is not Role.BACKWARD
+        if not op.site.is_backward and not op.origin.is_recomputed
+    ]
+    ops = [op for op in ops if op.role is Role.FORWARD] or ops
+    found = [(stage, name) for stage, name in _struct_names(ops) if name.strip("/")]
+    root = posixpath.commonpath([posixpath.dirname(x.rstrip("/")) for _, x in found] or ["/"])
+    layers = [(stage, *_layer(name.removeprefix(root))) for stage, name in found]
+    numbered = {kind for _, kind, number in layers if number is not None}
+    by_stage: list[dict[str, list[int]]] = [{} for _ in execution.meshes]
+    for stage, kind, number in layers:
+        # The first of a scope's repeats has no number.
+        by_stage[stage].setdefault(kind, []).extend([number or 0] * (kind in numbered))
+    return list(map(_folded, by_stage))
+
+
+def _struct_names(ops: Sequence[Op]) -> Iterator[tuple[int, str]]:
+    """The parts of a scan that was cut share an origin, and their trips count on."""
+    scans = collections.defaultdict(list)
+    for op in ops:
+        scans[op.origin, op.site.phase].extend([op] * (op.name == "scan"))
+    for op in ops:
+        if op.name != "scan" or len(parts := scans[op.origin, op.site.phase]) == 1:
+            yield op.site.stage, max(unit_names(Unit(op, None))[:2], key=len)
+            continue
+        lengths = [part.params["length"] for part in parts]
+        whole, first = (
+            op.replace(params={**op.params, "length": sum(lengths)}),
+            sum(lengths[: parts.index(op)]),
+        )
+        for trip in range(first, first + op.params["length"]):
+            yield op.site.stage, unit_names(Unit(whole, trip))[0]
+
+
+def _layer(name: str) -> tuple[str, int | None]:
+    """The first part of a name that has a number, or else the first."""
+    if match := re.search(r"([^/]+)_(\d+)/", name):
+        return match[1], int(match[2])
+    return name.strip("/").split("/")[0], None
+
+
+def _folded(layers: dict[str, list[int]]) -> str:
+    texts = [f"{kind}_{ranges_text(own)}" if own else kind for kind, own in layers.items()]
+    return ", ".join(texts if len(texts) <= _MOST_NAMES else [*texts[:2], "...", texts[-1]])

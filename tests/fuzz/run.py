@@ -1,0 +1,99 @@
+"""Compares random programs with one device: `python -m tests.fuzz.run FIRST COUNT`."""
+
+import argparse
+import collections
+import concurrent.futures
+import faulthandler
+import os
+import re
+import subprocess
+import sys
+import traceback
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import autopar as ap
+from tests.fuzz.cases import make_case
+from tests.oracle import ROOT, assert_replicas_agree
+
+GOOD = ("matched", "matched in float64", "refused")
+SECONDS, PER_PROCESS = 180, 25
+
+
+def worst_error(case):
+    """Relative to each leaf, or for one whose terms cancel, to a thousandth of the largest."""
+    expected = jax.jit(case.fn)(*case.args)
+    found = ap.parallelize(case.fn, **case.options)(*case.args)
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True))
+    for x, y in pairs:
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        assert_replicas_agree(x)
+    floats = [y for _, y in pairs if jnp.issubdtype(y.dtype, jnp.floating)]
+    floor, norm = 1e-3 * max(map(np.linalg.norm, floats)), np.linalg.norm
+    pairs = [(np.asarray(x, float), np.asarray(y, float)) for x, y in pairs]
+    return np.max([norm(x - y) / max(norm(y), floor) for x, y in pairs])
+
+
+def verdict(seed):
+    """Where float32 differs, float64 tells rounding from a fault."""
+    case = make_case(seed)
+    try:
+        if worst_error(case) <= 1e-5:
+            return "matched"
+    except ap.CouplingError as error:
+        is_split = case.options["strategy"]["pipeline"]["accumulate_steps"] > 1
+        assert case.is_coupled and is_split and re.search(r"fuzz/\w+\.py:\d+", str(error)), error
+        return "refused"
+    with jax.enable_x64():
+        assert (error := worst_error(make_case(seed))) <= 1e-11, f"differs by {error:.1e}"
+    return "matched in float64"
+
+
+def work(seeds):
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    ap.simulate_devices(8)
+    for seed in seeds:
+        faulthandler.dump_traceback_later(SECONDS, exit=True)
+        try:
+            print(seed, verdict(seed), flush=True)
+        except Exception as error:
+            traceback.print_exc()
+            text = f"{type(error).__name__}: {error}".replace("\n", " ")[:300]
+            print(seed, f"failed with {text} [{make_case(seed).description}]", flush=True)
+
+
+def verdicts(seeds):
+    """From fresh processes, so that a hang or a crash costs just its own seed."""
+    found = {}
+    while left := [seed for seed in seeds if seed not in found]:
+        source = f"from tests.fuzz.run import work; work({left})"
+        done = subprocess.run(
+            [sys.executable, "-c", source], cwd=ROOT, capture_output=True, text=True
+        )
+        found |= {int(seed): text for seed, text in re.findall(r"^(\d+) (.*)", done.stdout, re.M)}
+        if stopped := [seed for seed in left if seed not in found]:
+            found[stopped[0]] = f"hung or crashed: {done.stderr[-300:]!r}"
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz.run", description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("count", type=int)
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    args, counts = parser.parse_args(), collections.Counter()
+    seeds = range(args.first, args.first + args.count)
+    parts = [seeds[i : i + PER_PROCESS] for i in range(0, len(seeds), PER_PROCESS)]
+    with concurrent.futures.ThreadPoolExecutor(args.processes) as pool:
+        for found in pool.map(verdicts, parts):
+            counts.update(text if text in GOOD else "failed" for text in found.values())
+            bad = [f"{seed} {text}" for seed, text in found.items() if text not in GOOD]
+            print(*bad, f"{counts.total()} programs: {dict(counts)}", sep="\n", flush=True)
+    sys.exit(bool(counts["failed"]))
+
+
+if __name__ == "__main__":
+    main()
