@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import autopar as ap
+from tests.compiling import start_devices
 from tests.fuzz.cases import make_case
 from tests.oracle import ROOT, assert_replicas_agree
 
@@ -53,8 +54,7 @@ def verdict(seed):
 
 
 def work(seeds):
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    ap.simulate_devices(8)
+    start_devices()
     for seed in seeds:
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:

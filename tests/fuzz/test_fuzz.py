@@ -1,0 +1,12 @@
+"""A slice of the random programs. `python -m tests.fuzz.run` runs any number."""
+
+import pytest
+
+from tests.fuzz.run import GOOD, verdicts
+
+
+@pytest.mark.parametrize("first", [0, 12, pytest.param(24, marks=pytest.mark.slow)])
+def test_random_programs_match_one_device_or_are_refused_by_line(first):
+    found = verdicts(range(first, first + 12))
+    assert not {seed: text for seed, text in found.items() if text not in GOOD}
+    assert list(found.values()).count("refused") < 6
