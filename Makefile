@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Two workers: each already runs eight simulated devices on all the cores.
 PYTEST := $(BIN)/python -m pytest -n 2 -q
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench notebooks
 
 demo: $(VENV)/.models
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -33,11 +33,15 @@ bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks.passes
 	$(BIN)/python -m benchmarks.decode
 
+# Runs the notebooks, and stores their outputs.
+notebooks: $(VENV)/.notebooks
+	AUTOPAR_PROGRESS=0 $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("autopar needs Python 3.11 or later. Choose one with: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra of pyproject.toml.
-$(VENV)/.models $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.models $(VENV)/.notebooks $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

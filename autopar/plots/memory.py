@@ -1,5 +1,6 @@
 """Memory over a step."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,12 @@ def _memory_curves(plan: Plan) -> list[tuple[np.ndarray, np.ndarray]]:
     temporaries, spans = figures.temporaries_on(hardware_for(plan.strategy)), scaled_spans(plan)
     first, *later = figures.held_parts(execution, temporaries)
     points = [[(0.0, first[:, stage])] for stage in range(len(execution.stages))]
-    for step, held in zip(execution.instructions, later, strict=True):
+    for step, (held, after) in zip(execution.instructions, itertools.pairwise(later), strict=True):
         for stage in () if step.is_transfer else stages_of(execution, step.job):
-            points[stage].append((spans[step.job, step.micro_batch][0], held[:, stage]))
-    ended = ([*sorted(own, key=lambda point: point[0]), (end, own[-1][1])] for own in points)
-    return [(np.array([t for t, _ in own]), np.array([x for _, x in own])) for own in ended]
+            start, stop = spans[step.job, step.micro_batch]
+            left = np.minimum(held, after)[:, stage] * [1, 1, 1, 0]  # Without its temporaries.
+            points[stage] += [(start, held[:, stage]), (stop, left)]
+    ended = ([*own, (end, own[-1][1])] for own in points)
+    return [
+        (np.maximum.accumulate([t for t, _ in own]), np.array([x for _, x in own])) for own in ended
+    ]

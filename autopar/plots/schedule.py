@@ -22,7 +22,7 @@ def plot_schedule(what: Schedule | Plan | Profile) -> Any:
     """A matplotlib figure of each stage's jobs in time, with their micro-batches.
 
     A `Profile` shows the predicted jobs above the measured ones, and a `Plan` the predicted. In a
-    `Schedule`, forward takes as long as each half of backward.
+    `Schedule`, forward and each half of backward take one unit.
     """
     if isinstance(what, Schedule):
         times = simulate(what).spans
@@ -31,7 +31,7 @@ def plot_schedule(what: Schedule | Plan | Profile) -> Any:
             for rank, jobs in enumerate(what.ranks)
             for job in jobs
         ]
-        return _timelines({"": spans}, len(what.ranks), 1, "forward jobs")
+        return _timelines({"": spans}, len(what.ranks), 1, "units")
     require("plot_schedule", what, Plan | Profile, "a Schedule, a Plan or a Profile")
     plan = what if isinstance(what, Plan) else what.plan
     panels = {"predicted": predicted_spans(plan)}
@@ -64,7 +64,7 @@ def _timelines(panels: dict[str, list[Span]], stages: int, scale: float, unit: s
         axes.set(
             ylim=(stages - 0.5, -0.5), ylabel="stage", yticks=range(0, stages, 1 + stages // 25)
         )
-    grid[-1].set(xlim=(0, scale * last), xlabel=unit)
+    grid[-1].set(xlim=(0, scale * last), xlabel=f"time, in {unit}")
     kinds = [kind for kind in _COLOURS if kind in bars]
     add_legend(figure, [bars[kind] for kind in kinds], kinds)
     return figure

@@ -123,7 +123,7 @@ def peak_parts(execution: Execution, temporaries: Callable[[JobProgram], int]) -
 def held_parts(
     execution: Execution, temporaries: Callable[[JobProgram], int]
 ) -> Iterator[np.ndarray]:
-    """The same at the start, and then during each instruction."""
+    """The same at the start, during each instruction, and at the end."""
     program, stages = execution.program, execution.stages
     shared = {op.outputs[0] for op in program.ops if op.name == names.RESTACK}
     ends = {*program.inputs, *program.outputs}
@@ -170,3 +170,4 @@ def held_parts(
         allocate(step.outputs)
         yield held.copy()
         free(step.frees)
+    yield held

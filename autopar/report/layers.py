@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from autopar.ir import names
-from autopar.ir.origin import Role
+from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Op
 from autopar.pipeline.execution import Execution
 from autopar.pipeline.forward_line import Unit
@@ -22,7 +22,7 @@ def stage_layers(execution: Execution) -> list[str]:
         op
         for op in execution.program.ops
         if (names.is_heavy(op) or op.name == "gather") and op.role is not Role.BACKWARD
-        if not op.site.is_backward and not op.origin.is_recomputed
+        if not op.origin.is_recomputed
     ]
     ops = [op for op in ops if op.role is Role.FORWARD] or ops
     found = [(stage, name) for stage, name in _struct_names(ops) if name.strip("/")]
@@ -38,18 +38,15 @@ def stage_layers(execution: Execution) -> list[str]:
 
 def _struct_names(ops: Sequence[Op]) -> Iterator[tuple[int, str]]:
     """The parts of a scan that was cut share an origin, and their trips count on."""
-    scans = collections.defaultdict(list)
+    scans = collections.defaultdict[Origin, dict[int, int]](dict)
+    for op in (op for op in ops if op.name == "scan"):
+        scans[op.origin][op.site.segment] = op.params["length"]
     for op in ops:
-        scans[op.origin, op.site.phase].extend([op] * (op.name == "scan"))
-    for op in ops:
-        if op.name != "scan" or len(parts := scans[op.origin, op.site.phase]) == 1:
+        if op.name != "scan" or len(lengths := scans[op.origin]) == 1:
             yield op.site.stage, max(unit_names(Unit(op, None))[:2], key=len)
             continue
-        lengths = [part.params["length"] for part in parts]
-        whole, first = (
-            op.replace(params={**op.params, "length": sum(lengths)}),
-            sum(lengths[: parts.index(op)]),
-        )
+        whole = op.replace(params={**op.params, "length": sum(lengths.values())})
+        first = sum(length for segment, length in lengths.items() if segment < op.site.segment)
         for trip in range(first, first + op.params["length"]):
             yield op.site.stage, unit_names(Unit(whole, trip))[0]
 

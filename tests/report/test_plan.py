@@ -1,10 +1,22 @@
+import re
+
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from tests.oracle import mlp, mlp_apply, mlp_loss, parallel, sgd_step
+from tests.oracle import (
+    gradient_step,
+    mlp,
+    mlp_apply,
+    mlp_loss,
+    normal,
+    parallel,
+    sgd_step,
+    training,
+)
 
 ARGS = mlp()
 LAYER = f"oracle.py:{mlp_apply.__code__.co_firstlineno + 2}"
@@ -71,3 +83,57 @@ def test_a_transfer_is_a_send_and_a_receive_and_a_scalar_appears_once():
         line for line in str(plan.program(2)).splitlines() if "sum(dp) = dot_general" in line
     )
     assert line.endswith(f"# (pp=1, dp=2) 2,3 | backward | /params_3/ | tests/{LAYER}")
+
+
+def warnings_of(fn, *args, **options):
+    return "\n".join(parallel(fn, **options).plan(*args).warnings)
+
+
+def test_a_large_bubble_and_unbalanced_stages_are_warnings_with_remedies():
+    args = mlp(8, 64)
+    assert "from 2 to 16" in warnings_of(sgd_step, *args, micro=2, pp=4)
+    assert not warnings_of(sgd_step, *args, micro=16, pp=4)
+    found = warnings_of(sgd_step, *args, micro=8, pp=2, options={"cuts": ["params_1"]})
+    assert "unbalanced: stage 1 has 1.8 times" in found and "bubble" not in found
+
+
+def test_a_large_reshard_is_a_warning_with_its_line():
+    args, column, row = mlp(4, 512, 1024), P(None, "tp"), P("tp", None)
+    found = warnings_of(mlp_loss, *args, shardings={"*.w": column}, tp=2)
+    assert f"{LAYER}: a large reshard, all_gather along tp" in found
+    assert not warnings_of(sgd_step, *args, shardings={"*[02].w": column, "*.w": row}, tp=2)
+    assert not warnings_of(sgd_step, *args, fsdp=2)
+
+
+def test_80_layers_fit_one_screen():
+    params, batch = mlp(80, 16, 64)
+    step = parallel(training(tx := optax.adam(0.1)), 32, {"*.w": P(None, "tp")}, pp=8, tp=2)
+    lines = str(step.plan(params, tx.init(params), batch)).splitlines()
+    assert len(lines) <= 40 and max(map(len, lines)) <= 160
+    assert any(line.startswith("7 ") and re.search(r"params_\d+-79$", line) for line in lines)
+    assert "params.*.w 80 f32[16,16]@[-, tp] mu, nu" in [" ".join(x.split()) for x in lines]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_stages_name_the_trips_of_a_scan(reverse):
+    def loss_fn(w, batch):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), batch, w, reverse=reverse)[
+            0
+        ].sum()
+
+    text = str(parallel(gradient_step(loss_fn), 4, pp=2).plan(normal(6, 8, 8), normal(8, 8)))
+    assert re.findall(r"B +w_(\S+)$", text, re.M) == ["0-2", "3-5"][:: -1 if reverse else 1]
+
+
+def test_html_has_every_weight_and_escapes_the_users_names():
+    name = "<img src=x>\x1b[2J"
+
+    def fn(params, batch):
+        with jax.named_scope(name):
+            return batch @ params[name] + params["whole"]
+
+    step = parallel(fn, shardings={"*J": P(None, "tp")}, tp=2, other=2)
+    plan = step.plan({name: normal(4, 4), "whole": 1.0}, normal(2, 4))
+    html = plan._repr_html_()
+    assert "<img" not in html and html.count("&lt;img") == 2 and "params.whole" in html
+    assert html.index("Warning") < html.index("Predicted") and "\x1b" not in str(plan)
