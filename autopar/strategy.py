@@ -3,16 +3,23 @@
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
-from autopar.errors import ArgumentError, StrategyError, canonical_mode, require_count, unknown_name
+from autopar.errors import StrategyError, canonical_mode, require_count
 from autopar.hardware import Hardware
 from autopar.schedules.modes import MODES, check_degree
 from autopar.schedules.schedule import Schedule
 from autopar.schedules.simulator import validate
+from autopar.sections import (
+    Section,
+    as_names,
+    require_between,
+    require_bool,
+    require_pattern,
+    require_switch,
+)
 
 SINGLE_PROGRAM = "single_program"
 EXECUTORS = ("auto", "jobs", SINGLE_PROGRAM)
@@ -20,42 +27,8 @@ AMP_DTYPES, AMP_LEVELS = ("bfloat16", "float16"), ("o1", "o2")
 RECOMPUTE_LEVELS = ("none", "cheap", "attention", "layers")
 
 
-class _Section:
-    """Gives a dataclass a constructor that suggests the nearest field for an unknown one.
-
-    It notes the fields that were given, since the planner may choose only the others.
-    """
-
-    _given: frozenset[str]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        fields = {field.name: field.default for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-        for name in kwargs:
-            if name not in fields:
-                raise StrategyError(unknown_name(f"{cls.__name__} field", name, fields))
-        section = super().__new__(cls)
-        # `dataclasses.replace` passes every field, so there only a changed one counts.
-        is_copy = len(kwargs) == len(fields)
-        given = (name for name, value in kwargs.items() if not is_copy or value != fields[name])
-        section._set("_given", frozenset(given))
-        return section
-
-    def _set(self, field: str, value: Any) -> None:
-        object.__setattr__(self, field, value)
-
-    @classmethod
-    def _coerce(cls, given: Any) -> Self:
-        if given is None:
-            return cls()
-        if isinstance(given, cls):
-            return given
-        if isinstance(given, Mapping):
-            return cls(**given)
-        raise ArgumentError(f"Expected ap.{cls.__name__}(...) or a dict, but got {given!r}.")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pipeline(_Section):
+class Pipeline(Section):
     """Micro-batching, and the order in which stages work through the micro-batches.
 
     Attributes:
@@ -89,8 +62,8 @@ class Pipeline(_Section):
 
     def __post_init__(self) -> None:
         self._set("executor", canonical_mode("executor", self.executor, EXECUTORS))
-        _require_switch(self.enable)
-        _require_bool("exact", self.exact)
+        require_switch(self.enable)
+        require_bool("exact", self.exact)
         for field in ("accumulate_steps", "vpp_degree", "generation_batch_size"):
             require_count(field, getattr(self, field), StrategyError)
         if self.micro_batch_size is not None:
@@ -113,14 +86,14 @@ class Pipeline(_Section):
             self._set(field, own)
 
     def _check_cuts(self) -> None:
-        self._set("cuts", _names("cuts", self.cuts))
-        _require_pattern("vpp_seg_method", self.vpp_seg_method)
+        self._set("cuts", as_names("cuts", self.cuts))
+        require_pattern("vpp_seg_method", self.vpp_seg_method)
         if self.cuts and self.vpp_seg_method:
             raise StrategyError("cuts and vpp_seg_method both say where to cut. Give just one.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sharding(_Section):
+class Sharding(Section):
     """What the `fsdp` axis splits besides the batch.
 
     Attributes:
@@ -132,13 +105,13 @@ class Sharding(_Section):
     stage: int = 3
 
     def __post_init__(self) -> None:
-        _require_switch(self.enable)
+        require_switch(self.enable)
         if isinstance(self.stage, bool) or self.stage not in (1, 2, 3):
             raise StrategyError(f"The sharding stage must be 1, 2 or 3, but is {self.stage!r}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Recompute(_Section):
+class Recompute(Section):
     """What the backward pass computes again, so that the forward pass need not keep it.
 
     Attributes:
@@ -156,11 +129,11 @@ class Recompute(_Section):
     no_recompute_segments: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        _require_switch(self.enable)
+        require_switch(self.enable)
         self._set("level", canonical_mode("level", self.level, RECOMPUTE_LEVELS))
-        self._set("checkpoints", _names("checkpoints", self.checkpoints))
+        self._set("checkpoints", as_names("checkpoints", self.checkpoints))
         for pattern in self.checkpoints:
-            _require_pattern("checkpoints", pattern)
+            require_pattern("checkpoints", pattern)
         numbers = self.no_recompute_segments
         if not isinstance(numbers, list | tuple | range) or {*map(type, numbers)} - {int}:
             raise StrategyError(
@@ -179,7 +152,7 @@ def level_of(recompute: Recompute) -> str:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Auto(_Section):
+class Auto(Section):
     """What the planner plans for.
 
     Attributes:
@@ -198,8 +171,8 @@ class Auto(_Section):
     fill_in: bool = False
 
     def __post_init__(self) -> None:
-        _require_switch(self.enable)
-        _require_bool("fill_in", self.fill_in)
+        require_switch(self.enable)
+        require_bool("fill_in", self.fill_in)
         limit = self.memory_limit
         if limit is not None and not (isinstance(limit, Real) and float(limit) > 1):
             raise StrategyError(f"memory_limit must be a number of bytes, but is {limit!r}.")
@@ -210,7 +183,7 @@ class Auto(_Section):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Amp(_Section):
+class Amp(Section):
     """Mixed precision: 16-bit compute on float32 weights. The loss is scaled under float16 only.
 
     Attributes:
@@ -241,23 +214,25 @@ class Amp(_Section):
     decr_ratio: float = 0.8
 
     def __post_init__(self) -> None:
-        _require_switch(self.enable)
+        require_switch(self.enable)
         name = getattr(self.dtype, "__name__", self.dtype)
         self._set("dtype", canonical_mode("dtype", name, AMP_DTYPES))
         self._set("level", canonical_mode("level", self.level, AMP_LEVELS))
         for field in ("custom_white_list", "custom_black_list"):
-            self._set(field, _names(field, getattr(self, field), 'names, as in ["exp", "lm_head"]'))
+            self._set(
+                field, as_names(field, getattr(self, field), 'names, as in ["exp", "lm_head"]')
+            )
         if both := sorted({*self.custom_white_list} & {*self.custom_black_list}):
             raise StrategyError(f"{both[0]!r} is in the white list and the black. Keep it in one.")
         self._check_scaling()
 
     def _check_scaling(self) -> None:
-        _require_bool("use_dynamic_loss_scaling", self.use_dynamic_loss_scaling)
+        require_bool("use_dynamic_loss_scaling", self.use_dynamic_loss_scaling)
         for field in ("incr_every_n_steps", "decr_every_n_nan_or_inf"):
             require_count(field, getattr(self, field), StrategyError)
-        _require_between("init_loss_scaling", self.init_loss_scaling, 0, 2.0**100)
-        _require_between("incr_ratio", self.incr_ratio, 1, math.inf)
-        _require_between("decr_ratio", self.decr_ratio, 0, 1)
+        require_between("init_loss_scaling", self.init_loss_scaling, 0, 2.0**100)
+        require_between("incr_ratio", self.incr_ratio, 1, math.inf)
+        require_between("decr_ratio", self.decr_ratio, 0, 1)
         changed = {f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
         dynamic = sorted(field for field in changed if field.startswith(("incr_", "decr_")))
         scaling = dynamic + sorted(field for field in changed if field.endswith("loss_scaling"))
@@ -271,7 +246,7 @@ class Amp(_Section):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GradientMerge(_Section):
+class GradientMerge(Section):
     """Gradients add up over several calls, and the optimizer runs on the last of them.
 
     Attributes:
@@ -285,13 +260,13 @@ class GradientMerge(_Section):
     avg: bool = True
 
     def __post_init__(self) -> None:
-        _require_switch(self.enable)
+        require_switch(self.enable)
         require_count("k_steps", self.k_steps, StrategyError)
-        _require_bool("avg", self.avg)
+        require_bool("avg", self.avg)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BuildStrategy(_Section):
+class BuildStrategy(Section):
     """Rewrites that keep a function's values and gradients, to rounding.
 
     Attributes:
@@ -327,14 +302,14 @@ class BuildStrategy(_Section):
     cache_runtime_context: bool | str | os.PathLike[str] = False
 
     def __post_init__(self) -> None:
-        _require_switch(self.enable)
+        require_switch(self.enable)
         texts = {"sync_batch_norm": str, "cache_runtime_context": str | os.PathLike}
         for field in dataclasses.fields(self)[1:]:
             value = getattr(self, field.name)
             if value is not field.default and not (
                 value and isinstance(value, texts.get(field.name, ()))
             ):
-                _require_bool(field.name, value)
+                require_bool(field.name, value)
 
 
 def memory_limit(strategy: "Strategy") -> float | None:
@@ -342,40 +317,21 @@ def memory_limit(strategy: "Strategy") -> float | None:
     return None if strategy.auto.enable is False else strategy.auto.memory_limit
 
 
-def _names(
-    field: str, given: Any, what: str = 'struct names, as in ["Block_4"]'
-) -> tuple[str, ...]:
-    found = [given] if isinstance(given, str) else given
-    if not isinstance(found, list | tuple) or not all(isinstance(n, str) and n for n in found):
-        raise StrategyError(f"{field} must be {what}, not {given!r}.")
-    return tuple(found)
-
-
-def _require_pattern(field: str, pattern: Any) -> None:
-    try:
-        re.compile(pattern + "")
-    except (re.error, TypeError) as error:
-        raise StrategyError(f"{field}={pattern!r} is not a regular expression: {error}.") from None
-
-
-def _require_between(field: str, value: Any, low: float, high: float) -> None:
-    if not isinstance(value, Real) or not low < float(value) < high:
-        raise StrategyError(f"{field} must lie between {low:g} and {high:g}, but is {value!r}.")
-
-
-def _require_bool(field: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise StrategyError(f"{field} must be True or False, but is {value!r}.")
-
-
-def _require_switch(enable: Any) -> None:
-    if not isinstance(enable, bool | None):
-        raise StrategyError(f"enable must be True, False or None, but is {enable!r}.")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Strategy(_Section):
+class Strategy(Section):
     """How to run a step on its mesh. Each section may be given as a dict.
+
+    Giving a section turns it on, unless it says `enable=False`. One that is not given has
+    `enable=None`, which leaves it off unless the mesh or the planner calls for it.
+
+    Attributes:
+        pipeline: Micro-batches, cuts, the schedule and the executor.
+        sharding: What `fsdp` splits.
+        recompute: What backward computes again.
+        auto: The planner's hardware and memory limit.
+        amp: Mixed precision, for `Engine`.
+        gradient_merge: Updates that span several calls, for `Engine`.
+        build: Fusions and other rewrites.
 
     >>> Strategy(pipeline={"accumulate_steps": 4}).pipeline.accumulate_steps
     4

@@ -34,3 +34,8 @@ def test_dicts_and_letter_case_give_the_same_frozen_record():
 def test_bad_fields(fields, match):
     with pytest.raises(ap.StrategyError, match=match):
         ap.Pipeline(**fields)
+
+
+def test_a_field_counts_as_given_at_its_default_unless_it_was_merely_copied():
+    assert "stage" in ap.Sharding(enable=True, stage=3)._given
+    assert "stage" not in dataclasses.replace(ap.Sharding(), enable=False)._given

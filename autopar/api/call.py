@@ -67,6 +67,10 @@ class Call:
     def path(self, leaf: int) -> str:
         return ".".join(self.paths.arrays[leaf])
 
+    def given(self, name: str) -> Any:
+        """The value of an argument, or `None` if it is static."""
+        return self._tree[[argument.name for argument in self.arguments].index(name)]
+
     def owner(self, leaf: int) -> Argument:
         """The argument that an array belongs to."""
         return self.arguments[self.paths.owners[leaf] or 0]

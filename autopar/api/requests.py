@@ -14,7 +14,7 @@ from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
 from autopar.ir.program import Program
 from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh
 from autopar.layout.pin import Layout
-from autopar.planner.choice import SECTIONS, Choice
+from autopar.planner.choice import Choice, sections_of
 from autopar.planner.weights import after
 from autopar.strategy import Strategy, as_strategy
 
@@ -36,7 +36,7 @@ def make_request(
     fn, build = for_parallelize(fn, strategy.build)
     strategy = dataclasses.replace(strategy, build=build)
     request = Request(fn, own, strategy, shardings, tuple(passes), mesh is None)
-    _refuse_engine_sections(request.strategy)
+    _refuse_others_options(request.strategy)
     check_shardings(shardings, own)
     if choice is not None:
         request = _following(request, choice if isinstance(choice, Choice) else Choice.load(choice))
@@ -58,12 +58,16 @@ def make_request(
     return request
 
 
-def _refuse_engine_sections(strategy: Strategy) -> None:
+def _refuse_others_options(strategy: Strategy) -> None:
     if strategy.amp.enable:
         raise StrategyError(
             "Strategy.amp needs ap.Engine, since a finished step has taken its gradient already. "
             "In your own step, wrap the loss: "
             f'jax.value_and_grad(ap.amp(loss_fn, dtype="{strategy.amp.dtype}")).'
+        )
+    if strategy.pipeline.generation_batch_size > 1:
+        raise StrategyError(
+            "Pipeline.generation_batch_size is for ap.Generator. A step takes micro_batch_size."
         )
     if (merge := strategy.gradient_merge).enable:
         raise StrategyError(
@@ -77,7 +81,7 @@ def _following(request: Request, choice: Choice) -> Request:
     """What the user gave beside a choice must agree with it."""
     if not request.is_open and request.mesh != choice.mesh:
         raise MeshError(f"The mesh is {request.mesh!r}, but the choice is for {choice.mesh!r}.")
-    sections = {name: getattr(choice.strategy, name) for name in SECTIONS}
+    sections = sections_of(choice.strategy)
     if "executor" in (own := request.strategy.pipeline)._given:  # The planner does not choose it.
         sections["pipeline"] = dataclasses.replace(sections["pipeline"], executor=own.executor)
     for name, chosen in sections.items():

@@ -61,6 +61,13 @@ class Signature:
             Argument(name, key, *(name in option for option in options)) for name, key in given
         )
 
+    def position(self, name: str) -> int | None:
+        """Where an argument can stand, unless it is keyword-only."""
+        if name in self._positional:
+            return self._positional.index(name)
+        rest, _, extra = name.partition(".")
+        return len(self._positional) + int(extra) if rest == self._rest and extra else None
+
     def _name_at(self, position: int) -> str:
         extra = position - len(self._positional)
         return self._positional[position] if extra < 0 else f"{self._rest or 'args'}.{extra}"

@@ -24,7 +24,7 @@ from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
 from autopar.passes.build import Rewrite, reporting
 from autopar.pipeline.boundary import Boundary, Leaf
-from autopar.planner.choice import SECTIONS, Choice
+from autopar.planner.choice import Choice, sections_of
 from autopar.strategy import SINGLE_PROGRAM, Strategy
 
 
@@ -48,7 +48,7 @@ class Request:
     amend: Callable[[Boundary, Call], Boundary] | None = None
 
     def with_choice(self, choice: Choice) -> "Request":
-        sections = {name: getattr(choice.strategy, name) for name in SECTIONS}
+        sections = sections_of(choice.strategy)
         auto = dataclasses.replace(self.strategy.auto, fill_in=False)
         strategy = dataclasses.replace(self.strategy, auto=auto, **sections)
         return dataclasses.replace(
@@ -60,7 +60,7 @@ class Request:
         return self.strategy.pipeline.executor == SINGLE_PROGRAM
 
     def as_single_program(self) -> "Request":
-        pipeline = dataclasses.replace(self.strategy.pipeline, executor=SINGLE_PROGRAM)
+        pipeline = self.strategy.pipeline._with(executor=SINGLE_PROGRAM)
         strategy = dataclasses.replace(self.strategy, pipeline=pipeline)
         return dataclasses.replace(self, strategy=strategy)
 

@@ -92,6 +92,11 @@ def find_objects(tree: Any) -> Sequence[Any]:
     return [node for node in nodes if _nnx_kind(node) == "object"]
 
 
+def modules_in(node: Any) -> list[Any]:
+    """The NNX modules in an NNX object, itself included."""
+    return [x for _, x in _nnx().iter_graph(node) if isinstance(x, _nnx().Module)]
+
+
 def _nnx_kind(node: Any) -> str | None:
     return _kind_of_type(node.__class__)
 

@@ -8,9 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from autopar.checkpoints.manifests import Format
 from autopar.errors import ArgumentError, AutoparError, CheckpointError
 
-MANIFEST, FORMAT, VERSION = "autopar.json", "autopar checkpoint", 1
+MANIFEST = "autopar.json"
+CHECKPOINT = Format(
+    name="autopar checkpoint",
+    version=1,
+    manifest=MANIFEST,
+    noun="checkpoint",
+    remedy="Copy it again, or move it away and use an earlier one.",
+    error=CheckpointError,
+)
 PathLike = str | os.PathLike[str]
 
 
@@ -60,13 +69,18 @@ def commit(
     paths = sorted(path for path in written.rglob("*") if path.is_file())
     files = {path.relative_to(written).as_posix(): path.stat().st_size for path in paths}
     content = dataclasses.asdict(Manifest(leaves, files, notes))
-    text = json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=1)
+    text = json.dumps(
+        {"format": CHECKPOINT.name, "version": CHECKPOINT.version, **content}, indent=1
+    )
     (written / MANIFEST).write_text(text + "\n", encoding="utf-8")
-    replace(written, folder)
+    replace(written, folder, CHECKPOINT)
 
 
-def replace(written: Path, folder: Path) -> None:
-    """Puts a whole folder in the place of another. After a crash, `latest` gives one of the two."""
+def replace(written: Path, folder: Path, kind: Format) -> None:
+    """Puts a whole folder in the place of another. After a crash, `latest` gives one of the two.
+
+    What the user added to the old one, such as `.git`, moves to the new.
+    """
     for path in (*(path for path in written.rglob("*") if path.is_file()), written):
         _flush(path)
     # No rename replaces a folder. Between these two, `latest` gives the previous one.
@@ -76,6 +90,9 @@ def replace(written: Path, folder: Path) -> None:
         folder.rename(previous)
     written.rename(folder)
     _flush(folder.parent)
+    for name in kind.users_entries(previous) if previous.is_dir() else ():
+        if not (folder / name).exists():
+            (previous / name).rename(folder / name)
     shutil.rmtree(previous, ignore_errors=True)
 
 
@@ -103,12 +120,7 @@ def find(folder: Path) -> tuple[Path, Manifest]:
     """Where the checkpoint lies, and its manifest. Raises unless all of its files are whole."""
     manifest = _read(folder := latest(folder))
     for name, size in manifest.files.items():
-        if not (folder / name).is_file():
-            raise _damaged(folder, f"its file {name} is missing")
-        if (found := (folder / name).stat().st_size) != size:
-            raise _damaged(
-                folder, f"its file {name} has {found:,} bytes, but was saved with {size:,}"
-            )
+        CHECKPOINT.require_file(folder, name, size)
     return folder, manifest
 
 
@@ -119,27 +131,10 @@ def _read(folder: Path) -> Manifest:
         inside = sorted(path.parent.name for path in folder.glob(f"[!.]*/{MANIFEST}"))
         hint = f" It holds checkpoints: name one, such as {inside[-1]}." if inside else ""
         raise CheckpointError(f"{folder} has no {MANIFEST}, so it is no whole checkpoint.{hint}")
-    try:
-        content = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
-        raise _damaged(folder, f"its {MANIFEST} cannot be read ({error})") from None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise _damaged(folder, f'its {MANIFEST} does not have the format "{FORMAT}"')
-    if content.get("version") != VERSION:
-        raise CheckpointError(
-            f"{folder} has format version {content.get('version')!r}, but this release reads "
-            f"version {VERSION}. Upgrade autopar."
-        )
+    content = CHECKPOINT.read(folder)
     for field in (fields := Manifest.__dataclass_fields__):
         if not isinstance(content.get(field), dict):
-            raise _damaged(folder, f"its {MANIFEST} has no {field}")
+            raise CHECKPOINT.damaged(folder, f"its {MANIFEST} has no {field}")
     if not all(type(size) is int for size in content["files"].values()):
-        raise _damaged(folder, f"its {MANIFEST} has files without sizes")
+        raise CHECKPOINT.damaged(folder, f"its {MANIFEST} has files without sizes")
     return Manifest(*(content[field] for field in fields))
-
-
-def _damaged(folder: Path, cause: str) -> CheckpointError:
-    return CheckpointError(
-        f"The checkpoint {folder} is damaged: {cause}. Copy it again, or move it away and use an "
-        "earlier one."
-    )

@@ -67,12 +67,12 @@ class Origin:
         """The innermost line outside JAX and its libraries, as `file:line`."""
         for stack in filter(None, self.tracebacks):
             for code, offset in zip(*stack.raw_frames(), strict=True):
-                if _is_users(code.co_filename):
-                    return f"{_shorten(code.co_filename)}:{stack.code_addr2line(code, offset)}"
+                if is_users(code.co_filename):
+                    return f"{shorten(code.co_filename)}:{stack.code_addr2line(code, offset)}"
         return _UNKNOWN
 
 
-def _shorten(file: str) -> str:
+def shorten(file: str) -> str:
     """A notebook's cell has a temporary file, and is named as IPython's tracebacks name it."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if cell := getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file):
@@ -81,7 +81,7 @@ def _shorten(file: str) -> str:
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     if file.startswith((*_library_folders(), "<frozen")):
         return False
     # Some installations keep third-party packages, users' models among them, inside this folder.
@@ -102,5 +102,5 @@ def users_line() -> str:
 def line_of(error: BaseException) -> str:
     """The innermost of the user's lines that `error` passed through."""
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    found = (f"{_shorten(f.filename)}:{f.lineno}" for f in frames if _is_users(f.filename))
+    found = (f"{shorten(f.filename)}:{f.lineno}" for f in frames if is_users(f.filename))
     return next(found, _UNKNOWN)

@@ -62,7 +62,7 @@ def cut_forward(
     for line in sorted(lines or [longest], key=lambda line: line is not longest):
         if line is longest and options.cuts:
             cuts = cuts_before(line, options.cuts, len(placement))
-        elif line is longest and options.vpp_seg_method:
+        elif line is longest and options.vpp_seg_method and line.units:
             cuts = cuts_between_layers(line, options.vpp_seg_method, len(placement))
         else:
             # Other passes through the model keep to the named one's cuts where they can.

@@ -188,3 +188,8 @@ def _read_layout(data: Any, mesh: ProcessMesh) -> Layout:
 def _is_axes(data: Any) -> bool:
     names = data if isinstance(data, list) else [] if data is None else [data]
     return all(isinstance(name, str) for name in names)
+
+
+def sections_of(strategy: Strategy) -> dict[str, Any]:
+    """Those that a choice holds."""
+    return {name: getattr(strategy, name) for name in SECTIONS}

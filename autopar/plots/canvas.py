@@ -17,6 +17,11 @@ def require(function: str, given: Any, kind: Any, wanted: str) -> None:
         raise ArgumentError(f"{function} takes {wanted}, but got a {type(given).__name__}.")
 
 
+def time_unit(seconds: float) -> tuple[float, str]:
+    """The unit for a step of this length, and how many of it make a second."""
+    return (1, "s") if seconds >= 1 else (1e3, "ms")
+
+
 def add_legend(figure: Any, handles: Sequence[Any], labels: Sequence[str]) -> None:
     figure.legend(handles, labels, loc="outside upper right", ncols=5, frameon=False, fontsize=9)
 

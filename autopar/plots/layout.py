@@ -39,7 +39,8 @@ def plot_layout(what: jax.Array | Plan, path: str | None = None) -> Any:
     for axis, own in (left.yaxis, dims[:-1] or dims), (left.xaxis, dims[1:][-1:]):
         axis.set_label_text(", ".join(f"dimension {d}: {shape[d]}" for d in own))
     name = (path or "array").replace("$", r"\$")
-    left.set_title(f"{name} {list(shape)}: who holds each piece", loc="left", size=10)
+    figure.suptitle(f"{name} {list(shape)}", size=11)
+    left.set_title("its pieces, with the devices that hold each", loc="left", size=10)
     rows = ids.reshape(-1, ids.shape[-1] if ids.ndim else 1)
     colour = {device: pieces[index] for device, index in indices.items()}
     _draw_grid(right, {at: (colour.get(i, "white"), str(i)) for at, i in np.ndenumerate(rows)})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autopar.plots.canvas import PALETTE, WIDTH, add_legend, new_figure, require
+from autopar.plots.canvas import PALETTE, WIDTH, add_legend, new_figure, require, time_unit
 from autopar.report import figures
 from autopar.report.plan import Plan
 from autopar.report.profile import (
@@ -25,10 +25,11 @@ def plot_memory(plan: Plan) -> Any:
     figure = new_figure(WIDTH, 0.6 + 2.0 * rows)
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
     power = min(int(np.log2(max(1, *(held.sum(1).max() for _, held in curves)))) // 10, 3)
+    scale, unit = time_unit(plan.estimate.seconds)
     for stage, (axes, (times, held)) in enumerate(zip(grid.flat, curves, strict=False)):
-        areas = axes.stackplot(1e3 * times, held.T / 1024**power, colors=PALETTE, step="post")
+        areas = axes.stackplot(scale * times, held.T / 1024**power, colors=PALETTE, step="post")
         axes.set_title(f"stage {stage}: up to {size_text(held.sum(1).max())}", loc="left", size=10)
-        axes.set(xlabel="ms", ylabel=("B", "KiB", "MiB", "GiB")[power], xmargin=0)
+        axes.set(xlabel=f"time, in {unit}", ylabel=("B", "KiB", "MiB", "GiB")[power], xmargin=0)
         axes.label_outer()
     for axes in grid.flat[len(curves) :]:
         axes.remove()

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from autopar.plots.canvas import MOST_LABELS, PALETTE, WIDTH, add_legend, new_figure, require
+from autopar.plots.canvas import (
+    MOST_LABELS,
+    PALETTE,
+    WIDTH,
+    add_legend,
+    new_figure,
+    require,
+    time_unit,
+)
 from autopar.report.plan import Plan
 from autopar.report.profile import (
     BOTH,
@@ -36,7 +44,7 @@ def plot_schedule(what: Schedule | Plan | Profile) -> Any:
     plan = what if isinstance(what, Plan) else what.plan
     panels = {"predicted": predicted_spans(plan)}
     panels |= {"measured": list(what.measured)} if isinstance(what, Profile) else {}
-    return _timelines(panels, len(plan.schedule.ranks), 1e3, "ms")
+    return _timelines(panels, len(plan.schedule.ranks), *time_unit(plan.estimate.seconds))
 
 
 def _timelines(panels: dict[str, list[Span]], stages: int, scale: float, unit: str) -> Any:
@@ -59,7 +67,9 @@ def _timelines(panels: dict[str, list[Span]], stages: int, scale: float, unit: s
                 axes.text(middle, x.stage, x.micro_batch, ha="center", va="center", size=7)
         length = max((x.end for x in spans), default=0) or 1
         idle = max(1 - sum(x.end - x.start for x in spans) / (stages * length), 0)
-        heading = f"{title}: " * bool(title) + f"{scale * length:,.4g} {unit}, {idle:.0%} idle"
+        heading = (
+            f"{title}: " * bool(title) + f"{round(scale * length, 2):,g} {unit}, {idle:.0%} idle"
+        )
         axes.set_title(heading, loc="left", size=10)
         axes.set(
             ylim=(stages - 0.5, -0.5), ylabel="stage", yticks=range(0, stages, 1 + stages // 25)

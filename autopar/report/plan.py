@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.sharding import NamedSharding
@@ -16,7 +16,7 @@ from autopar.layout.pin import Layout
 from autopar.lockstep.program import SingleProgram
 from autopar.passes.build import Rewrite
 from autopar.pipeline.execution import Execution
-from autopar.planner.choice import SECTIONS, Choice
+from autopar.planner.choice import Choice, sections_of
 from autopar.report import figures
 from autopar.report.content import plan_content
 from autopar.report.figures import Collective, Fallback
@@ -24,6 +24,7 @@ from autopar.report.html import as_html
 from autopar.report.prediction import predict_memory, predict_time
 from autopar.report.rank_program import RankProgram, rank_program
 from autopar.report.text import as_text
+from autopar.report.units import size_text
 from autopar.report.warnings import find_warnings
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.machine import hardware_for
@@ -71,8 +72,7 @@ class Plan:
     @property
     def choice(self) -> Choice:
         """The mesh, strategy and shardings, given or found. Save it to skip the search."""
-        sections = {name: getattr(self.strategy, name) for name in SECTIONS}
-        return Choice(self.mesh, Strategy(**sections), dict(self._patterns))
+        return Choice(self.mesh, Strategy(**sections_of(self.strategy)), dict(self._patterns))
 
     @functools.cached_property
     def estimate(self) -> Estimate:
@@ -145,7 +145,17 @@ class Plan:
         )
         is_pipelined = self.strategy.pipeline.enable is not False
         found = find_warnings(self._execution, self.mesh, self.collectives, is_pipelined)
-        return [averaged] * (not self.exact) + list(found)
+        return [averaged] * (not self.exact) + [*self._too_large(), *found]
+
+    def _too_large(self) -> Iterator[str]:
+        """Only for named hardware, since simulated devices stand in for others."""
+        if self.strategy.auto.hardware is not None:
+            hardware = hardware_for(self.strategy)
+            if self.peak_bytes > (room := hardware.memory_bytes):
+                yield (
+                    f"The peak of {size_text(self.peak_bytes)} is more than the {size_text(room)} "
+                    f"of {hardware.name}. Use more micro-batches, fsdp, or Strategy.recompute."
+                )
 
     @property
     def exact(self) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from autopar.checkpoints import folder as folders
 from autopar.checkpoints.folder import PathLike
+from autopar.checkpoints.manifests import Format
 from autopar.errors import ExportError
 from autopar.ir import compat
 from autopar.ir.program import is_key
@@ -26,25 +27,30 @@ from autopar.runtime.stored import STORABLE, open_safetensors
 from autopar.serving.script import RUN, Script, dtype_named, from_json, to_json
 from autopar.waiting import waiting
 
-MANIFEST, FORMAT, VERSION = "manifest.json", "autopar export", 1
+MANIFEST = "manifest.json"
+ARTIFACT = Format(
+    name="autopar export",
+    version=1,
+    manifest=MANIFEST,
+    noun="artifact",
+    remedy="Copy or export it again.",
+    error=ExportError,
+)
 PLATFORMS = ("cpu", "cuda", "tpu")
 # Weights pass through the host's memory one file at a time.
 _FILE_BYTES = 1 << 30
 
 
 def target_folder(path: PathLike) -> Path:
-    """The folder to write, which may hold an earlier artifact and nothing else."""
+    """The folder to write. Unless it holds an earlier artifact, it must look empty."""
     folder = folders.as_folder(path, ExportError)
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+    if folder.is_file() or any(folder.glob("[!.]*")):
         try:
-            own = {MANIFEST, *_manifest(folder, is_current=False)["files"]}
+            ARTIFACT.read(folder, any_version=True)
         except ExportError:
-            own = set()
-        if folder.is_file() or {x.name for x in folder.glob("[!.]*")} - own or not own:
             raise ExportError(
-                f"{folder} exists and holds more than an artifact, so it is left alone. Choose "
-                "another path."
-            )
+                f"{folder} exists and is no artifact, so it is left alone. Choose another path."
+            ) from None
     return folder
 
 
@@ -131,13 +137,18 @@ class Writer:
     def commit(self, kind: str, content: Mapping[str, Any]) -> None:
         self._write_tensors()
         mesh = list(zip(self._mesh.dim_names, self._mesh.shape, strict=True))
-        manifest = {"format": FORMAT, "version": VERSION, "kind": kind, "jax": jax.__version__}
+        manifest: dict[str, Any] = {
+            "format": ARTIFACT.name,
+            "version": ARTIFACT.version,
+            "kind": kind,
+        }
+        manifest |= {"jax": jax.__version__, "x64": jax.enable_x64.value}
         manifest |= {"platforms": self._platforms, "mesh": mesh, **content, "files": self._files}
         manifest = json.loads(json.dumps(manifest))
         text = json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1)
         (self._scratch / "artifact" / MANIFEST).write_text(text + "\n", encoding="utf-8")
         if jax.process_index() == 0:
-            folders.replace(self._scratch / "artifact", self._folder)
+            folders.replace(self._scratch / "artifact", self._folder, ARTIFACT)
         if is_distributed():
             from_all_processes(np.zeros(1))
 
@@ -213,15 +224,13 @@ class Artifact:
 
     def _open(self, name: str, written: Mapping[str, Any], verify: bool) -> None:
         path, is_weights = self.folder / name, name.endswith(".safetensors")
-        if not path.is_file():
-            raise _damaged(self.folder, f"its file {name} is missing")
-        if (size := path.stat().st_size) != written["bytes"]:
-            cause = f"its file {name} has {size:,} bytes, but was written with {written['bytes']:,}"
-            raise _damaged(self.folder, cause)
+        ARTIFACT.require_file(self.folder, name, written["bytes"])
         if verify or not is_weights:
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != written["sha256"]:
-                    raise _damaged(self.folder, f"its file {name} does not match its checksum")
+                    raise ARTIFACT.damaged(
+                        self.folder, f"its file {name} does not match its checksum"
+                    )
         if is_weights:
             self._tensors |= open_safetensors(path)
         else:
@@ -244,28 +253,16 @@ def _digest(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _manifest(folder: Path, is_current: bool = True) -> dict[str, Any]:
-    """Without `is_current`, any version will do, and only its list of files is checked."""
+def _manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         what = f"{folder} has no {MANIFEST}" if folder.is_dir() else f"There is no folder {folder}"
         raise ExportError(f"{what}. Pass the path that ap.export was given.")
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
-        raise _damaged(folder, f"its {MANIFEST} cannot be read ({error})") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise _damaged(folder, f'its {MANIFEST} does not have the format "{FORMAT}"')
-    if is_current and manifest.get("version") != VERSION:
-        raise ExportError(
-            f"{folder} has format version {manifest.get('version')!r}, but this release reads "
-            f"version {VERSION}. Upgrade autopar."
-        )
-    if not isinstance(manifest.get("files"), dict):
-        raise _damaged(folder, f"its {MANIFEST} lists no files")
-    if is_current:
-        _require_inside(folder, manifest["files"])
-        if manifest.pop("sha256", None) != _digest(manifest):
-            raise _damaged(folder, f"its {MANIFEST} does not match its checksum")
+    manifest = ARTIFACT.read(folder)
+    _require_inside(folder, manifest["files"])
+    if manifest.pop("sha256", None) != _digest(manifest):
+        raise ARTIFACT.damaged(folder, f"its {MANIFEST} does not match its checksum")
+    if manifest["x64"] and not jax.enable_x64.value:
+        raise ExportError(f"{folder} was exported with jax_enable_x64. Turn that on to load it.")
     return manifest
 
 
@@ -279,7 +276,3 @@ def _require_inside(folder: Path, files: Mapping[str, Any]) -> None:
                 f"The manifest of {folder} points outside its folder, at {name!r}. Nothing was "
                 "read. An artifact's files must lie beside its manifest."
             )
-
-
-def _damaged(folder: Path, cause: str) -> ExportError:
-    return ExportError(f"The artifact {folder} is damaged: {cause}. Copy or export it again.")

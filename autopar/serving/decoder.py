@@ -2,10 +2,12 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from autopar.api import trees
@@ -16,6 +18,7 @@ from autopar.api.planned import PlannedStep
 from autopar.api.search import plan_call
 from autopar.api.tracing import trace_step
 from autopar.errors import GenerationError, StrategyError
+from autopar.ir import names
 from autopar.ir.program import Value
 from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh
 from autopar.layout.pin import Pin
@@ -47,7 +50,7 @@ class Decoder:
     ) -> None:
         _check(model, mesh, strategy)
         # A plan is for one micro-batch. `generate` overlaps them.
-        pipeline = dataclasses.replace(strategy.pipeline, enable=False)
+        pipeline = strategy.pipeline._with(enable=False, generation_batch_size=1)
         strategy = dataclasses.replace(strategy, pipeline=pipeline)
         # Two batch sizes show which dimension holds the rows. The model may refuse the length, too.
         self._caches = [jax.tree.leaves(model.cache_shapes(n, max_length)) for n in (1, 2)]
@@ -56,6 +59,7 @@ class Decoder:
                 f"{type(model).__name__}.cache_shapes must return a pytree of "
                 "jax.ShapeDtypeStruct. The cache starts as zeros."
             )
+        _require_all_positions(model, max_length)
         self._model, (params, run) = model, _as_function(model, params)
 
         def decode(params: Any, cache: Any, tokens: Any, start: Any) -> Any:
@@ -74,7 +78,7 @@ class Decoder:
             call.require_data()
         self.paths = [call.path(i) for i in range(len(call.leaves))]
         self._params, self._weights = params, dict(enumerate(call.leaves))
-        self._quantizer = Quantizer.of(quantize, self._weights)
+        self._quantizer = Quantizer.of(quantize, self._weights, self.paths)
         self._request = dataclasses.replace(
             self._step._request, edit=self._quantizer, amend=self._with_cache
         )
@@ -102,6 +106,8 @@ class Decoder:
         if self._first is None:
             single = {name: sizes[name] for name in (BATCH, LENGTH)}
             self._first = plan_call(self._request, self._call(single))[0]
+            cache = self._model.cache_shapes(sizes[BATCH], sizes[LENGTH])
+            _warn_of_travel(self._first, jax.tree.leaves(cache))
             if CHUNK not in sizes:
                 return self._first
         return plan_like(self._first, self._call(sizes), int(CHUNK in sizes))
@@ -149,6 +155,40 @@ def _check(model: Any, mesh: ProcessMesh, strategy: Strategy) -> None:
         )
     if mesh.axis_size(SEQUENCE_AXIS) > 1:
         raise StrategyError(f"A Generator cannot split one token along cp. Use tp or pp in {mesh}.")
+
+
+def _require_all_positions(model: Any, max_length: int) -> None:
+    """Prompts are padded. In a ring or a recurrent state, no later token would undo that."""
+    if max_length == 1:
+        return
+    cache, others = model.cache_shapes(1, max_length), [model.cache_shapes(1, max_length - 1)]
+    try:
+        others.append(model.cache_shapes(1, 4 * max_length + 4096))  # It may round lengths up.
+    except Exception:  # It refuses what it cannot hold.
+        return
+    leaves = (
+        jax.tree.leaves_with_path(cache),
+        *map(jax.tree.leaves, (model.cache_shapes(2, max_length), *others)),
+    )
+    for (path, leaf), wider, *resized in zip(*leaves, strict=True):
+        is_state = jnp.issubdtype(leaf.dtype, np.inexact) and leaf.shape != wider.shape
+        if is_state and all(other.shape == leaf.shape for other in resized):
+            raise GenerationError(
+                f"cache{jax.tree_util.keystr(path)} of {type(model).__name__} keeps the shape "
+                f"{leaf.shape} whatever the length, as a ring or a recurrent state does, so the "
+                "padding of prompts would corrupt it. Give it a place for each position."
+            )
+
+
+def _warn_of_travel(planned: PlannedStep, cache: Sequence[jax.ShapeDtypeStruct]) -> None:
+    types = {(leaf.shape, leaf.dtype) for leaf in cache}
+    sends = (op for op in planned.execution.program.ops if op.name == names.TRANSFER)
+    if op := next((x for x in sends if (x.inputs[0].shape, x.inputs[0].dtype) in types), None):
+        warnings.warn(
+            f"{op.source}: a leaf of the cache, of shape {op.inputs[0].shape}, moves between "
+            "stages for every token. Give each layer its own leaves.",
+            stacklevel=2,
+        )
 
 
 def _as_function(model: Any, params: Any) -> tuple[Any, Any]:

@@ -1,11 +1,12 @@
 """The dynamic dimensions of an export: their names, their buckets, and their padding."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.api.shardings import nearest_paths
-from autopar.errors import ArgumentError, ExportError, require_count, unknown_name
+from autopar.errors import ArgumentError, BatchError, ExportError, require_count, unknown_name
 from autopar.ir.program import is_key
 from autopar.serving.script import Sizes
 
@@ -62,9 +63,12 @@ def named_shapes(dynamic: Any, paths: Sequence[str], shapes: Sequence[Shape]) ->
 
 
 def _names(pattern: str, spec: Any) -> list[str | None]:
+    """From text, a sequence such as `jax.export.symbolic_shape` gives, or a dict by dimension."""
     parts = spec.strip("() ").removesuffix("...").split(",") if isinstance(spec, str) else spec
-    if isinstance(parts, list | tuple) and all(isinstance(x, str | None) for x in parts):
-        names = [re.sub(r"^\s*(_|\d*)\s*$", "", part or "").strip() or None for part in parts]
+    if isinstance(spec, Mapping) and {*map(type, spec)} == {int} and min(spec) >= 0:
+        parts = [spec.get(dim) for dim in range(max(spec) + 1)]
+    if isinstance(parts, list | tuple):
+        names = [re.sub(r"^(_|None|\d*)$", "", str(part).strip()) or None for part in parts]
         while names and not names[-1]:
             names.pop()
         if names and all(name.isidentifier() and name.isascii() for name in names if name):
@@ -108,7 +112,7 @@ def at(shape: Shape, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
 
 def read_buckets(given: Any, names: Sequence[str]) -> Buckets:
     """The sizes for each name, in order. A lone name may have a plain list."""
-    if isinstance(given, list | tuple | range) and len(names) == 1:
+    if isinstance(given, list | tuple | set | range) and len(names) == 1:
         given = {names[0]: given}
     if not isinstance(given, Mapping):
         raise ArgumentError(
@@ -118,7 +122,9 @@ def read_buckets(given: Any, names: Sequence[str]) -> Buckets:
     buckets = {}
     for name, sizes in given.items():
         require_known("buckets", name, names)
-        sizes = list(sizes) if isinstance(sizes, list | tuple | range | np.ndarray) else [sizes]
+        sizes = (
+            list(sizes) if isinstance(sizes, list | tuple | set | range | np.ndarray) else [sizes]
+        )
         for size in sizes or [sizes]:
             require_count(f"Each size in buckets[{name!r}]", size, ExportError)
         buckets[name] = sorted({*map(int, sizes)})
@@ -137,15 +143,18 @@ def require_known(option: str, name: Any, names: Sequence[str]) -> None:
         raise ExportError(f"{option}: {unknown_name('dimension', str(name), names)}")
 
 
+@contextlib.contextmanager
+def naming_bucket(sizes: Sizes) -> Iterator[None]:
+    try:
+        yield
+    except BatchError as error:
+        raise BatchError(f"In the bucket {dict(sizes)}: {error}" if sizes else str(error)) from None
+
+
 def combinations(buckets: Buckets) -> list[Sizes]:
     """The largest comes first."""
     products = itertools.product(*(sizes[::-1] for sizes in buckets.values()))
     return [dict(zip(buckets, sizes, strict=True)) for sizes in products]
-
-
-def symbols_for(names: Sequence[str], constraints: Iterable[str]) -> dict[str, Any]:
-    symbols = jax.export.symbolic_shape(", ".join(names), constraints=tuple(constraints))
-    return dict(zip(names, symbols, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,12 +225,11 @@ def find_trims(
             steps = [
                 (s[name] - base[name], other[j]) for s, other in probes if s[name] != base[name]
             ]
-            growth = [
-                (n, new[dim] - shape[dim] if len(new) == len(shape) else None) for n, new in steps
-            ]
-            if all(grown == 0 for _, grown in growth):
+            sizes = [new[dim] if len(new) == len(shape) else None for _, new in steps]
+            if all(size == shape[dim] for size in sizes):
                 continue
-            if any(n != grown for n, grown in growth) or any(d == dim for d, _ in trims[-1]):
+            follows = sizes == [max(shape[dim] + step, 0) for step, _ in steps]
+            if not follows or any(d == dim for d, _ in trims[-1]):
                 raise ExportError(
                     f"Dimension {dim} of {paths[j]} does not grow one for one with {name}, so its "
                     f"padding could not be cut off. Keep {name} as a dimension of its own in the "

@@ -6,12 +6,14 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from autopar.api import trees
 from autopar.api.call import Call
 from autopar.api.parallelize import Step, parallelize
 from autopar.api.search import plan_call
+from autopar.api.signature import Signature
 from autopar.api.tracing import Request, Result, trace_call, trace_step
 from autopar.checkpoints.folder import PathLike
 from autopar.errors import ArgumentError, ExportError, unknown_name
@@ -21,12 +23,15 @@ from autopar.passes.flash import portable
 from autopar.serving import dimensions
 from autopar.serving.artifact import PLATFORMS, Writer, target_folder
 from autopar.serving.dimensions import Buckets, Dimensions, Shape
-from autopar.serving.generator import Generator, export_generator
-from autopar.serving.loaded import FUNCTION, static_text
+from autopar.serving.generator import Generator
+from autopar.serving.loaded import FUNCTION
 from autopar.serving.outline import outline
 from autopar.serving.quantize import Quantizer
 from autopar.serving.script import Script, Sizes
 from autopar.serving.scripting import can_be_symbolic, plan_like, planned_script, symbolic_script
+from autopar.serving.statics import static_fields, static_text
+from autopar.serving.stored_generator import export_generator
+from autopar.serving.symbols import BranchError, refusing_branches, symbols_for
 
 
 def export(
@@ -76,7 +81,7 @@ def export(
         example = _Example(call, dynamic, buckets, weights, len(step._bound))
         padded, fills = example.padding(pad, pad_values)
         stored = {i: call.leaves[i] for i in example.stored}
-        quantizer = Quantizer.of(quantize, stored)
+        quantizer = Quantizer.of(quantize, stored, example.paths)
         request = dataclasses.replace(step._request.as_single_program(), edit=quantizer)
         mesh, result, scripts, symbols = _symbolic(request, example) or _bucketed(request, example)
         _require_plain(result)
@@ -85,7 +90,7 @@ def export(
     with Writer(folder, mesh, platforms) as writer, portable():
         limits = Dimensions(bool(symbols), example.buckets, padded, fills, trims)
         content = {
-            **example.described(stored, writer),
+            **example.described(step._signature, stored, writer),
             "result": outline(result.structure.tree.children()[0], result.paths, example.trees),
             "dimensions": dataclasses.asdict(limits),
             "scripts": [writer.script(script, symbols) for script in scripts],
@@ -107,6 +112,12 @@ class _Example:
     def __init__(self, call: Call, dynamic: Any, buckets: Any, weights: Any, bound: int) -> None:
         self.call, self.paths = call, [call.path(i) for i in range(len(call.leaves))]
         own = [shape for shape, *_ in call.types]
+        for path, shape in zip(self.paths, own, strict=True):
+            if any(map(jax.export.is_symbolic_dim, shape)):
+                raise ExportError(
+                    f"{path} has the symbolic shape {shape}. Give an example with numbers, and "
+                    f'dynamic={{"{path}": "{", ".join(map(str, shape))}"}}.'
+                )
         self.shapes = dimensions.named_shapes({} if dynamic is None else dynamic, self.paths, own)
         self.names = dimensions.names_in(self.shapes)
         self.buckets: Buckets = (
@@ -114,7 +125,7 @@ class _Example:
         )
         names = [argument.name for argument in call.arguments]
         self.trees = dict(zip(names, call.structure.tree.children(), strict=True))
-        given = [weights] if isinstance(weights, int | str) else weights
+        given = weights if isinstance(weights, list | tuple | set) else [weights]
         self._weights = {*names[:bound], *(_argument(x, names[bound:]) for x in given)}
         self.stored = [i for i in range(len(own)) if call.owner(i).name in self._weights]
         call.require_data(self.stored)
@@ -143,16 +154,27 @@ class _Example:
                     f"pad_values[{pattern!r}] must be a number for leaves with a dimension that is "
                     f"in pad, but is {value!r}, and names {len(leaves)} such leaves."
                 )
+            for i in leaves:
+                dtype = self.call.types[i][1]
+                with np.errstate(invalid="ignore"):
+                    is_lost = dtype.kind in "iub" and np.array(value).astype(dtype) != value
+                if is_lost:
+                    raise ExportError(
+                        f"pad_values has {value} for {self.paths[i]}, which is {dtype}."
+                    )
             fills = dict.fromkeys(leaves, np.asarray(value).item()) | fills
         return sorted(padded), [fills.get(i, 0) for i in range(len(self.paths))]
 
-    def described(self, stored: Mapping[int, Any], writer: Writer) -> dict[str, Any]:
+    def described(
+        self, signature: Signature, stored: Mapping[int, Any], writer: Writer
+    ) -> dict[str, Any]:
         """The arguments and their leaves, for the manifest."""
-        arguments = [
-            {"name": x.name, "is_stored": x.name in self._weights}
-            | ({"static": static_text(value)} if x.is_static else {})
-            for x, value in zip(self.call.arguments, self.call.static, strict=True)
-        ]
+        call, arguments = self.call, []
+        for argument, value in zip(call.arguments, call.static, strict=True):
+            entry = {"name": argument.name, "is_stored": argument.name in self._weights}
+            entry["position"] = signature.position(argument.name)
+            entry |= {"static": static_text(value)} if argument.is_static else {}
+            arguments.append(entry | {"fields": static_fields(call.given(argument.name))})
         leaves = []
         for i, (path, shape) in enumerate(zip(self.paths, self.shapes, strict=True)):
             tensor, dtype = (
@@ -167,8 +189,12 @@ def _argument(given: Any, names: Sequence[str]) -> str:
     if type(given) is int and -len(names) <= given < len(names):
         return names[given]
     if not isinstance(given, str) or given not in names:
-        shown = given if isinstance(given, str | int) else f"a {type(given).__name__}"
-        raise ArgumentError(f"weights: {unknown_name('argument', str(shown), names)}")
+        if not isinstance(given, str | int):
+            raise ArgumentError(
+                f"weights names the arguments to store, but has a {type(given).__name__}. If the "
+                "function has an argument of that name, pass it by position."
+            )
+        raise ArgumentError(f"weights: {unknown_name('argument', str(given), names)}")
     return given
 
 
@@ -181,16 +207,18 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
         return None
     try:
         limits = (f"{name} <= {sizes[-1]}" for name, sizes in example.buckets.items())
-        symbols = dimensions.symbols_for(example.names, limits) if example.names else {}
-        step = trace_step(request, example.at(symbols))
+        symbols = symbols_for(example.names, limits) if example.names else {}
+        with refusing_branches() if symbols else contextlib.nullcontext():
+            step = trace_step(request, example.at(symbols))
     except Exception as error:
         if not example.names or isinstance(error, ExportError):
             raise
         if {*example.names} == {*example.buckets}:
             return None
         trace_step(request, example.call)  # An error that is not about the symbols comes from here.
+        source = error.source if isinstance(error, BranchError) else line_of(error)
         raise ExportError(
-            f"{line_of(error)}: the function cannot be traced with {', '.join(example.names)} "
+            f"{source}: the function cannot be traced with {', '.join(example.names)} "
             f"symbolic: {str(error).splitlines()[0]} Give buckets for each name. The largest is "
             "then a limit, and if that is not enough, each gets its own program."
         ) from error
@@ -200,14 +228,16 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
 def _bucketed(request: Request, example: _Example) -> _Programs:
     if missing := [name for name in example.names if name not in example.buckets]:
         raise ExportError(
-            f"Symbolic dimensions do not survive sharding, so {missing[0]} needs sizes, as in "
-            f'buckets={{"{missing[0]}": [8, 32]}}.'
+            f"Symbolic dimensions do not survive sharding, micro-batches or passes, so "
+            f'{missing[0]} needs sizes, as in buckets={{"{missing[0]}": [8, 32]}}.'
         )
     largest, *others = dimensions.combinations(example.buckets)
-    first = plan_call(request, example.at(largest))[0]
+    with dimensions.naming_bucket(largest):
+        first = plan_call(request, example.at(largest))[0]
     scripts = [planned_script(first, largest)]
     for sizes in others:
-        planned = plan_like(first, example.at(sizes))
+        with dimensions.naming_bucket(sizes):
+            planned = plan_like(first, example.at(sizes))
         if planned.result.paths != first.result.paths:
             raise ExportError(f"The function returns other pytrees at {sizes} than at {largest}.")
         scripts.append(planned_script(planned, sizes))
@@ -234,10 +264,9 @@ def _trims(request: Request, example: _Example, padded: Sequence[str], result: R
     probes = [(largest, shapes_at(largest))]
     for name in padded:
         size, count = largest[name], len(probes)
-        for other in {size - 1, size // 2, example.buckets[name][0]} - {0, size}:
-            with contextlib.suppress(
-                TypeError, ValueError, AssertionError
-            ):  # It may need a multiple.
+        for other in {1, 2, size - 1, size // 2, example.buckets[name][0]} & {*range(1, size)}:
+            # The function may need a multiple, or a least size.
+            with contextlib.suppress(TypeError, ValueError, AssertionError, IndexError):
                 probes.append(({**largest, name: other}, shapes_at({**largest, name: other})))
         if size > 1 and len(probes) == count:
             raise ExportError(f"The function fails with {name} below {size}. Leave it out of pad.")

@@ -28,7 +28,7 @@ def generate(
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
-    stop_tokens: int | Sequence[int] = (),
+    stop_tokens: int | Sequence[int] | None = None,
     seed: int = 0,
     stream: bool = False,
 ) -> Any:
@@ -69,7 +69,7 @@ def generate(
 
 
 def _listed(given: Any) -> Any:
-    return sorted(given) if isinstance(given, set | frozenset) else given
+    return sorted(given) if isinstance(given, set | frozenset) else () if given is None else given
 
 
 def _ids(name: str, given: Any) -> np.ndarray:
@@ -137,12 +137,8 @@ class _Loop:
         seed: int,
         stops: np.ndarray,
     ) -> None:
-        self._prompts, self._budgets, self._seed, self._stops = (
-            prompts,
-            budgets,
-            seed,
-            {*stops.tolist()},
-        )
+        self._prompts, self._budgets = prompts, budgets
+        self._seed, self._stops = seed, {*stops.tolist()}
         self._lengths = lengths = np.array([len(prompt) for prompt in prompts], np.int32)
         self._sizes = generator._sizes(
             len(prompts), int(lengths.max()), int(max(lengths + budgets))
@@ -154,9 +150,8 @@ class _Loop:
         _require_in_vocabulary({**named, "stop_tokens": stops}, logits.shape[-1])
         self._prefill = generator._phase(self._sizes) if lengths.max() > 1 else None
         # In the layout of the first stage, tokens travel there without a wait.
-        tokens = script.buffers[
-            script.arguments[len(script.arguments) - len(script.constants) - 2][0]
-        ]
+        *_, own, _ = script.arguments[: len(script.arguments) - len(script.constants)]
+        tokens = script.buffers[own[0]]
         ends = across_stages([script.buffers[i].attr for i in script.results[-1]])
         self._sample = sampling.sampler(sharding_of(on_mesh(tokens.attr, ends.mesh)))
         self._most_groups = 2 * generator.mesh.axis_size(PIPELINE_AXIS) - 1

@@ -1,8 +1,6 @@
 """`Generator`: a language model laid out for generation, live or from an artifact."""
 
-import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +10,14 @@ from autopar.errors import ArgumentError, ExportError, GenerationError, require_
 from autopar.layout.mesh import BATCH_AXES, PIPELINE_AXIS, ProcessMesh, as_mesh, make_mesh
 from autopar.layout.pin import Layout
 from autopar.report.plan import Plan
-from autopar.serving import dimensions
-from autopar.serving.artifact import Artifact, Writer
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH, Decoder
 from autopar.serving.dimensions import Buckets
 from autopar.serving.runner import Resident, Runner
-from autopar.serving.script import Script, Sizes
+from autopar.serving.script import Sizes
 from autopar.strategy import Strategy, as_strategy
 
-GENERATOR = "generator"
 # Prompts go through in chunks. Longer ones add little speed, and their scores need room.
-_SHORTEST, _USUAL_CHUNK, _LONGEST_CHUNK = 16, 64, 256
+_SHORTEST, _LONGEST_CHUNK = 16, 256
 
 
 class Phase(NamedTuple):
@@ -38,7 +33,7 @@ class Generator:
     The model needs two methods:
 
     - `cache_shapes(batch_size, length)` gives a pytree of `jax.ShapeDtypeStruct`s. The cache starts
-      as zeros.
+      as zeros, and holds every position: it is no ring and no recurrent state.
     - `decode(params, cache, tokens, start)` gives `(logits, cache)`. Row i of `tokens` stands at
       the positions from `start[i]` on. It overwrites those in the cache, and no position may see a
       later one. The logits have the shape `(batch, tokens, vocabulary)`.
@@ -110,6 +105,11 @@ class Generator:
         return sizes | {CHUNK: min(sizes[CHUNK], sizes[LENGTH])}
 
     def _phase(self, sizes: Sizes) -> Phase:
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in self._source.weights.values()):
+            raise GenerationError(
+                "The Generator's weights have been deleted, most likely by donation to a training "
+                "step. Make a new one from what that step returned."
+            )
         if (key := tuple(sorted(sizes.items()))) not in self._phases:
             self.mesh.to_jax()  # Raises if devices are missing.
             runner = Runner(self._source.script(sizes), sizes)
@@ -119,63 +119,3 @@ class Generator:
 
 def _rounded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), _SHORTEST)
-
-
-def export_generator(
-    generator: Generator, folder: Path, given: Any, platforms: Sequence[str]
-) -> None:
-    decoder, most = generator._decoder("another export"), generator.max_length
-    buckets = {} if given is None else dimensions.read_buckets(given, (BATCH, CHUNK, LENGTH))
-    if (longest := buckets.get(LENGTH, [most])[-1]) > most:
-        raise ExportError(f"buckets has a length of {longest}, but max_length is {most}.")
-    if not (scripts := _symbolic_scripts(decoder, longest)):
-        usual = {BATCH: [generator._sizes(1, 1, 1)[BATCH]], CHUNK: [_USUAL_CHUNK], LENGTH: [most]}
-        buckets = usual | dict(buckets)
-        for sizes in dimensions.combinations({k: buckets[k] for k in (BATCH, LENGTH)}):
-            chunks = sorted({min(chunk, sizes[LENGTH]) for chunk in buckets[CHUNK]})
-            phases = sizes, *({**sizes, CHUNK: chunk} for chunk in chunks)
-            scripts += [(decoder.script(own), {}) for own in phases]
-    with Writer(folder, generator.mesh, platforms) as writer:
-        content = {
-            "max_length": longest,
-            "generation_batch_size": generator._each,
-            "buckets": buckets,
-            "weights": [writer.tensor(decoder.paths[i], x) for i, x in decoder.weights.items()],
-            "scripts": [writer.script(*pair) for pair in scripts],
-        }
-        writer.commit(GENERATOR, content)
-
-
-def _symbolic_scripts(decoder: Decoder, longest: int) -> list[tuple[Script, Mapping[str, Any]]]:
-    """Those for single tokens and for chunks, or none if the model needs its sizes as numbers."""
-    limits = f"{LENGTH} <= {longest}", f"{CHUNK} <= {LENGTH}"
-    single = dimensions.symbols_for((BATCH, LENGTH), limits[:1])
-    chunked = dimensions.symbols_for((BATCH, CHUNK, LENGTH), limits)
-    try:
-        found: Any = [(decoder.script(x), x) for x in (single, chunked) if decoder.can_be_symbolic]
-    except Exception:  # If it is not about the symbols, the buckets raise it again.
-        return []
-    inputs = (script.buffers[i].shape for script, _ in found for (i,) in script.arguments)
-    return found if {*dimensions.names_in(inputs)} <= {*chunked} else []
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """What an artifact has in place of a `Decoder`."""
-
-    scripts: Sequence[Script]
-    weights: Mapping[int, Any]
-
-    def script(self, sizes: Sizes) -> Script:
-        if not self.scripts[0].sizes:
-            return self.scripts[CHUNK in sizes]
-        return next(script for script in self.scripts if script.sizes == sizes)
-
-
-def load_generator(artifact: Artifact) -> Generator:
-    manifest, generator = artifact.manifest, object.__new__(Generator)
-    weights = {i: artifact.tensor(*stored) for i, stored in enumerate(manifest["weights"])}
-    source = _Stored([artifact.script(entry) for entry in manifest["scripts"]], weights)
-    options = (manifest[key] for key in ("max_length", "generation_batch_size", "buckets"))
-    generator._start(source, artifact.mesh, *options)
-    return generator

@@ -5,8 +5,8 @@ from typing import Any
 
 from autopar.checkpoints.folder import PathLike
 from autopar.serving.artifact import Artifact
-from autopar.serving.generator import load_generator
 from autopar.serving.loaded import FUNCTION, LoadedFunction
+from autopar.serving.stored_generator import load_generator
 
 
 def load_exported(

@@ -1,7 +1,7 @@
 """An exported function, in a process that has none of its source."""
 
 import collections
-import re
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,13 +21,9 @@ from autopar.serving.dimensions import Dimensions
 from autopar.serving.outline import rebuild
 from autopar.serving.runner import Resident, Runner
 from autopar.serving.script import Sizes, dtype_named
+from autopar.serving.statics import static_fields, static_text
 
 FUNCTION = "function"
-
-
-def static_text(value: Any) -> str:
-    """What tells one static argument from another, in any process."""
-    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 class _Order(NamedTuple):
@@ -52,6 +48,9 @@ class LoadedFunction:
     def __init__(self, artifact: Artifact) -> None:
         manifest, self.mesh = artifact.manifest, artifact.mesh
         self._arguments = {argument["name"]: argument for argument in manifest["arguments"]}
+        # After a parameter that the example left out, positions would be those of others.
+        by_position = {x["position"]: name for name, x in self._arguments.items()}
+        self._positional = [*itertools.takewhile(bool, map(by_position.get, itertools.count()))]
         self._leaves, self._result = manifest["leaves"], manifest["result"]
         self._paths, self._shapes = ([x[key] for x in self._leaves] for key in ("path", "shape"))
         self._dimensions = Dimensions(**manifest["dimensions"])
@@ -106,17 +105,21 @@ class LoadedFunction:
         """The arguments that hold arrays."""
         for name in kwargs.keys() - self._arguments.keys():
             raise ArgumentError(unknown_name("argument", name, self._arguments))
-        every = [name for name in self._arguments if name not in kwargs]
+        every = [name for name in self._positional if name and name not in kwargs]
         unstored = [name for name in every if not self._arguments[name]["is_stored"]]
         needed = [name for name in unstored if "static" not in self._arguments[name]]
         names = next((x for x in (needed, unstored, every) if len(x) == len(args)), None)
         if names is None:
             shorter = f", or just ({', '.join(needed)})" if needed != every else ""
+            others = [name for name in self._arguments if name not in self._positional]
             raise ArgumentError(
                 f"The exported function takes ({', '.join(every)}){shorter}, but got {len(args)} "
-                "positional argument(s)."
+                "positional argument(s)." + f" Give {', '.join(others)} by keyword." * bool(others)
             )
         given = dict(zip(names, args, strict=True)) | dict(kwargs)
+        for name, argument in self._arguments.items():
+            if name not in given and not argument["is_stored"] and "static" not in argument:
+                raise ArgumentError(f"The call lacks {name}, which the exported function takes.")
         for name in [name for name in given if "static" in self._arguments[name]]:
             if (text := static_text(given.pop(name))) != (own := self._arguments[name]["static"]):
                 raise ExportError(
@@ -127,6 +130,14 @@ class LoadedFunction:
 
     def _order(self, given: Mapping[str, Any], structure: Any, arrays: Sequence[Any]) -> _Order:
         """Leaves are matched by path, so plain dicts can stand in for the user's classes."""
+        for name, value in given.items():
+            exported = self._arguments[name]["fields"]
+            for kind, digest in static_fields(value).items():
+                if exported.get(kind, digest) != digest:
+                    raise ExportError(
+                        f"A {kind} in {name} has other static fields than it was exported with. "
+                        "Export it again for those."
+                    )
         keys = trees.find_paths(tuple(given.values()), list(given), structure, arrays).arrays
         waiting: dict[str, list[int]] = collections.defaultdict(list)
         for i, leaf in enumerate(self._leaves):

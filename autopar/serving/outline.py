@@ -21,9 +21,7 @@ def outline(tree: Any, paths: Sequence[Path], arguments: Mapping[str, Any]) -> A
             return None
         if kind in (list, tuple, dict) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
             found = {"kind": kind.__name__, "items": [walk(x, depth + 1) for x in node.children()]}
-            found |= (
-                {"keys": [k if type(k) is int else str(k) for k in data]} if kind is dict else {}
-            )
+            found |= {"keys": list(map(_as_key, data))} if kind is dict else {}
             found |= {"fields": kind._fields} if hasattr(kind, "_fields") else {}
         else:
             leaves = list(itertools.islice(numbers, node.num_leaves))
@@ -33,6 +31,13 @@ def outline(tree: Any, paths: Sequence[Path], arguments: Mapping[str, Any]) -> A
         return found
 
     return walk(tree, 1)
+
+
+def _as_key(key: Any) -> Any:
+    """What JSON can hold of a dict's key. A list stands for a tuple."""
+    if isinstance(key, tuple | list):
+        return tuple(map(_as_key, key))
+    return key if type(key) in (int, bool, float) or key is None else str(key)
 
 
 def _by_keys(leaves: Sequence[tuple[Path, int]]) -> Any:
@@ -54,7 +59,7 @@ def rebuild(node: Any, leaves: Sequence[Any], arguments: Mapping[str, Any]) -> A
     if "fields" in node:
         return _named_tuple(node["kind"], tuple(node["fields"]))(*items)
     if "keys" in node:
-        return dict(zip(node["keys"], items, strict=True))
+        return dict(zip(map(_as_key, node["keys"]), items, strict=True))
     return items if node["kind"] == "list" else tuple(items)
 
 

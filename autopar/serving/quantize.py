@@ -1,7 +1,8 @@
 """Quantises the weights of an export or a generator, once, for all of its traces."""
 
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ import numpy as np
 from autopar.errors import ExportError, unknown_name
 from autopar.ir.edit import prune
 from autopar.ir.origin import Role
+from autopar.ir.program import Program
 from autopar.ir.trace import Traced
 from autopar.passes.graph import is_usual_float
 from autopar.passes.int8 import LARGEST, Dims, summed_dims, with_int8
 from autopar.runtime.arrays import gather
+
+_MOST_LEFT = 0.4  # An embedding that is only looked up can be a third of a small model.
 
 
 class Quantizer:
@@ -22,16 +26,16 @@ class Quantizer:
         quantized: The int8 values, by the number of their leaf. The trace captures their scales.
     """
 
-    def __init__(self, weights: Mapping[int, Any]) -> None:
-        self._weights = dict(weights)
+    def __init__(self, weights: Mapping[int, Any], paths: Sequence[str]) -> None:
+        self._weights, self._paths = dict(weights), paths
         self._scales: dict[int, tuple[Dims, np.ndarray]] = {}
         self.quantized: dict[int, np.ndarray] = {}
 
     @staticmethod
-    def of(option: Any, weights: Mapping[int, Any]) -> "Quantizer | None":
+    def of(option: Any, weights: Mapping[int, Any], paths: Sequence[str]) -> "Quantizer | None":
         if option not in (None, "int8"):
             raise ExportError(unknown_name("quantize", str(option), ["int8"]))
-        return option and Quantizer(weights)
+        return option and Quantizer(weights, paths)
 
     def __call__(self, traced: Traced) -> Traced:
         program = prune(traced.program)
@@ -41,21 +45,26 @@ class Quantizer:
                 "inference. Leave it out, or export the model's forward pass."
             )
         if not self.quantized:
-            leaves = {
-                program.inputs[i]: i for i in self._weights if is_usual_float(program.inputs[i])
-            }
-            for weight, dims in summed_dims(program, leaves).items():
-                i = leaves[weight]
-                self.quantized[i], scales = _quantized(gather(self._weights[i]), dims)
-                self._scales[i] = dims, scales
-        if not self.quantized:
-            raise ExportError(
-                "quantize found no stored weight that a matmul reads. Name the arguments that hold "
-                'them, as in weights="params".'
-            )
+            self._choose(program)
         summed = {program.inputs[i]: dims for i, (dims, _) in self._scales.items()}
         captured = (*traced.captured, *(scales for _, scales in self._scales.values()))
         return dataclasses.replace(traced, program=with_int8(program, summed), captured=captured)
+
+    def _choose(self, program: Program) -> None:
+        leaves = {program.inputs[i]: i for i in self._weights if is_usual_float(program.inputs[i])}
+        for weight, dims in summed_dims(program, leaves).items():
+            i = leaves[weight]
+            self.quantized[i], scales = _quantized(gather(self._weights[i]), dims)
+            self._scales[i] = dims, scales
+        left = {i: w.nbytes for w, i in leaves.items() if i not in self.quantized and w.ndim > 1}
+        how = "A matmul must read a weight whole: as it is, cast, transposed, or as a scan's stack."
+        if not self.quantized:
+            remedy = how if self._weights else 'Name their arguments, as in weights="params".'
+            raise ExportError(f"quantize found no stored weight that a matmul reads. {remedy}")
+        if (share := sum(left.values()) / sum(w.nbytes for w in leaves)) > _MOST_LEFT:
+            largest = self._paths[max(left, key=left.__getitem__)]
+            message = f"{share:.0%} of the weights, such as {largest}, are not quantised. {how}"
+            warnings.warn(message, stacklevel=2)
 
 
 def _quantized(weight: Any, dims: Dims) -> tuple[np.ndarray, np.ndarray]:
@@ -63,6 +72,5 @@ def _quantized(weight: Any, dims: Dims) -> tuple[np.ndarray, np.ndarray]:
     weight = np.asarray(weight, np.float32)
     scales = np.abs(weight).max(dims, keepdims=True) / LARGEST
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.round(weight / scales)).clip(-LARGEST, LARGEST).astype(
-            np.int8
-        ), scales
+        values = np.nan_to_num(np.round(weight / scales))
+    return values.clip(-LARGEST, LARGEST).astype(np.int8), scales

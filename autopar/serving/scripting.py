@@ -150,6 +150,7 @@ def can_be_symbolic(request: Request) -> bool:
     """Symbolic sizes fail inside `shard_map`, so the plan must have nothing to add to the trace."""
     mesh, strategy = request.mesh, request.strategy
     asks_more = request.passes or strategy.recompute.enable or memory_limit(strategy)
+    asks_more = asks_more or (strategy.build.enable and strategy.build.fuse_all_optimizer_ops)
     is_split = mesh.size > 1 or splits_batch(mesh, strategy.pipeline)
     return not (is_split or asks_more or request.is_open)
 

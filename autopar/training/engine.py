@@ -18,7 +18,9 @@ from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
 from autopar.planner.choice import Choice
 from autopar.report.plan import Plan
+from autopar.runtime.arrays import gather
 from autopar.runtime.shards import unshared
+from autopar.runtime.stored import StoredArray
 from autopar.strategy import Strategy, as_strategy
 from autopar.training import evaluation, feed, steps
 from autopar.training.loop import Callback, History, Loop
@@ -91,6 +93,7 @@ class Engine:
         """
         make, source, key = self._maker(model, source, seed)
         if batch is None:
+            source = jax.tree.map(lambda x: gather(x) if isinstance(x, StoredArray) else x, source)
             return _as_state(jax.tree.map(lambda x: unshared(jnp.asarray(x)), make(source)), key)
         rest = key, np.uint32(0), batch
         state = _as_state(self._runner.train.init(make, *rest, source=source), key)

@@ -187,3 +187,11 @@ def test_bad_paths_and_trees(tmp_path):
         with pytest.raises(ap.AutoparError, match=message):
             call()
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_the_users_files_outlive_a_new_save(tmp_path):
+    ap.save(tmp_path, {"w": np.zeros(2)})
+    (tmp_path / "config.json").write_text("mine")
+    ap.save(tmp_path, tree := {"w": np.ones(2)})
+    assert (tmp_path / "config.json").read_text() == "mine"
+    np.testing.assert_array_equal(ap.restore(tmp_path, tree)["w"], 1)

@@ -122,7 +122,7 @@ def test_stages_name_the_trips_of_a_scan(reverse):
         ].sum()
 
     text = str(parallel(gradient_step(loss_fn), 4, pp=2).plan(normal(6, 8, 8), normal(8, 8)))
-    assert re.findall(r"B +w_(\S+)$", text, re.M) == ["0-2", "3-5"][:: -1 if reverse else 1]
+    assert re.findall(r"B +params_(\S+)$", text, re.M) == ["0-2", "3-5"][:: -1 if reverse else 1]
 
 
 def test_html_has_every_weight_and_escapes_the_users_names():
@@ -137,3 +137,10 @@ def test_html_has_every_weight_and_escapes_the_users_names():
     html = plan._repr_html_()
     assert "<img" not in html and html.count("&lt;img") == 2 and "params.whole" in html
     assert html.index("Warning") < html.index("Predicted") and "\x1b" not in str(plan)
+
+
+def test_a_peak_beyond_the_named_hardware_is_a_warning():
+    shapes = [{"w": jax.ShapeDtypeStruct((2**18, 2**18), "f4"), "b": 0.0}]
+    batch = dict.fromkeys("xy", jax.ShapeDtypeStruct((2, 2**18), "f4"))
+    step = ap.parallelize(mlp_loss, ap.make_mesh(dp=2), strategy={"auto": {"hardware": "h100"}})
+    assert "256.0 GiB is more than the 74.5 GiB of h100" in step.plan(shapes, batch).warnings[0]

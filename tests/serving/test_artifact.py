@@ -113,10 +113,14 @@ def test_a_failed_export_keeps_the_earlier_one(folder, monkeypatch):
     assert list(folder.parent.iterdir()) == [folder] and ap.load_exported(folder).mesh.size == 4
 
 
-def test_a_folder_with_other_files_is_left_alone(folder):
-    (folder / "notes.txt").write_text("mine")
-    with pytest.raises(ap.ExportError, match="holds more than an artifact"):
-        ap.export(forward, *mlp(), path=folder)
+def test_the_users_files_outlive_a_new_export(folder):
+    for name in ".git", "notes.txt":
+        (folder / name).write_text("mine")
+    ap.export(forward, *mlp(), path=folder)
+    assert [(folder / name).read_text() for name in (".git", "notes.txt")] == ["mine"] * 2
+    assert not (folder / "weights0.safetensors").exists()
+    with pytest.raises(ap.ExportError, match="is no artifact, so it is left alone"):
+        ap.export(forward, *mlp(), path=folder.parent)
 
 
 def test_an_artifact_holds_no_path_of_the_machine_that_wrote_it(tmp_path):

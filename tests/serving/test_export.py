@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 
 import equinox as eqx
@@ -285,3 +286,68 @@ def test_bad_calls_name_the_leaf(loaded):
             run(batch | change)
     with pytest.raises(ap.ArgumentError, match=r"takes \(params, batch\), or just \(batch\)"):
         run()
+
+
+def test_a_branch_on_a_symbolic_size_is_never_lost(loaded):
+    def fn(x):
+        return x * 2 if x.shape[0] == 1 else x
+
+    with pytest.raises(ap.ExportError, match=r"test_export.py:\d+.*tests b == 1"):
+        loaded(fn, normal(4), dynamic={"x": "b"})
+    run = loaded(fn, normal(4), dynamic={"x": ("b",)}, buckets={1, 4})
+    assert_same([run(normal(n)) for n in (1, 4)], [jax.jit(fn)(normal(n)) for n in (1, 4)])
+    settled = loaded(lambda x: x * (x.shape[0] != 0), normal(4), dynamic={"x": {0: "b"}})
+    assert_same(settled(normal(3)), jnp.asarray(normal(3)))
+
+
+def test_arguments_exported_by_keyword_keep_their_positions(loaded):
+    assert loaded(lambda a, b: a - b, b=1.0, a=1.0)(5.0, 1.0) == 4
+    run = loaded(lambda x, scale=1.0, shift=0.0: {(1, 2): x * scale + shift}, 1.0, shift=1.0)
+    assert run(1.0, shift=3.0) == {(1, 2): 4}
+    with pytest.raises(ap.ArgumentError, match="Give shift by keyword"):
+        run(1.0, 3.0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Scaled:
+    x: jax.Array
+    times: int = dataclasses.field(metadata={"static": True})
+
+
+def test_other_static_values_are_refused_wherever_they_hide(loaded):
+    def scaler(times):
+        return lambda x: x * times
+
+    def norm(epsilon):
+        return nnx.LayerNorm(4, epsilon=epsilon, rngs=nnx.Rngs(0))
+
+    x, static = normal(4), ap.parallelize(lambda f, x: f(x), ap.make_mesh(dp=1), static_argnums=0)
+    for fn, make in [
+        (lambda own, x: own.x * own.times, functools.partial(Scaled, x)),
+        (lambda own, x: own(x), norm),
+        (lambda own, x: own(x), lambda n: eqx.nn.LayerNorm(4, eps=n)),
+        (static, scaler),
+    ]:
+        run = loaded(fn, make(2), x)
+        assert_same(run(make(2), x), jnp.asarray(fn(make(2), jnp.asarray(x))))
+        with pytest.raises(ap.ExportError, match="static"):
+            run(make(3), x)
+
+
+def test_padding_that_could_stay_in_a_result_is_refused(loaded):
+    step = parallel(lambda batch: batch[:, :4], dp=2)
+    with pytest.raises(ap.ExportError, match="does not grow one for one with t"):
+        loaded(step, normal(2, 16), dynamic={"batch": "_, t"}, buckets=[8, 16], pad="t")
+
+
+def test_weights_that_stay_floats_are_named(loaded):
+    params = {"stack": normal(2, 8, 8), "head": normal(8, 8)}
+    with pytest.warns(UserWarning, match="67% of the weights, such as p.stack"):
+        loaded(
+            lambda p, x: x @ p["stack"][1] @ p["head"],
+            params,
+            normal(8),
+            weights=0,
+            quantize="int8",
+        )

@@ -205,7 +205,8 @@ def test_a_users_own_model_takes_long_prompts_in_chunks_and_fills_the_cache(tmp_
 
 def test_int8_generators_store_int8_and_mostly_agree(tmp_path):
     model = Bag(normal(VOCAB, 8), normal(8, VOCAB))
-    ap.export(ap.Generator(model, max_length=16, quantize="int8"), path=tmp_path)
+    with pytest.warns(UserWarning, match="params.table"):
+        ap.export(ap.Generator(model, max_length=16, quantize="int8"), path=tmp_path)
     assert '"int8"' in (tmp_path / "manifest.json").read_text()
     prompts = [[i] for i in range(VOCAB)]
     found = ap.generate(ap.load_exported(tmp_path), prompts, 1)
@@ -242,3 +243,13 @@ def test_bad_requests_fail_at_once_even_when_streamed(prompts, options, message)
 def test_a_model_without_the_interface_is_told_of_it():
     with pytest.raises(ap.GenerationError, match="Linear has no method decode"):
         ap.Generator(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), max_length=8)
+
+
+@pytest.mark.parametrize("places", [lambda length: 1, lambda length: min(length, 20)])
+def test_a_ring_or_a_recurrent_state_is_refused(places):
+    class Forgetful(Bag):
+        def cache_shapes(self, batch_size, length):
+            return super().cache_shapes(batch_size, places(length))
+
+    with pytest.raises(ap.GenerationError, match="whatever the length"):
+        ap.Generator(Forgetful(normal(VOCAB, 8), normal(8, VOCAB)), max_length=32)

@@ -1,0 +1,81 @@
+"""What the sections of a strategy share: their constructor, and checks of their fields."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Self
+
+from autopar.errors import ArgumentError, StrategyError, unknown_name
+
+
+class Section:
+    """Gives a dataclass a constructor that suggests the nearest field for an unknown one.
+
+    It notes the fields that were given, since the planner may choose only the others.
+    """
+
+    _given: frozenset[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        fields = {field.name: field.default for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        for name in kwargs:
+            if name not in fields:
+                raise StrategyError(unknown_name(f"{cls.__name__} field", name, fields))
+        section = super().__new__(cls)
+        # `dataclasses.replace` passes every field, so there only a changed one counts.
+        is_copy = sys._getframe(1).f_globals.get("__name__") == "dataclasses"
+        given = (name for name, value in kwargs.items() if not is_copy or value != fields[name])
+        section._set("_given", frozenset(given))
+        return section
+
+    def _with(self, **changes: Any) -> Self:
+        """A copy that remembers what was given."""
+        section = dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        section._set("_given", self._given | {*changes})
+        return section
+
+    def _set(self, field: str, value: Any) -> None:
+        object.__setattr__(self, field, value)
+
+    @classmethod
+    def _coerce(cls, given: Any) -> Self:
+        if given is None:
+            return cls()
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, Mapping):
+            return cls(**given)
+        raise ArgumentError(f"Expected ap.{cls.__name__}(...) or a dict, but got {given!r}.")
+
+
+def as_names(
+    field: str, given: Any, what: str = 'struct names, as in ["Block_4"]'
+) -> tuple[str, ...]:
+    found = [given] if isinstance(given, str) else given
+    if not isinstance(found, list | tuple) or not all(isinstance(n, str) and n for n in found):
+        raise StrategyError(f"{field} must be {what}, not {given!r}.")
+    return tuple(found)
+
+
+def require_pattern(field: str, pattern: Any) -> None:
+    try:
+        re.compile(pattern + "")
+    except (re.error, TypeError) as error:
+        raise StrategyError(f"{field}={pattern!r} is not a regular expression: {error}.") from None
+
+
+def require_between(field: str, value: Any, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low < float(value) < high:
+        raise StrategyError(f"{field} must lie between {low:g} and {high:g}, but is {value!r}.")
+
+
+def require_bool(field: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise StrategyError(f"{field} must be True or False, but is {value!r}.")
+
+
+def require_switch(enable: Any) -> None:
+    if not isinstance(enable, bool | None):
+        raise StrategyError(f"enable must be True, False or None, but is {enable!r}.")
