@@ -93,3 +93,8 @@ def canonical_mode(field: str, given: object, modes: Sequence[str]) -> str:
         if mode.lower() == str(given).lower():
             return mode
     raise StrategyError(unknown_name(field, str(given), modes))
+
+
+def require_function(fn: object, hint: str = "") -> None:
+    if not callable(fn):
+        raise ArgumentError(f"The first argument must be the function, but is {fn!r}.{hint}")

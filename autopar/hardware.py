@@ -12,10 +12,16 @@ class Hardware:
     """One device's rates, in FLOPs, bytes and seconds. A link's are those of one direction.
 
     Attributes:
+        name: What a plan calls it.
         flops: Of matmuls in 16 bits.
         float32_flops: Of matmuls in float32, at JAX's default precision.
+        memory_bytes: What a device holds.
+        memory_bandwidth: What it reads or writes.
+        devices_per_host: How many share the fast links.
         inside_bandwidth: What a device can send to the others of its host.
+        inside_latency: The least that such a message takes.
         between_bandwidth: What it can send to other hosts.
+        between_latency: The least that this takes.
         efficiency: The share of all these rates that real work reaches.
         overlap: The share of the weights' and gradients' traffic that can hide behind compute.
         op_seconds: The least that a kernel takes.

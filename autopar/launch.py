@@ -98,8 +98,8 @@ def _stop(workers: Sequence[subprocess.Popen[bytes]], grace: float) -> None:
             worker.wait()
 
 
-def _main(argv: Sequence[str] | None = None) -> int:
-    options = _parse(argv)
+def _main() -> int:
+    options = _parse(sys.argv[1:])
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -10,7 +10,7 @@ from autopar.ir.annotation import annotate_p
 from autopar.ir.origin import users_line
 from autopar.layout.attrs import padded_dims
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import ProcessMesh, as_mesh
+from autopar.layout.mesh import ProcessMesh, as_mesh, require_devices
 from autopar.layout.pin import Layout, Pin, read_sharding
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.shards import put, unshared
@@ -67,7 +67,7 @@ def _moved(x: Any, attr: TensorDistAttr, shape: tuple[int, ...]) -> jax.Array:
             f"{attr.mesh.axis_size(*attr.dims_mapping[dim])} devices. Split another dimension, or "
             "do this inside the parallelized function, which pads."
         )
-    attr.mesh.to_jax()  # Raises if devices are missing.
+    require_devices(attr.mesh)
     return put(unshared(x), sharding_of(TensorDistAttr(attr.mesh, attr.dims_mapping)))
 
 

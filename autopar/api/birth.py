@@ -17,7 +17,7 @@ from autopar.ir import names
 from autopar.ir.program import Op
 from autopar.layout.attrs import attr_of, entries_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, make_mesh, stage_meshes
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, make_mesh, require_devices, stage_meshes
 from autopar.layout.pin import Pin
 from autopar.pipeline.boundary import Boundary
 from autopar.runtime.arrays import Placer, sharding_of, with_sharding
@@ -47,7 +47,7 @@ def create_state(
     with trees.tracking_objects():
         step_call, planned = plan_for(outline)
     mesh = planned.request.mesh
-    mesh.to_jax()  # Raises if devices are missing.
+    require_devices(mesh)
 
     found = dict(zip(map(id, step_call.leaves), planned.layouts, strict=False))
     spare = stage_meshes(mesh)[-1]  # For what the step does not read.

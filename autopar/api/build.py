@@ -10,7 +10,7 @@ import jax
 
 from autopar.api import trees
 from autopar.api.rewriting import rewritten
-from autopar.errors import ArgumentError
+from autopar.errors import require_function
 from autopar.passes.build import Rewrite, reporting, run_built
 from autopar.runtime.disk_cache import keep_compiled_programs
 from autopar.strategy import BuildStrategy
@@ -31,8 +31,7 @@ def apply_build_strategy(
     >>> [found.what for found in built.report(np.ones((2, 3)), np.ones((3, 4)), np.ones(4))]
     ['matmul, bias and gelu_tanh']
     """
-    if not callable(fn):
-        raise ArgumentError(f"The first argument must be the function, but is {fn!r}.")
+    require_function(fn)
     build = BuildStrategy._coerce(build_strategy)
     inner = built(fn, build, is_under_parallelize=False)
 

@@ -79,7 +79,7 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
 def _has_only_fusions(step: TracedStep) -> bool:
     """Whether the step was rewritten in ways that must keep its results, and has no gradient."""
     flags = {rewrite.flag for rewrite in step.result.rewrites}
-    is_forward = all(op.role is not Role.BACKWARD for op in step.traced.program.ops)
+    is_forward = not step.traced.program.has_gradient
     return is_forward and bool(flags) and "sync_batch_norm" not in flags
 
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from autopar.api.trees import Path
 from autopar.ir.dataflow import dependents
 from autopar.ir.names import ANNOTATE
-from autopar.ir.origin import Role
 from autopar.ir.program import Program, Value
 from autopar.pipeline.boundary import Leaf
 
@@ -16,7 +15,7 @@ def pair_outputs(
 ) -> tuple[int | None, ...]:
     """The input that each output replaces. `state` has the paths of those that could be."""
     placed: set[Value] = set()
-    if not any(op.role is Role.BACKWARD for op in program.ops):
+    if not program.has_gradient:
         # Without gradients, `f(x)` is no update of x, and an annotation has the last word.
         state = {i: path for i, path in state.items() if len(path) > 1 or leaves[i].donated}
         placed = dependents(program, [op.outputs[0] for op in program.ops if op.name == ANNOTATE])

@@ -16,7 +16,7 @@ from autopar.api.search import plan_call
 from autopar.api.signature import Names, Numbers, Signature
 from autopar.api.tracing import Request
 from autopar.api.trials import keep_fastest, profile
-from autopar.errors import ArgumentError, require_count
+from autopar.errors import ArgumentError, require_count, require_function
 from autopar.ir.program import Program
 from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
@@ -153,10 +153,8 @@ class Step:
                 "nnx.split, and use nnx.merge inside the step."
             )
         if call.key not in self._packers:
-            request, is_single = (
-                self._decided(call).as_single_program(),
-                self._request.is_single_program,
-            )
+            request = self._decided(call).as_single_program()
+            is_single = self._request.is_single_program
             planned = self._planned(call) if is_single else plan_call(request, call)[0]
             self._packers[call.key] = packing.Packer(planned)
         return self._packers[call.key]
@@ -235,11 +233,7 @@ def parallelize(
     """
 
     def wrap(fn: Callable[..., Any]) -> Step:
-        if not callable(fn):
-            raise ArgumentError(
-                f"The first argument must be the function, but is {fn!r}. As a decorator, write "
-                "@ap.parallelize(mesh=mesh)."
-            )
+        require_function(fn, " As a decorator, write @ap.parallelize(mesh=mesh).")
         request = make_request(fn, mesh, strategy, shardings or {}, passes, choice)
         signature = Signature(
             fn,

@@ -15,7 +15,7 @@ from autopar.errors import CouplingError
 from autopar.ir.fingerprint import fingerprint
 from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import is_distributed
+from autopar.layout.mesh import is_distributed, require_devices
 from autopar.lockstep.program import SingleProgram
 from autopar.passes.build import reporting
 from autopar.pipeline.execution import Execution
@@ -63,7 +63,7 @@ class PlannedStep:
         return SingleProgramExecutor(self.single) if self.single else JobsExecutor(self.execution)
 
     def _check_devices(self) -> None:
-        self.request.mesh.to_jax()  # Raises if devices are missing.
+        require_devices(self.request.mesh)
         if is_distributed() and not self._is_agreed:
             execution, request = self.execution, self.request
             leaves = zip(execution.boundary.leaves, self._inputs, strict=True)

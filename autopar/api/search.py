@@ -2,29 +2,27 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 
 from autopar.api.call import Call
+from autopar.api.given_meshes import users_meshes
 from autopar.api.passes import prepare
 from autopar.api.planned import PlannedStep
 from autopar.api.scheduling import check_memory
 from autopar.api.shardings import named_axes
 from autopar.api.tracing import Request, TracedStep, trace_step
 from autopar.api.verdicts import nothing_fits, nothing_possible, runners_up
-from autopar.errors import CouplingError, LayoutError, MeshError, StrategyError
+from autopar.errors import CouplingError, LayoutError, StrategyError
 from autopar.hardware import Hardware
-from autopar.ir import names
 from autopar.ir.collector import without_collections
 from autopar.ir.simplify import simplify
 from autopar.layout.mesh import (
     BATCH_AXES,
     EXPERT_AXIS,
-    ROLES,
+    PIPELINE_AXIS,
     TENSOR_AXIS,
-    ProcessMesh,
-    join_stages,
     make_mesh,
 )
 from autopar.pipeline.by_hand import find_targets
@@ -108,7 +106,7 @@ def _search(request: Request, call: Call, finalists: int) -> list[PlannedStep]:
     )
     affordable = max(_OPS_FOR_FINALISTS // max(len(survey.graph.nodes), 1), 1)
     optimism = _OPTIMISM if affordable >= _MOST_FINALISTS else 1.0
-    for mesh in _users_meshes(survey, strategy.auto.devices) if request.is_open else [request.mesh]:
+    for mesh in users_meshes(survey, strategy.auto.devices) if request.is_open else [request.mesh]:
         devices = mesh.size if mesh else strategy.auto.devices or jax.device_count()
         given = Given(strategy, request.shardings, axes, mesh, devices)
         if ranking := Ranking(Space(survey, given, hardware), limit, optimism):
@@ -170,7 +168,9 @@ class _Finals:
 
     def error(self, hardware: Hardware, survey: Survey) -> Exception:
         if not self.made:  # What is wrong with the user's cuts shows best where there are stages.
-            return max(self.refused, key=lambda pair: pair[0].choice.mesh.axis_size("pp") > 1)[1]
+            return max(
+                self.refused, key=lambda pair: pair[0].choice.mesh.axis_size(PIPELINE_AXIS) > 1
+            )[1]
         least = min((planned.plan for planned in self.made), key=lambda plan: plan.peak_bytes)
         return StrategyError(nothing_fits(least, self._limit, self.target, hardware, survey))
 
@@ -192,28 +192,3 @@ class _Finals:
         self._ranking.observe(
             candidate, planned.plan._memory, planned.plan.peak_bytes <= self.target
         )
-
-
-def _users_meshes(survey: Survey, devices: int | None) -> list[ProcessMesh | None]:
-    """The mesh that annotations name; or that on which the weights lie, and failing that, any."""
-    pins = [(op, op.params["pin"]) for op in survey.program.walk() if op.name == names.ANNOTATE]
-    if named := {pin.mesh: op for op, pin in pins if pin.mesh}:
-        if len(named) > 1:
-            raise MeshError(
-                f"{list(named.values())[1].source}: the step's annotations name several meshes, so "
-                "parallelize needs a mesh that holds them all."
-            )
-        return list(named)
-    lying = {leaf.pin.mesh: None for leaf in survey.boundary.leaves if leaf.pin and leaf.pin.mesh}
-    whole = _joined(list(lying))
-    if whole is None or whole.size != (devices or jax.device_count()):
-        return [None]
-    is_in_use = {*whole.dim_names} <= {*ROLES} | survey.pinned_axes
-    return [whole, None] if is_in_use else [None]
-
-
-def _joined(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
-    devices = {device for mesh in meshes for device in mesh.process_ids}
-    stages = sorted((m for m in meshes if m.axis_size("pp") == 1), key=lambda m: m.process_ids)
-    whole = next((mesh for mesh in meshes if mesh.size == len(devices)), None)
-    return whole or (join_stages(stages) if stages else None)

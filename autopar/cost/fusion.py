@@ -20,9 +20,8 @@ def is_alias(op: Op) -> bool:
 
 
 def _is_fusible(op: Op) -> bool:
-    return op.name in _FUSIBLE or (
-        op.name == names.RESHARD and op.params["func"].name[:4] == "r_to"
-    )
+    is_local = op.name == names.RESHARD and op.params["func"].name in ("r_to_s", "r_to_p")
+    return op.name in _FUSIBLE or is_local
 
 
 def stored_values(program: Program) -> set[Value]:

@@ -11,6 +11,10 @@ from autopar.ir.evaluate import signal_for
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 
+MEMORY_PARTS = ("arguments", "gradients", "activations", "temporaries")
+# As measured: how many kernels after the last matmul XLA:CPU starts the merged all-reduce.
+_ALL_REDUCE_DELAY = 3
+
 
 @dataclasses.dataclass(eq=False)
 class _Kernel:
@@ -84,7 +88,9 @@ def _breadth_first(program: Program, kernels: Sequence[_Kernel]) -> list[list[_K
     """The all-reduces that no matmul waits for become one, which soon follows the last matmul."""
     awaited = ancestors(program.ops, names.is_heavy)
     merged = {k for k in kernels if k.op not in awaited and _is_all_reduce(k.op)}
-    last = 3 + max((kernel.depth for kernel in kernels if kernel.op in awaited), default=0)
+    last = _ALL_REDUCE_DELAY + max(
+        (kernel.depth for kernel in kernels if kernel.op in awaited), default=0
+    )
     for kernel in kernels if merged else ():
         kernel.follow(last if kernel in merged else 0)
     merged = {kernel for kernel in merged if kernel.depth == last}

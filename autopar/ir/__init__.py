@@ -1,1 +1,1 @@
-"""The immutable `Program`, and the only code that reads jaxprs."""
+"""The immutable `Program`: tracing, editing, printing and running it."""

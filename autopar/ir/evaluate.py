@@ -40,9 +40,8 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
             )
             env.update(zip(op.outputs, results, strict=True))
             if has_fences and names.is_heavy(op):
-                signals += [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)][
-                    :1
-                ]
+                floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
+                signals += floats[:1]
         env.update(held)
     return [read(value) for value in program.outputs]
 

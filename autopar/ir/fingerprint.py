@@ -66,6 +66,7 @@ def _param(value: Any, is_portable: bool) -> str:
         return str((value.shape, value.dtype, value.tobytes()))
     if type(value).__name__.endswith("DimensionNumbers"):
         return repr(value)
+    # A class sets `is_plain_data` if its fields say all that it does.
     if getattr(value, "is_plain_data", False):
         fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
         return type(value).__name__ + _param(fields, is_portable)

@@ -38,12 +38,15 @@ class InsertionPoint:
 
     @property
     def op(self) -> Op:
+        """The op after this point."""
         return self.program.ops[self.index]
 
     def next(self) -> "InsertionPoint":
+        """The point after that op."""
         return InsertionPoint(self.program, self.index + 1)
 
     def previous(self) -> "InsertionPoint":
+        """The point one op earlier."""
         return InsertionPoint(self.program, self.index - 1)
 
     def insert(self, fn: Callable[..., Any], *values: Value) -> Program:

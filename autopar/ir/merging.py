@@ -44,9 +44,12 @@ def _spliced(ops: Sequence[Op], merges: Sequence[Merge]) -> list[Op]:
     position = {op: i for i, op in enumerate(ops)}
     last = {max(merge.old, key=position.__getitem__): merge.new for merge in merges}
     redefined = {value for merge in merges for op in merge.new for value in op.outputs}
-    return [
-        new for op in ops for new in (*[op] * redefined.isdisjoint(op.outputs), *last.get(op, ()))
-    ]
+    spliced = []
+    for op in ops:
+        if redefined.isdisjoint(op.outputs):
+            spliced.append(op)
+        spliced += last.get(op, ())
+    return spliced
 
 
 def _in_order(ops: Sequence[Op]) -> list[Op]:

@@ -31,14 +31,17 @@ class Value:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the whole tensor."""
         return self.size * self.dtype.itemsize
 
     def like(self, shape: Shape | None = None) -> "Value":
@@ -65,6 +68,8 @@ class Op:
     same position. A loop's inputs are `num_consts` constants, `num_carry` carries, then a scan's
     stacked values; the outputs are the carries, then the rest. A `while` has a body and a
     predicate, in that order. A `cond` has its branches, and its last input chooses among them.
+
+    `origin` and `site` are internal. `dist_attr` is `None` until layouts are chosen.
     """
 
     name: str
@@ -79,14 +84,17 @@ class Op:
 
     @property
     def role(self) -> Role:
+        """Whether it is part of the forward pass, of backward, or of neither."""
         return self.origin.role
 
     @property
     def struct_name(self) -> str:
+        """Its place in the model, such as `/GPT/Block_3/`."""
         return self.origin.struct_name
 
     @property
     def source(self) -> str:
+        """The user's line that made it."""
         return self.origin.source
 
     @property
@@ -100,6 +108,10 @@ class Op:
         """The positions of a loop's carries among its inputs. They are its first outputs too."""
         first = self.params.get("num_consts", 0)
         return range(first, first + self.params.get("num_carry", 0))
+
+    def inner_ops(self) -> list["Op"]:
+        """The ops in its regions, at any depth."""
+        return [op for region in self.regions for op in region.walk()]
 
     def operand_sites(self, site: Site) -> list[Site]:
         """Where each operand is read if the op runs at `site`: there, unless it has `sources`."""
@@ -142,6 +154,11 @@ class Program:
             if op.dist_attr:
                 attrs.update(zip(op.outputs, op.dist_attr.results, strict=True))
         return attrs
+
+    @functools.cached_property
+    def has_gradient(self) -> bool:
+        """Whether it has a backward pass."""
+        return any(op.role is Role.BACKWARD for op in self.ops)
 
     def with_ops(self, ops: Iterable[Op]) -> "Program":
         """This program with other ops, or itself if they are its own."""

@@ -235,3 +235,8 @@ def join_stages(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
         return None
     grids = [mesh._grid() for mesh in meshes]
     return ProcessMesh(np.concatenate(grids, names.index(PIPELINE_AXIS)), names)
+
+
+def require_devices(mesh: ProcessMesh) -> None:
+    """Raises if this machine lacks some of them."""
+    mesh.to_jax()

@@ -105,8 +105,9 @@ class Body:
 
     def _call(self, branch: Branch, arrays: _Arrays, row: _Row) -> _Arrays:
         run = self._embedded.get(branch.program) or functools.partial(run_on_pieces, branch.program)
-        site = branch.program.ops[0].site  # Like stages share a branch, so its name has no stage.
-        with jax.named_scope(site.kind.name.lower() if site.in_loop else "once"):
+        # Like stages share a branch, so its name has no stage.
+        kinds = [op.site.kind.name.lower() for op in branch.program.ops[:1] if op.site.in_loop]
+        with jax.named_scope(kinds[0] if kinds else "once"):
             results = run([_read(place, arrays, row) for place in branch.reads])
         for place, x in zip(branch.writes, results, strict=True):
             _write(place, x, arrays, row)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from autopar.ir.fingerprint import fingerprint
@@ -27,9 +26,6 @@ class Slot:
     @property
     def nbytes(self) -> int:
         return int(np.prod(self.shape)) * self.dtype.itemsize
-
-    def struct(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
 class Place(NamedTuple):

@@ -1,1 +1,1 @@
-"""Rewrites of a function before it is differentiated."""
+"""Rewrites of a function: fusions, mixed precision, int8, and buckets of gradients."""

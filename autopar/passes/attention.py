@@ -13,7 +13,7 @@ from autopar.ir.merging import Merge
 from autopar.ir.program import Op, Value
 from autopar.passes import flash
 from autopar.passes.blockwise import Attention
-from autopar.passes.formula import Formula, Step
+from autopar.passes.formula import Formula, Term
 from autopar.passes.functions import fused
 from autopar.passes.graph import Graph, is_cast, is_usual_float, keeps_order, long_dims
 from autopar.passes.softmax import Softmax, find_softmaxes
@@ -164,7 +164,8 @@ def _values_and_result(
         return None
     pairs = zip((*v_summed, *v_batch), (*summed, *batch), strict=True)
     own = _labels(v, {d: labels[theirs] for d, theirs in pairs} | dict.fromkeys(v_free, "e"))
-    left, right = [[labels[d] for d in free], [own[d] for d in v_free]][:: 1 - 2 * side]
+    scores, values = [labels[d] for d in free], [own[d] for d in v_free]
+    left, right = (values, scores) if side else (scores, values)
     return (v, own), (*(labels[d] for d in batch), *left, *right)
 
 
@@ -176,7 +177,7 @@ class _Sides:
         self.leaves: list[tuple[Value, Labels]] = []
         self.ops: list[Op] = []
         self.counting: set[Value] = set()
-        self._steps: list[Step] = []
+        self._steps: list[Term] = []
         self._known: dict[tuple[Value, Labels], int] = {}
         self._is_small = functools.cache(self._needs_no_matrix)
 
@@ -190,7 +191,7 @@ class _Sides:
             result = len(self._steps)
             # A large mask swallows the scores in 16 bits, and so decides rows that are all masked.
             dtype = op.outputs[0].dtype.name if op.name in ("add", "sub") else "float32"
-            self._steps.append(Step.of(op, operands, dtype))
+            self._steps.append(Term.of(op, operands, dtype))
         return Formula(tuple(self._steps), (result,))
 
     def _peeled(self, value: Value, around: Labels) -> tuple[Value, Labels]:
@@ -236,7 +237,7 @@ class _Sides:
             self.counting.add(value)
         elif op and self._both <= {*labels} and self._is_small(value, labels):
             operands = [self._add(*self._peeled(v, labels)) for v in op.inputs]
-            self._steps.append(Step.of(op, operands))
+            self._steps.append(Term.of(op, operands))
             return len(self._steps) - 1
         self.leaves.append((value, labels))
         return -1 - len(self.leaves)

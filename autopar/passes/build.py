@@ -9,7 +9,9 @@ from typing import Any
 
 from autopar.errors import StrategyError
 from autopar.ir.merging import Merge, merged
-from autopar.passes import attention, convolutions, dense, functions, optimizer, sync
+from autopar.passes import attention, convolutions, dense, functions, reading, sync
+from autopar.passes.buckets import summed_gradients
+from autopar.passes.flat_updates import flat_updates
 from autopar.passes.graph import Graph
 from autopar.strategy import BuildStrategy
 
@@ -91,14 +93,14 @@ def run_built(
 ) -> list[Any]:
     """The results of `jaxpr` after the passes. `parallelize` fuses the optimizer by itself."""
     passes = _model_passes(build, is_under_parallelize)
-    if source := functions.gradient_in(jaxpr):
+    if source := reading.gradient_in(jaxpr):
         if flag := next((flag for flag, _ in passes if getattr(build, flag)), None):
             raise StrategyError(
                 f"{source}: this function has taken a gradient already, so {flag} cannot rewrite "
                 "its model. Wrap the loss: jax.value_and_grad(ap.apply_build_strategy(loss_fn, "
                 f"ap.BuildStrategy({flag}={getattr(build, flag)!r})))."
             )
-        finders = [optimizer.summed_gradients, optimizer.flat_updates]
+        finders = [summed_gradients, flat_updates]
         is_wanted = build.fuse_all_optimizer_ops and not is_under_parallelize
         passes = [("fuse_all_optimizer_ops", find) for find in finders if is_wanted]
     return _run(jaxpr, args, passes)
@@ -111,7 +113,7 @@ def _is_explicit(merge: Merge) -> bool:
 
 
 def _run(jaxpr: Any, args: Sequence[Any], passes: Sequence[Pass]) -> list[Any]:
-    graph = Graph(functions.read(jaxpr))
+    graph = Graph(reading.read(jaxpr))
     for flag, find in passes:
         program, made = merged(
             graph.program,

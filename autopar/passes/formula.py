@@ -10,7 +10,7 @@ from jax import lax
 from autopar.ir.program import Op
 
 
-class Step(NamedTuple):
+class Term(NamedTuple):
     """`operands` number the formula's inputs from -1 down, and its earlier steps from 0 up."""
 
     primitive: Any
@@ -19,16 +19,18 @@ class Step(NamedTuple):
     dtype: str | None = None
 
     @staticmethod
-    def of(op: Op, operands: Sequence[int], dtype: str | None = None) -> "Step":
+    def of(op: Op, operands: Sequence[int], dtype: str | None = None) -> "Term":
         """With a `dtype`, it computes in float32, and rounds its result as that dtype would."""
-        return Step(op.primitive, tuple(op.params.items()), tuple(operands), dtype)
+        return Term(op.primitive, tuple(op.params.items()), tuple(operands), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
+    """Elementwise ops as hashable data, which can run at any shape."""
+
     is_plain_data = True
 
-    steps: tuple[Step, ...]
+    steps: tuple[Term, ...]
     results: tuple[int, ...]
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.ir.program import Op, Value
-from autopar.passes import functions
+from autopar.passes import reading
 from autopar.passes.graph import Graph, is_cast, is_usual_float, keeps_order
 
 _COMMUTATIVE = frozenset({"add", "max", "mul"})
@@ -101,7 +101,8 @@ def number(wanted: str | float) -> Pattern:
         if (found := graph.scalar(value)) is None or not is_usual_float(value):
             return
         if isinstance(wanted, str):
-            yield from [match.binding(wanted, found)] * (match.bound.get(wanted, found) == found)
+            if match.bound.get(wanted, found) == found:
+                yield match.binding(wanted, found)
         elif math.isclose(found, wanted, rel_tol=float(jnp.finfo(value.dtype).eps)):
             yield match
 
@@ -155,7 +156,7 @@ def apart(pattern: Pattern, accepts: Callable[[Match], Any] = bool) -> Pattern:
 
 def spelled_as(fn: Callable[[Any], Any], operand: Pattern) -> Pattern:
     """The ops with which this release of JAX computes an elementwise function."""
-    graph = Graph(functions.read(jax.make_jaxpr(fn)(np.zeros(2, np.float32))))
+    graph = Graph(reading.read(jax.make_jaxpr(fn)(np.zeros(2, np.float32))))
 
     def of(value: Value) -> Pattern:
         if (known := graph.scalar(value)) is not None:

@@ -12,7 +12,7 @@ from jax import lax
 from autopar.errors import StrategyError, unknown_name
 from autopar.ir import names
 from autopar.ir.program import Constant, Op, Program, Value
-from autopar.passes import functions
+from autopar.passes import functions, reading
 from autopar.strategy import Amp
 
 _MATMULS = names.MATMULS - {names.BLACK_BOX}
@@ -55,7 +55,7 @@ class _Runner:
         self.seen: set[str] = set()
 
     def run_as_typed(self, jaxpr: Any, args: Sequence[Any], scopes: frozenset[str]) -> list[Any]:
-        program = functions.read(jaxpr, opens_fused=True)
+        program = reading.read(jaxpr, opens_fused=True)
         results = self._run(program, list(map(_Item, args)), scopes)
         return [_as(item.array, v.dtype) for item, v in zip(results, program.outputs, strict=True)]
 
@@ -121,9 +121,7 @@ class _Runner:
 
         def body(*arrays: Any) -> list[Any]:
             given = [item._replace(array=x) for item, x in zip(items, arrays, strict=True)]
-            found[:] = self._run(
-                functions.read(op.params["jaxpr"], opens_fused=True), given, scopes
-            )
+            found[:] = self._run(reading.read(op.params["jaxpr"], opens_fused=True), given, scopes)
             return [item.array for item in found]
 
         results = functions.checkpointed(body, op)(*(item.array for item in items))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autopar.ir.program import Op, Value
-from autopar.passes import functions
+from autopar.passes import reading
 from autopar.passes.graph import Graph, keeps_order
 from autopar.passes.patterns import Match, Pattern, either, leaf, matches, node, number
 
@@ -53,7 +53,7 @@ def _checked(graph: Graph, match: Match, root: Op) -> Softmax | None:
             return None
         first, shape = known[0], op.outputs[0].shape
         if op.name == "softmax":
-            body = Graph(functions.read(op.params["call_jaxpr"]))
+            body = Graph(reading.read(op.params["call_jaxpr"]))
             inner = find_softmaxes(body).get(body.program.inputs[0])
             if not inner or body.program.outputs != (inner.result,):
                 return None

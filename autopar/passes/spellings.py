@@ -5,8 +5,8 @@ import math
 
 from autopar.ir.program import Value
 from autopar.ops.fused import ACTIVATIONS
-from autopar.passes.functions import FUSED
 from autopar.passes.patterns import Match, Pattern, either, labelled, leaf, node, number, spelled_as
+from autopar.passes.reading import FUSED
 
 SYNCED_MEAN = "synced_mean"
 X = leaf("x")

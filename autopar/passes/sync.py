@@ -12,9 +12,10 @@ from autopar.ir import compat
 from autopar.ir.merging import Merge
 from autopar.ir.program import Op
 from autopar.passes import spellings
-from autopar.passes.functions import FUSED, fused
+from autopar.passes.functions import fused
 from autopar.passes.graph import Graph
 from autopar.passes.patterns import matches
+from autopar.passes.reading import FUSED
 from autopar.passes.spellings import STANDARDISED, batch_norm_axes
 
 

@@ -1,1 +1,1 @@
-"""The split in time, stage cuts, residuals, schedules, and the jobs that result."""
+"""The split in time, stage cuts, residuals, and the jobs that result."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from autopar.ir.program import Op
-from autopar.pipeline.forward_line import ForwardLine
+from autopar.pipeline.forward_line import ForwardLine, narrow_points
 
 # What doubling the bytes that cross a cut costs, against the squared shares of the segments. It
 # moves a cut by up to a fifth of a segment to find a narrower place.
@@ -43,7 +43,7 @@ def _candidates(
     """The best point between each two matmuls, and its penalty."""
     # The last of equals keeps a bias with its matmul.
     rank = misplaced * (line.widths.max() + 1) + line.widths
-    points = np.array([b - np.argmin(rank[b:a:-1]) for a, b in itertools.pairwise(line.heavy)])
+    points = narrow_points(rank, line.heavy)
     shares, widths = line.done[points] * segments, line.widths[points]
     # Widths are compared within half a segment, since they can change all along a model.
     near = np.abs(shares[None, :] - shares[:, None]) <= 0.5

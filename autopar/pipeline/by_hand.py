@@ -26,7 +26,7 @@ def find_targets(program: Program, mesh: ProcessMesh) -> Targets:
     """The mesh that each annotation moves its value to. Empty unless one names a sub-mesh."""
     targets: dict[Op, ProcessMesh] = {}
     for outer in program.ops:
-        for op in (outer, *(inner for region in outer.regions for inner in region.walk())):
+        for op in (outer, *outer.inner_ops()):
             target = _target(op, mesh) if op.name == names.ANNOTATE else None
             if not target or op.role is Role.BACKWARD:
                 continue

@@ -143,7 +143,7 @@ def _where_weights_lie(
     program: Program, boundary: Boundary, meshes: Sequence[ProcessMesh]
 ) -> dict[Op, set[int]]:
     """The stages that have each op's weights already, if a pipeline has placed them."""
-    if any(op.role is Role.BACKWARD for op in program.ops):
+    if program.has_gradient:
         return {}
     held: dict[Value, set[int]] = {}
     for value, leaf in zip(program.inputs, boundary.leaves, strict=True):

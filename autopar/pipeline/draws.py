@@ -42,7 +42,7 @@ def _folded(program: Program, varied: Collection[Op], index: Value) -> Program:
             op = op.replace(
                 inputs=(builder.call(_fold_in, [op.inputs[0], index], op), *op.inputs[1:])
             )
-        elif any(inner in varied for region in op.regions for inner in region.walk()):
+        elif any(inner in varied for inner in op.inner_ops()):
             pairs = [(region, index.like()) for region in op.regions]
             regions = [_folded(r, varied, i).replace(inputs=(i, *r.inputs)) for r, i in pairs]
             op = with_first_operand(op, index, regions)

@@ -1,6 +1,7 @@
 """Unrolls a step into the list of jobs and transfers that an executor walks."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -44,12 +45,15 @@ class Execution:
     boundary: Boundary
     meshes: tuple[ProcessMesh, ...]
     schedule: Schedule
-    micro_batches: int
     jobs: tuple[JobProgram, ...]
     instructions: tuple[Instruction, ...]
     arguments: tuple[tuple[Value, ...], ...]
     results: tuple[tuple[Value, ...], ...]
     counters: frozenset[Value]
+
+    @functools.cached_property
+    def micro_batches(self) -> int:
+        return self.schedule.micro_batches
 
     @property
     def stages(self) -> tuple[ProcessMesh, ...]:
@@ -113,7 +117,6 @@ def unroll(
         boundary=boundary,
         meshes=stages.meshes,
         schedule=schedule,
-        micro_batches=schedule.micro_batches,
         jobs=tuple(donating.values()),
         instructions=tuple(instructions),
         arguments=arguments,

@@ -1,6 +1,7 @@
 """`ForwardLine`: the forward ops of a loop as a row, with a place for each layer of a scan."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -83,3 +84,8 @@ class ForwardLine:
 
 def _is_heavy(unit: Unit) -> bool:
     return unit.trip is not None or names.is_heavy(unit.op)
+
+
+def narrow_points(widths: np.ndarray, heavy: Sequence[int]) -> np.ndarray:
+    """The narrowest point between each two matmuls. Of equals, the last."""
+    return np.array([b - np.argmin(widths[b:a:-1]) for a, b in itertools.pairwise(heavy)], int)

@@ -42,7 +42,10 @@ class Recomputer:
                 copy = clone(op, substitute(op.inputs, self.copies), site=site)
                 builder.add(self._fenced(copy, builder) if self.is_fenced else copy)
                 self.copies.update(zip(op.outputs, copy.outputs, strict=True))
-            pending[-1:] = [pending[-1], *reversed(operands)] if operands else []
+            if operands:
+                pending += reversed(operands)
+            else:
+                pending.pop()
         return substitute(values, self.copies)
 
     def _fenced(self, op: Op, builder: Builder) -> Op:

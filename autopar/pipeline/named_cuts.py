@@ -71,7 +71,7 @@ def cuts_before(line: ForwardLine, cuts: Sequence[str], segments: int) -> list[i
 def unit_names(unit: Unit) -> list[str]:
     """A layer of a scan has the scan's name with its number, as well as those in the body."""
     op, trip = unit
-    inner = list(dict.fromkeys(o.struct_name for region in op.regions for o in region.walk()))
+    inner = list(dict.fromkeys(o.struct_name for o in op.inner_ops()))
     if trip is None:
         return [op.struct_name, *inner]
     below = (name.removeprefix(op.struct_name) for name in inner if name != op.struct_name)

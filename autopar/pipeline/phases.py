@@ -131,7 +131,7 @@ class _Finder:
         if inherited := [self.coupled[value] for value in op.inputs if value in self.coupled]:
             return inherited[0]
         numbers = [self.confined[value] for value in op.inputs if self._is_activation(value)]
-        inner = (o for region in op.regions for o in region.walk() if o.name in names.MATMULS)
+        inner = (o for o in op.inner_ops() if o.name in names.MATMULS)
         if not numbers and not any(any(self.time.wanted(matmul)) for matmul in inner):
             return None
         if awaited := [

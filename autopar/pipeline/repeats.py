@@ -12,6 +12,7 @@ from autopar.ir import names
 from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
+from autopar.pipeline.forward_line import narrow_points
 from autopar.pipeline.minimum_cut import Forward, is_cheap
 from autopar.pipeline.mirror import crossing_bytes
 from autopar.pipeline.named_cuts import layer_named, list_names
@@ -108,7 +109,7 @@ def _find_layers(
     if len(heavy) < 2:
         return {}
     widths = crossing_bytes(line)
-    points = np.array([b - np.argmin(widths[b:a:-1]) for a, b in itertools.pairwise(heavy)])
+    points = narrow_points(widths, heavy)
     sizes = [sum(v.nbytes for v in op.outputs if v in needed and not op.regions) for op in line]
     saved = np.cumsum([0.0, *sizes])
     count = max(2, round(math.sqrt(saved[-1] / max(np.percentile(widths[points], 25), 1))))

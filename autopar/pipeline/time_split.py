@@ -60,13 +60,12 @@ def loop_once(program: Program, data: Sequence[Value]) -> Program:
     """Puts each pass through the model in a loop of one micro-batch. Nothing is refused."""
     data = [*data, *draws(program, {value.shape[:1] for value in data})]
     flowing, activations = dependents(program, data), set(data)
-    differentiated = any(op.role is Role.BACKWARD for op in program.ops)
     model = ancestors(program.ops, lambda op: op.role is not Role.OTHER or names.is_heavy(op))
     ops, phases = [], dict[Value, int]()
     loop, went_backward = Site.in_loop_number(0).phase, False
     for op in program.ops:
         ready = Site(max((phases.get(value, 0) for value in op.inputs), default=0))
-        is_model = op.role is not Role.OTHER or not differentiated
+        is_model = op.role is not Role.OTHER or not program.has_gradient
         is_model |= op in model and not activations.isdisjoint(op.inputs)
         if is_model and not flowing.isdisjoint(op.inputs):
             if ready.phase > loop or (went_backward and op.role is Role.FORWARD):

@@ -7,15 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autopar.cost.memory import MEMORY_PARTS
 from autopar.cost.time import Link, exposed, link_among, memory_seconds, time_parts
 from autopar.layout.mesh import BATCH_AXES, FSDP_AXIS, PIPELINE_AXIS
-from autopar.planner.profile import Profile
+from autopar.planner.op_costs import OpCosts
 from autopar.planner.segments import Costs
-from autopar.schedules.modes import make_schedule
-from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, Job, Schedule, forward_only
+from autopar.schedules.modes import AUTO, make_schedule
+from autopar.schedules.schedule import (
+    BACKWARD,
+    FORWARD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    Job,
+    Schedule,
+    forward_only,
+)
 from autopar.schedules.simulator import peak_live, simulate
 
-_SPLIT_MODES = ("ZBH1", "ZBVPP", "Auto")
+_SPLIT_MODES = ("ZBH1", "ZBVPP", AUTO)
 
 
 class Setting(NamedTuple):
@@ -31,13 +40,13 @@ class Setting(NamedTuple):
 class Estimator:
     """Arrays have a row for each of the `counts`, and then a column for each segment or rank."""
 
-    profile: Profile
+    op_costs: OpCosts
     setting: Setting
     costs: Costs
     counts: np.ndarray
 
     def __post_init__(self) -> None:
-        sizes, self._hardware = self.setting.sizes, self.profile.hardware
+        sizes, self._hardware = self.setting.sizes, self.op_costs.hardware
         self._devices, self._ranks = math.prod(sizes.values()), sizes.get(PIPELINE_AXIS, 1)
         self._dp, self._fsdp = (sizes.get(axis, 1) for axis in BATCH_AXES)
         self._stage = self.setting.fsdp_stage if self._fsdp > 1 else 0
@@ -74,24 +83,23 @@ class Estimator:
         sizes = {name: self._by_rank(nbytes) for name, nbytes in self.costs.sizes.items()}
         state, gradients, weights = map(self._shards, (1, 2, 3))
         activation, weight = self.costs.largest.reshape(2, -1, self._ranks).max(1)
-        layers = np.maximum(sizes["kept"] / max(self.profile.spans.width, 1), 1)
+        layers = np.maximum(sizes["kept"] / max(self.op_costs.spans.width, 1), 1)
         layer = sizes["repeated"] / layers / 2  # About half of a layer's values are live at once.
-        batch = self.profile.batch_bytes / self._dp / self._fsdp
+        batch = self.op_costs.batch_bytes / self._dp / self._fsdp
+        whole_weights = 6 if self._stage == 3 else 2  # With its gradient; FSDP gathers some ahead.
         parts = np.broadcast_arrays(
             sizes["weights"] / weights + sizes["state"] / state + batch,
             sizes["gradients"] / gradients + sizes["prepared"] / weights,
             sizes["kept"] * self._share * self._in_flight(),
-            (2 * activation + layer) * self._share + weight * (6 if self._stage == 3 else 2),
+            (2 * activation + layer) * self._share + weight * whole_weights,
         )
         fullest = np.sum(parts, axis=0).argmax(-1)
-        names = "arguments", "gradients", "activations", "temporaries"
-        return {
-            n: part[np.arange(len(fullest)), fullest] for n, part in zip(names, parts, strict=True)
-        }
+        named = zip(MEMORY_PARTS, parts, strict=True)
+        return {name: part[np.arange(len(fullest)), fullest] for name, part in named}
 
     def _shards(self, stage: int) -> float:
         """By how much FSDP shrinks what it splits from this stage on."""
-        return self.profile.shards(self._fsdp) if self._stage >= stage else 1
+        return self.op_costs.shards(self._fsdp) if self._stage >= stage else 1
 
     def _by_rank(self, amounts: np.ndarray) -> np.ndarray:
         return amounts.reshape(*amounts.shape[:-1], -1, self._ranks).sum(-2)
@@ -117,7 +125,7 @@ class Estimator:
         compute, traffic = (
             x[0][:, None] * self._share + x[1][:, None] for x in (costs.compute, costs.traffic)
         )
-        passes = 1 + self.profile.survey.has_backward
+        passes = 1 + self.op_costs.survey.has_backward
         compute[:passes] += memory_seconds(self._hardware, sizes["read"])
         sums = sizes["gradients"] / self._shards(2)
         compute[1] += memory_seconds(self._hardware, 3 * sums) * (self._count > 1)
@@ -128,7 +136,7 @@ class Estimator:
             traffic += exposed(self._hardware, both[:, None], compute)
         if self._ranks > 1:
             traffic[:passes] += self._link(PIPELINE_AXIS).seconds(
-                self.profile.spans.width * self._share
+                self.op_costs.spans.width * self._share
             )
         return compute, traffic
 
@@ -139,7 +147,7 @@ class Estimator:
         for stage, nbytes in (1, sizes["gradients"]), (2, sizes["weights"]):
             reductions = reductions + self._gathering(FSDP_AXIS, nbytes) * (self._stage <= stage)
         is_one_job = (self._count == 1) & (self._ranks == 1)
-        reductions = reductions * self.profile.survey.has_backward
+        reductions = reductions * self.op_costs.survey.has_backward
         return compute / shards, traffic + exposed(
             self._hardware, reductions, backward * is_one_job
         )
@@ -162,10 +170,10 @@ class Estimator:
             if isinstance(mode, Schedule)
             else make_schedule(mode, self._ranks, count, self.setting.degree)
         )
-        schedule = schedule if self.profile.survey.has_backward else forward_only(schedule)
+        schedule = schedule if self.op_costs.survey.has_backward else forward_only(schedule)
         (forward, backward), late = seconds, self.costs.weight_grads * self._share[0]
         by_kind = {FORWARD: forward, BACKWARD: backward, INPUT_GRAD: backward - late}
-        table = {kind: times.tolist() for kind, times in (by_kind | {"W": late}).items()}
+        table = {kind: times.tolist() for kind, times in (by_kind | {WEIGHT_GRAD: late}).items()}
 
         def duration(job: Job) -> float:
             return table[job.kind][job.segment]

@@ -20,7 +20,7 @@ from autopar.ir.program import Op, Value
 from autopar.layout.placements import SUM, Entry, Split
 from autopar.planner.solver import Problem
 from autopar.planner.survey import Survey, sent_share
-from autopar.spmd.factor_map import Choice, FactorMap
+from autopar.spmd.factor_map import FactorChoice, FactorMap
 from autopar.spmd.graph import Node
 
 # The axis is there to split work: matmuls with this share of it must split, and their weights.
@@ -143,7 +143,7 @@ class LayoutProblem:
     def _lead(self, node: Node) -> None:
         op, factors = node.op, node.factors
         assert op is not None
-        offered: dict[Choice | None, None] = {}
+        offered: dict[FactorChoice | None, None] = {}
         for i, state in enumerate(map(self._state, node.operands)):
             for split in (e for e in (state.entries if state else ()) if isinstance(e, Split)):
                 size = node.operands[i].shape[split.dim]
@@ -203,7 +203,7 @@ class LayoutProblem:
                 return tuple(group)
         return ()
 
-    def _project(self, factors: FactorMap, tensor: int, split: Split) -> Choice | None:
+    def _project(self, factors: FactorMap, tensor: int, split: Split) -> FactorChoice | None:
         choice = factors.project(tensor, split)
         if choice is None or choice.factor.size % (choice.outer * self._devices) == 0:
             return choice

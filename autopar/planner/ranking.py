@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.cost.time import Estimate
+from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.planner.choice import Choice
 from autopar.planner.space import Family, Space
 
@@ -116,7 +117,7 @@ class Ranking:
 
 
 def _segments(family: Family) -> tuple[int, int]:
-    return family.setting.sizes.get("pp", 1), family.setting.degree
+    return family.setting.sizes.get(PIPELINE_AXIS, 1), family.setting.degree
 
 
 def _kind(family: Family, count: int) -> Hashable:

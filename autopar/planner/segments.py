@@ -1,4 +1,4 @@
-"""Shares a profile's costs out among segments, under given layouts and recomputation."""
+"""Shares a op_costs's costs out among segments, under given layouts and recomputation."""
 
 import dataclasses
 import functools
@@ -10,14 +10,14 @@ import numpy as np
 from autopar.cost.time import link_among, memory_seconds
 from autopar.ir.program import Value
 from autopar.layout.placements import Entry, Split
-from autopar.planner.profile import Profile
+from autopar.planner.op_costs import OpCosts
 from autopar.planner.survey import sent_share
 from autopar.spmd.partial import AxisLayout
 from autopar.strategy import Recompute
 
 
 class AxisEffects:
-    """What an axis's layout does to the ops of a profile, whatever the axis's size.
+    """What an axis's layout does to the ops of a op_costs, whatever the axis's size.
 
     Attributes:
         splits_work: For each op, whether it runs on pieces.
@@ -25,13 +25,13 @@ class AxisEffects:
         moves: For each change of layout, the ops that need it, by position, and the bytes.
     """
 
-    def __init__(self, profile: Profile, layout: AxisLayout) -> None:
+    def __init__(self, op_costs: OpCosts, layout: AxisLayout) -> None:
         self.pieces = {value for value, entry in layout.made.items() if isinstance(entry, Split)}
-        self.splits_result = np.array([op.outputs[0] in self.pieces for op in profile.ops], bool)
+        self.splits_result = np.array([op.outputs[0] in self.pieces for op in op_costs.ops], bool)
         self.splits_work = self.splits_result.copy()
         self.moves: dict[tuple[Entry, Entry, bool], list[tuple[int, int]]] = {}
         self.gathered, shared = set[Value](), set()
-        for position, op in enumerate(profile.ops):
+        for position, op in enumerate(op_costs.ops):
             for i, value in enumerate(op.inputs):
                 made, wanted = layout.made.get(value), layout.wanted.get((op, i))
                 self.splits_work[position] |= isinstance(wanted, Split)
@@ -39,7 +39,7 @@ class AxisEffects:
                     shared.add((value, wanted))
                     self.gathered.update([value] * (wanted is None))
                     moves = self.moves.setdefault(
-                        (made, wanted, value in profile.survey.by_example), []
+                        (made, wanted, value in op_costs.survey.by_example), []
                     )
                     moves.append((position, value.nbytes))
 
@@ -75,36 +75,36 @@ class ModelAxis(NamedTuple):
 class Segments:
     """The costs under one set of model axes and one setting of recomputation, for any cuts."""
 
-    def __init__(self, profile: Profile, axes: Sequence[ModelAxis], recompute: Recompute) -> None:
-        self._profile, self._axes, hardware = profile, axes, profile.hardware
-        kept, repeated = profile.residuals(recompute)
-        is_repeated = np.array([op in repeated for op in profile.ops], bool)
-        passes = [profile.in_loop & ~profile.is_backward, profile.in_loop & profile.is_backward]
+    def __init__(self, op_costs: OpCosts, axes: Sequence[ModelAxis], recompute: Recompute) -> None:
+        self._op_costs, self._axes, hardware = op_costs, axes, op_costs.hardware
+        kept, repeated = op_costs.residuals(recompute)
+        is_repeated = np.array([op in repeated for op in op_costs.ops], bool)
+        passes = [op_costs.in_loop & ~op_costs.is_backward, op_costs.in_loop & op_costs.is_backward]
         self._passes = np.array([passes[0], passes[1] | is_repeated])
-        stored = profile.stored / self._divisor([a.effects.splits_result for a in axes])
-        matmuls = profile.matmuls / self._divisor([a.effects.splits_work for a in axes])
-        moved, makes = memory_seconds(hardware, 2 * stored), profile.makes_examples
-        shrinking = matmuls * (makes | profile.reads_examples) + moved * makes
+        stored = op_costs.stored / self._divisor([a.effects.splits_result for a in axes])
+        matmuls = op_costs.matmuls / self._divisor([a.effects.splits_work for a in axes])
+        moved, makes = memory_seconds(hardware, 2 * stored), op_costs.makes_examples
+        shrinking = matmuls * (makes | op_costs.reads_examples) + moved * makes
         whole = matmuls + moved + hardware.op_seconds * (stored > 0)
         sent, fixed, once = self._traffic()
         self._sums = {
             "compute": self._by_pass(shrinking, whole - shrinking),
             "traffic": self._by_pass(sent, fixed),
             "weight_grads": self._before(matmuls * (passes[1] & ~makes)),
-            "once": np.array([self._before(whole * ~profile.in_loop), self._before(once)]),
+            "once": np.array([self._before(whole * ~op_costs.in_loop), self._before(once)]),
         }
-        groups: dict[str, Mapping[Value, float]] = {**profile.groups, "kept": kept}
+        groups: dict[str, Mapping[Value, float]] = {**op_costs.groups, "kept": kept}
         self._sizes = {kind: self._bytes(values, kind) for kind, values in groups.items()}
         self._sizes["repeated"] = self._before(stored * is_repeated)
-        read = profile.groups["read"]
-        self._sizes["leaves"] = profile.spans.before(profile.spans.of(read), np.ones(len(read)))
-        activations = stored * (makes & profile.in_loop)
-        layers = np.diff(where := profile.spans.of(read), axis=0)[0]
-        self._largest = [(profile.where, activations), (where, self._pieces(read) / layers)]
+        read = op_costs.groups["read"]
+        self._sizes["leaves"] = op_costs.spans.before(op_costs.spans.of(read), np.ones(len(read)))
+        activations = stored * (makes & op_costs.in_loop)
+        layers = np.diff(where := op_costs.spans.of(read), axis=0)[0]
+        self._largest = [(op_costs.where, activations), (where, self._pieces(read) / layers)]
         self.costs = functools.cache(self._costs)
 
     def _costs(self, segments: int) -> Costs:
-        cuts = self._profile.spans.cuts(segments)
+        cuts = self._op_costs.spans.cuts(segments)
         sums, sizes = (
             {name: np.diff(before[..., cuts]) for name, before in found.items()}
             for found in (self._sums, self._sizes)
@@ -120,7 +120,7 @@ class Segments:
         return np.prod(list(sizes), axis=0)
 
     def _before(self, amounts: np.ndarray) -> np.ndarray:
-        return self._profile.spans.before(self._profile.where, amounts * self._profile.times)
+        return self._op_costs.spans.before(self._op_costs.where, amounts * self._op_costs.times)
 
     def _by_pass(self, *kinds: np.ndarray) -> np.ndarray:
         return np.array(
@@ -147,18 +147,18 @@ class Segments:
         )
 
     def _bytes(self, values: Mapping[Value, float], kind: str) -> np.ndarray:
-        spans = self._profile.spans
+        spans = self._op_costs.spans
         return spans.before(spans.of(values), self._pieces(values, kind))
 
     def _traffic(self) -> np.ndarray:
         """Each op's seconds: that shrink with a micro-batch, that do not, and once per step."""
-        hardware, found = self._profile.hardware, np.zeros((3, len(self._profile.ops)))
+        hardware, found = self._op_costs.hardware, np.zeros((3, len(self._op_costs.ops)))
         for size, effects in self._axes:
             link = link_among(hardware, size, min(size, hardware.devices_per_host))
             for (made, wanted, shrinks), moves in effects.moves.items():
                 positions, nbytes = np.array(moves).T
                 seconds = link.seconds(nbytes * sent_share(made, wanted, size), 0)
-                in_loop = shrinks & self._profile.in_loop[positions]
+                in_loop = shrinks & self._op_costs.in_loop[positions]
                 np.add.at(found[0], positions, seconds * in_loop)
                 np.add.at(found[1], positions, link.latency * in_loop)
                 np.add.at(found[2], positions, (seconds + link.latency) * ~in_loop)

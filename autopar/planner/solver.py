@@ -12,10 +12,6 @@ class Problem:
     own: list[np.ndarray]
     pairs: dict[tuple[int, int], np.ndarray]
 
-    def cost(self, chosen: list[int]) -> float:
-        own = sum(costs[i] for costs, i in zip(self.own, chosen, strict=True))
-        return own + sum(costs[chosen[u], chosen[v]] for (u, v), costs in self.pairs.items())
-
 
 def solve(problem: Problem) -> list[int]:
     """Each option is a binary. Those of a pair may be continuous, since their margins are fixed."""

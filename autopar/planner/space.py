@@ -25,7 +25,7 @@ from autopar.layout.pin import Layout, Pin
 from autopar.planner import weights
 from autopar.planner.choice import Choice
 from autopar.planner.estimates import Estimator, Setting
-from autopar.planner.profile import Profile
+from autopar.planner.op_costs import OpCosts
 from autopar.planner.segments import AxisEffects, ModelAxis, Segments
 from autopar.planner.survey import Survey
 from autopar.schedules.schedule import Schedule
@@ -62,8 +62,8 @@ class Space:
     """Lists the candidates, and turns one into a `Choice`."""
 
     def __init__(self, survey: Survey, given: Given, hardware: Hardware) -> None:
-        self._survey, self._given, self._hardware = survey, given, hardware
-        self.profile, self._pipeline = Profile(survey, hardware), given.strategy.pipeline
+        self._survey, self._given = survey, given
+        self.op_costs, self._pipeline = OpCosts(survey, hardware), given.strategy.pipeline
         self._named = (survey.pinned_axes | given.axes) - {PIPELINE_AXIS}
         self._effects: dict[Any, AxisEffects] = {}
         self._variants = functools.cache(self._find_variants)
@@ -96,7 +96,7 @@ class Space:
     def estimator(self, family: Family, counts: np.ndarray) -> Estimator:
         setting = family.setting
         costs = family.segments.costs(setting.sizes.get(PIPELINE_AXIS, 1) * setting.degree)
-        return Estimator(self.profile, setting, costs, counts)
+        return Estimator(self.op_costs, setting, costs, counts)
 
     def choice(self, family: Family, count: int) -> Choice:
         (sizes, stage, mode, degree), strategy = family.setting, self._given.strategy
@@ -154,13 +154,9 @@ class Space:
             counts = self._counts_for(replicas, sizes.get(EXPERT_AXIS, 1), segments)
             if "schedule_mode" not in given and mode != "1F1B":
                 counts = counts[counts % ranks == 0]
-            is_possible = segments <= max(len(self.profile.spans.line.heavy), 1)
+            is_possible = segments <= max(len(self.op_costs.spans.line.heavy), 1)
             is_possible &= not isinstance(mode, Schedule) or len(mode.ranks) == ranks
-            if (
-                is_possible
-                and len(pipeline.cuts) in ((segments - 1,) if pipeline.cuts else (0,))
-                and len(counts)
-            ):
+            if is_possible and len(pipeline.cuts) in (0, segments - 1) and len(counts):
                 yield mode, degree, counts
 
     def _counts(self, replicas: int, experts: int, segments: int) -> np.ndarray:
@@ -194,7 +190,7 @@ class Space:
             axes = [ModelAxis(size, self._effect(name, size, pins)) for name, size in model]
             frozen = tuple(sorted(pins.items()))
             found += [
-                (frozen, level, Segments(self.profile, axes, level)) for level in self._levels
+                (frozen, level, Segments(self.op_costs, axes, level)) for level in self._levels
             ]
         return found
 
@@ -205,7 +201,7 @@ class Space:
         others = [Recompute(level=name) for name in ("attention", "layers") if given.enable is None]
         found: dict[frozenset[Op], Recompute] = {}
         for level in (given, *others):
-            repeated = self.profile.residuals(level).repeated
+            repeated = self.op_costs.residuals(level).repeated
             found.setdefault(frozenset(filter(is_heavy, repeated)), level)
         return list(found.values())
 
@@ -214,7 +210,7 @@ class Space:
         key = axis, own, size if axis in self._named else None
         if key not in self._effects:
             self._effects[key] = AxisEffects(
-                self.profile, self._survey.spread(axis, size, dict(own))
+                self.op_costs, self._survey.spread(axis, size, dict(own))
             )
         return self._effects[key]
 

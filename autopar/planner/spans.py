@@ -1,6 +1,5 @@
 """Places each op and value along the forward pass, so that a segment's share of a cost is a sum."""
 
-import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Value
 from autopar.pipeline.cuts import forward_lines
+from autopar.pipeline.forward_line import narrow_points
 from autopar.planner.survey import Survey
 
 _Span = tuple[int, int]
@@ -37,12 +37,11 @@ class Spans:
             elif known:
                 self._put(op, min(self._of[value] for value in known))
         self._pull_back(ops)
-        pairs = itertools.pairwise(line.heavy)
-        self._points = np.array([b - np.argmin(line.widths[b:a:-1]) for a, b in pairs], int)
+        self._points = narrow_points(line.widths, line.heavy)
         self.width = np.percentile(line.widths[self._points], 25) if len(self._points) else 0.0
 
     def _put(self, op: Op, span: _Span) -> None:
-        inner = [o for region in op.regions for o in region.walk()]
+        inner = op.inner_ops()
         values = [v for o in (op, *inner) for r in o.regions for v in r.inputs]
         values += [value for o in (op, *inner) for value in o.outputs]
         self._of.update(dict.fromkeys([op, *inner, *values], span))

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from autopar.errors import CouplingError
 from autopar.ir import names
 from autopar.ir.dataflow import dependents
-from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.layout.attrs import entry_of
 from autopar.layout.mesh import EXPERT_AXIS, make_mesh
@@ -45,7 +44,7 @@ class Survey:
             for i, value in enumerate(program.inputs)
         ]
         self.flowing = dependents(program, boundary.data(program))
-        self.has_backward = any(op.role is Role.BACKWARD for op in program.ops)
+        self.has_backward = program.has_gradient
         self.times: dict[Op | Program, int] = {}
         self._count(program, 1)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autopar.cost.memory import MEMORY_PARTS
 from autopar.plots.canvas import PALETTE, WIDTH, add_legend, new_figure, require, time_unit
 from autopar.report import figures
 from autopar.report.plan import Plan
@@ -33,7 +34,7 @@ def plot_memory(plan: Plan) -> Any:
         axes.label_outer()
     for axes in grid.flat[len(curves) :]:
         axes.remove()
-    add_legend(figure, areas, figures.MEMORY_PARTS)
+    add_legend(figure, areas, MEMORY_PARTS)
     return figure
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from autopar.cost.memory import temporary_bytes
+from autopar.cost.memory import MEMORY_PARTS, temporary_bytes
 from autopar.cost.ops import local_bytes, repeats
 from autopar.hardware import Hardware
 from autopar.ir import names
@@ -100,9 +100,6 @@ def _stages_within(mesh: ProcessMesh, stages: tuple[ProcessMesh, ...]) -> np.nda
     return np.array([stage.process_ids[0] in mesh.process_ids for stage in stages], np.int64)
 
 
-MEMORY_PARTS = ("arguments", "gradients", "activations", "temporaries")
-
-
 def temporaries_on(hardware: Hardware) -> Callable[[JobProgram], int]:
     return lambda job: temporary_bytes(job.program, on_cpu=hardware.at_once is not None)
 
@@ -131,13 +128,9 @@ def held_parts(
     @functools.cache
     def size(value: Value) -> tuple[tuple[int, ProcessMesh], int]:
         op, attr = program.producers.get(value), program.attrs[value]
-        part = (
-            0
-            if value in ends
-            else 2
-            if op and op.site.in_loop and op.name not in names.MERGES
-            else 1
-        )
+        is_activation = op and op.site.in_loop and op.name not in names.MERGES
+        name = "arguments" if value in ends else "activations" if is_activation else "gradients"
+        part = MEMORY_PARTS.index(name)
         return (part, attr.mesh), 0 if value in shared else local_bytes(value, attr)
 
     held, live = np.zeros((len(MEMORY_PARTS), len(stages)), np.int64), set[Buffer]()

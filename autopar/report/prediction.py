@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.cost.fusion import stored_values
+from autopar.cost.memory import MEMORY_PARTS
 from autopar.cost.ops import local_bytes, matmul_flops, repeats
 from autopar.cost.time import (
     exposed,
@@ -23,7 +24,7 @@ from autopar.lockstep.program import SingleProgram
 from autopar.pipeline.execution import Execution
 from autopar.pipeline.job_costs import JOB_KINDS
 from autopar.pipeline.jobs import JobProgram, by_round
-from autopar.report.figures import MEMORY_PARTS, peak_parts, temporaries_on
+from autopar.report.figures import peak_parts, temporaries_on
 from autopar.resharding.functions import changed_axes
 from autopar.resharding.search import Move
 from autopar.runtime.stopwatch import Spans

@@ -144,5 +144,5 @@ def _repeated_work(axis: str, model: Sequence[Op]) -> Iterator[str]:
 
 
 def _attrs_within(op: Op) -> Iterator[TensorDistAttr]:
-    for inner in (op, *(inner for region in op.regions for inner in region.walk())):
+    for inner in (op, *op.inner_ops()):
         yield from (*inner.dist.operands, *inner.dist.results)

@@ -26,7 +26,8 @@ def _division(attr: TensorDistAttr) -> Hashable:
         merged: list[tuple[int, int]] = []
         for outer, count in spans_of(attr, dim):
             if merged and math.prod(merged[-1]) == outer:
-                outer, count = merged[-1][0], merged.pop()[1] * count
+                outer, earlier = merged.pop()
+                count *= earlier
             merged.append((outer, count))
         dims.append(tuple(merged))
     runs = itertools.groupby(attr.partial, attr.partial.get)

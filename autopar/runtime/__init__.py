@@ -1,1 +1,1 @@
-"""Placing arrays and running jobs: the only code that touches devices."""
+"""Placing arrays, compiling and running jobs."""

@@ -7,7 +7,14 @@ import jax
 
 from autopar.api import trees
 from autopar.errors import ArgumentError, ExportError, GenerationError, require_count
-from autopar.layout.mesh import BATCH_AXES, PIPELINE_AXIS, ProcessMesh, as_mesh, make_mesh
+from autopar.layout.mesh import (
+    BATCH_AXES,
+    PIPELINE_AXIS,
+    ProcessMesh,
+    as_mesh,
+    make_mesh,
+    require_devices,
+)
 from autopar.layout.pin import Layout
 from autopar.report.plan import Plan
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH, Decoder
@@ -111,7 +118,7 @@ class Generator:
                 "step. Make a new one from what that step returned."
             )
         if (key := tuple(sorted(sizes.items()))) not in self._phases:
-            self.mesh.to_jax()  # Raises if devices are missing.
+            require_devices(self.mesh)
             runner = Runner(self._source.script(sizes), sizes)
             self._phases[key] = Phase(runner, runner.bound(self._source.weights, self._resident))
         return self._phases[key]

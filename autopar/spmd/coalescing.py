@@ -15,9 +15,10 @@ from autopar.ir.program import Op, Program, Value
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.placements import Shape
+from autopar.passes.buckets import buckets
 from autopar.passes.build import report
+from autopar.passes.flat_updates import flat_updates
 from autopar.passes.graph import Graph
-from autopar.passes.optimizer import buckets, flat_updates
 from autopar.resharding.functions import Run, changed_axes
 
 

@@ -10,7 +10,7 @@ from autopar.layout.placements import SUM, Entry, Partial, Shape, Split
 from autopar.rules.rule import Factor, Rule
 
 
-class Choice(NamedTuple):
+class FactorChoice(NamedTuple):
     """The factor that a mesh axis splits, and where: see `Split.outer`."""
 
     factor: Factor
@@ -61,18 +61,18 @@ class FactorMap:
             len(self.tensors[i][at.dim]) == 1 for i, at in self.starts[factor].items()
         )
 
-    def project(self, tensor: int, split: Split) -> Choice | None:
+    def project(self, tensor: int, split: Split) -> FactorChoice | None:
         """The choice under which a tensor, numbered as in `tensors`, would have `split`."""
         outer, parts = split.outer, self.tensors[tensor][split.dim]
         for factor in parts:
             if outer < factor.size or len(parts) == 1:
-                return Choice(factor, outer) if factor in self.starts else None
+                return FactorChoice(factor, outer) if factor in self.starts else None
             if factor.size == 0 or outer % factor.size:
                 return None
             outer //= factor.size
         return None
 
-    def entries(self, choice: Choice | None) -> list[Entry]:
+    def entries(self, choice: FactorChoice | None) -> list[Entry]:
         """What an axis does with each operand and result, given its choice."""
         entries: list[Entry] = [None] * (len(self.rule.operands) + len(self.rule.results))
         if choice is None:

@@ -58,10 +58,9 @@ def split_in_turn(
 
 def _read_by_model(program: Program) -> tuple[set[Value], set[Value]]:
     """What the differentiated part of the step reads, and what of that a scan takes layers from."""
-    has_gradient = any(op.role is Role.BACKWARD for op in program.ops)
     read, stacked = set[Value](), set[Value]()
     for op in reversed(program.ops):
-        if not has_gradient or op.role is not Role.OTHER or not read.isdisjoint(op.outputs):
+        if not program.has_gradient or op.role is not Role.OTHER or not read.isdisjoint(op.outputs):
             read.update(op.inputs)
         if op.name == "scan":
             stacked.update(op.inputs[op.carries.stop :])

@@ -9,7 +9,7 @@ import numpy as np
 from autopar.ir import names
 from autopar.ir.program import Op, Value
 from autopar.layout.placements import SUM, Entry, Partial
-from autopar.spmd.factor_map import Choice
+from autopar.spmd.factor_map import FactorChoice
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.propagate import Choices
 
@@ -96,7 +96,7 @@ class _Sweep:
     def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
         return self.graph.node_of[op].factors.rule.linear_in
 
-    def _adds_terms(self, node: Node, choice: Choice) -> bool:
+    def _adds_terms(self, node: Node, choice: FactorChoice) -> bool:
         """Whether to add terms before they are scattered. Not if another axis shares the factor."""
         theirs = filter(None, (choices.get(node) for choices in self.others))
         if any(other.factor is choice.factor for other in theirs):

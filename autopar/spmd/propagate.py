@@ -11,7 +11,7 @@ from autopar.ir.dataflow import dependents, draws
 from autopar.ir.program import Value
 from autopar.layout.placements import Entry, Partial, Split, are_contiguous, divide_evenly
 from autopar.rules.indexing import indexed_dims
-from autopar.spmd.factor_map import Choice
+from autopar.spmd.factor_map import FactorChoice
 from autopar.spmd.graph import Graph, Node
 
 
@@ -23,7 +23,7 @@ class Axis:
     size: int
 
 
-Choices = Mapping[Node, Choice | None]
+Choices = Mapping[Node, FactorChoice | None]
 
 
 class Propagation:
@@ -40,7 +40,7 @@ class Propagation:
         self, graph: Graph, axis: Axis, taken: Mapping[Axis, Choices], flowing: Collection[Value]
     ) -> None:
         self.graph, self.axis, self._taken, self._flowing = graph, axis, taken, flowing
-        self.choices: dict[Node, Choice | None] = {}
+        self.choices: dict[Node, FactorChoice | None] = {}
         self._seeds: set[Node] = set()
         self._hints: dict[Value, Split] = {}
         self._resumed: set[Value] = set()
@@ -143,13 +143,14 @@ class Propagation:
             if (split := self._hints.get(operand)) is None:
                 continue
             # A sequence stays one when its ends are cut or extended, as `tokens[:, 1:]` does.
-            same = split.dim + (split.dim == 0 or node.op.name not in names.RESIZING)
+            may_resize = split.dim > 0 and node.op.name in names.RESIZING
+            same = split.dim if may_resize else split.dim + 1
             for result in node.results:
                 if result.shape[:same] == operand.shape[:same] and result not in self._hints:
                     self._resumed.add(result)
                     self._hint(result, split)
 
-    def _choose(self, node: Node, lookups: bool) -> Choice | None:
+    def _choose(self, node: Node, lookups: bool) -> FactorChoice | None:
         name, factors = self.axis.name, node.factors
         if name and any(mesh.axis_size(name) != self.axis.size for mesh in node.meshes):
             return None
@@ -161,25 +162,26 @@ class Propagation:
             if choice and self._fits(node, choice) and self._may_index(node, choice, lookups)
         ]
 
-        def elements_moved(choice: Choice) -> list[int]:
+        def elements_moved(choice: FactorChoice) -> list[int]:
             moved = [0, 0]  # Of weights, which count first, and of the rest.
             for value, hint, entry in zip(node.values, hints, factors.entries(choice), strict=True):
                 if isinstance(entry, Partial) or (hint and hint != entry):
-                    moved[value in self._flowing or not hint] += value.size
+                    is_weight = hint and value not in self._flowing
+                    moved[0 if is_weight else 1] += value.size
             return moved
 
         if len(candidates) > 1:
             return min(candidates, key=elements_moved)
         return candidates[0] if candidates else None
 
-    def _may_index(self, node: Node, choice: Choice, lookups: bool) -> bool:
+    def _may_index(self, node: Node, choice: FactorChoice, lookups: bool) -> bool:
         """Whether `choice` is allowed, if it makes the op ask where its piece lies."""
         start = node.factors.starts[choice.factor].get(0)
         if node.op is None or start is None or start.dim not in indexed_dims(node.op):
             return True
         return self.axis.name is not None and (lookups or node.op.name in names.MATMULS)
 
-    def _fits(self, node: Node, choice: Choice) -> bool:
+    def _fits(self, node: Node, choice: FactorChoice) -> bool:
         spans = [(choice.outer, self.axis.size)]
         for axis, choices in self._taken.items():
             if axis != self.axis and (other := choices.get(node)) and other.factor is choice.factor:

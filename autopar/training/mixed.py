@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from autopar.api.rewriting import rewritten
-from autopar.errors import ArgumentError
+from autopar.errors import ArgumentError, require_function
 from autopar.passes.precision import run_mixed
 from autopar.strategy import Amp
 
@@ -30,8 +30,7 @@ def amp(fn: Callable[..., Any], dtype: Any = "bfloat16", **options: Any) -> Call
     >>> amp(lambda w: (x @ w).sum())(np.ones((2, 1), np.float32))
     Array(2., dtype=float32)
     """
-    if not callable(fn):
-        raise ArgumentError(f"The first argument must be the function, but is {fn!r}.")
+    require_function(fn)
     if others := sorted({*options} & {*Amp.__dataclass_fields__} - {*_CASTING}):
         raise ArgumentError(
             f"ap.amp only casts, so it takes no {others[0]}. To scale the loss, wrap the optimizer "
@@ -46,7 +45,14 @@ def mixed(fn: Callable[..., Any], options: Amp, is_whole_model: bool = True) -> 
 
 
 class LossScaleState(NamedTuple):
-    """`streak` counts the steps since the last overflow, or the overflows in a row below zero."""
+    """The state of `with_loss_scaling`.
+
+    Attributes:
+        scale: What to multiply the loss by.
+        streak: The steps since the last overflow, or below zero, the overflows in a row.
+        skipped: How many steps changed nothing, because they overflowed.
+        inner_state: That of the wrapped optimizer.
+    """
 
     scale: jax.Array
     streak: jax.Array

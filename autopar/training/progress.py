@@ -53,7 +53,8 @@ class Progress:
         self._silence.close()
         if self._has_bar:
             self._draw()
-            self._bar.stop() if self._bar.live.is_started else None
+            if self._bar.live.is_started:
+                self._bar.stop()
         elif self._unlogged:
             self.say(self._unlogged)
 

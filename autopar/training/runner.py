@@ -12,6 +12,7 @@ import numpy as np
 from autopar.api import trees
 from autopar.api.parallelize import Step, parallelize
 from autopar.api.planned import PlannedStep
+from autopar.layout.mesh import require_devices
 from autopar.layout.pin import Layout
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer
@@ -68,7 +69,7 @@ class Runner:
                 self._planned(state, batch),
                 len(jax.tree.leaves(_arguments(state, batch))),
             )
-            planned.request.mesh.to_jax()  # Raises if devices are missing.
+            require_devices(planned.request.mesh)
             self._placers[key] = planned.inputs[end - len(leaves) : end]
         return jax.tree.unflatten(tree, map(Placer.place, self._placers[key], leaves))
 

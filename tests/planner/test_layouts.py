@@ -70,9 +70,14 @@ def test_it_finds_expert_parallelism():
     assert "ep splits only the batch" in parallel(sgd_step, ep=2).plan(*mlp()).warnings[0]
 
 
+def cost(problem, chosen):
+    own = sum(costs[i] for costs, i in zip(problem.own, chosen, strict=True))
+    return own + sum(costs[chosen[u], chosen[v]] for (u, v), costs in problem.pairs.items())
+
+
 def brute_force(problem):
     options = itertools.product(*(range(len(costs)) for costs in problem.own))
-    return min(problem.cost(list(chosen)) for chosen in options)
+    return min(cost(problem, list(chosen)) for chosen in options)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -82,7 +87,7 @@ def test_the_solver_equals_brute_force_on_random_problems(seed):
     own = [np.where(np.arange(n) * (rng.random(n) < 0.2), np.inf, rng.random(n)) for n in sizes]
     edges = [pair for pair in itertools.combinations(range(6), 2) if rng.random() < 0.7]
     problem = Problem(own, {(u, v): rng.random((sizes[u], sizes[v])) for u, v in edges})
-    assert problem.cost(solve(problem)) == pytest.approx(brute_force(problem))
+    assert cost(problem, solve(problem)) == pytest.approx(brute_force(problem))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -96,7 +101,7 @@ def test_the_solver_equals_brute_force_on_tiny_programs(seed, monkeypatch):
     parallel(fn, tp=4 if seed % 2 else 2).plan(params, normal(widths[3], widths[0]))
     assert problems and all(len(problem.own) == 7 for problem in problems)
     for problem in problems:
-        assert problem.cost(solve(problem)) == pytest.approx(brute_force(problem))
+        assert cost(problem, solve(problem)) == pytest.approx(brute_force(problem))
 
 
 def test_repeated_layers_share_their_variables(monkeypatch):

@@ -1,4 +1,4 @@
-"""The passes over what follows the gradients: buckets, and updates over flat buffers."""
+"""Small leaves that share an optimizer's update, in one flat buffer."""
 
 import collections
 import dataclasses
@@ -9,93 +9,18 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from autopar.ir import names
-from autopar.ir.dataflow import dependents
 from autopar.ir.merging import Merge
 from autopar.ir.origin import Role
-from autopar.ir.program import Constant, Op, Program, Value
-from autopar.passes import functions
-from autopar.passes.formula import Formula, Step
+from autopar.ir.program import Constant, Op, Value
+from autopar.passes.buckets import flattened, from_gradients, unflattened
+from autopar.passes.formula import Formula, Term
 from autopar.passes.functions import fused
 from autopar.passes.graph import Graph
 
-# Beyond these sizes a collective's latency, or a kernel's launch, matters less than a copy.
-_LARGEST_MEMBER_BYTES, _BUCKET_BYTES, _LARGEST_SMALL_LEAF = 4 << 20, 32 << 20, 1 << 14
-
-
-def buckets(
-    program: Program, kind: Callable[[Op], Hashable], nbytes: Callable[[Op], int]
-) -> list[list[Op]]:
-    """Groups the collectives of one `kind` on finished gradients. Its `None` leaves an op out."""
-    urgent: set[Value] = set()
-    for op in reversed(program.ops):
-        is_model = op.role is not Role.OTHER and (
-            names.is_heavy(op) or op.name in ("remat2", "scan")
-        )
-        if is_model or (not urgent.isdisjoint(op.outputs) and op.name not in names.MERGES):
-            urgent.update(op.inputs)
-    # Collectives with equally many before them cannot need each other.
-    depths: dict[Value, int] = {}
-    groups: dict[Hashable, list[list[Op]]] = collections.defaultdict(lambda: [[]])
-    held: dict[Hashable, int] = collections.defaultdict(int)
-    for op in program.ops:
-        depth = max((depths.get(value, 0) for value in op.inputs), default=0)
-        is_finished = op.role is Role.BACKWARD and urgent.isdisjoint(op.outputs)
-        if is_finished and (key := kind(op)) and 0 < nbytes(op) <= _LARGEST_MEMBER_BYTES:
-            key, depth = (key, depth), depth + 1
-            if held[key] + nbytes(op) > _BUCKET_BYTES:
-                groups[key].append([])
-                held[key] = 0
-            groups[key][-1].append(op)
-            held[key] += nbytes(op)
-        depths.update(dict.fromkeys(op.outputs, depth))
-    return [bucket for found in groups.values() for bucket in found if len(bucket) > 1]
-
-
-def summed_gradients(graph: Graph) -> Iterator[Merge]:
-    """In a user's own `shard_map`, the gradients' `psum`s share buckets."""
-    gradients = dependents(
-        graph.program, [v for op in graph.ops if op.role is Role.BACKWARD for v in op.outputs]
-    )
-
-    def kind(op: Op) -> Hashable:
-        if op.name in ("psum", "psum_invariant") and len(op.inputs) == 1:
-            aval = op.origin.equation.invars[0].aval
-            return op.name, str(op.params), aval.dtype, str(aval.manual_axis_type)
-        return None
-
-    # A `psum` that the user wrote after `jax.grad` is no backward op.
-    ops = [_as_backward(op) if kind(op) and op.inputs[0] in gradients else op for op in graph.ops]
-    own = dict(zip(ops, graph.ops, strict=True))
-    for bucket in buckets(graph.program.with_ops(ops), kind, lambda op: op.inputs[0].nbytes):
-        run = functools.partial(_summed_together, bucket[0])
-        new = fused(
-            "bucket",
-            run,
-            [op.inputs[0] for op in bucket],
-            [op.outputs[0] for op in bucket],
-            bucket[-1],
-        )
-        yield Merge(f"{len(bucket)} gradients in one collective", [own[op] for op in bucket], [new])
-
-
-def _as_backward(op: Op) -> Op:
-    return op.replace(origin=dataclasses.replace(op.origin, role=Role.BACKWARD))
-
-
-def _summed_together(like: Op, *arrays: Any) -> list[Any]:
-    return _unflattened(functions.bind(like, [_flattened(arrays)])[0], arrays)
-
-
-def _flattened(arrays: Sequence[Any]) -> Any:
-    return jnp.concatenate([jnp.ravel(x) for x in arrays])
-
-
-def _unflattened(flat: Any, like: Sequence[Any]) -> list[Any]:
-    parts = zip(lax.split(flat, [x.size for x in like]), like, strict=True)
-    return [part.reshape(x.shape) for part, x in parts]
+# Beyond this size a kernel's launch matters less than a copy.
+_LARGEST_SMALL_LEAF = 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,15 +37,14 @@ class FlatUpdate:
         scalars, rest = iter(arrays), arrays[sum(self.is_scalar) :]
         columns = (rest[i : i + self.count] for i in range(0, len(rest), self.count))
         inputs = [
-            next(scalars) if is_scalar else _flattened(next(columns))
-            for is_scalar in self.is_scalar
+            next(scalars) if is_scalar else flattened(next(columns)) for is_scalar in self.is_scalar
         ]
         like = rest[: self.count]
         total = sum(x.size for x in like)
         return [
             x
             for flat in self.formula(*inputs)
-            for x in _unflattened(jnp.broadcast_to(flat, total), like)
+            for x in unflattened(jnp.broadcast_to(flat, total), like)
         ]
 
 
@@ -129,9 +53,7 @@ Emit = Callable[[FlatUpdate, Sequence[Value], Sequence[Value], Op], Op]
 
 def flat_updates(graph: Graph, emit: Emit | None = None) -> Iterator[Merge]:
     """Small leaves that go through the same elementwise ops do so together."""
-    gradients = dependents(
-        graph.program, [v for op in graph.ops if op.role is Role.BACKWARD for v in op.outputs]
-    )
+    gradients = from_gradients(graph)
     numbering, groups = _Scalars(graph), collections.defaultdict(list)
     for level, ops in _chains(graph):
         if len(ops) > 1 and any(op.outputs[0] in gradients for op in ops):
@@ -214,7 +136,7 @@ def _as_formula(
     graph: Graph, ops: Sequence[Op], scalars: _Scalars
 ) -> tuple[Formula, list[Value], list[Value]]:
     slots: dict[Hashable, int] = {}
-    inputs, steps = list[Value](), list[Step]()
+    inputs, steps = list[Value](), list[Term]()
     for op in ops:
         operands = []
         for value in map(scalars.source, op.inputs):
@@ -223,6 +145,6 @@ def _as_formula(
                 slots[key] = -len(inputs)
             operands.append(slots[key])
         slots[op.outputs[0]] = len(steps)
-        steps.append(Step.of(op, operands))
+        steps.append(Term.of(op, operands))
     outputs = graph.leaving(ops)
     return Formula(tuple(steps), tuple(slots[value] for value in outputs)), inputs, outputs

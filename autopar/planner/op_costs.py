@@ -1,4 +1,4 @@
-"""`Profile`: a step's costs along its forward pass, before anything is split."""
+"""`OpCosts`: a step's costs along its forward pass, before anything is split."""
 
 import functools
 from collections.abc import Collection, Iterable
@@ -29,7 +29,7 @@ class Residuals(NamedTuple):
     repeated: set[Op]
 
 
-class Profile:
+class OpCosts:
     """The part of the reckoning that no layout changes. Arrays have an entry for each of `ops`.
 
     Attributes:
@@ -40,9 +40,7 @@ class Profile:
     def __init__(self, survey: Survey, hardware: Hardware) -> None:
         self.survey, self.hardware, self.spans = survey, hardware, Spans(survey)
         program = survey.program
-        walk = [
-            (o, op) for op in program.ops for o in (op, *(o for r in op.regions for o in r.walk()))
-        ]
+        walk = [(o, op) for op in program.ops for o in (op, *op.inner_ops())]
         self.ops = [op for op, _ in walk if not op.regions]
         self.where = self.spans.of(self.ops)
         self.in_loop = np.array([top.site.in_loop for op, top in walk if not op.regions], bool)
