@@ -1,35 +1,47 @@
-"""The examples in the README and the docs run as they stand."""
+"""The examples in the README and the docs run as they stand, and their links lead somewhere."""
 
+import inspect
 import re
 
 import pytest
 
+import autopar as ap
+from autopar import extend
 from tests.oracle import ROOT, run_script
 
-PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in (
-            "checkpoints",
-            "fusion",
-            "training",
-            "executors",
-            "extending",
-            "pipelines",
-            "placing",
-            "planner",
-            "serving",
-            "sharding",
-        )
-    ),
-]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", PAGES)
+def marked(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "models.md"))
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
 def test_examples_run(page):
-    assert run_script(examples(page))
+    assert run_script(examples(page), 600)
+
+
+def test_links_lead_to_files_and_headings():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            anchors = {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+            assert not anchor or anchor in anchors, (page.name, file, anchor)
+
+
+def test_every_public_name_has_a_docstring():
+    public = {
+        name: getattr(module, name) for module in (ap, ap.ops, extend) for name in module.__all__
+    }
+    for owner, kind in [(name, x) for name, x in public.items() if inspect.isclass(x)]:
+        members = {name: x for name, x in vars(kind).items() if not name.startswith("_")}
+        is_code = lambda x: inspect.isroutine(x) or isinstance(x, property)  # noqa: E731
+        public |= {f"{owner}.{name}": x for name, x in members.items() if is_code(x)}
+    # A dataclass without one gets its signature for a docstring.
+    assert not [n for n, x in public.items() if not x.__doc__ or x.__doc__.startswith(f"{n}(")]
