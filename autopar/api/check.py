@@ -1,7 +1,7 @@
 """`check`: compares a parallelized step with the same function on one device."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from autopar.ir.program import Constant, Program, Value
 from autopar.pipeline.boundary import Boundary
 from autopar.runtime.arrays import gather
 
-_MOST_SHOWN = 5
+_MOST_SHOWN, _NOISE_MARGIN = 5, 4
 
 
 def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str, float]:
@@ -57,23 +57,48 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
 
     count, oracle = len(program.outputs), _fed_with(traced.verbatim, gradients)
     inputs = gather([*call.leaves, *traced.captured, *arrays[count:]])
+    on_one_device = jax.jit(lambda *xs: evaluate(oracle, xs, bind_verbatim))
     with compat.no_ambient_mesh():
-        expected = jax.jit(lambda *xs: evaluate(oracle, xs, bind_verbatim))(*inputs)
+        expected = on_one_device(*inputs)
 
     labels = [".".join(path) for path in original.result.paths]
     labels += _gradient_labels(program, original.boundary, gradients)
-    distances = [distance(x, y) for x, y in zip(arrays, expected, strict=True)]
-    tree, is_rough = Distance.total(distances[count:]), _is_low_precision(program)
-    errors = {}
-    for label, value, leaf in zip(labels, (*program.outputs, *gradients), distances, strict=True):
-        if value not in gradients:
-            errors[label] = leaf.relative
-        elif is_rough:
-            errors[label] = tree.relative if leaf.error else 0.0
-        else:
-            errors[label] = 0.0 if leaf.is_noise_beside(tree, rtol) else leaf.relative
-    _raise_if_beyond(errors, rtol)
+
+    def errors_of(found: Sequence[Any]) -> dict[str, float]:
+        return dict(zip(labels, _errors(program, gradients, found, expected, rtol), strict=True))
+
+    errors = errors_of(arrays)
+    if max(errors.values(), default=0) > rtol:
+        with compat.no_ambient_mesh():
+            noise = errors_of(on_one_device(*map(_nudged, inputs)))
+        raise MismatchError(_verdict(errors, noise, rtol))
     return errors
+
+
+def _errors(
+    program: Program,
+    gradients: Mapping[Value, None],
+    found: Sequence[Any],
+    expected: Sequence[Any],
+    rtol: float,
+) -> Iterator[float]:
+    distances = [distance(x, y) for x, y in zip(found, expected, strict=True)]
+    tree, is_rough = Distance.total(distances[len(program.outputs) :]), _is_low_precision(program)
+    for value, leaf in zip((*program.outputs, *gradients), distances, strict=True):
+        if value not in gradients:
+            yield leaf.relative
+        elif is_rough:
+            yield tree.relative if leaf.error else 0.0
+        else:
+            yield 0.0 if leaf.is_noise_beside(tree, rtol) else leaf.relative
+
+
+def _nudged(x: Any) -> Any:
+    """A float array with each element moved by one rounding error, up or down."""
+    if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+        return x
+    eps = np.finfo(jax.dtypes.canonicalize_dtype(x.dtype)).eps
+    return (x * (1 + eps * np.random.default_rng(0).choice([-1, 1], x.shape))).astype(x.dtype)
 
 
 def _has_only_fusions(step: TracedStep) -> bool:
@@ -145,12 +170,18 @@ def _gradient_labels(
     return list(labels)
 
 
-def _raise_if_beyond(errors: Mapping[str, float], rtol: float) -> None:
+def _verdict(errors: Mapping[str, float], noise: Mapping[str, float], rtol: float) -> str:
+    """`noise` has what one device's own results move by, when its inputs are rounded otherwise."""
     beyond = sorted((label for label in errors if errors[label] > rtol), key=lambda k: -errors[k])
-    if beyond:
-        lines = "".join(f"\n  {label}: {errors[label]:.2e}" for label in beyond[:_MOST_SHOWN])
-        raise MismatchError(
-            f"{len(beyond)} of {len(errors)} leaves differ from one device's by more than "
-            f"rtol={rtol:g} (relative L2). The worst:{lines}\n"
-            "Steps that compute in bfloat16 or float16 need an rtol near 2e-2."
+    lines = "".join(f"\n  {label}: {errors[label]:.2e}" for label in beyond[:_MOST_SHOWN])
+    own = max(noise[label] for label in beyond)
+    hint = "Steps that compute in bfloat16 or float16 need an rtol near 2e-2."
+    if errors[beyond[0]] <= _NOISE_MARGIN * own < np.inf:
+        hint = (
+            f"This may be rounding: one device's own results move by {own:.1e} when its inputs "
+            "move by one rounding error. Use a larger rtol, or check under jax.enable_x64()."
         )
+    return (
+        f"{len(beyond)} of {len(errors)} leaves differ from one device's by more than "
+        f"rtol={rtol:g} (relative L2). The worst:{lines}\n{hint}"
+    )

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-_LIBRARIES = ("autopar", "chex", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "optax")
+_LIBRARIES = ("autopar", "chex", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "optax")
 _UNKNOWN = "an unknown line"
 
 
@@ -77,7 +77,7 @@ def shorten(file: str) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if cell := getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file):
         return cell[1]
-    return file.removeprefix(os.getcwd() + os.sep)
+    return file.removeprefix(os.getcwd() + os.sep).rpartition(f"-packages{os.sep}")[2]
 
 
 @functools.cache

@@ -36,7 +36,9 @@ def cuts_between_layers(line: ForwardLine, pattern: str, segments: int) -> list[
 def layer_named(regex: re.Pattern[str], name: str) -> str | None:
     """A struct name up to the end of the part that `regex` matches, if it matches."""
     if (match := regex.search(name)) and match.group().strip("/"):
-        return name[: name.find("/", match.start() + len(match.group().rstrip("/")))]
+        end = name.find("/", match.start() + len(match.group().rstrip("/")))
+        number = re.match(r"/\d+(?=/)", name[end:])  # As in `layers/3`.
+        return name[:end] + (number.group() if number else "")
     return None
 
 
@@ -49,7 +51,11 @@ def cuts_before(line: ForwardLine, cuts: Sequence[str], segments: int) -> list[i
         )
     starts = []
     for cut in cuts:
-        spellings = {cut, re.sub(r"\.(\d+)\b", r"_\1", cut).replace(".", "/")}
+        spellings = {
+            cut,
+            cut.replace(".", "/"),
+            re.sub(r"\.(\d+)\b", r"_\1", cut).replace(".", "/"),
+        }
         parts = [f"/{spelling.strip('/')}/" for spelling in spellings]
         found = (
             i for i, u in enumerate(line.units) for n in unit_names(u) for p in parts if p in n

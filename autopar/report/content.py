@@ -1,13 +1,13 @@
 """What is shown of a plan, whether as text or as HTML."""
 
 import collections
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from autopar.hardware import Hardware
 from autopar.ir.printing import type_text
+from autopar.ir.program import Value
 from autopar.lockstep.program import SingleProgram
 from autopar.pipeline.execution import Execution
 from autopar.report import figures
@@ -46,7 +46,7 @@ def plan_content(plan: "Plan", has_whole_leaves: bool) -> Content:
         mode = plan.strategy.pipeline.schedule_mode
         title += f", {mode if isinstance(mode, str) else 'own schedule'}, {plan.bubble:.0%} idle"
     tables = (
-        _stages(execution, hardware),
+        _stages(plan, hardware),
         _layouts(execution, has_whole_leaves),
         _traffic(plan),
         _runners_up(plan),
@@ -59,7 +59,8 @@ def plan_content(plan: "Plan", has_whole_leaves: bool) -> Content:
 def _summary(plan: "Plan", hardware: Hardware) -> Iterator[str]:
     estimate = plan.estimate
     time = ", ".join(f"{part} {seconds_text(x)}" for part, x in estimate.time.items() if x > 1e-9)
-    memory = ", ".join(f"{part} {size_text(x)}" for part, x in estimate.memory.items() if x)
+    parts = (f"{part} {size_text(x)}" for part, x in estimate.memory.items() if x)
+    memory = ", ".join(parts).replace("arguments", "arguments and results")
     if plan.runners_up:
         yield f"Chosen: {plan.choice}"
     yield f"Predicted time on {hardware.name}: {seconds_text(estimate.seconds)} ({time})"
@@ -77,9 +78,13 @@ def _single_program(single: SingleProgram) -> str:
     )
 
 
-def _stages(execution: Execution, hardware: Hardware) -> Table:
+def _stages(plan: "Plan", hardware: Hardware) -> Table:
+    execution = plan._execution
     stages, work, layers = execution.stages, figures.stage_work(execution), stage_layers(execution)
-    peaks = figures.peak_bytes(execution, hardware)
+    # In the single program, every device has room for any stage.
+    peaks = (
+        [plan.peak_bytes] * len(stages) if plan._single else figures.peak_bytes(execution, hardware)
+    )
     inputs = [figures.bytes_by_stage(execution, value) for value in execution.program.inputs]
     rows = [
         (
@@ -96,49 +101,45 @@ def _stages(execution: Execution, hardware: Hardware) -> Table:
     return Table("Stages", "", header, rows)
 
 
-@dataclasses.dataclass
-class _Alike:
-    """Leaves whose paths differ only in their numbers, and the trees that mirror them."""
-
-    argument: str = ""
-    count: int = 0
-    mirrors: dict[str, None] = dataclasses.field(default_factory=dict)
-
-
 def _layouts(execution: Execution, has_whole_leaves: bool) -> Table:
-    """Repeated layers share a row, and so does an optimizer's state with its weights."""
-    rows = collections.defaultdict[tuple[str, str], _Alike](_Alike)
-    by_keys: dict[tuple[str, str], _Alike] = {}
+    """Repeated layers share a row, and so does an optimizer's state with its weights.
+
+    The largest rows come first.
+    """
     attrs = execution.program.attrs
+    groups = collections.defaultdict[tuple[str, str], list[Value]](list)
     for parts, leaf in zip(execution.arguments, execution.boundary.leaves, strict=True):
-        if not parts or (attrs[parts[0]].is_replicated and not has_whole_leaves):
-            continue
-        path, layout = (
-            re.sub(r"(?<=[._])\d+(?=\.|$)", "*", leaf.path),
-            type_text(parts[0], attrs[parts[0]]),
+        if parts and (has_whole_leaves or not attrs[parts[0]].is_replicated):
+            path = re.sub(r"(?<=[._])\d+(?=\.|$)", "*", leaf.path)
+            groups[path, type_text(parts[0], attrs[parts[0]])].append(parts[0])
+    rows = [
+        (path, str(len(groups[path, layout])), layout, ", ".join(trees))
+        for (path, layout), trees in sorted(
+            _with_mirrors(list(groups)).items(),
+            key=lambda item: -sum(value.nbytes for value in groups[item[0]]),
         )
-        keys = path.split(".")
-        ends = (
-            (keys[i - 1], by_keys.get((".".join(keys[i:]), layout))) for i in range(2, len(keys))
-        )
-        tree, mirrored = next((pair for pair in ends if pair[1]), ("", None))
-        if mirrored and (path, layout) not in rows and keys[0] != mirrored.argument:
-            mirrored.mirrors[tree] = None
-        else:
-            rows[path, layout].count += 1
-            rows[path, layout].argument = keys[0]
-            by_keys.setdefault((".".join(keys[1:]), layout), rows[path, layout])
-    header = (
-        "arguments" if has_whole_leaves else "split arguments",
-        "count",
-        "type and layout",
-        "likewise",
-    )
-    found = [
-        (path, str(x.count), layout, ", ".join(x.mirrors)) for (path, layout), x in rows.items()
     ]
-    width = 4 if any(row[-1] for row in found) else 3
-    return Table("Layouts", "layouts", header[:width], [row[:width] for row in found])
+    width = 4 if any(row[-1] for row in rows) else 3
+    first = "arguments" if has_whole_leaves else "split arguments"
+    header = first, "count", "type and layout", "likewise"
+    return Table("Layouts", "layouts", header[:width], [row[:width] for row in rows])
+
+
+def _with_mirrors(rows: Sequence[tuple[str, str]]) -> dict[tuple[str, str], list[str]]:
+    """For each path and layout under `params` or the first argument, the trees that repeat it."""
+    kept: dict[tuple[str, str], list[str]] = {}
+    originals: dict[tuple[str, str], list[str]] = {}
+    for path, layout in rows:
+        keys = path.split(".")
+        start = keys.index("params", 0, 2) + 1 if "params" in keys[:2] else 1
+        is_state = bool(kept) and keys[:start] != next(iter(kept))[0].split(".")[:start]
+        is_state |= "opt_state" in keys
+        ends = ((keys[i - 1], (".".join(keys[i:]), layout)) for i in range(2, len(keys)))
+        if is_state and (found := next((end for end in ends if end[1] in originals), None)):
+            originals[found[1]].append(found[0])
+        else:
+            kept[path, layout] = originals[".".join(keys[start:]), layout] = []
+    return kept
 
 
 def _traffic(plan: "Plan") -> Table:

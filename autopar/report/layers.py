@@ -26,11 +26,10 @@ def stage_layers(execution: Execution) -> list[str]:
     ]
     ops = [op for op in ops if op.role is Role.FORWARD] or ops
     found = [(stage, name) for stage, name in _struct_names(ops) if name.strip("/")]
-    root = posixpath.commonpath([posixpath.dirname(x.rstrip("/")) for _, x in found] or ["/"])
-    layers = [(stage, *_layer(name.removeprefix(root))) for stage, name in found]
-    numbered = {kind for _, kind, number in layers if number is not None}
+    layers = list(zip([stage for stage, _ in found], _layers([x for _, x in found]), strict=True))
+    numbered = {kind for _, (kind, number) in layers if number is not None}
     by_stage: list[dict[str, list[int]]] = [{} for _ in execution.meshes]
-    for stage, kind, number in layers:
+    for stage, (kind, number) in layers:
         # The first of a scope's repeats has no number.
         by_stage[stage].setdefault(kind, []).extend([number or 0] * (kind in numbered))
     return list(map(_folded, by_stage))
@@ -51,11 +50,29 @@ def _struct_names(ops: Sequence[Op]) -> Iterator[tuple[int, str]]:
             yield op.site.stage, unit_names(Unit(whole, trip))[0]
 
 
-def _layer(name: str) -> tuple[str, int | None]:
-    """The first part of a name that has a number, or else the first."""
-    if match := re.search(r"([^/]+)_(\d+)/", name):
-        return match[1], int(match[2])
-    return name.strip("/").split("/")[0], None
+def _layers(struct_names: Sequence[str]) -> list[tuple[str, int | None]]:
+    """Each name up to its first number that varies, with that number; or else its first part."""
+    names = [re.sub(r"[/.](\d+)(?=/)", r"_\1", name) for name in struct_names]
+    root = posixpath.commonpath([posixpath.dirname(name.rstrip("/")) for name in names] or ["/"])
+    names = [name.removeprefix(root).lstrip("/") for name in names]
+    places = [list(re.finditer(r"_(\d+)(?=/)", name)) for name in names]
+    numbers = collections.defaultdict(set)
+    for name, found in zip(names, places, strict=True):
+        for match in found:
+            numbers[name[: match.start()]].add(match[1])
+    # The first of a scope's repeats has no number.
+    varying = {
+        x for x, own in numbers.items() if len(own) > 1 or any(n.startswith(f"{x}/") for n in names)
+    }
+    layers: list[tuple[str, int | None]] = []
+    for name, found in zip(names, places, strict=True):
+        first = next((x for x in found if name[: x.start()] in varying), None)
+        plain = next((x for x in sorted(varying) if name.startswith(f"{x}/")), None)
+        if first and not (plain and len(plain) < first.start()):
+            layers.append((name[: first.start()], int(first[1])))
+        else:
+            layers.append((plain or name.split("/")[0], None))
+    return layers
 
 
 def _folded(layers: dict[str, list[int]]) -> str:

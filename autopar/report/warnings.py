@@ -87,8 +87,8 @@ def _large_reshard(collectives: Sequence[Collective]) -> Iterator[str]:
             yield (
                 f"{source}: a large reshard, {kind} along {','.join(axes)}, sends "
                 f"{size_text(sent)} per device and step, {sent / by_kind.total():.0%} of the "
-                "traffic. Give its operands layouts that agree, such as a row weight after a "
-                "column weight."
+                "traffic. Give the weights around that line layouts that agree, or pin its "
+                "operands with ap.reshard."
             )
             return
 
@@ -109,7 +109,8 @@ def _large_bubble(execution: Execution, has_gradient: bool) -> Iterator[str]:
         mode = ', or try schedule_mode="ZBH1"' * (has_gradient and count >= stages)
         yield (
             f"The bubble is large: the stages idle for {figures.bubble(execution):.0%} of the "
-            f"time. Raise accumulate_steps from {count} to {max(4 * stages, 2 * count)}{mode}."
+            f"time. Raise accumulate_steps from {count} to {max(4 * stages, 2 * count)}, with a "
+            f"batch that divides by it{mode}."
         )
 
 
@@ -138,8 +139,9 @@ def _repeated_work(axis: str, model: Sequence[Op]) -> Iterator[str]:
         lines = list(dict.fromkeys(op.source for op in whole))
         where = ", ".join(lines[:3]) + " and elsewhere" * (len(lines) > 3)
         yield (
-            f"{len(whole)} of {len(model)} matmuls stay whole along {axis}, at {where}. Split "
-            f"their operands along a size that {axis} divides."
+            f"{len(whole)} of {len(model)} matmuls stay whole along {axis}, at {where}. Their "
+            f"sizes may not divide, or be too small to gain. To split them, name their weights in "
+            "`shardings`."
         )
 
 

@@ -22,6 +22,7 @@ from autopar.spmd.fsdp import shard_state, split_in_turn
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.partial import AxisLayout, settle
 from autopar.spmd.propagate import Axis, Choices, Propagation
+from autopar.spmd.strides import take_strides
 
 _DATA_AXES = (*BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS)
 
@@ -136,6 +137,7 @@ def spread_axis(
         spreading.spread_from(_restacked(graph.program))
     spreading.spread(entries, resumes=raw_data)
     spreading.undo_needless()
+    take_strides(spreading, taken)
     return spreading
 
 

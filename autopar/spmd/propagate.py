@@ -181,6 +181,10 @@ class Propagation:
             return True
         return self.axis.name is not None and (lookups or node.op.name in names.MATMULS)
 
+    def can_change(self, node: Node, choice: FactorChoice) -> bool:
+        """Whether a node that has been decided could make this choice instead."""
+        return node not in self._seeds and self._fits(node, choice)
+
     def _fits(self, node: Node, choice: FactorChoice) -> bool:
         spans = [(choice.outer, self.axis.size)]
         for axis, choices in self._taken.items():

@@ -6,7 +6,7 @@ import pytest
 import autopar as ap
 from autopar.ir import control_flow
 from autopar.spmd import partition
-from tests.oracle import mlp, mlp_apply, parallel
+from tests.oracle import mlp, mlp_apply, parallel, sgd_step
 
 PARAMS, BATCH = mlp()
 TX = optax.adam(1e-2)
@@ -75,3 +75,11 @@ def test_the_oracle_does_not_share_the_faults_of_tracing(monkeypatch):
     monkeypatch.setitem(control_flow.READERS, "scan", forwards_only)
     with pytest.raises(ap.MismatchError, match="gradient of w"):
         ap.check(step, PARAMS[0]["w"], BATCH["x"])
+
+
+def test_a_mismatch_within_one_devices_own_noise_says_so():
+    params, batch = mlp(24)
+    params = jax.tree.map(lambda w: 4 * w, params)  # Each layer then magnifies errors.
+    step = parallel(sgd_step, shardings={"*.w": jax.P("tp")}, tp=2)
+    with pytest.raises(ap.MismatchError, match="This may be rounding"):
+        ap.check(step, params, batch)

@@ -42,7 +42,7 @@ OPTIMIZERS = {
     "adamw": optax.adamw(optax.cosine_decay_schedule(0.1, 10), eps=0.1),
     "if finite": optax.apply_if_finite(optax.sgd(0.5), 2),
 }
-STEPS = (*OPTIMIZERS, "forward", "gradient", "gradient", "input gradient", "two passes")
+STEPS = (*OPTIMIZERS, "forward", "gradient", "gradient", "input gradient", "two passes", "EMA")
 MODES = ("1F1B", "1F1B", "FThenB", "Eager1F1B", "ZBH1", "VPP", "ZBVPP", "Auto")
 
 
@@ -56,13 +56,13 @@ class Case:
 
 
 def make_case(seed):
-    s = Scope([seed, 0], None, None)
+    s = Scope([seed, 0])
     mesh, pipeline = _mesh_and_pipeline(s)
     layers = _layers(s, mesh.get("pp", 1) * pipeline["vpp_degree"])
     losses = [*LOSSES, *3 * [name for name in LOSSES if name not in COUPLED_LOSSES]]
     loss, kind, has_tokens = s.pick(*losses), s.pick(*STEPS), s.pick(True, False)
     rows = math.prod(mesh.get(axis, 1) for axis in ("dp", "fsdp", "ep"))
-    shape = rows * pipeline["accumulate_steps"] * s.pick(1, 2, 3), s.pick(2, 4, 6)
+    shape = rows * pipeline["accumulate_steps"] * s.pick(1, 2, 3), s.pick(2, 4, 5, 6)
     batch = {
         "x": s.rng.integers(VOCAB, size=shape) if has_tokens else s.rng.normal(size=(*shape, 4)),
         "labels": s.rng.integers(VOCAB, size=shape),
@@ -71,7 +71,7 @@ def make_case(seed):
     shapes, key = {}, jax.random.key(seed)
 
     def loss_fn(params, batch, key):
-        own = Scope([seed, 1], params, key)
+        own = Scope([seed, 1], params, key, ap.make_mesh(**mesh))
         x = own.weight(VOCAB, 4)[batch["x"]] if has_tokens else batch["x"]
         for name in layers:
             own.earlier.append(x)
@@ -108,6 +108,9 @@ def _step(kind, loss_fn):
         results, grads = gradient(params, batch, key)
         if kind == "two passes":
             return gradient(jax.tree.map(lambda w, g: w + g / 20, params, grads), batch, key)
+        if kind == "EMA":
+            teacher = jax.tree.map(lambda w, g: w - g / 10, params, grads)
+            return teacher, results, loss_fn(teacher, batch, key)
         if kind not in OPTIMIZERS:
             return results, grads
         updates, state = OPTIMIZERS[kind].update(grads, state, params)

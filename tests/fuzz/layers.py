@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import autopar as ap
+
 WIDTHS = (4, 6, 8, 12)
 LAYERS, HEAVY, COUPLING = {}, set(), set()
 
@@ -12,7 +14,8 @@ LAYERS, HEAVY, COUPLING = {}, set(), set()
 class Scope:
     """What a layer can ask for. Its choices repeat in every trace, since they follow the seed."""
 
-    def __init__(self, seed, params, key):
+    def __init__(self, seed, params=None, key=None, mesh=None):
+        self.mesh = mesh
         self.rng, self.params, self.key = np.random.default_rng(seed), params, key
         self.shapes, self.earlier, self.penalties = {}, [], []
 
@@ -154,6 +157,80 @@ def wrapped(s, x):
 @layer(is_heavy=True)
 def skip(s, x):
     return jnp.tanh(project(s, jnp.concatenate([x, s.pick(*s.earlier)], -1)))
+
+
+@layer(is_heavy=True)
+def image(s, x):
+    kernel, numbers = s.weight(2, 2, 1, 2), ("NHWC", "HWIO", "NHWC")
+    y = lax.conv_general_dilated(x[..., None], kernel, (1, 2), "SAME", dimension_numbers=numbers)
+    y = lax.reduce_window(y, -jnp.inf, lax.max, (1, 1, 2, 1), (1, 1, 1, 1), "SAME")
+    return lax.conv_transpose(y, s.weight(1, 2, 2, 1), (1, 2), "SAME")[..., 0]
+
+
+@layer(is_heavy=True)
+def inner_derivative(s, x):
+    w, x = s.weight(4, 4), project(s, x, 4)
+    energy = lambda x: jnp.tanh(x @ w)  # noqa: E731
+    if s.pick(True, False):
+        return x + jax.jvp(energy, [x], [jnp.sin(x)])[1]
+    return x - jax.grad(lambda x: energy(x).sum())(x)
+
+
+@layer(is_heavy=True)
+def nested(s, x):
+    ws, x = s.weight(2, 2, 4, 4), project(s, x, 4)
+    inner = lambda x, w: (lax.cond(w[0, 0] > 0, jnp.tanh, jnp.sin, x @ w), None)  # noqa: E731
+    return lax.scan(lambda x, ws: lax.scan(inner, x, ws), x, ws)[0]
+
+
+@layer(is_heavy=True)
+def solved(s, x):
+    y = project(s, x, 4)
+    gram = jnp.einsum("btd,bte->bde", y, y) / 4 + jnp.eye(4)
+    return s.pick(jnp.linalg.solve, lambda a, b: jnp.linalg.cholesky(a) @ b / 2)(gram, y.mT).mT
+
+
+@layer(is_heavy=True)
+def quantised(s, x):
+    codes, y = s.weight(6, 4), project(s, x, 4)
+    nearest = codes[(y @ codes.T + jnp.arange(6) * 1e-3).argmax(-1)]
+    s.penalties.append(((lax.stop_gradient(y) - nearest) ** 2).mean())
+    return y + lax.stop_gradient(nearest - y) / 2
+
+
+@layer(is_heavy=True)
+def twins(s, x):
+    """Both views go through one matmul, as in guided diffusion."""
+    a, b = jnp.split(jnp.tanh(project(s, jnp.concatenate([x, jnp.sin(x)]))), 2)
+    return a - b / 2
+
+
+@layer()
+def per_example(s, x):
+    def settle(row):
+        halve = lambda scale: scale / 2  # noqa: E731
+        top = lax.stop_gradient(jnp.abs(row).max())
+        return row * lax.while_loop(lambda scale: scale * top > 1.234, halve, 1.0)
+
+    segments = np.arange(x.shape[1]) // 2
+    return jax.vmap(
+        s.pick(
+            settle,
+            lambda row: lax.cond(row[0, 0] > 0.123, jnp.sin, jnp.tanh, row),
+            lambda row: jax.ops.segment_sum(row, segments, len(row))[segments],
+            lambda row: lax.map(jnp.sin, row),
+            lambda row: jnp.tril(row) + jnp.diag(row[:1, :1]),
+        )
+    )(x)
+
+
+@layer()
+def pinned(s, x):
+    """Any layout at all, on an axis that the mesh has."""
+    if not (axes := [axis for axis in s.mesh.dim_names if axis != "pp"]):
+        return x
+    spec = jax.P(*[None] * s.pick(0, 1, 2), s.pick(*axes))
+    return ap.reshard(x, s.mesh, spec)
 
 
 @layer()

@@ -144,3 +144,16 @@ def test_a_peak_beyond_the_named_hardware_is_a_warning():
     batch = dict.fromkeys("xy", jax.ShapeDtypeStruct((2, 2**18), "f4"))
     step = ap.parallelize(mlp_loss, ap.make_mesh(dp=2), strategy={"auto": {"hardware": "h100"}})
     assert "256.0 GiB is more than the 74.5 GiB of h100" in step.plan(shapes, batch).warnings[0]
+
+
+@pytest.mark.parametrize("options", [{"cuts": ["layers.2"]}, {"vpp_seg_method": "layers"}])
+def test_layers_that_are_named_by_their_number_alone(options):
+    def loss_fn(params, batch):
+        with jax.named_scope("layers"):
+            for i, w in enumerate(params):
+                batch = jax.named_call(jnp.matmul, name=str(i))(batch, w)
+        return batch.sum()
+
+    step = parallel(gradient_step(loss_fn), 4, options=options, pp=2)
+    text = str(step.plan([normal(8, 8)] * 4, normal(8, 8)))
+    assert re.findall(r"B +layers_(\S+)$", text, re.M) == ["0-1", "2-3"]

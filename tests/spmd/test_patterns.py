@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -15,7 +16,15 @@ from models.moe import MoE, MoEConfig
 from models.resnet import ResNet, ResNetConfig
 from models.vit import ViT, ViTConfig
 from tests.api.test_models import gpt2, llama, next_token_loss, random_weights
-from tests.oracle import assert_exact, gradient_step, local_shapes, normal, parallel, traffic
+from tests.oracle import (
+    assert_exact,
+    gradient_step,
+    local_shapes,
+    normal,
+    parallel,
+    traffic,
+    training,
+)
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (4, 13))
 MEGATRON = llama()[2]
@@ -46,6 +55,21 @@ def test_a_fused_qkv_weight_costs_exchanges_that_the_plan_shows():
     step = parallel(gradient_step(functools.partial(next_token_loss, apply)), 1, shardings, tp=2)
     counts = traffic(step.plan(shapes, TOKENS))
     assert counts.pop(("all_reduce", "tp")) == 8 and counts.total() <= 2 * 4
+
+
+@pytest.mark.parametrize("micro", [1, 4])
+def test_a_fused_weight_moves_once_in_place_of_larger_activations(micro):
+    def loss_fn(params, batch):
+        a, b, c = jnp.split(batch @ params["fused"] + params["bias"], 3, -1)
+        return jnp.tanh((a * b + c) @ params["out"]).mean()
+
+    params = {"fused": normal(8, 24) / 3, "bias": normal(24), "out": normal(8, 8) / 3}
+    shardings = {"*.fused": P(None, "tp"), "*.out": P("tp")}
+    step = training(tx := optax.sgd(0.1, 0.9), loss_fn)
+    args = params, tx.init(params), normal(256, 8)
+    plan = assert_exact(step, *args, micro=micro, shardings=shardings, dp=2, tp=2)
+    moves = [c for c in plan.collectives if c.kind != "all_reduce"]
+    assert {c.times for c in moves} == {1} and sum(c.bytes for c in moves) <= 2 * 9 * 24 * 4
 
 
 @pytest.mark.parametrize("tied", [False, True])
