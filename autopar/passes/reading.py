@@ -111,6 +111,8 @@ def gradient_in(jaxpr: Any) -> str | None:
             is_transform and e.name == "transpose" for e, is_transform in compat.name_stack(eqn)
         ):
             return Origin(tracebacks=(eqn.source_info.traceback,)).source
+        if eqn.primitive.name == "custom_linear_solve":  # It holds its transpose, in case.
+            continue
         for inner in jaxprs_in_params(eqn.params):
             if found := gradient_in(inner):
                 return found

@@ -86,7 +86,7 @@ def make_case(seed):
     jax.eval_shape(lambda batch, key: loss_fn(None, batch, key), batch, key)
     params = {k: s.rng.normal(size=x) / math.sqrt(x[-2:][0]) for k, x in shapes.items()}
     state = OPTIMIZERS[kind].init(params) if kind in OPTIMIZERS else ()
-    strategy = {"pipeline": pipeline, **_other_sections(s, mesh, kind)}
+    strategy = {"pipeline": pipeline, **_other_sections(s, mesh, kind, layers)}
     options = {"strategy": strategy, "shardings": _shardings(s, mesh, shapes)}
     options["donate_argnums"] = s.pick((), (0, 1)) if kind in OPTIMIZERS else ()
     description = f"{kind}, {loss} loss, {shape} through {layers}; {mesh}, {options}"
@@ -142,11 +142,11 @@ def _layers(s, segments):
     return s.rng.permutation(layers).tolist()
 
 
-def _other_sections(s, mesh, kind):
+def _other_sections(s, mesh, kind, layers):
     sections = {"sharding": {"stage": s.pick(1, 2, 3)}} if "fsdp" in mesh else {}
     if kind == "forward":
         flag = s.pick("fuse_dot_product_attention", "fuse_gemm_epilogue", "enable_auto_fusion")
-        return sections | {"build": {flag: True}}
+        return sections | {"build": {flag: "inner_derivative" not in layers}}  # Or it is refused.
     level = {"recompute": {"level": s.pick("none", "attention", "layers")}}
     return sections | s.pick({}, {}, {}, level, {"build": {"fuse_all_optimizer_ops": True}})
 

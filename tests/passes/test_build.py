@@ -181,3 +181,11 @@ def test_bad_strategies():
     ]:
         with pytest.raises(ap.StrategyError, match=message):
             ap.apply_build_strategy(mlp_loss, options)
+
+
+def test_a_linear_solve_is_not_taken_for_a_gradient():
+    def fn(a, b):
+        return jax.nn.relu(jnp.linalg.solve(a, b) @ a + b[0])
+
+    built = ap.apply_build_strategy(fn, ap.BuildStrategy(fuse_gemm_epilogue=True))
+    assert len(built.report(jnp.eye(3), jnp.ones((3, 3)))) == 1
