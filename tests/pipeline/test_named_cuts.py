@@ -55,3 +55,7 @@ def test_the_layers_of_a_scan_have_names(options, length):
 def test_bad_names(options, match):
     with pytest.raises(ap.StrategyError, match=match):
         parallel(sgd_step, 2, options=options, pp=3).plan(*mlp())
+
+
+def test_a_pattern_for_layers_does_no_harm_on_one_stage():
+    assert_exact(sgd_step, *mlp(), options={"vpp_seg_method": "params"}, dp=2)

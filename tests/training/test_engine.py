@@ -9,6 +9,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from jax.sharding import PartitionSpec as P
+from safetensors.numpy import save_file
 
 import autopar as ap
 from tests.oracle import (
@@ -98,6 +99,15 @@ def test_state_is_born_sharded_and_the_model_is_spared():
         assert state.params[0]["w"].is_deleted() and not params[0]["w"].is_deleted()
     state = engine.init(lambda source: jax.tree.map(jnp.negative, source), batch, source=params)
     assert_same(state.params[1]["w"], -params[1]["w"], 0)
+
+
+def test_a_state_from_a_file_without_a_batch(tmp_path):
+    save_file({"w": np.eye(2, dtype=np.float32)}, tmp_path / "w.safetensors")
+    engine = ap.Engine(lambda p, batch: (batch @ p).sum(), optax.sgd(0.1), ap.make_mesh(dp=2))
+    state = engine.init(
+        lambda x: 2 * x["w"], source=ap.open_safetensors(tmp_path / "w.safetensors")
+    )
+    np.testing.assert_array_equal(state.params, 2 * np.eye(2))
 
 
 def test_a_state_without_a_batch_and_without_donation():
