@@ -14,7 +14,6 @@ from autopar.ops.operands import FLOATS, operand, per_column, require_elements
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,
-    "identity": lambda x: x,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
@@ -101,7 +100,7 @@ def fused_bias_act(
     require_elements("x", x)
     quantise = _Quantiser(quant_scale, quant_round_type, quant_max_bound, quant_min_bound).checked()
     dtype, width = _result_dtype(x, compute_dtype, dequant_scales), x.shape[-1]
-    if act_method not in (methods := (*ACTIVATIONS, *GATED)):
+    if act_method not in (methods := (*ACTIVATIONS, *GATED, "identity")):
         raise OperandError(unknown_name("act_method", str(act_method), methods))
     if act_method in GATED and isinstance(width, int) and width % 2:
         raise OperandError(f"{act_method} halves the last axis, but x has shape {x.shape}.")
@@ -115,7 +114,7 @@ def fused_bias_act(
             gate, value = jnp.split(h, 2, axis=-1)
             y = ACTIVATIONS[GATED[act_method]](gate) * value
         else:
-            y = ACTIVATIONS[act_method](h)
+            y = h if act_method == "identity" else ACTIVATIONS[act_method](h)
         return quantise(_affine(_affine(y, None, shift), smooth, None), dtype)
 
     return recomputed(run)(

@@ -171,12 +171,21 @@ def _stages_by_weight(
     return {op: held[value] for op in line.ops for value in op.inputs if held.get(value)}
 
 
+def _after_backward(program: Program, line: ForwardLine) -> Op | None:
+    """A matmul that is in neither this forward pass nor a backward one."""
+    counted = set(line.ops)
+    others = (op for op in program.ops if names.is_heavy(op) and op not in counted)
+    return next((op for op in others if op.role is Role.OTHER and program.has_gradient), None)
+
+
 def _check_fillable(program: Program, line: ForwardLine, stages: int, segments: int) -> None:
     most = max(len(line.heavy), 1)
     if segments <= most:
         return
     whole = [op for op, trip in line.units if op.regions and trip is None and names.is_heavy(op)]
     hint = "".join(f" The {op.name} at {op.source} counts as one." for op in whole[:1])
+    if not hint and (later := _after_backward(program, line)):
+        hint = f" The {later.name} at {later.source} follows a gradient, and does not count."
     for op in program.ops:
         if names.is_heavy(op) and op.role is Role.FORWARD and not op.site.in_loop:
             hint = f" The {op.name} at {op.source} runs on the whole batch, and does not count."

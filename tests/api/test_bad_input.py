@@ -52,7 +52,7 @@ def test_an_empty_batch(refused):
 def test_a_mesh_larger_than_the_machine_can_still_be_planned(refused):
     refused(ap.MeshError, r"needs 32 devices, but JAX sees 8.*simulate_devices\(32\)", pp=4, dp=8)
     plan = parallel(sgd_step, 2, pp=4, dp=8).plan(*jax.eval_shape(lambda: (PARAMS, BATCH)))
-    assert plan.in_shardings[1]["x"].spec == P("dp", None) and "24,25,...,31" in str(plan)
+    assert plan.in_shardings[1]["x"].spec == P("dp", None) and "24-31" in str(plan)
 
 
 @pytest.mark.parametrize(

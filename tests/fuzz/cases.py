@@ -51,7 +51,7 @@ class Case:
     fn: object
     args: tuple
     options: dict
-    is_coupled: bool
+    refusals: tuple
     description: str
 
 
@@ -91,9 +91,12 @@ def make_case(seed):
     options["donate_argnums"] = s.pick((), (0, 1)) if kind in OPTIMIZERS else ()
     description = f"{kind}, {loss} loss, {shape} through {layers}; {mesh}, {options}"
     is_coupled = bool(COUPLING & {*layers}) or loss in COUPLED_LOSSES
+    refusals = [ap.CouplingError] * (is_coupled and pipeline["accumulate_steps"] > 1)
+    if kind == "forward" and "inner_derivative" in layers:
+        refusals.append(ap.StrategyError)  # What follows the gradient cannot fill a stage.
     args = params, jax.tree.map(np.asarray, state), batch, key
     options["mesh"] = ap.make_mesh(**mesh)
-    return Case(_step(kind, loss_fn), args, options, is_coupled, description)
+    return Case(_step(kind, loss_fn), args, options, tuple(refusals), description)
 
 
 def _step(kind, loss_fn):

@@ -44,9 +44,8 @@ def verdict(seed):
     try:
         if worst_error(case) <= 1e-5:
             return "matched"
-    except ap.CouplingError as error:
-        is_split = case.options["strategy"]["pipeline"]["accumulate_steps"] > 1
-        assert case.is_coupled and is_split and re.search(r"fuzz/\w+\.py:\d+", str(error)), error
+    except case.refusals as error:
+        assert re.search(r"fuzz/\w+\.py:\d+", str(error)), error
         return "refused"
     with jax.enable_x64():
         assert (error := worst_error(make_case(seed))) <= 1e-11, f"differs by {error:.1e}"

@@ -144,7 +144,7 @@ def test_a_device_holds_its_own_weights_and_the_plan_reports_the_padding():
     assert bytes_on(0, step.pack(params, batch)[0]) == (2 * (16 * 16 + 16) + 16 * 3) * 4
     plan = step.plan(params, batch)
     assert (plan.executor, plan.padding_bytes) == ("single_program", 16 * 3 * 4)
-    assert "192 B of it padding" in str(plan)
+    assert "192 B of padding" in str(plan)
 
 
 def compiled(depth, stages, micro, mode="1F1B"):

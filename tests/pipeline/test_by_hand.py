@@ -106,7 +106,7 @@ def test_the_first_stage_is_where_its_weights_were_put(executor):
     assert_same(step(params, BATCH["x"]), mlp_apply(PARAMS[:2], BATCH["x"]))
     plan = step.plan(params, BATCH["x"])
     assert plan.in_shardings[0][0]["b"] == params[0]["b"].sharding
-    assert plan.warnings == [
+    assert plan.warnings[:1] == [
         "Devices [0, 1, 3, 4, 5] have no work. Move a value to a sub-mesh that holds them."
     ]
 

@@ -80,7 +80,7 @@ def test_other_cuts_exchange_the_stack_once_per_step(depth, options):
     once = [c.kind for c in plan.collectives if c.times == 1 and c.bytes > 32]
     assert once == ["all_to_all"] * 4
     small = parallel(gradient_step(loss_fn), 2, **options).plan(*problem(depth, batch=2))
-    assert "bytes of their weights per step" in small.warnings[0]
+    assert "bytes of their weights per step" in " ".join(small.warnings)
 
 
 @pytest.mark.parametrize(
