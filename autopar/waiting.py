@@ -25,9 +25,8 @@ class _Status:
         while True:
             is_done, seconds = self.done.is_set(), f"{time.monotonic() - start:.0f} s"
             detail = f" ({self.detail})" * bool(self.detail)
-            text = f"autopar: {self.task}" + (
-                f" took {seconds}" if is_done else f"{detail}, {seconds}"
-            )
+            state = f" took {seconds}" if is_done else f"{detail}, {seconds}"
+            text = f"autopar: {self.task}{state}"
             line = f"\r{text:{width}}" + "\n" * is_done if redraws else f"{text}\n"
             print(line, end="", file=sys.stderr, flush=True)
             if is_done:
@@ -46,10 +45,8 @@ def waiting(task: str | None) -> Iterator[None]:
         yield
         return
     status = _Status(task or "")
-    token, thread = (
-        _status.set(status),
-        threading.Thread(target=status.show if task else None, daemon=True),
-    )
+    token = _status.set(status)
+    thread = threading.Thread(target=status.show if task else None, daemon=True)
     thread.start()
     try:
         yield

@@ -136,7 +136,8 @@ class LoadedFunction:
                 if exported.get(kind, digest) != digest:
                     raise ExportError(
                         f"A {kind} in {name} has other static fields than it was exported with. "
-                        "Export it again for those."
+                        "Export it again for those, or to keep the exported ones, "
+                        "pass its arrays in dicts."
                     )
         keys = trees.find_paths(tuple(given.values()), list(given), structure, arrays).arrays
         waiting: dict[str, list[int]] = collections.defaultdict(list)

@@ -10,6 +10,7 @@ from typing import Any
 from autopar.api import trees
 
 _ADDRESS, _DEEPEST = re.compile(r" at 0x\w+"), 3
+_STOCK = "builtins", "flax.nnx"
 
 
 def static_text(value: Any, depth: int = 0) -> str:
@@ -27,12 +28,10 @@ def static_text(value: Any, depth: int = 0) -> str:
         ]
     elif isinstance(value, tuple):
         held = list(value)
+    elif callable(value) and hasattr(value, "__qualname__"):
+        held = []
     else:
-        held = (
-            []
-            if callable(value) and hasattr(value, "__qualname__")
-            else sorted(getattr(value, "__dict__", {}).items())
-        )
+        held = sorted(getattr(value, "__dict__", {}).items())
     inner = ", ".join(static_text(part, depth + 1) for part in held)
     return _ADDRESS.sub("", text) + f"({inner})" * bool(held)
 
@@ -46,9 +45,7 @@ def static_fields(argument: Any) -> dict[str, str]:
     for node in nodes:
         nodes += node.children()
         kind, data = node.node_data() or (dict, None)
-        if not issubclass(kind, Mapping) and not kind.__module__.startswith(
-            ("builtins", "flax.nnx")
-        ):
+        if not issubclass(kind, Mapping | tuple | list) and not kind.__module__.startswith(_STOCK):
             found.setdefault(kind.__name__, []).extend(_plain(data))
     for module in (own for x in objects for own in trees.modules_in(x)):
         fields = {name: x for name, x in vars(module).items() if not name.startswith("_")}
