@@ -26,4 +26,4 @@ def test_the_readme_example_runs_from_an_install(source, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env" / "bin" / "python"
     run(python, "-m", "pip", "install", "--quiet", target)
-    run(python, "-c", examples("README.md"))
+    run(python, "-c", examples(ROOT / "README.md"))
