@@ -68,7 +68,7 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
         return dict(zip(labels, _errors(program, gradients, found, expected, rtol), strict=True))
 
     errors = errors_of(arrays)
-    if max(errors.values(), default=0) > rtol:
+    if any(error > rtol for error in errors.values()):
         with compat.no_ambient_mesh():
             noise = errors_of(on_one_device(*map(_nudged, inputs)))
         raise MismatchError(_verdict(errors, noise, rtol))

@@ -52,10 +52,8 @@ def profile(planned: PlannedStep, leaves: Sequence[Any]) -> Profile:
             'Pipeline(executor="jobs"), or trace it with jax.profiler.'
         )
     jax.block_until_ready(planned.run(_copies(planned, leaves))[0])
-    arguments, stopwatch = (
-        jax.block_until_ready(planned.split(_copies(planned, leaves))),
-        Stopwatch(),
-    )
+    arguments = jax.block_until_ready(planned.split(_copies(planned, leaves)))
+    stopwatch = Stopwatch()
     jax.block_until_ready(executor(arguments, stopwatch))
     return Profile(planned.plan, tuple(as_spans(planned.execution, stopwatch.stop())))
 

@@ -69,9 +69,7 @@ def commit(
     paths = sorted(path for path in written.rglob("*") if path.is_file())
     files = {path.relative_to(written).as_posix(): path.stat().st_size for path in paths}
     content = dataclasses.asdict(Manifest(leaves, files, notes))
-    text = json.dumps(
-        {"format": CHECKPOINT.name, "version": CHECKPOINT.version, **content}, indent=1
-    )
+    text = json.dumps(CHECKPOINT.header | content, indent=1)
     (written / MANIFEST).write_text(text + "\n", encoding="utf-8")
     replace(written, folder, CHECKPOINT)
 

@@ -24,6 +24,11 @@ class Format:
     remedy: str
     error: type[AutoparError]
 
+    @property
+    def header(self) -> dict[str, Any]:
+        """What starts a manifest, for `read` to check."""
+        return {"format": self.name, "version": self.version}
+
     def damaged(self, folder: Path, cause: str) -> AutoparError:
         return self.error(f"The {self.noun} {folder} is damaged: {cause}. {self.remedy}")
 

@@ -12,7 +12,7 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 
 MEMORY_PARTS = ("arguments", "gradients", "activations", "temporaries")
-# As measured: how many kernels after the last matmul XLA:CPU starts the merged all-reduce.
+# How many kernels after the last matmul the merged all-reduce is taken to start.
 _ALL_REDUCE_DELAY = 3
 
 

@@ -9,7 +9,8 @@ from autopar.errors import ArgumentError
 
 # Light colours that stay apart without colour vision, under black labels.
 PALETTE = "#77aadd", "#ee8866", "#eedd88", "#44bb99", "#dddddd", "#ffaabb", "#99ddff", "#bbcc33"
-WIDTH, MOST_LABELS = 9.0, 64
+MOST_LABELS = 64
+_WIDTH = 9.0
 
 
 def require(function: str, given: Any, kind: Any, wanted: str) -> None:
@@ -26,8 +27,8 @@ def add_legend(figure: Any, handles: Sequence[Any], labels: Sequence[str]) -> No
     figure.legend(handles, labels, loc="outside upper right", ncols=5, frameon=False, fontsize=9)
 
 
-def new_figure(width: float, height: float) -> Any:
-    return _figure_class()(figsize=(width, height), layout="constrained")
+def new_figure(height: float) -> Any:
+    return _figure_class()(figsize=(_WIDTH, height), layout="constrained")
 
 
 @functools.cache

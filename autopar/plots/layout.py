@@ -1,16 +1,16 @@
 """A tensor on its mesh."""
 
 import collections
-import difflib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from autopar.api.shardings import nearest_paths
 from autopar.errors import ArgumentError
-from autopar.plots.canvas import MOST_LABELS, PALETTE, WIDTH, new_figure, require
+from autopar.plots.canvas import MOST_LABELS, PALETTE, new_figure, require
 from autopar.report.plan import Plan
 from autopar.report.units import ranges_text
 
@@ -27,16 +27,17 @@ def plot_layout(what: jax.Array | Plan, path: str | None = None) -> Any:
     for device, index in indices.items():
         holders[index].append(device)
     pieces = dict(zip(sorted(holders), itertools.cycle(PALETTE)))
-    figure = new_figure(WIDTH, 3.2)
+    figure = new_figure(3.2)
     left, right = figure.subplots(1, 2)
     # The dimensions that are split are drawn, so those past the second lie within the first two.
     split = [d for d in range(len(shape)) if len({index[d] for index in pieces}) > 1]
     dims = sorted(
         split + [d for d in range(len(shape)) if d not in split][: max(2 - len(split), 0)]
     )
-    cells = {index: _cell(index, dims, pieces) for index in pieces}
-    _draw_grid(left, {cells[i]: (pieces[i], ranges_text(holders[i], 3)) for i in pieces})
-    for axis, own in (left.yaxis, dims[:-1] or dims), (left.xaxis, dims[1:][-1:]):
+    down, across = dims[:-1] or dims, dims[1:][-1:]
+    row, column = (_positions(pieces, own) for own in (down, across))
+    _draw_grid(left, {(row[i], column[i]): (pieces[i], ranges_text(holders[i], 3)) for i in pieces})
+    for axis, own in (left.yaxis, down), (left.xaxis, across):
         axis.set_label_text(", ".join(f"dimension {d}: {shape[d]}" for d in own))
     name = (path or "array").replace("$", r"\$")
     figure.suptitle(f"{name} {list(shape)}", size=11)
@@ -67,7 +68,7 @@ def _located(
         return what.shape, starts, (ids, own.axis_names if own else ())
     require("plot_layout", what, Plan, "an array, or a Plan and a path")
     if path not in (layouts := what.layouts):
-        nearest = ", ".join(difflib.get_close_matches(str(path), layouts, cutoff=0))
+        nearest = ", ".join(nearest_paths(str(path), list(layouts)))
         raise ArgumentError(f"The plan has no layout for {path!r}. The nearest are {nearest}.")
     attr, execution = layouts[path], what._execution
     leaves = zip(execution.boundary.leaves, execution.arguments, strict=True)
@@ -78,16 +79,11 @@ def _located(
     return shape, starts, (np.reshape(what.mesh.process_ids, what.mesh.shape), what.mesh.dim_names)
 
 
-def _cell(index: Any, dims: Sequence[int], pieces: Any) -> tuple[int, int]:
-    """A piece's row and column."""
-    sides = dims[:-1] or dims, dims[1:][-1:]
-    row, column = (
-        sorted({tuple(other[d] for d in own) for other in pieces}).index(
-            tuple(index[d] for d in own)
-        )
-        for own in sides
-    )
-    return row, column
+def _positions(pieces: Collection[Index], dims: Sequence[int]) -> dict[Index, int]:
+    """Each piece's place in the order along these dimensions."""
+    keys = {index: tuple(index[d] for d in dims) for index in pieces}
+    places = {key: place for place, key in enumerate(sorted({*keys.values()}))}
+    return {index: places[key] for index, key in keys.items()}
 
 
 def _draw_grid(axes: Any, cells: dict[Any, tuple[str, str]]) -> None:

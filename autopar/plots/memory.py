@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autopar.cost.memory import MEMORY_PARTS
-from autopar.plots.canvas import PALETTE, WIDTH, add_legend, new_figure, require, time_unit
+from autopar.plots.canvas import PALETTE, add_legend, new_figure, require, time_unit
 from autopar.report import figures
 from autopar.report.plan import Plan
 from autopar.report.profile import (
@@ -23,7 +23,7 @@ def plot_memory(plan: Plan) -> Any:
     curves = _memory_curves(plan)
     columns = min(len(curves), 4)
     rows = -(-len(curves) // columns)
-    figure = new_figure(WIDTH, 0.6 + 2.0 * rows)
+    figure = new_figure(0.6 + 2.0 * rows)
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
     power = min(int(np.log2(max(1, *(held.sum(1).max() for _, held in curves)))) // 10, 3)
     scale, unit = time_unit(plan.estimate.seconds)

@@ -5,7 +5,6 @@ from typing import Any
 from autopar.plots.canvas import (
     MOST_LABELS,
     PALETTE,
-    WIDTH,
     add_legend,
     new_figure,
     require,
@@ -48,7 +47,7 @@ def plot_schedule(what: Schedule | Plan | Profile) -> Any:
 
 
 def _timelines(panels: dict[str, list[Span]], stages: int, scale: float, unit: str) -> Any:
-    figure = new_figure(WIDTH, 0.8 + len(panels) * (0.35 + 0.3 * min(stages, 24)))
+    figure = new_figure(0.8 + len(panels) * (0.35 + 0.3 * min(stages, 24)))
     grid, bars = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], {}
     last = max((x.end for spans in panels.values() for x in spans), default=0) or 1
     for axes, (title, spans) in zip(grid, panels.items(), strict=True):

@@ -58,7 +58,7 @@ class Profile:
         return predicted_spans(self.plan)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes both as a JSON trace, which Perfetto and `chrome://tracing` open."""
+        """Writes both as a JSON trace, which Perfetto opens."""
         events = [*_events(1, "measured", self.measured), *_events(2, "predicted", self.predicted)]
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 

@@ -137,11 +137,7 @@ class Writer:
     def commit(self, kind: str, content: Mapping[str, Any]) -> None:
         self._write_tensors()
         mesh = list(zip(self._mesh.dim_names, self._mesh.shape, strict=True))
-        manifest: dict[str, Any] = {
-            "format": ARTIFACT.name,
-            "version": ARTIFACT.version,
-            "kind": kind,
-        }
+        manifest = ARTIFACT.header | {"kind": kind}
         manifest |= {"jax": jax.__version__, "x64": jax.enable_x64.value}
         manifest |= {"platforms": self._platforms, "mesh": mesh, **content, "files": self._files}
         manifest = json.loads(json.dumps(manifest))

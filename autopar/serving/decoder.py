@@ -53,13 +53,14 @@ class Decoder:
         pipeline = strategy.pipeline._with(enable=False, generation_batch_size=1)
         strategy = dataclasses.replace(strategy, pipeline=pipeline)
         # Two batch sizes show which dimension holds the rows. The model may refuse the length, too.
-        self._caches = [jax.tree.leaves(model.cache_shapes(n, max_length)) for n in (1, 2)]
+        narrow, wide = (model.cache_shapes(n, max_length) for n in (1, 2))
+        self._caches = jax.tree.leaves(narrow), jax.tree.leaves(wide)
         if {type(leaf) for leaf in self._caches[0]} != {jax.ShapeDtypeStruct}:
             raise GenerationError(
                 f"{type(model).__name__}.cache_shapes must return a pytree of "
                 "jax.ShapeDtypeStruct. The cache starts as zeros."
             )
-        _require_all_positions(model, max_length)
+        _require_all_positions(model, max_length, narrow, wide)
         self._model, (params, run) = model, _as_function(model, params)
 
         def decode(params: Any, cache: Any, tokens: Any, start: Any) -> Any:
@@ -157,19 +158,19 @@ def _check(model: Any, mesh: ProcessMesh, strategy: Strategy) -> None:
         raise StrategyError(f"A Generator cannot split one token along cp. Use tp or pp in {mesh}.")
 
 
-def _require_all_positions(model: Any, max_length: int) -> None:
-    """Prompts are padded. In a ring or a recurrent state, no later token would undo that."""
+def _require_all_positions(model: Any, max_length: int, narrow: Any, wide: Any) -> None:
+    """Prompts are padded. In a ring or a recurrent state, no later token would undo that.
+
+    `narrow` and `wide` are its caches of `max_length` for one row and for two.
+    """
     if max_length == 1:
         return
-    cache, others = model.cache_shapes(1, max_length), [model.cache_shapes(1, max_length - 1)]
+    others = [model.cache_shapes(1, max_length - 1)]
     try:
         others.append(model.cache_shapes(1, 4 * max_length + 4096))  # It may round lengths up.
     except Exception:  # It refuses what it cannot hold.
         return
-    leaves = (
-        jax.tree.leaves_with_path(cache),
-        *map(jax.tree.leaves, (model.cache_shapes(2, max_length), *others)),
-    )
+    leaves = jax.tree.leaves_with_path(narrow), *map(jax.tree.leaves, (wide, *others))
     for (path, leaf), wider, *resized in zip(*leaves, strict=True):
         is_state = jnp.issubdtype(leaf.dtype, np.inexact) and leaf.shape != wider.shape
         if is_state and all(other.shape == leaf.shape for other in resized):
