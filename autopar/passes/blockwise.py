@@ -67,21 +67,36 @@ def boxed(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def blockwise(attention: Attention, *arrays: Any) -> jax.Array:
-    return _with_statistics(attention, arrays)[0]
+    return forward(attention, arrays)[0]
 
 
 def _result_labels(batch: Sequence[str]) -> Labels:
     return (*batch, "t", "e"), (*batch, "t", "one"), (*batch, "t", "one")
 
 
-def _with_statistics(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
+def forward(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
+    """One op that gives the result, and then the rows' statistics."""
     labels, batch = labels_of(arrays)
     return boxed(_Forward(attention), labels, _result_labels(batch), "de", arrays)
 
 
+def backward(
+    attention: Attention,
+    wanted: tuple[int, ...],
+    arrays: Sequence[Any],
+    results: Sequence[Any],
+    cotangent: Any,
+) -> list[Any]:
+    """One op that gives the gradients of the `wanted` arrays, from the `results` of `forward`."""
+    labels, batch = labels_of(arrays)
+    operands = (*labels, *_result_labels(batch), _result_labels(batch)[0])
+    given, gradients = [*arrays, *results, cotangent], tuple(labels[i] for i in wanted)
+    return boxed(_Backward(attention, wanted), operands, gradients, "ddeee", given)
+
+
 def _forward_rule(attention: Attention, *primals: Any) -> Any:
     arrays = [primal.value for primal in primals]
-    results = _with_statistics(attention, arrays)
+    results = forward(attention, arrays)
     # Only the tree's structure is static in the backward rule.
     return results[0], (arrays, results, {i: None for i, p in enumerate(primals) if p.perturbed})
 
@@ -91,10 +106,7 @@ def _backward_rule(attention: Attention, residuals: Any, cotangent: Any) -> tupl
     wanted = tuple(i for i in sorted(perturbed) if jnp.issubdtype(arrays[i].dtype, jnp.floating))
     if isinstance(cotangent, SymbolicZero):
         return (None,) * len(arrays)
-    labels, batch = labels_of(arrays)
-    operands = (*labels, *_result_labels(batch), _result_labels(batch)[0])
-    backward, given = _Backward(attention, wanted), [*arrays, *results, cotangent]
-    found = boxed(backward, operands, tuple(labels[i] for i in wanted), "ddeee", given)
+    found = backward(attention, wanted, arrays, results, cotangent)
     return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(arrays))))
 
 
