@@ -34,7 +34,9 @@ from autopar.strategy import memory_limit
 from autopar.waiting import note
 
 
-def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = None) -> Execution:
+def run_passes(
+    request: Request, step: TracedStep, repeats: Repeats, whole: TracedStep | None = None
+) -> Execution:
     """Turns a traced step into the jobs that run it.
 
     If the trace of the `whole` batch comes too, `step` is that of a micro-batch, to be averaged.
@@ -42,7 +44,7 @@ def run_passes(request: Request, step: TracedStep, whole: TracedStep | None = No
     boundary, count, mesh = step.boundary, step.micro_batches, request.mesh
     if request.is_single_program or is_distributed():
         boundary = boundary.shared(step.traced.program, request.is_single_program)
-    options, repeats = request.strategy.pipeline, Repeats(request.strategy.recompute)
+    options = request.strategy.pipeline
     schedule = first_schedule(options, mesh, count)
 
     note(f"micro-batches and stages for {mesh}")

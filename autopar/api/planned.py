@@ -19,6 +19,7 @@ from autopar.layout.mesh import is_distributed, require_devices
 from autopar.lockstep.program import SingleProgram
 from autopar.passes.build import reporting
 from autopar.pipeline.execution import Execution
+from autopar.pipeline.repeats import Repeats
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer
 from autopar.runtime.jobs_executor import JobsExecutor
@@ -138,11 +139,12 @@ def _exact_or_averaged(
     request: Request, step: TracedStep
 ) -> tuple[TracedStep, Execution, str | None]:
     """The trace that runs, its jobs, and why it is not exact, if it is not."""
+    repeats = Repeats(request.strategy.recompute)
     try:
-        return step, run_passes(request, step), None
+        return step, run_passes(request, step, repeats), None
     except CouplingError as error:
         if request.strategy.pipeline.exact or step.retrace is None:
             raise
         reason = error.reason
     micro = step.retrace()
-    return micro, run_passes(request, micro, step), reason
+    return micro, run_passes(request, micro, repeats, step), reason
