@@ -24,6 +24,7 @@ from autopar.sections import (
 SINGLE_PROGRAM = "single_program"
 EXECUTORS = ("auto", "jobs", SINGLE_PROGRAM)
 AMP_DTYPES, AMP_LEVELS = ("bfloat16", "float16"), ("o1", "o2")
+ATTENTION_KERNELS = ("auto", "portable")
 RECOMPUTE_LEVELS = ("none", "cheap", "attention", "layers")
 
 
@@ -272,7 +273,11 @@ class BuildStrategy(Section):
     Attributes:
         enable: `False` rewrites nothing.
         fuse_dot_product_attention: Attention becomes one op, which never holds all the scores.
-            `None` does that from 1,024 x 1,024 positions on, where there is no gradient yet.
+            `None` does that from 1,024 x 1,024 positions on.
+        attention_kernel: `"auto"` takes cuDNN or the TPU's kernel where they fit. `"portable"`
+            takes only XLA's own ops.
+        tile: Under `parallelize`, ops whose values are far larger than their inputs and results
+            run as a loop over pieces: with `None` where that pays, with `True` wherever they can.
         fuse_gemm_epilogue: A matmul, bias and activation become one op; so do sibling matmuls.
         fuse_elewise_add_act_ops: An add with an activation or a norm becomes one of `ap.ops`.
         fuse_bn_act_ops: A batch norm and its relu become one op.
@@ -290,6 +295,8 @@ class BuildStrategy(Section):
 
     enable: bool | None = True
     fuse_dot_product_attention: bool | None = None
+    attention_kernel: str = "auto"
+    tile: bool | None = None
     fuse_gemm_epilogue: bool = False
     fuse_elewise_add_act_ops: bool = False
     fuse_bn_act_ops: bool = False
@@ -303,7 +310,10 @@ class BuildStrategy(Section):
 
     def __post_init__(self) -> None:
         require_switch(self.enable)
+        kernel = canonical_mode("attention_kernel", self.attention_kernel, ATTENTION_KERNELS)
+        self._set("attention_kernel", kernel)
         texts = {"sync_batch_norm": str, "cache_runtime_context": str | os.PathLike}
+        texts["attention_kernel"] = str
         for field in dataclasses.fields(self)[1:]:
             value = getattr(self, field.name)
             if value is not field.default and not (
