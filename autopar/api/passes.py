@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 from autopar.api.scheduling import first_schedule, fit_to_stages, order_jobs
 from autopar.api.tracing import Request, TracedStep
+from autopar.cost.oversized import tile_sizes
 from autopar.errors import ProgramError
+from autopar.ir.dataflow import dependents
 from autopar.ir.edit import prune, require_same_types
 from autopar.ir.program import Program
 from autopar.ir.simplify import simplify
@@ -25,12 +27,14 @@ from autopar.pipeline.residuals import (
 from autopar.pipeline.staging import Stages, assign_stages
 from autopar.pipeline.time_split import keep_losses, loop_once, split_in_time
 from autopar.pipeline.weight_grads import split_backward, split_backward_scans
+from autopar.runtime.machine import hardware_for
 from autopar.schedules.modes import AUTO
 from autopar.schedules.schedule import can_fuse_last, split_segments
 from autopar.spmd.coalescing import coalesce
 from autopar.spmd.fsdp import regathers
 from autopar.spmd.insert import Options, distribute
 from autopar.strategy import memory_limit
+from autopar.tiling.choice import tile_large_values
 from autopar.waiting import note
 
 
@@ -71,12 +75,23 @@ def run_passes(
     note(f"layouts for {mesh}")
     layout_options = _layout_options(request, step, stages)
     program = verify(distribute(program, stages.ports, stages.meshes, layout_options))
+    program = verify(_tiled(program, request, step, stages))
     note(f"jobs for {mesh}")
     program = choose_residuals(split_backward(program, halved), repeats)
     if request.strategy.build.enable and request.strategy.build.fuse_all_optimizer_ops:
         program = verify(coalesce(program))
     program = verify(add_running_results(program))
     return order_jobs(program, stages, boundary, schedule, request.strategy)
+
+
+def _tiled(program: Program, request: Request, step: TracedStep, stages: Stages) -> Program:
+    sizes = tile_sizes(request.strategy.build, hardware_for(request.strategy))
+    if sizes is None:
+        return program
+    data = set(step.boundary.data(step.traced.program))
+    ports = zip(step.traced.program.inputs, stages.arguments, strict=True)
+    batch = [program.inputs[i] for value, port in ports if value in data for i in port.inputs]
+    return tile_large_values(program, dependents(program, batch), sizes)
 
 
 def _layout_options(request: Request, step: TracedStep, stages: Stages) -> Options:

@@ -43,7 +43,10 @@ def stored_values(program: Program) -> set[Value]:
             forced.update(op.inputs)
         for value in op.inputs:
             readers[value] |= ends
-    return stored
+    # A loop updates its carries in place, so a sum that starts from zeros needs memory only once.
+    starts = (op.inputs[i] for op in program.ops if op.regions for i in op.carries)
+    made = program.producers
+    return stored - {v for v in starts if v in made and made[v].name == names.FULL}
 
 
 def _dense_values(program: Program) -> Mapping[Value, None]:

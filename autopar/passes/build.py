@@ -30,15 +30,18 @@ class Rewrite:
         what: The ops, in words.
         source: The user's line.
         struct_name: The scopes around them.
+        bytes_saved: What a device is predicted not to hold any more, for tiles and attention.
     """
 
     flag: str
     what: str
     source: str
     struct_name: str
+    bytes_saved: int = 0
 
     def __str__(self) -> str:
-        return f"{self.source}: {self.flag} took {self.what}, in {self.struct_name}"
+        saved = f", and saves {self.bytes_saved:,} bytes" if self.bytes_saved else ""
+        return f"{self.source}: {self.flag} took {self.what}, in {self.struct_name}{saved}"
 
 
 _report = contextvars.ContextVar[list[Rewrite]]("report")
@@ -55,11 +58,15 @@ def reporting() -> Iterator[list[Rewrite]]:
         _report.reset(token)
 
 
+def record(rewrite: Rewrite) -> None:
+    _report.get([]).append(rewrite)
+
+
 def report(flag: str, merges: Sequence[Merge], order: Any) -> None:
     for op, what in sorted(
         ((min(m.old, key=order.get), m.what) for m in merges), key=lambda pair: order[pair[0]]
     ):
-        _report.get([]).append(Rewrite(flag, what, op.source, op.struct_name))
+        record(Rewrite(flag, what, op.source, op.struct_name))
 
 
 def _model_passes(build: BuildStrategy, is_under_parallelize: bool) -> list[Pass]:

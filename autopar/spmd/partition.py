@@ -21,7 +21,7 @@ from autopar.rules.registry import rule_for
 from autopar.spmd.factor_map import FactorMap, factor_map
 from autopar.spmd.lookup import look_up_in_piece
 
-_COMBINE: dict[str, Any] = {
+COMBINE: dict[str, Any] = {
     "sum": jnp.add,
     "max": jnp.maximum,
     "min": jnp.minimum,
@@ -52,7 +52,7 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
             return [lower_move(Move.of(op), args[0], op.outputs[0].shape)]
         case names.ACCUMULATE:
             term, total = args
-            return [_COMBINE[op.params["kind"]](total, term)]
+            return [COMBINE[op.params["kind"]](total, term)]
         case names.COLLECT:
             part, parts, index = args
             return [lax.dynamic_update_index_in_dim(parts, part, index, op.params["dim"])]
