@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from autopar.api.attention import choose_kernels, simplified
 from autopar.api.scheduling import first_schedule, fit_to_stages, order_jobs
 from autopar.api.tracing import Request, TracedStep
 from autopar.cost.oversized import tile_sizes
@@ -9,7 +10,6 @@ from autopar.errors import ProgramError
 from autopar.ir.dataflow import dependents
 from autopar.ir.edit import prune, require_same_types
 from autopar.ir.program import Program
-from autopar.ir.simplify import simplify
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import verify
 from autopar.layout.mesh import FSDP_AXIS, is_distributed
@@ -57,7 +57,7 @@ def run_passes(
     if whole:
         programs = prune(program), prune(prepare(request, whole))
         program = average_in_time(*programs, boundary, count, step.replicas)
-    program = verify(simplify(program))
+    program = verify(simplified(program, request.strategy, count * mesh.size))
     has_stages = len(schedule.placement) > 1 or find_targets(program, mesh)
     if count > 1 and not whole:
         program = verify(split_in_time(program, boundary.batch(program), count, step.replicas))
@@ -75,7 +75,7 @@ def run_passes(
     note(f"layouts for {mesh}")
     layout_options = _layout_options(request, step, stages)
     program = verify(distribute(program, stages.ports, stages.meshes, layout_options))
-    program = verify(_tiled(program, request, step, stages))
+    program = verify(_tiled(choose_kernels(program, request.strategy), request, step, stages))
     note(f"jobs for {mesh}")
     program = choose_residuals(split_backward(program, halved), repeats)
     if request.strategy.build.enable and request.strategy.build.fuse_all_optimizer_ops:

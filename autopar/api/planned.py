@@ -17,7 +17,7 @@ from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import is_distributed, require_devices
 from autopar.lockstep.program import SingleProgram
-from autopar.passes.build import reporting
+from autopar.passes.build import ATTENTION, reporting
 from autopar.pipeline.execution import Execution
 from autopar.pipeline.repeats import Repeats
 from autopar.report.plan import Plan
@@ -49,7 +49,7 @@ class PlannedStep:
         self.plan = Plan(
             request.mesh,
             request.strategy,
-            (*result.rewrites, *rewrites),
+            (*(r for r in result.rewrites if r.flag != ATTENTION), *rewrites),
             request.shardings,
             self.execution,
             coupling,

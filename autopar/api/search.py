@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
+from autopar.api.attention import simplified
 from autopar.api.call import Call
 from autopar.api.given_meshes import users_meshes
 from autopar.api.passes import prepare
@@ -17,7 +18,6 @@ from autopar.api.verdicts import nothing_fits, nothing_possible, runners_up
 from autopar.errors import CouplingError, LayoutError, StrategyError
 from autopar.hardware import Hardware
 from autopar.ir.collector import without_collections
-from autopar.ir.simplify import simplify
 from autopar.layout.mesh import (
     BATCH_AXES,
     EXPERT_AXIS,
@@ -76,7 +76,7 @@ def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
         and not find_targets(step.traced.program, mesh)
     ):
         note("finding the weights' layouts")
-        survey = Survey(simplify(prepare(request, step)), step.boundary)
+        survey = Survey(simplified(prepare(request, step), request.strategy), step.boundary)
         free -= survey.pinned_axes
         experts = (
             weights.expert_layouts(survey, mesh.axis_size(EXPERT_AXIS))
@@ -98,7 +98,7 @@ def _search(request: Request, call: Call, finalists: int) -> list[PlannedStep]:
     strategy, hardware = request.strategy, hardware_for(request.strategy)
     step = _trace_unsplit(request, call)
     note("estimating the candidates")
-    survey = Survey(simplify(prepare(request, step)), step.boundary)
+    survey = Survey(simplified(prepare(request, step), request.strategy), step.boundary)
     Repeats(strategy.recompute).check(survey.program)
     axes, limit = (
         named_axes(request.shardings, request.mesh),

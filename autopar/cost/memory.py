@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from autopar.cost.fusion import stored_values
-from autopar.cost.ops import local_bytes
+from autopar.cost.ops import inner_work, local_bytes
 from autopar.ir import names
 from autopar.ir.dataflow import ancestors
 from autopar.ir.evaluate import signal_for
@@ -46,7 +46,8 @@ def temporary_bytes(program: Program, on_cpu: bool) -> int:
             live.add(source)
             total += source.nbytes
         inner = (temporary_bytes(r, on_cpu) for kernel in step for r in kernel.op.regions)
-        peak = max(peak, total + max(inner, default=0))
+        scratch = (inner_work(kernel.op).scratch for kernel in step)
+        peak = max(peak, total + max([*inner, *scratch]))
         total -= sum(kernel.nbytes for kernel in live.intersection(step))
     return peak
 

@@ -3,6 +3,7 @@
 import math
 
 from autopar.ir import names
+from autopar.ir.black_box import KnowsItsWork, Work
 from autopar.ir.program import Op, Value
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Shape
@@ -29,11 +30,9 @@ def matmul_flops(op: Op) -> int:
         return 0
     if op.name == names.BLACK_BOX:  # For a user's, the guess is one loop over all its labels.
         box, (operands, results) = op.params["box"], _local_shapes(op)
-        tensors = zip((*box.operands, *box.results), (*operands, *results), strict=True)
-        sizes = {k: n for ks, ns in tensors for k, n in zip(ks, ns, strict=True)}
-        return sum(
-            2 * math.prod(n for k, n in sizes.items() if k != skipped) for skipped in box.matmuls
-        )
+        sizes = box.sizes([*operands, *results])
+        loops = (math.prod(n for k, n in sizes.items() if k != but) for but in box.matmuls)
+        return round(2 * sum(loops) * inner_work(op).share)
     (lhs, rhs, *_), (result,) = _local_shapes(op)
     if op.name == "conv_general_dilated":
         summed = [rhs[d] for d in op.params["dimension_numbers"].rhs_spec[1:]]
@@ -43,6 +42,14 @@ def matmul_flops(op: Op) -> int:
         numbers = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
         summed = [lhs[d] for d in numbers[0][0]]
     return 2 * math.prod(result) * math.prod(summed)
+
+
+def inner_work(op: Op) -> Work:
+    """What a kernel of autopar's own says of itself."""
+    if op.name != names.BLACK_BOX or not isinstance((box := op.params["box"]).fn, KnowsItsWork):
+        return Work()
+    (operands, results), whole = _local_shapes(op), [v.shape for v in (*op.inputs, *op.outputs)]
+    return box.fn.work(box.sizes([*operands, *results]), box.sizes(whole))
 
 
 def work(op: Op) -> int:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,26 @@ from jax.interpreters import batching, mlir
 from autopar.ir.names import BLACK_BOX
 
 Labels = tuple[tuple[str, ...], ...]
+
+
+class Work(NamedTuple):
+    """What a black box costs a device.
+
+    Attributes:
+        share: Of its matmuls' FLOPs, the part that it does not skip.
+        moved: The bytes that it writes and reads back.
+        scratch: The bytes that it holds besides its operands and results.
+    """
+
+    share: float = 1.0
+    moved: int = 0
+    scratch: int = 0
+
+
+@runtime_checkable
+class KnowsItsWork(Protocol):
+    def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
+        """From each label's size on one device, and on all together."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +53,11 @@ class BlackBox:
     splits: frozenset[str]
     matmuls: tuple[str, ...] = ("",)
     pads: frozenset[str] = frozenset()
+
+    def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """Each label's size, from the shapes of the operands and then the results."""
+        tensors = zip((*self.operands, *self.results), shapes, strict=True)
+        return {k: n for labels, shape in tensors for k, n in zip(labels, shape, strict=True)}
 
 
 black_box_p = Primitive(BLACK_BOX)

@@ -55,6 +55,13 @@ def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:
     return jax.set_mesh(None)
 
 
+@contextlib.contextmanager
+def right_now() -> Iterator[None]:
+    """Ops on known arrays run at once within this, whatever is being traced, and on what mesh."""
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
 def weakly_typed(x: jax.Array) -> jax.Array:
     """`x` with the type that a Python scalar has."""
     return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from autopar.ir import names
+from autopar.ir import cudnn, names
 from autopar.ir.dataflow import use_counts
 from autopar.ir.edit import Builder, clone, prune, rewrite
 from autopar.ir.program import Constant, Op, Program, Value
@@ -20,9 +20,12 @@ from autopar.ir.program import Constant, Op, Program, Value
 _DEEPEST_FOLD = 12
 
 
-def simplify(program: Program) -> Program:
-    """Drops dead ops; respells draws, iotas, `x[arange(n), i]`, barriers and gradients."""
-    program = prune(program)
+def simplify(program: Program, keep: Callable[[Op], bool] | None = None) -> Program:
+    """Respells draws, iotas, `x[arange(n), i]`, barriers, gradients and cuDNN's attention.
+
+    Dead ops are dropped, but for those to `keep`.
+    """
+    program = prune(program, keep)
     producers = {value: op for op in program.walk() for value in op.outputs}
     counts = use_counts(program)
 
@@ -35,12 +38,14 @@ def simplify(program: Program) -> Program:
             return _swap_operands(op, builder)
         if op.name == "gather" or op.name in names.SCATTERS:
             return _batch_arange_index(op, builder, producers)
+        if op.name in (cudnn.FORWARD, cudnn.BACKWARD):
+            return cudnn.as_black_box(op, builder)
         if op.name == "optimization_barrier":
             # One op can be split one way only, and the operands have nothing in common.
             return [builder.add(clone(op, [v], outputs=(v.like(),)))[0] for v in op.inputs]
         return None
 
-    return prune(rewrite(program, rewriter))
+    return prune(rewrite(program, rewriter), keep)
 
 
 def _swap_operands(transpose: Op, builder: Builder) -> Sequence[Value] | None:

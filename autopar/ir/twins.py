@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Hashable
+from typing import TypeGuard
 
 import numpy as np
 
@@ -24,6 +25,21 @@ def find_twins(program: Program) -> dict[Value, Value]:
     return twins
 
 
+def first_equals(program: Program) -> dict[Value, Value]:
+    """For each value that repeats an earlier one, whatever their roles, the first such."""
+    numbering, first, found = _Numbering(), dict[int, Value](), dict[Value, Value]()
+    for op in program.ops:
+        numbering.add(op, 0)
+        for value in (*op.inputs, *op.outputs):
+            original = first.setdefault(numbering.of(value), value)
+            found |= {} if original is value else {value: original}
+    return found
+
+
+def _is_literal(value: Value, cast: Op) -> TypeGuard[Constant]:
+    return isinstance(value, Constant) and not value.ndim and value.dtype == cast.outputs[0].dtype
+
+
 class _Numbering:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
@@ -39,6 +55,10 @@ class _Numbering:
     def add(self, op: Op, stage: int) -> None:
         if op.name == "scan":
             self._add_scan(op, stage)
+        elif op.name == "convert_element_type" and _is_literal(source := op.inputs[0], op):
+            # JAX folds the cast of a literal in one copy of an op, and not always in the other.
+            (result,) = op.outputs
+            self._known[result] = self.of(Constant((), result.dtype, data=source.data))
         elif not op.regions:
             key = op.name, tuple(op.params.items()), tuple(map(self.of, op.inputs)), stage
             with contextlib.suppress(TypeError):  # A param that cannot be compared.

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jax.extend.core import jaxpr_as_fun
+
 from autopar.errors import StrategyError
 from autopar.ir.merging import Merge, merged
 from autopar.passes import attention, convolutions, dense, functions, reading, sync
@@ -18,6 +20,7 @@ from autopar.strategy import BuildStrategy
 Pass = tuple[str, Callable[[Graph], Iterator[Merge]]]
 # Unless it is asked for, attention is fused from this many scores for each head on.
 _SCORES_WORTH_FUSING = 1024 * 1024
+ATTENTION = "fuse_dot_product_attention"
 _BATCH_NORM_FLAGS = ("fuse_resunit", "fuse_bn_act_ops", "fuse_bn_add_act_ops")
 
 
@@ -69,9 +72,21 @@ def report(flag: str, merges: Sequence[Merge], order: Any) -> None:
         record(Rewrite(flag, what, op.source, op.struct_name))
 
 
+def attention_options(build: BuildStrategy) -> dict[str, Any]:
+    """From how many scores on attention is fused, and why it must be portable, if it must."""
+    is_default, is_portable = (
+        build.fuse_dot_product_attention is None,
+        build.attention_kernel == "portable",
+    )
+    return {
+        "least_scores": is_default * _SCORES_WORTH_FUSING,
+        "unfit": 'attention_kernel is "portable"' if is_portable else None,
+    }
+
+
 def _model_passes(build: BuildStrategy, is_under_parallelize: bool) -> list[Pass]:
     """Larger patterns come before those that they contain."""
-    axis, is_default = build.sync_batch_norm, build.fuse_dot_product_attention is None
+    axis = build.sync_batch_norm
     passes: list[Pass] = [
         (
             "sync_batch_norm",
@@ -83,8 +98,8 @@ def _model_passes(build: BuildStrategy, is_under_parallelize: bool) -> list[Pass
         ("fuse_bn_act_ops", convolutions.norm_activations),
         ("fuse_bn_add_act_ops", convolutions.norm_add_activations),
         (
-            "fuse_dot_product_attention",
-            functools.partial(attention.attentions, least_scores=is_default * _SCORES_WORTH_FUSING),
+            ATTENTION,
+            functools.partial(attention.attentions, **attention_options(build)),
         ),
         ("fuse_gemm_epilogue", dense.gemm_epilogues),
         ("fuse_gemm_epilogue", dense.sibling_matmuls),
@@ -101,7 +116,8 @@ def run_built(
     """The results of `jaxpr` after the passes. `parallelize` fuses the optimizer by itself."""
     passes = _model_passes(build, is_under_parallelize)
     if source := reading.gradient_in(jaxpr):
-        if flag := next((flag for flag, _ in passes if getattr(build, flag)), None):
+        later = {ATTENTION} if is_under_parallelize else set()
+        if flag := next((f for f, _ in passes if getattr(build, f) and f not in later), None):
             raise StrategyError(
                 f"{source}: this function has taken a gradient already, so {flag} cannot rewrite "
                 "its model. Wrap the loss: jax.value_and_grad(ap.apply_build_strategy(loss_fn, "
@@ -110,6 +126,8 @@ def run_built(
         finders = [summed_gradients, flat_updates]
         is_wanted = build.fuse_all_optimizer_ops and not is_under_parallelize
         passes = [("fuse_all_optimizer_ops", find) for find in finders if is_wanted]
+    if not passes:  # Reading it would drop a loss that the step does not return.
+        return jaxpr_as_fun(jaxpr)(*args)
     return _run(jaxpr, args, passes)
 
 

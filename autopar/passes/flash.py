@@ -1,27 +1,29 @@
-"""Chooses cuDNN's flash attention where it computes just what the model does."""
+"""Attention as one forward and one backward op, each of which runs the kernel chosen for it."""
 
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
-from autopar.ir import compat
-from autopar.ir.edit import prune
-from autopar.ir.program import Constant, Program, Value
-from autopar.passes import functions
-from autopar.passes.blockwise import Attention, blockwise, boxed, labels_of
-from autopar.passes.formula import Formula
-from autopar.passes.graph import Graph
+from autopar.ir import black_box, compat
+from autopar.ir.black_box import BlackBox, Labels, Work
+from autopar.passes import blockwise
+from autopar.passes.blockwise import PORTABLE, Attention
+from autopar.passes.kernel_choice import Target, choose, runs_here
+from autopar.passes.libraries import Library
 
-# A mask at least this far down counts as minus infinity, where each row has an open position.
-_MASKED, _ROWS_AT_ONCE = -1e4, 256
-
+# For the portable kernel's forward and backward half: how many blocks of float32 scores exist at
+# once, and how many bytes an accelerator's memory moves for each score.
+_BLOCKS_HELD, _BYTES_PER_SCORE = (3, 5), (16, 28)
 
 _is_portable = contextvars.ContextVar("is_portable", default=False)
 
@@ -36,124 +38,137 @@ def portable() -> Iterator[None]:
         _is_portable.reset(token)
 
 
-def implementation(dtype: Any) -> Any:
-    """What `jax.nn.dot_product_attention` should use on this machine, if anything."""
-    capability = getattr(jax.local_devices()[0], "compute_capability", "")
-    is_ampere = str(capability).split(".")[0].isdigit() and float(capability) >= 8
-    return "cudnn" if is_ampere and dtype.itemsize == 2 and not _is_portable.get() else None
-
-
 @dataclasses.dataclass(frozen=True)
-class Plain:
-    """Attention with a scale, and with a causal mask or none."""
+class Half:
+    """The forward half, or with `wanted`, the half that gives those arrays' gradients."""
 
     is_plain_data = True
 
     attention: Attention
-    scale: float
-    is_causal: bool
+    wanted: tuple[int, ...] | None = None
 
-    def __call__(self, q: Any, k: Any, v: Any, *sides: Any) -> list[Any]:
-        if self.is_causal and q.shape[-2] != k.shape[-2]:  # This device has some of the queries.
-            return [blockwise(self.attention, q, k, v, *sides)]
-        # Where queries share their keys they count as heads, and elsewhere as examples.
-        order = sorted(range(q.ndim - 2), key=lambda d: k.shape[d] == 1)
-        examples = math.prod(k.shape[:-2])
+    def __call__(self, *given: Any) -> list[Any]:
+        attention, wanted = self.attention, self.wanted
+        arrays = given if wanted is None else given[:-4]
+        in_blocks = (
+            functools.partial(blockwise.forward, attention, given)
+            if wanted is None
+            else functools.partial(blockwise.backward, attention, wanted, given)
+        )
+        if self._is_portable or _is_portable.get() or not runs_here(attention.kernel):
+            return in_blocks()
+        library = Library(attention, arrays)
+        return (
+            library.forward(in_blocks)
+            if wanted is None
+            else library.backward(wanted, given[-4:], in_blocks)
+        )
 
-        def by_head(x: Any) -> Any:
-            return x.transpose(*order, -2, -1).reshape(examples, -1, *x.shape[-2:]).swapaxes(1, 2)
+    @property
+    def _is_portable(self) -> bool:
+        return self.attention.kernel.name == PORTABLE or max(self.wanted or [0]) > 2
 
-        options = {
-            "scale": self.scale,
-            "is_causal": self.is_causal,
-            "implementation": implementation(q.dtype),
-        }
-        out = jax.nn.dot_product_attention(*map(by_head, (q, k, v)), **options).swapaxes(1, 2)
-        out = out.reshape(*(q.shape[d] for d in order), *q.shape[-2:])
-        return [out.transpose(*np.argsort(order).tolist(), -2, -1)]
+    def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
+        """That of the device whose queries see the most keys."""
+        (rows, columns), block = (sizes.get(k, 1) for k in "ts"), self.attention.block
+        shares, heads = (
+            self.attention.form.shares,
+            math.prod(n for k, n in sizes.items() if k[0] == "b"),
+        )
+        pieces = np.array_split(shares, min(-(-whole.get("t", 1) // rows), len(shares)))
+        edge = (block if self._is_portable else 128) / columns / 2
+        share, is_backward = (
+            min(max(piece.mean() for piece in pieces) + edge, 1),
+            self.wanted is not None,
+        )
+        sums = (
+            is_backward * 4 * heads * sizes.get("d", 1) * (rows + 2 * columns * self._is_portable)
+        )
+        if not self._is_portable:
+            return Work(share, 0, sums)
+        held = 4 * heads * min(rows, block) * min(columns, block) * _BLOCKS_HELD[is_backward]
+        is_cached = self.attention.kernel.block is None
+        moved = 0 if is_cached else share * heads * rows * columns * _BYTES_PER_SCORE[is_backward]
+        return Work(share, int(moved), sums + held)
 
 
-def attend(attention: Attention, plain: Plain | None, arrays: Sequence[Any]) -> jax.Array:
+def with_kernel(
+    attention: Attention, arrays: Sequence[Any], target: Target, unfit: str | None = None
+) -> Attention:
+    return dataclasses.replace(attention, kernel=choose(attention, arrays, target, unfit))
+
+
+def attend(attention: Attention, arrays: Sequence[Any], target: Target) -> jax.Array:
+    """The result, as a function that can be differentiated."""
     axes = frozenset().union(*map(compat.varying_axes, arrays))
-    q, k, v, *sides = arrays = [compat.varying(x, axes) for x in arrays]
-    fits = q.dtype == k.dtype == v.dtype and k.shape == v.shape and not axes
-    fits &= q.shape[-1] in range(8, 129, 8) and all(
-        a == b or b == 1 for a, b in zip(q.shape[:-2], k.shape, strict=False)
-    )
-    if (
-        plain
-        and fits
-        and implementation(q.dtype)
-        and (not plain.is_causal or q.shape[-2] == k.shape[-2])
-    ):
-        labels, batch = labels_of(arrays)
-        # A padded query would be all masked, and put NaN into the keys' gradients.
-        return boxed(plain, labels, ((*batch, "t", "e"),), "de", arrays, pads="b")[0]
-    return blockwise(attention, q, k, v, *sides)
+    unfit = "it is inside a shard_map that checks which axes vary" if axes else None
+    attention = with_kernel(attention, arrays, target, unfit)
+    return _attend(attention, *(compat.varying(x, axes) for x in arrays))
 
 
-def plain_form(
-    graph: Graph,
+def _labels_of(arrays: Sequence[Any]) -> tuple[Labels, tuple[str, ...]]:
+    """The labels of the operands' dimensions, and of the batch dimensions."""
+    batch = tuple(f"b{d}" for d in range(arrays[0].ndim - 2))
+    ends = itertools.chain(["td", "sd", "se"], itertools.repeat("ts"))
+    return tuple(
+        tuple("one" if size == 1 else k for k, size in zip((*batch, *end), x.shape, strict=True))
+        for x, end in zip(arrays, ends, strict=False)
+    ), batch
+
+
+def _boxed(
+    fn: Any, operands: Labels, results: Labels, matmuls: str, arrays: Sequence[Any]
+) -> list[Any]:
+    """Calls `fn` as one op that `parallelize` may split by batch, head and query."""
+    if jax.sharding.get_abstract_mesh().manual_axes:  # These are one device's pieces already.
+        return fn(*arrays)
+    splits = frozenset(k for labels in operands for k in labels if k[0] in "bt")
+    return black_box.call(BlackBox(fn, operands, results, splits, tuple(matmuls), splits), *arrays)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(attention: Attention, *arrays: Any) -> jax.Array:
+    return forward(attention, arrays)[0]
+
+
+def _result_labels(batch: Sequence[str]) -> Labels:
+    return (*batch, "t", "e"), (*batch, "t", "one"), (*batch, "t", "one")
+
+
+def forward(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
+    """One op that gives the result, and then the rows' statistics."""
+    labels, batch = _labels_of(arrays)
+    return _boxed(Half(attention), labels, _result_labels(batch), "de", arrays)
+
+
+def backward(
     attention: Attention,
-    sides: Sequence[Any],
-    counting: Collection[Value],
-    t: str,
-    s: str,
-) -> Plain | None:
-    """Works out the masks, where they are known now, to see whether they are causal."""
-    steps = [step for step in attention.before.steps if step.dtype]
-    is_simple = attention.after.results == (-1,) and {x.primitive.name for x in steps} <= {
-        "add",
-        "div",
-        "mul",
-        "select_n",
-    }
-    if (
-        not is_simple
-        or not implementation(jnp.dtype("bfloat16"))
-        or any({*labels} - {None, t, s} for _, labels in sides)
-    ):
-        return None
-    with jax.ensure_compile_time_eval():
-        known = [
-            np.arange(v.shape[0], dtype=v.dtype) if v in counting else _known(graph, v)
-            for v, _ in sides
-        ]
-        if any(x is None for x in known):
-            return None
-        grids = [_as_grid(x, labels, t, s) for x, (_, labels) in zip(known, sides, strict=True)]
-        found = _scale_and_causality(attention.before, grids)
-    return found and Plain(attention, *found)
+    wanted: tuple[int, ...],
+    arrays: Sequence[Any],
+    results: Sequence[Any],
+    cotangent: Any,
+) -> list[Any]:
+    """One op that gives the gradients of the `wanted` arrays, from the `results` of `forward`."""
+    labels, batch = _labels_of(arrays)
+    operands = (*labels, *_result_labels(batch), _result_labels(batch)[0])
+    given, gradients = [*arrays, *results, cotangent], tuple(labels[i] for i in wanted)
+    return _boxed(Half(attention, wanted), operands, gradients, "ddeee", given)
 
 
-def _known(graph: Graph, value: Value) -> Any:
-    program = prune(Program((), graph.ops, (value,)))
-    sources = {value, *(v for op in program.ops for v in op.inputs)} - {*program.producers}
-    if all(isinstance(v, Constant) and not isinstance(v.data, jax.core.Tracer) for v in sources):
-        found = functions.run(program, [])[0]
-        return None if isinstance(found, jax.core.Tracer) else np.asarray(found)
-    return None
+def _forward_rule(attention: Attention, *primals: Any) -> Any:
+    arrays = [primal.value for primal in primals]
+    results = forward(attention, arrays)
+    # Only the tree's structure is static in the backward rule.
+    return results[0], (arrays, results, {i: None for i, p in enumerate(primals) if p.perturbed})
 
 
-def _as_grid(x: Any, labels: Sequence[Any], t: str, s: str) -> np.ndarray:
-    sizes = dict(zip(labels, x.shape, strict=True))
-    x = x.squeeze()
-    return (x.T if [k for k in labels if k] == [s, t] else x).reshape(
-        sizes.get(t, 1), sizes.get(s, 1)
-    )
+def _backward_rule(attention: Attention, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+    arrays, results, perturbed = residuals
+    wanted = tuple(i for i in sorted(perturbed) if jnp.issubdtype(arrays[i].dtype, jnp.floating))
+    if isinstance(cotangent, SymbolicZero):
+        return (None,) * len(arrays)
+    found = backward(attention, wanted, arrays, results, cotangent)
+    return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(arrays))))
 
 
-def _scale_and_causality(before: Formula, grids: Sequence[np.ndarray]) -> tuple[float, bool] | None:
-    """Each score's change is affine, so its values at 0 and 1 say all."""
-    rows, kinds = max((grid.shape[0] for grid in grids), default=1), {False, True}
-    scale = None
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        part = [x[start : start + _ROWS_AT_ONCE] if len(x) > 1 else x for x in grids]
-        shift, one = (np.asarray(before(np.full((1, 1), n, np.float32), *part)[0]) for n in (0, 1))
-        scale = float(one[0, 0]) if scale is None else scale
-        is_open, is_shut = (shift == 0) & (one == scale), (shift <= _MASKED) & (one <= _MASKED)
-        causal = np.tri(len(is_open), is_open.shape[1], start, dtype=bool)
-        kinds -= set() if is_open.all() else {False}
-        is_square = is_open.shape[1] == rows > 1
-        kinds -= set() if is_square and np.where(causal, is_open, is_shut).all() else {True}
-    return (scale, min(kinds)) if kinds and scale and scale > 0 else None
+_attend.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

@@ -11,12 +11,16 @@ from autopar.ir.program import Op
 
 
 class Term(NamedTuple):
-    """`operands` number the formula's inputs from -1 down, and its earlier steps from 0 up."""
+    """`operands` number the formula's inputs from -1 down, and its earlier steps from 0 up.
+
+    `result` says which of the primitive's results it is.
+    """
 
     primitive: Any
     params: tuple[tuple[str, Any], ...]
     operands: tuple[int, ...]
     dtype: str | None = None
+    result: int = 0
 
     @staticmethod
     def of(op: Op, operands: Sequence[int], dtype: str | None = None) -> "Term":
@@ -35,16 +39,25 @@ class Formula:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         values = {-1 - i: x for i, x in enumerate(inputs)}
-        for i in self._needed():
-            primitive, params, operands, dtype = self.steps[i]
+        made: dict[Any, Any] = {}
+        for i in self.needed():
+            primitive, params, operands, dtype, result = self.steps[i]
             args = [jnp.asarray(values[j]) for j in operands]
             args = [x.astype("float32") if dtype and _is_float(x) else x for x in args]
-            values[i] = primitive.bind(*jnp.broadcast_arrays(*args), **dict(params))
+            if (key := (primitive, params, operands, dtype)) not in made:
+                made[key] = primitive.bind(*jnp.broadcast_arrays(*args), **dict(params))
+            values[i] = made[key][result] if primitive.multiple_results else made[key]
             if dtype and (limits := jnp.finfo(dtype)).bits < 32:  # XLA may drop a pair of casts.
                 values[i] = lax.reduce_precision(values[i], limits.nexp, limits.nmant)
         return [values[i] for i in self.results]
 
-    def _needed(self) -> list[int]:
+    def unrounded(self) -> "Formula":
+        """The same, in float32 throughout."""
+        steps = (step._replace(dtype=step.dtype and "float32") for step in self.steps)
+        return Formula(tuple(steps), self.results)
+
+    def needed(self) -> list[int]:
+        """The steps from which its results are computed."""
         needed = {*self.results}
         for i in reversed(range(len(self.steps))):
             needed.update(self.steps[i].operands if i in needed else ())

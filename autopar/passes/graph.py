@@ -76,6 +76,12 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 def is_cast(op: Op) -> bool:
     """Between the usual floats. A cast to anything narrower is part of the model's maths."""
+    if op.name == "reduce_precision":  # `jax.checkpoint` rounds what it keeps to its own dtype.
+        limits = jnp.finfo(op.inputs[0].dtype)
+        return (op.params["exponent_bits"], op.params["mantissa_bits"]) == (
+            limits.nexp,
+            limits.nmant,
+        )
     return op.name == "convert_element_type" and all(map(is_usual_float, (*op.inputs, *op.outputs)))
 
 

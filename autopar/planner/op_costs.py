@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.cost.fusion import stored_values
-from autopar.cost.ops import matmul_flops
-from autopar.cost.time import matmul_seconds
+from autopar.cost.ops import inner_work, matmul_flops
+from autopar.cost.time import matmul_seconds, memory_seconds
 from autopar.hardware import Hardware
 from autopar.ir import names
 from autopar.ir.dataflow import dependents
@@ -53,7 +53,10 @@ class OpCosts:
         )
         self.matmuls = np.array(
             [
-                matmul_seconds(hardware, op, matmul_flops(op)) if op.name in names.MATMULS else 0.0
+                matmul_seconds(hardware, op, matmul_flops(op))
+                + memory_seconds(hardware, inner_work(op).moved)
+                if op.name in names.MATMULS
+                else 0.0
                 for op in self.ops
             ]
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from autopar.cost.fusion import stored_values
 from autopar.cost.memory import MEMORY_PARTS
-from autopar.cost.ops import local_bytes, matmul_flops, repeats
+from autopar.cost.ops import inner_work, local_bytes, matmul_flops, repeats
 from autopar.cost.time import (
     exposed,
     link_along,
@@ -110,6 +110,7 @@ def _ops(program: Program, hardware: Hardware) -> Iterator[_Seconds]:
             yield _traffic(op, hardware)
         elif op.outputs[0] in stored:
             moved = 2 * sum(local_bytes(value, attrs[value]) for value in op.outputs)
+            moved += inner_work(op).moved
             flops = matmul_seconds(hardware, op, matmul_flops(op)) if names.is_heavy(op) else 0
             yield _Seconds(hardware.op_seconds + flops + memory_seconds(hardware, moved))
 

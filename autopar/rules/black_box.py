@@ -10,8 +10,7 @@ from autopar.rules.rule import Factor, Rule
 @register_rule(BLACK_BOX)
 def _declared(op: Op) -> Rule:
     box: BlackBox = op.params["box"]
-    tensors = zip((*box.operands, *box.results), (*op.inputs, *op.outputs), strict=True)
-    sizes = {k: n for labels, value in tensors for k, n in zip(labels, value.shape, strict=True)}
+    sizes = box.sizes([value.shape for value in (*op.inputs, *op.outputs)])
     named = {label: Factor(sizes[label]) for label in box.splits}
     operands, results = (
         [[*map(named.get, labels)] for labels in side] for side in (box.operands, box.results)

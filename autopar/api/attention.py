@@ -1,0 +1,97 @@
+"""The two passes over a step's attention: one fuses it, and one fits its kernel to a device."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+
+from autopar.cost.ops import inner_work
+from autopar.cost.oversized import oversized, tile_sizes
+from autopar.ir import names
+from autopar.ir.edit import prune
+from autopar.ir.paired_scans import at_every_depth
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.simplify import simplify
+from autopar.passes.attention_halves import fuse_halves, is_forward_matmul
+from autopar.passes.blockwise import PORTABLE
+from autopar.passes.build import ATTENTION, Rewrite, attention_options, record
+from autopar.passes.flash import Half, with_kernel
+from autopar.passes.forms import Band
+from autopar.passes.kernel_choice import Target, target_for
+from autopar.runtime.machine import hardware_for
+from autopar.strategy import Strategy
+
+
+def simplified(program: Program, strategy: Strategy, pieces: int = 1) -> Program:
+    """The program simplified, with its attention fused, and with no very large value stacked.
+
+    A device is expected to hold one of so many `pieces` of each value.
+    """
+    build, hardware = strategy.build, hardware_for(strategy)
+    fuses = build.enable is not False and build.fuse_dot_product_attention is not False
+    fuse = functools.partial(fuse_halves, target=target_for(hardware), **attention_options(build))
+    sizes = tile_sizes(build, hardware)
+
+    def for_tiles(body: Program) -> list[Value]:
+        """Stacked by a scan, these would be beyond the reach of tiles.
+
+        Whether tiles pay is not known yet, so they must be twice as far from their sources.
+        """
+        found = oversized(body, (), 2 * sizes.ratio) if sizes else ()
+        return [v for v in found if sizes and v.nbytes >= pieces * sizes.least_bytes]
+
+    program = simplify(program, keep=is_forward_matmul)
+    return prune(at_every_depth(program, fuse if fuses else lambda body: body, for_tiles))
+
+
+def choose_kernels(program: Program, strategy: Strategy) -> Program:
+    """Gives each attention the kernel for a device's share of it, and reports that."""
+    target, reported = target_for(hardware_for(strategy)), set[object]()
+
+    def visit(op: Op) -> Op:
+        if op.regions:
+            regions = tuple(r.with_ops(map(visit, r.ops)) for r in op.regions)
+            return op if regions == op.regions else op.replace(regions=regions)
+        if op.name != names.BLACK_BOX or not isinstance(op.params["box"].fn, Half):
+            return op
+        op = _for_device(op, target)
+        is_first = op.origin not in reported and not op.origin.is_recomputed
+        if is_first and op.params["box"].fn.wanted is None:
+            reported.add(op.origin)
+            record(_rewrite(op))
+        return op
+
+    return program.with_ops(map(visit, program.ops))
+
+
+def _local(op: Op) -> list[jax.ShapeDtypeStruct]:
+    pairs = zip(op.inputs, op.dist.operands, strict=True)
+    return [jax.ShapeDtypeStruct(attr.local_shape(v.shape), v.dtype) for v, attr in pairs]
+
+
+def _for_device(op: Op, target: Target) -> Op:
+    box, arrays, unfit = op.params["box"], _local(op), None
+    attention, whole = box.fn.attention, op.inputs[0].shape
+    if any(size % piece for size, piece in zip(whole, arrays[0].shape, strict=True)):
+        unfit = "the devices' shares are uneven"
+    elif whole[-2] != arrays[0].shape[-2] and attention.form.band != Band():
+        unfit = "the devices share the queries of a mask by position"
+    half = Half(with_kernel(attention, arrays, target, unfit), box.fn.wanted)
+    return op.replace(params={"box": dataclasses.replace(box, fn=half)})
+
+
+def _rewrite(op: Op) -> Rewrite:
+    attention, (q, k, *_) = op.params["box"].fn.attention, _local(op)
+    kernel, lengths = attention.kernel, [value.shape[-2] for value in op.inputs[:2]]
+    name = (
+        f"the portable kernel in blocks of {attention.block}"
+        if kernel.name == PORTABLE
+        else kernel.name
+    )
+    what = f"attention over {lengths[0]} x {lengths[1]} positions, with {name} ({kernel.why})"
+    batch = map(max, q.shape[:-2], k.shape[:-2])
+    scores = 4 * math.prod(batch) * q.shape[-2] * k.shape[-2]
+    return Rewrite(
+        ATTENTION, what, op.source, op.struct_name, max(scores - inner_work(op).scratch, 0)
+    )

@@ -1,0 +1,87 @@
+"""Declares how the ops of `jax.nn.dot_product_attention(implementation="cudnn")` may be split."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from autopar.ir.black_box import BlackBox, Work, black_box_p
+from autopar.ir.edit import Builder
+from autopar.ir.program import Op, Value
+
+FORWARD, BACKWARD = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
+# After the queries, keys and values: a bias, two lengths, two offsets and two page tables.
+_BIAS, _OFFSETS, _OPERANDS = 3, 6, 10
+_HEADS_FIRST = 1  # The `layout` BNTH.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """The primitive, on arrays whose heads are two dimensions: keys' heads, and their queries'."""
+
+    is_plain_data = True
+
+    primitive: Any
+    params: tuple[tuple[str, Any], ...]
+    operands: tuple[tuple[str, ...], ...]
+    results: tuple[tuple[str, ...], ...]
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        joined = [_joined(x, labels) for x, labels in zip(arrays, self.operands, strict=True)]
+        results = self.primitive.bind(*joined, **dict(self.params))
+        groups = arrays[0].shape[self.operands[0].index("group")]
+        return [_parted(x, ks, groups) for x, ks in zip(results, self.results, strict=True)]
+
+    def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
+        params = dict(self.params)
+        reach = min((params["sliding_window_length"] or sizes["s"]) / sizes["s"], 1)
+        return Work(reach - reach**2 / 2 if "CAUSAL" in params["mask_type"].name else reach)
+
+
+def _joined(x: Any, labels: Sequence[str]) -> Any:
+    at = labels.index("head") if "group" in labels else None
+    return x if at is None else jax.lax.collapse(x, at, at + 2)
+
+
+def _parted(x: Any, labels: Sequence[str], groups: int) -> Any:
+    at = labels.index("head") if "group" in labels else None
+    return x if at is None else x.reshape(*x.shape[:at], -1, groups, *x.shape[at + 1 :])
+
+
+def as_black_box(op: Op, builder: Builder) -> Sequence[Value] | None:
+    """The op as one that splits by example and head.
+
+    Dropout's mask depends on the shapes, and offsets and pages on the whole batch. With those, and
+    with a function of the scores, the op stays whole.
+    """
+    unsplit = any(value.size for value in op.inputs[_OFFSETS:_OPERANDS])
+    if unsplit or op.params["dropout_rate"] or op.params.get("score_mod"):
+        return None
+    is_heads_first = op.params["layout"] == _HEADS_FIRST
+
+    def ordered(heads: tuple[str, ...], position: str, width: str) -> tuple[str, ...]:
+        return ("b", *heads, position, width) if is_heads_first else ("b", position, *heads, width)
+
+    both, bias = ("head", "group"), op.inputs[_BIAS]
+    q, out = ordered(both, "t", "d"), ordered(both, "t", "e")
+    k, v = ordered(("head",), "s", "d"), ordered(("head",), "s", "e")
+    of_bias: tuple[str, ...] = ("unused",)
+    if bias.size:
+        examples = "b" if bias.shape[0] > 1 else "one"
+        of_bias = (examples, *(both if bias.shape[1] > 1 else ("one",)), "t", "s")
+    lengths = [("b",) if value.size else ("unused",) for value in op.inputs[_BIAS + 1 : _OPERANDS]]
+    statistics = ("b", *both, "t")
+    operands = (q, k, v, of_bias, *lengths, statistics, out, out)[: len(op.inputs)]
+    results = ((out, statistics) if op.name == FORWARD else (q, k, v, of_bias))[: len(op.outputs)]
+    call = _Call(op.primitive, tuple(op.params.items()), operands, results)
+    loops = "de" if op.name == FORWARD else "ddeee"
+    box = BlackBox(call, operands, results, frozenset({"b", *both}), tuple(loops))
+    heads = 1 if is_heads_first else 2
+    groups = op.inputs[0].shape[heads] // op.inputs[1].shape[heads]
+
+    def boxed(*arrays: Any) -> list[Any]:
+        parted = [_parted(x, ks, groups) for x, ks in zip(arrays, operands, strict=True)]
+        return [*map(_joined, black_box_p.bind(*parted, box=box), results)]
+
+    return builder.call_all(boxed, op.inputs)
