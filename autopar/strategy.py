@@ -25,7 +25,7 @@ SINGLE_PROGRAM = "single_program"
 EXECUTORS = ("auto", "jobs", SINGLE_PROGRAM)
 AMP_DTYPES, AMP_LEVELS = ("bfloat16", "float16"), ("o1", "o2")
 ATTENTION_KERNELS = ("auto", "portable")
-RECOMPUTE_LEVELS = ("none", "cheap", "attention", "layers")
+RECOMPUTE_LEVELS = ("none", "cheap", "attention", "layers", "auto")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,16 +118,20 @@ class Recompute(Section):
     Attributes:
         enable: `False` is the level `"cheap"`, which the planner then may not raise.
         level: `"none"`; `"cheap"` ops such as norms and activations, as without this section;
-            `"attention"`, that is matmuls without weights too; or whole `"layers"`.
+            `"attention"`, that is matmuls without weights too; whole `"layers"`; or `"auto"`, the
+            least work with which each stage fits.
         checkpoints: Regular expressions over struct names, in any letter case. The level holds for
             the layers that they name. Without any, it holds for all, and layers are found.
         no_recompute_segments: The numbers of the layers to leave at the level `"cheap"`.
+        budget: The bytes on a device that `"auto"` keeps within, as it does within `memory_limit`.
+            Without either, it takes nine tenths of the hardware's memory.
     """
 
     enable: bool | None = True
     level: str = "layers"
     checkpoints: Sequence[str] = ()
     no_recompute_segments: Sequence[int] = ()
+    budget: float | None = None
 
     def __post_init__(self) -> None:
         require_switch(self.enable)
@@ -145,6 +149,14 @@ class Recompute(Section):
             raise StrategyError('The level "cheap" holds for all layers. Leave checkpoints out.')
         if numbers and self.level in ("none", "cheap"):
             raise StrategyError('no_recompute_segments needs the level "attention" or "layers".')
+        _require_bytes("budget", self.budget)
+        if self.budget and self.level != "auto":
+            raise StrategyError(f'A budget needs the level "auto", not "{self.level}".')
+
+
+def _require_bytes(field: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Real) and float(value) > 1):
+        raise StrategyError(f"{field} must be a number of bytes, but is {value!r}.")
 
 
 def level_of(recompute: Recompute) -> str:
@@ -174,9 +186,7 @@ class Auto(Section):
     def __post_init__(self) -> None:
         require_switch(self.enable)
         require_bool("fill_in", self.fill_in)
-        limit = self.memory_limit
-        if limit is not None and not (isinstance(limit, Real) and float(limit) > 1):
-            raise StrategyError(f"memory_limit must be a number of bytes, but is {limit!r}.")
+        _require_bytes("memory_limit", self.memory_limit)
         if self.devices is not None:
             require_count("devices", self.devices, StrategyError)
         if not isinstance(self.hardware, Hardware | None):

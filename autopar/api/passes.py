@@ -15,6 +15,7 @@ from autopar.ir.verify import verify
 from autopar.layout.mesh import FSDP_AXIS, is_distributed
 from autopar.pipeline.accumulators import add_running_results, tidy_accumulators
 from autopar.pipeline.averaging import average_in_time
+from autopar.pipeline.budget import repeat_to_shares
 from autopar.pipeline.by_hand import find_targets
 from autopar.pipeline.execution import Execution
 from autopar.pipeline.repeats import Repeats
@@ -63,10 +64,15 @@ def run_passes(
         program = verify(split_in_time(program, boundary.batch(program), count, step.replicas))
     elif count == 1 and (has_stages or repeats.has_matmuls):
         program = verify(loop_once(program, boundary.data(program)))
-    program = verify(choose_scan_residuals(program, repeats))
+    # A stage's share can only be met once there are stages.
+    early = Repeats(request.strategy.recompute) if repeats.shares else repeats
+    program = verify(choose_scan_residuals(program, early))
     program, stages = assign_stages(program, boundary, mesh, schedule.placement, options)
     schedule = fit_to_stages(schedule, options, program, stages.placement)
-    program = repeat_layers(verify(program), repeats)
+    if any(repeats.shares):
+        program = repeat_to_shares(verify(program), repeats)
+    else:
+        program = repeat_layers(verify(program), repeats)
     program = tidy_accumulators(program, mesh.axis_size(FSDP_AXIS) > 1)
     if options.schedule_mode == AUTO or can_fuse_last(schedule):
         program = fuse_jobs(program, len(stages.placement) - 1)

@@ -3,11 +3,12 @@
 import collections
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding
 
+from autopar.api.budget import budget_of, fitted
 from autopar.api.passes import run_passes
 from autopar.api.tracing import Request, TracedStep
 from autopar.api.trees import Structure
@@ -17,23 +18,45 @@ from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import is_distributed, require_devices
 from autopar.lockstep.program import SingleProgram
-from autopar.passes.build import ATTENTION, reporting
+from autopar.passes.build import ATTENTION, Rewrite, reporting
 from autopar.pipeline.execution import Execution
 from autopar.pipeline.repeats import Repeats
+from autopar.report.figures import peak_parts, temporaries_on
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer
 from autopar.runtime.jobs_executor import JobsExecutor
+from autopar.runtime.machine import hardware_for
 from autopar.runtime.processes import require_agreement
 from autopar.runtime.shards import unshared
 from autopar.runtime.single_program import SingleProgramExecutor
+from autopar.strategy import level_of
+
+
+class _Attempt(NamedTuple):
+    """The trace that runs, its jobs, and why it is not exact, if it is not."""
+
+    step: TracedStep
+    execution: Execution
+    coupling: str | None
+    rewrites: Sequence[Rewrite]
+    single: SingleProgram | None
 
 
 class PlannedStep:
     """Runs a traced step on the mesh, from flat arrays to flat arrays."""
 
-    def __init__(self, request: Request, step: TracedStep, arguments: Structure) -> None:
-        with reporting() as rewrites:
-            step, self.execution, coupling = _exact_or_averaged(request, step)
+    def __init__(
+        self,
+        request: Request,
+        step: TracedStep,
+        arguments: Structure,
+        cheap: "PlannedStep | None" = None,
+    ) -> None:
+        """`cheap` spares the level `"auto"` its first try: the same plan at the usual level."""
+        self._attempt: _Attempt = cheap._attempt if cheap else _attempt(request, step)
+        if level_of(request.strategy.recompute) == "auto":
+            self._attempt = _within_budget(request, step, self._attempt)
+        step, self.execution, coupling, rewrites, self.single = self._attempt
         self.result, self.request, self.closure = step.result, request, step.traced.captured
         leaves, ops = step.boundary.leaves, self.execution.program.ops
         self._is_evaluation = len(self.execution.stages) > 1
@@ -42,10 +65,8 @@ class PlannedStep:
         self._count = count = len(leaves) - len(self.closure)
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]
-        result, self.single, self._is_agreed = self.result, None, False
+        result, self._is_agreed = self.result, False
         self._inputs = step.traced.program.inputs
-        if request.is_single_program:
-            self.single = SingleProgram(self.execution, request.mesh)
         self.plan = Plan(
             request.mesh,
             request.strategy,
@@ -135,16 +156,30 @@ class PlannedStep:
         return [p.split(unshared(array)) for p, array in zip(placers, self.closure, strict=True)]
 
 
-def _exact_or_averaged(
-    request: Request, step: TracedStep
-) -> tuple[TracedStep, Execution, str | None]:
-    """The trace that runs, its jobs, and why it is not exact, if it is not."""
-    repeats = Repeats(request.strategy.recompute)
+def _attempt(request: Request, step: TracedStep, shares: Sequence[float] = ()) -> _Attempt:
+    repeats, reason = Repeats(request.strategy.recompute, shares), None
     try:
-        return step, run_passes(request, step, repeats), None
+        with reporting() as rewrites:
+            execution = run_passes(request, step, repeats)
     except CouplingError as error:
         if request.strategy.pipeline.exact or step.retrace is None:
             raise
-        reason = error.reason
-    micro = step.retrace()
-    return micro, run_passes(request, micro, repeats, step), reason
+        reason, whole, step = error.reason, step, step.retrace()
+    if reason is not None:
+        with reporting() as rewrites:
+            execution = run_passes(request, step, repeats, whole)
+    single = SingleProgram(execution, request.mesh) if request.is_single_program else None
+    return _Attempt(step, execution, reason, rewrites, single)
+
+
+def _within_budget(request: Request, step: TracedStep, first: _Attempt) -> _Attempt:
+    temporaries = functools.cache(temporaries_on(hardware_for(request.strategy)))
+
+    def peaks(attempt: _Attempt) -> list[tuple[int, int]]:
+        stages = peak_parts(attempt.execution, temporaries).T.tolist()
+        if attempt.single:  # Every stage holds the same buffers there.
+            stages = [attempt.single.peak_parts(temporaries)] * len(stages)
+        return [(sum(parts), sum(parts[-2:])) for parts in stages]
+
+    again = functools.partial(_attempt, request, step)
+    return fitted(first, again, peaks, budget_of(request.strategy))

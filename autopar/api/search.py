@@ -2,11 +2,12 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
 from autopar.api.attention import simplified
+from autopar.api.budget import HEADROOM
 from autopar.api.call import Call
 from autopar.api.given_meshes import users_meshes
 from autopar.api.passes import prepare
@@ -32,13 +33,11 @@ from autopar.planner.ranking import Candidate, Ranking
 from autopar.planner.space import Given, Space
 from autopar.planner.survey import Survey
 from autopar.runtime.machine import hardware_for
-from autopar.strategy import Strategy, memory_limit
+from autopar.strategy import Recompute, Strategy, level_of, memory_limit
 from autopar.waiting import note, waiting
 
 # Plans are made in full, which takes time by the op, until there are enough that fit.
 _OPS_FOR_FINALISTS, _MOST_FINALISTS, _MOST_MISSES = 20_000, 4, 12
-# Predictions can be too low, so the search keeps this share of the limit free.
-_HEADROOM = 0.1
 # Where plans are quick to make, those whose estimates are a little too large get a try.
 _OPTIMISM = 0.7
 
@@ -104,21 +103,22 @@ def _search(request: Request, call: Call, finalists: int) -> list[PlannedStep]:
         named_axes(request.shardings, request.mesh),
         memory_limit(strategy) or hardware.memory_bytes,
     )
+    target = limit * (1 - HEADROOM)
     affordable = max(_OPS_FOR_FINALISTS // max(len(survey.graph.nodes), 1), 1)
     optimism = _OPTIMISM if affordable >= _MOST_FINALISTS else 1.0
     for mesh in users_meshes(survey, strategy.auto.devices) if request.is_open else [request.mesh]:
         devices = mesh.size if mesh else strategy.auto.devices or jax.device_count()
         given = Given(strategy, request.shardings, axes, mesh, devices)
-        if ranking := Ranking(Space(survey, given, hardware), limit, optimism):
+        if ranking := Ranking(space := Space(survey, given, hardware), target, optimism):
             break
     else:
         raise StrategyError(nothing_possible(survey, given))
-    finals = _Finals(request, call, step, ranking, limit)
+    finals = _Finals(request, call, step, ranking, limit, space.recompute)
     finals.run(finalists or min(affordable, _MOST_FINALISTS), min(2 * affordable, _MOST_MISSES))
     if not (fitting := finals.fitting()):
         raise finals.error(hardware, survey)
     plans = [planned.plan for planned in (*fitting, *finals.made)]
-    others = ranking.others(finals.target, 3)
+    others = ranking.others(3)
     plans[0]._losers[:] = runners_up(plans, others, finals.refused, finals.target)
     return fitting
 
@@ -141,10 +141,17 @@ class _Finals:
     """Plans candidates in full."""
 
     def __init__(
-        self, request: Request, call: Call, step: TracedStep, ranking: Ranking, limit: float
+        self,
+        request: Request,
+        call: Call,
+        step: TracedStep,
+        ranking: Ranking,
+        limit: float,
+        recompute: Callable[[float], Recompute],
     ):
         self._request, self._call, self._step, self._ranking = request, call, step, ranking
-        self._limit, self.target = limit, limit * (1 - _HEADROOM)
+        self._limit, self.target = limit, limit * (1 - HEADROOM)
+        self._recompute = recompute
         self.made: list[PlannedStep] = []
         self.refused: list[tuple[Candidate, StrategyError | CouplingError]] = []
 
@@ -154,7 +161,7 @@ class _Finals:
         while len(fitting := self.fitting()) < wanted:
             if len(self.made) - len(fitting) >= misses + (0 if fitting else _MOST_MISSES):
                 return
-            candidate = self._ranking.fastest(self.target)
+            candidate = self._ranking.fastest()
             if not candidate and not fitting and leanest < misses // 2:
                 candidate, leanest = self._ranking.leanest(), leanest + 1
             if not candidate:
@@ -175,20 +182,26 @@ class _Finals:
         return StrategyError(nothing_fits(least, self._limit, self.target, hardware, survey))
 
     def _plan(self, candidate: Candidate) -> None:
-        request, given = (
-            self._request.with_choice(candidate.choice),
-            self._request.strategy.pipeline,
-        )
+        def at_level(recompute: Recompute) -> Request:
+            strategy = dataclasses.replace(candidate.choice.strategy, recompute=recompute)
+            return self._request.with_choice(
+                dataclasses.replace(candidate.choice, strategy=strategy)
+            )
+
+        given, own = self._request.strategy.pipeline, self._request.strategy.recompute
+        is_auto = level_of(own) == "auto"
+        request = at_level(Strategy().recompute if is_auto else own)
         step = trace_step(request, self._call, known=self._step)
         if not given._given & {"accumulate_steps", "micro_batch_size"}:
             step = dataclasses.replace(step, retrace=None)  # Only the user may ask for an average.
         try:
-            planned = PlannedStep(request, step, self._call.structure)
+            tries = [PlannedStep(request, step, self._call.structure)]
+            if is_auto or (candidate.can_repeat and tries[0].plan.peak_bytes > self.target):
+                request = at_level(self._recompute(self.target))
+                tries.append(PlannedStep(request, step, self._call.structure, tries[0]))
         except (StrategyError, CouplingError) as error:
             self.refused.append((candidate, error))
             self._ranking.refuse(candidate, isinstance(error, CouplingError))
             return
-        self.made.append(planned)
-        self._ranking.observe(
-            candidate, planned.plan._memory, planned.plan.peak_bytes <= self.target
-        )
+        self.made.append(tries[-1])
+        self._ranking.observe(candidate, [planned.plan._memory for planned in tries])

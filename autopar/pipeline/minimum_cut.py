@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -67,9 +67,15 @@ def is_cheap(op: Op) -> bool:
 
 
 def minimum_cut(
-    forward: Forward, needed: Collection[Value], size: Callable[[Value], int]
+    forward: Forward,
+    needed: Collection[Value],
+    size: Callable[[Value], int],
+    price: Callable[[Op], float] | None = None,
 ) -> set[Value]:
-    """The fewest bytes from which the ops of `forward` can give all that is `needed`."""
+    """The fewest bytes from which the ops of `forward` can give all that is `needed`.
+
+    Repeating an op counts as its `price` in bytes.
+    """
     from scipy import sparse
 
     if not needed:
@@ -88,8 +94,12 @@ def minimum_cut(
                 pending += [] if operand in node else [operand]
                 links.add((node[operand] + 1, node[value]))
     sizes = np.array([size(v) + _ARRAY_OVERHEAD_BYTES for v in node])
-    units = np.ceil(sizes / max(1, 2 * sizes.sum() / _UNLIMITED))  # The solver counts in int32.
-    edges = [*((n, n + 1) for n in node.values()), *links]
+    prices = {
+        n: cost for v, n in node.items() if price and (op := forward[v]) and (cost := price(op))
+    }
+    unit = max(1, 2 * sizes.sum() / _UNLIMITED)  # The solver counts in int32.
+    units = np.ceil(np.concatenate([sizes, [*prices.values()]]) / unit).clip(None, _UNLIMITED)
+    edges = [*((n, n + 1) for n in node.values()), *((_SOURCE, n) for n in prices), *links]
     capacities = np.concatenate([units, np.full(len(links), _UNLIMITED)]).astype(np.int32)
     count = 2 * len(node) + 2
     graph = sparse.csr_array((capacities, np.array(edges, np.int32).T), shape=(count, count))
@@ -97,3 +107,14 @@ def minimum_cut(
     # Of all the minimum cuts, the one nearest the sink recomputes least.
     late = set(sparse.csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False))
     return {value for value, n in node.items() if n not in late and n + 1 in late}
+
+
+def ops_between(forward: Forward, kept: Collection[Value], needed: Iterable[Value]) -> set[Op]:
+    """The ops that give what is `needed` from what is `kept`."""
+    found, pending = set(), list(needed)
+    while pending:
+        value = pending.pop()
+        if value not in kept and (op := forward.get(value)) and op not in found:
+            found.add(op)
+            pending += op.inputs
+    return found

@@ -22,11 +22,15 @@ _NEVER = names.MERGES | names.TRANSFERS
 
 
 class Repeats:
-    """The setting of the residual cut."""
+    """The setting of the residual cut.
 
-    def __init__(self, recompute: Recompute) -> None:
+    At the level `"auto"`, `shares` has how much each stage is to do without: see `budget.py`.
+    """
+
+    def __init__(self, recompute: Recompute, shares: Sequence[float] = ()) -> None:
         self.level, self._skipped = level_of(recompute), recompute.no_recompute_segments
-        self.has_matmuls = self.level in ("attention", "layers")
+        self.has_matmuls = self.level in ("attention", "layers") or any(shares)
+        self.shares, self._has_layers = shares, self.level in ("layers", "auto")
         patterns = recompute.checkpoints if recompute.enable else ()
         self._patterns = [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
 
@@ -57,13 +61,15 @@ class Repeats:
         results = (value for op in ops if names.is_heavy(op) for value in op.outputs)
         activations = dependents(Program((), tuple(ops), ()), [*results, *(carries or ())])
         layers = self._layers(ops, needed, activations, carries is not None)
+        is_free = self.level == "auto" and not self._patterns and not self._skipped
         for op in ops:
             has_weights = names.is_heavy(op) and not activations.issuperset(op.inputs)
-            is_allowed = op in layers and (self.level == "layers" or not has_weights)
+            is_allowed = op in layers and (self._has_layers or not has_weights)
+            is_allowed |= is_free and not has_weights
             if is_allowed and not op.regions and op.name not in _NEVER:
                 forward.update(dict.fromkeys(op.outputs, op))
         made_in = {value: layers[op] for op in layers for value in op.outputs}
-        for op in ops if self.level == "layers" else ():
+        for op in ops if self._has_layers else ():
             for value in filter(activations.__contains__, op.inputs):
                 if value in made_in and made_in[value] != layers.get(op):  # It leaves its layer.
                     forward[value] = None
@@ -85,7 +91,7 @@ class Repeats:
             )
         if is_body:
             return layers
-        if not self._patterns and (self.level == "layers" or self._skipped):
+        if not self._patterns and (self._has_layers or self._skipped):
             layers = _find_layers(ops, set(needed), activations)
         order = list(dict.fromkeys(layers.values()))
         if beyond := [n for n in self._skipped if not 0 <= n < len(order)]:

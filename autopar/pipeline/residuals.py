@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from autopar.cost.ops import local_bytes
@@ -27,24 +27,22 @@ def fuse_jobs(program: Program, segment: int) -> Program:
 
 def repeat_layers(program: Program, repeats: Repeats) -> Program:
     """Has backward repeat the matmuls that the level allows. Layouts are yet to be chosen."""
-    for phase in _with_backward(program) if repeats.has_matmuls else ():
-        forward, needed = _forward_and_needed(program, phase)
+    for phase in with_backward(program) if repeats.has_matmuls else ():
+        forward, needed = forward_and_needed(program, phase)
         cut = repeats.all(forward, needed)
-        program = _recomputed(
-            program, phase, cut, minimum_cut(cut, needed, _nbytes), is_fenced=True
-        )
+        program = recomputed(program, phase, cut, minimum_cut(cut, needed, _nbytes), is_fenced=True)
     return program
 
 
 def choose_residuals(program: Program, repeats: Repeats) -> Program:
     """Keeps the fewest bytes from which cheap ops can give all that the backward jobs read."""
     attrs = program.attrs
-    for phase in _with_backward(program):
-        forward, needed = _forward_and_needed(program, phase)
+    for phase in with_backward(program):
+        forward, needed = forward_and_needed(program, phase)
         if needed:
             cut = repeats.cheap(forward)
             kept = minimum_cut(cut, needed, lambda value: local_bytes(value, attrs[value]))
-            program = _recomputed(program, phase, cut, kept, is_fenced=False)
+            program = recomputed(program, phase, cut, kept, is_fenced=False)
     return program
 
 
@@ -52,11 +50,11 @@ def _nbytes(value: Value) -> int:
     return value.nbytes
 
 
-def _with_backward(program: Program) -> list[int]:
+def with_backward(program: Program) -> list[int]:
     return sorted({op.site.phase for op in program.ops if op.site.is_backward})
 
 
-def _forward_and_needed(program: Program, phase: int) -> tuple[list[Op], list[Value]]:
+def forward_and_needed(program: Program, phase: int) -> tuple[list[Op], list[Value]]:
     """A loop's forward ops, and those of their results that its backward ops read."""
     ops = [op for op in program.ops if op.site.phase == phase]
     forward = [op for op in ops if not op.site.is_backward and op.name not in names.MERGES]
@@ -64,7 +62,7 @@ def _forward_and_needed(program: Program, phase: int) -> tuple[list[Op], list[Va
     return forward, [v for op in ops if op.site.is_backward for v in op.inputs if v in made]
 
 
-def _recomputed(
+def recomputed(
     program: Program, phase: int, forward: Forward, kept: set[Value], is_fenced: bool
 ) -> Program:
     """Repeats each op just before its first use, so that its results are not held for long."""
@@ -100,7 +98,11 @@ def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
         stacks = [value for value in second.inputs[second.carries.stop :] if counts[value] == 1]
         for first in filter(None, map(program.producers.get, stacks)):
             is_pair = first.name == "scan" and first.role is Role.FORWARD
-            if is_pair and first.site == second.site and first not in paired:
+            if (
+                is_pair
+                and first.site == second.site.in_job(JobKind.FORWARD)
+                and first not in paired
+            ):
                 paired.add(first)
                 scan = ScanParts.of(first)
                 saved = {outer: inner for outer, inner in scan.ys if outer in stacks}
@@ -113,8 +115,12 @@ def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
 
 def choose_scan_residuals(program: Program, repeats: Repeats) -> Program:
     """The same inside each scan of a loop, where JAX would stack even the casts of weights."""
+    return restacked(program, scan_cuts(program, repeats))
+
+
+def restacked(program: Program, cuts: Iterable[ScanCut]) -> Program:
     changed: dict[Op, Op] = {}
-    for cut in scan_cuts(program, repeats):
+    for cut in cuts:
         changed |= _restacked(cut) if cut.kept != set(cut.saved.values()) else {}
     return program.with_ops(changed.get(op, op) for op in program.ops)
 

@@ -1,13 +1,13 @@
 """`OpCosts`: a step's costs along its forward pass, before anything is split."""
 
 import functools
-from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from autopar.cost.fusion import stored_values
 from autopar.cost.ops import inner_work, matmul_flops
+from autopar.cost.oversized import TileSizes, oversized
 from autopar.cost.time import matmul_seconds, memory_seconds
 from autopar.hardware import Hardware
 from autopar.ir import names
@@ -15,12 +15,12 @@ from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Value
 from autopar.pipeline.cuts import forward_and_backward
-from autopar.pipeline.minimum_cut import Forward, minimum_cut
+from autopar.pipeline.minimum_cut import minimum_cut, ops_between
 from autopar.pipeline.repeats import Repeats
 from autopar.pipeline.residuals import scan_cuts
 from autopar.planner.spans import Spans
 from autopar.planner.survey import Survey
-from autopar.strategy import Recompute
+from autopar.strategy import Recompute, level_of
 
 
 class Residuals(NamedTuple):
@@ -35,9 +35,10 @@ class OpCosts:
     Attributes:
         stored: The bytes of an op's results that XLA would not fuse away.
         matmuls: The seconds of its FLOPs.
+        is_tiled: Whether tiles should keep its result from being held whole.
     """
 
-    def __init__(self, survey: Survey, hardware: Hardware) -> None:
+    def __init__(self, survey: Survey, hardware: Hardware, tiles: TileSizes | None) -> None:
         self.survey, self.hardware, self.spans = survey, hardware, Spans(survey)
         program = survey.program
         walk = [(o, op) for op in program.ops for o in (op, *op.inner_ops())]
@@ -60,6 +61,14 @@ class OpCosts:
                 for op in self.ops
             ]
         )
+        large = (oversized(p, survey.flowing, tiles.ratio) for p in programs) if tiles else ()
+        self._tiled = {
+            v
+            for found in large
+            for v in found
+            if tiles and v.nbytes >= tiles.least_bytes and v in survey.by_example
+        }
+        self.is_tiled = np.array([op.outputs[0] in self._tiled for op in self.ops], bool)
         self.makes_examples = np.array(
             [op.outputs[0] in survey.by_example for op in self.ops], bool
         )
@@ -111,11 +120,14 @@ class OpCosts:
         }
 
     def _residuals(self, recompute: Recompute) -> Residuals:
-        program, repeats = self.survey.program, Repeats(recompute)
+        program, repeats = (
+            self.survey.program,
+            Repeats(recompute, [1.0] if level_of(recompute) == "auto" else []),
+        )
         found, dropped = Residuals({}, set()), set[Value]()
         for cut in scan_cuts(program, repeats):
             found.kept.update(dict.fromkeys(cut.kept, cut.first.params["length"]))
-            found.repeated.update(_between(cut.forward, cut.kept, cut.saved.values()))
+            found.repeated.update(ops_between(cut.forward, cut.kept, cut.saved.values()))
             dropped.update(cut.saved)
         for phase in sorted({op.site.phase for op in program.ops if op.site.in_loop}):
             ops, backward = forward_and_backward(
@@ -125,17 +137,8 @@ class OpCosts:
             if needed := [value for op in backward for value in op.inputs if value in made]:
                 forward = repeats.all(ops, needed)
                 kept = minimum_cut(forward, needed, lambda value: value.nbytes)
-                found.kept.update(dict.fromkeys((v for v in forward if v in kept), 1))
-                found.repeated.update(_between(forward, kept, needed))
+                found.kept.update(
+                    dict.fromkeys((v for v in forward if v in kept and v not in self._tiled), 1)
+                )
+                found.repeated.update(ops_between(forward, kept, needed))
         return found
-
-
-def _between(forward: Forward, kept: Collection[Value], needed: Iterable[Value]) -> set[Op]:
-    """The ops that give what is `needed` from what is `kept`."""
-    found, pending = set(), list(needed)
-    while pending:
-        value = pending.pop()
-        if value not in kept and (op := forward.get(value)) and op not in found:
-            found.add(op)
-            pending += op.inputs
-    return found

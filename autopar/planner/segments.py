@@ -1,4 +1,4 @@
-"""Shares a op_costs's costs out among segments, under given layouts and recomputation."""
+"""Shares a step's costs out among segments, under given layouts and recomputation."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from autopar.strategy import Recompute
 
 
 class AxisEffects:
-    """What an axis's layout does to the ops of a op_costs, whatever the axis's size.
+    """What an axis's layout does to the ops of a step, whatever the axis's size.
 
     Attributes:
         splits_work: For each op, whether it runs on pieces.
@@ -95,10 +95,10 @@ class Segments:
         }
         groups: dict[str, Mapping[Value, float]] = {**op_costs.groups, "kept": kept}
         self._sizes = {kind: self._bytes(values, kind) for kind, values in groups.items()}
-        self._sizes["repeated"] = self._before(stored * is_repeated)
+        self._sizes["repeated"] = self._before(stored * (is_repeated & ~op_costs.is_tiled))
         read = op_costs.groups["read"]
         self._sizes["leaves"] = op_costs.spans.before(op_costs.spans.of(read), np.ones(len(read)))
-        activations = stored * (makes & op_costs.in_loop)
+        activations = stored * (makes & op_costs.in_loop & ~op_costs.is_tiled)
         layers = np.diff(where := op_costs.spans.of(read), axis=0)[0]
         self._largest = [(op_costs.where, activations), (where, self._pieces(read) / layers)]
         self.costs = functools.cache(self._costs)

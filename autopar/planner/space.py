@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autopar.cost.oversized import tile_sizes
 from autopar.hardware import Hardware
 from autopar.ir.names import is_heavy
-from autopar.ir.program import Op
 from autopar.layout.mesh import (
     BATCH_AXES,
     EXPERT_AXIS,
@@ -29,7 +29,7 @@ from autopar.planner.op_costs import OpCosts
 from autopar.planner.segments import AxisEffects, ModelAxis, Segments
 from autopar.planner.survey import Survey
 from autopar.schedules.schedule import Schedule
-from autopar.strategy import Recompute, Sharding, Strategy
+from autopar.strategy import Recompute, Sharding, Strategy, level_of
 
 # A plan lists every job, so their number bounds the time that planning takes.
 _MOST_JOBS = 4096
@@ -49,12 +49,14 @@ class Given(NamedTuple):
 
 
 class Family(NamedTuple):
-    """Candidates that differ only in their number of micro-batches."""
+    """Candidates that differ only in their number of micro-batches.
+
+    Where the planner chooses what to repeat, `segments` has the costs of no matmul and of all.
+    """
 
     setting: Setting
     pins: tuple[tuple[int, Pin], ...]
-    recompute: Recompute
-    segments: Segments
+    segments: Sequence[Segments]
     counts: np.ndarray
 
 
@@ -63,7 +65,8 @@ class Space:
 
     def __init__(self, survey: Survey, given: Given, hardware: Hardware) -> None:
         self._survey, self._given = survey, given
-        self.op_costs, self._pipeline = OpCosts(survey, hardware), given.strategy.pipeline
+        tiles = tile_sizes(given.strategy.build, hardware)
+        self.op_costs, self._pipeline = OpCosts(survey, hardware, tiles), given.strategy.pipeline
         self._named = (survey.pinned_axes | given.axes) - {PIPELINE_AXIS}
         self._effects: dict[Any, AxisEffects] = {}
         self._variants = functools.cache(self._find_variants)
@@ -93,12 +96,21 @@ class Space:
                     variants = self._variants(model) if len(own) else []
                     yield from (Family(setting, *found, own) for found in variants)
 
-    def estimator(self, family: Family, counts: np.ndarray) -> Estimator:
+    def estimators(self, family: Family, counts: np.ndarray) -> list[Estimator]:
         setting = family.setting
-        costs = family.segments.costs(setting.sizes.get(PIPELINE_AXIS, 1) * setting.degree)
-        return Estimator(self.op_costs, setting, costs, counts)
+        count = setting.sizes.get(PIPELINE_AXIS, 1) * setting.degree
+        return [
+            Estimator(self.op_costs, setting, own.costs(count), counts) for own in family.segments
+        ]
 
-    def choice(self, family: Family, count: int) -> Choice:
+    def recompute(self, budget: float) -> Recompute:
+        """The level that keeps within a budget."""
+        given = self._given.strategy.recompute
+        if not given.enable:
+            return Recompute(level="auto", budget=budget)
+        return dataclasses.replace(given, budget=min(budget, given.budget or budget))
+
+    def choice(self, family: Family, count: int, budget: float | None) -> Choice:
         (sizes, stage, mode, degree), strategy = family.setting, self._given.strategy
         count = self._pipeline.accumulate_steps if self._pipeline.micro_batch_size else count
         pipeline = dataclasses.replace(
@@ -107,7 +119,8 @@ class Space:
         sharding = (
             Sharding(stage=stage) if sizes.get(FSDP_AXIS, 1) > 1 and stage else strategy.sharding
         )
-        strategy = Strategy(pipeline=pipeline, sharding=sharding, recompute=family.recompute)
+        recompute = self.recompute(budget) if budget else strategy.recompute
+        strategy = Strategy(pipeline=pipeline, sharding=sharding, recompute=recompute)
         found = weights.as_shardings(self._survey, dict(family.pins))
         mesh = self._given.mesh or make_mesh(**sizes)
         return Choice(mesh, strategy, weights.after(self._given.shardings, found))
@@ -179,8 +192,8 @@ class Space:
 
     def _find_variants(
         self, model: tuple[tuple[str, int], ...]
-    ) -> list[tuple[Any, Recompute, Segments]]:
-        """For these axes of the model: each set of layouts, with each level of recomputation."""
+    ) -> list[tuple[Any, list[Segments]]]:
+        """For these axes of the model: each set of layouts, with its costs."""
         sizes = dict(model)
         free = sizes.keys() - self._named
         experts = self._experts(sizes[EXPERT_AXIS]) if EXPERT_AXIS in free else {}
@@ -189,21 +202,17 @@ class Space:
         for pins in (weights.joined(experts, tensor) for tensor in tensors):
             axes = [ModelAxis(size, self._effect(name, size, pins)) for name, size in model]
             frozen = tuple(sorted(pins.items()))
-            found += [
-                (frozen, level, Segments(self.op_costs, axes, level)) for level in self._levels
-            ]
+            found.append((frozen, [Segments(self.op_costs, axes, level) for level in self._levels]))
         return found
 
     @functools.cached_property
     def _levels(self) -> list[Recompute]:
-        """The user's, or else each that repeats more matmuls than the one before."""
+        """The user's, or else the two ends of the level `"auto"`, if they differ."""
         given = self._given.strategy.recompute
-        others = [Recompute(level=name) for name in ("attention", "layers") if given.enable is None]
-        found: dict[frozenset[Op], Recompute] = {}
-        for level in (given, *others):
-            repeated = self.op_costs.residuals(level).repeated
-            found.setdefault(frozenset(filter(is_heavy, repeated)), level)
-        return list(found.values())
+        if given.enable is not None and level_of(given) != "auto":
+            return [given]
+        cheap, lean = Recompute(level="cheap"), given if given.enable else Recompute(level="auto")
+        return [cheap, lean][: 1 + any(map(is_heavy, self.op_costs.residuals(lean).repeated))]
 
     def _effect(self, axis: str, size: int, pins: weights.Pins) -> AxisEffects:
         own = tuple((i, pin.only([axis])) for i, pin in sorted(pins.items()))

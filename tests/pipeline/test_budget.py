@@ -1,0 +1,96 @@
+"""`Recompute(level="auto")` repeats the least work with which each stage fits."""
+
+import dataclasses
+import functools
+
+import jax
+import pytest
+
+import autopar as ap
+from autopar.cost.ops import matmul_flops
+from benchmarks.plain_llama import PlainLlama
+from tests.oracle import assert_same
+
+MODEL = PlainLlama(4, 32, 128, 2, 2, 64, "float32")
+MESHES = {
+    "one job": ({"dp": 2}, {}),
+    "micro-batches": ({"fsdp": 2}, {"accumulate_steps": 2}),
+    "stages": ({"pp": 2}, {"accumulate_steps": 4}),
+    "a single program": ({"pp": 2}, {"accumulate_steps": 4, "executor": "single_program"}),
+}
+
+
+def parallel(model, where, **sections):
+    axes, pipeline = MESHES[where]
+    strategy = {"pipeline": pipeline, **sections}
+    return ap.parallelize(model.gradient, ap.make_mesh(**axes), strategy=strategy)
+
+
+def flops(plan, stage=None):
+    ops = plan._execution.program.ops
+    return sum(matmul_flops(op) for op in ops if stage in (None, op.site.stage))
+
+
+@functools.cache
+def ends(model, where):
+    args = model.types(8, 64)[::2]
+    return [parallel(model, where, recompute={"level": x}).plan(*args) for x in ("cheap", "layers")]
+
+
+@pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize("where", MESHES)
+def test_less_memory_costs_more_work_and_keeps_the_numbers(where, is_scanned):
+    model = dataclasses.replace(MODEL, is_scanned=is_scanned)
+    (cheap, lean), args, work = ends(model, where), model.arguments(8, 64), []
+    for share in (0, 0.4, 0.85):
+        limit = cheap.peak_bytes - share * (cheap.peak_bytes - lean.peak_bytes)
+        step = parallel(model, where, recompute={"level": "auto"}, auto={"memory_limit": limit})
+        assert step.plan(*args).peak_bytes <= limit
+        work.append(flops(step.plan(*args)))
+    assert flops(cheap) == work[0] <= work[1] < work[2] < flops(lean)
+    assert_same(step(*args), jax.jit(model.gradient)(*args))
+
+
+@pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+def test_only_the_stage_that_is_too_full_repeats(is_scanned):
+    model = dataclasses.replace(MODEL, is_scanned=is_scanned)
+    cheap, _ = ends(model, "stages")
+    recompute = {"level": "auto", "budget": 0.8 * cheap.peak_bytes}
+    plan = parallel(model, "stages", recompute=recompute).plan(*model.types(8, 64)[::2])
+    assert plan.peak_bytes <= recompute["budget"]
+    assert flops(plan, 0) > flops(cheap, 0) and flops(plan, 1) == flops(cheap, 1)
+
+
+def test_without_a_limit_it_keeps_within_the_hardware():
+    args, (cheap, _) = MODEL.types(8, 64)[::2], ends(MODEL, "stages")
+    hardware = dataclasses.replace(ap.Hardware.named("h100"), memory_bytes=0.7 * cheap.peak_bytes)
+    tight, roomy = (
+        parallel(MODEL, "stages", recompute={"level": "auto"}, auto={"hardware": x}).plan(*args)
+        for x in (hardware, "h100")
+    )
+    assert tight.peak_bytes <= hardware.memory_bytes < roomy.peak_bytes
+    assert flops(roomy) == flops(cheap)
+
+
+def test_a_limit_that_nothing_meets_is_refused():
+    step = parallel(MODEL, "stages", recompute={"level": "auto"}, auto={"memory_limit": 1000})
+    with pytest.raises(ap.StrategyError, match="memory_limit is 1,000"):
+        step.plan(*MODEL.types(8, 64)[::2])
+
+
+def test_the_planner_uses_it_and_its_choice_gives_the_same_plan(tmp_path):
+    args, (cheap, lean) = MODEL.types(8, 64)[::2], ends(MODEL, "one job")
+    auto = {"fill_in": True, "memory_limit": (cheap.peak_bytes + lean.peak_bytes) / 2}
+    strategy = {"auto": auto, "pipeline": {"accumulate_steps": 1}}
+    plan = ap.parallelize(MODEL.gradient, ap.make_mesh(dp=2), strategy=strategy).plan(*args)
+    assert plan.strategy.recompute.level == "auto" and flops(cheap) < flops(plan) < flops(lean)
+    plan.choice.save(tmp_path / "choice.json")
+    choice = ap.Choice.load(tmp_path / "choice.json")
+    again = ap.parallelize(MODEL.gradient, choice.mesh, strategy=choice.strategy).plan(*args)
+    assert (again.peak_bytes, flops(again)) == (plan.peak_bytes, flops(plan))
+
+
+@pytest.mark.parametrize("fields", [{"budget": 1e9}, {"level": "auto", "budget": "8 GB"}])
+def test_a_bad_budget_is_refused(fields):
+    with pytest.raises(ap.StrategyError, match="budget"):
+        ap.Recompute(**fields)
