@@ -20,6 +20,8 @@ _GAIN, _GAIN_FOR_REPEATS = 1.5, 6
 # A tile is at least this share of the weights and sums that each trip reads and writes whole.
 _SHARE_OF_FIXED = 1 / 8
 _FEWEST_TILES = 4
+# To repeat less work, a tiling may save this much less than the leanest.
+_SLACK = 0.2
 # Beside a value that is worth tiling, so are those of this share of the least size, such as masks.
 _SHARE_OF_LEAST = 1 / 32
 
@@ -148,7 +150,7 @@ def _held(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
 def _best(tilings: Sequence[_Tiling], sizes: TileSizes) -> _Tiling:
     """Of those that save nearly the most, the one that repeats least, in the fewest loops."""
     leanest = max(tilings, key=lambda tiling: tiling.saved)
-    slack = max(leanest.held, sizes.least_bytes)
+    slack = max(leanest.held, sizes.least_bytes, _SLACK * leanest.saved)
     lean = (tiling for tiling in tilings if tiling.saved >= leanest.saved - slack)
     return min(lean, key=lambda t: (t.repeated_flops, len(t.merges), -t.saved))
 

@@ -37,7 +37,7 @@ def test_a_right_step_passes_and_nothing_is_donated():
 
 
 def test_a_wrong_gradient_is_named(monkeypatch):
-    monkeypatch.setitem(partition._COMBINE, "sum", lambda total, term: total + 1.001 * term)
+    monkeypatch.setitem(partition.COMBINE, "sum", lambda total, term: total + 1.001 * term)
     with pytest.raises(ap.MismatchError, match=r"gradient of params.layers.\d.\w: 1.00e-03"):
         ap.check(parallel(adam_step, 2, dp=2), *arguments())
 

@@ -162,3 +162,12 @@ def test_a_table_can_be_tiled_along_the_rows_that_are_looked_up(mode):
     step = tiled(gradient_step(loss_fn))
     assert_same(step(*args), jax.jit(gradient_step(loss_fn))(*args))
     assert "f32[13,9]" in step.plan(*args).rewrites[0].what
+
+
+@pytest.mark.one_device
+@pytest.mark.parametrize("name", ["plain", "shifted", "distilled", "with_accuracy"])
+def test_they_can_be_forced_on_one_device(name):
+    fn, args = gradient_step(LOSSES[name]), losses.arguments(2, 64, 8, 256)
+    step = tiled(fn)
+    assert_same(step(*args), jax.jit(fn)(*args))
+    assert step.plan(*args).rewrites
