@@ -10,7 +10,8 @@ from autopar.strategy import Strategy, memory_limit
 HEADROOM = 0.1
 _MOST_TRIES = 4
 # A stage that is within this share of its budget is left so.
-_CLOSE = 0.02
+_CLOSE = 0.03
+_LEAST = 1e-6
 
 Planned = TypeVar("Planned")
 
@@ -61,10 +62,11 @@ def _safe(seen: Mapping[float, int], budget: float) -> float:
 def _next(seen: Mapping[float, int], part: int, budget: float) -> float:
     """The share to try for one stage, from its peak at those that were `seen`."""
     high, aim = _safe(seen, budget), budget * (1 - _CLOSE / 2)
-    if not high or (high in seen and seen[high] >= budget * (1 - _CLOSE)):
+    if high <= _LEAST or (high in seen and seen[high] >= budget * (1 - _CLOSE)):
         return high
+    # Any share above 0 also has cheap ops repeated late, so the peak falls by a step there.
+    a, *others = sorted(seen, key=lambda share: (not share, abs(seen[share] - aim)))
+    slope = (seen[a] - seen[others[0]]) / (others[0] - a) if others else 0.7 * part
     low = max(share for share in seen if share < high)
-    if high in seen:
-        return low + (high - low) * (seen[low] - aim) / (seen[low] - seen[high])
-    slope = (seen[0] - seen[low]) / low if low else 0.7 * part
-    return min(low + (seen[low] - aim) / slope, 1.0) if slope > 0 else 1.0
+    guess = min(max(a + (seen[a] - aim) / slope, _LEAST), 1.0) if slope > 0 else high
+    return guess if low < guess <= high and guess not in seen else (low + high) / 2

@@ -1,6 +1,7 @@
 """The order of the passes."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from autopar.api.attention import choose_kernels, simplified
 from autopar.api.scheduling import first_schedule, fit_to_stages, order_jobs
@@ -15,6 +16,7 @@ from autopar.ir.verify import verify
 from autopar.layout.mesh import FSDP_AXIS, is_distributed
 from autopar.pipeline.accumulators import add_running_results, tidy_accumulators
 from autopar.pipeline.averaging import average_in_time
+from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.budget import repeat_to_shares
 from autopar.pipeline.by_hand import find_targets
 from autopar.pipeline.execution import Execution
@@ -30,7 +32,7 @@ from autopar.pipeline.time_split import keep_losses, loop_once, split_in_time
 from autopar.pipeline.weight_grads import split_backward, split_backward_scans
 from autopar.runtime.machine import hardware_for
 from autopar.schedules.modes import AUTO
-from autopar.schedules.schedule import can_fuse_last, split_segments
+from autopar.schedules.schedule import Schedule, can_fuse_last, split_segments
 from autopar.spmd.coalescing import coalesce
 from autopar.spmd.fsdp import regathers
 from autopar.spmd.insert import Options, distribute
@@ -39,10 +41,19 @@ from autopar.tiling.choice import tile_large_values
 from autopar.waiting import note
 
 
-def run_passes(
+class Staged(NamedTuple):
+    """A step that is split into micro-batches and stages, and has no layouts yet."""
+
+    program: Program
+    stages: Stages
+    boundary: Boundary
+    schedule: Schedule
+
+
+def staged(
     request: Request, step: TracedStep, repeats: Repeats, whole: TracedStep | None = None
-) -> Execution:
-    """Turns a traced step into the jobs that run it.
+) -> Staged:
+    """The first half of the passes, which is the same for all shares of the level `"auto"`.
 
     If the trace of the `whole` batch comes too, `step` is that of a micro-batch, to be averaged.
     """
@@ -69,10 +80,14 @@ def run_passes(
     program = verify(choose_scan_residuals(program, early))
     program, stages = assign_stages(program, boundary, mesh, schedule.placement, options)
     schedule = fit_to_stages(schedule, options, program, stages.placement)
-    if any(repeats.shares):
-        program = repeat_to_shares(verify(program), repeats)
-    else:
-        program = repeat_layers(verify(program), repeats)
+    return Staged(verify(program), stages, boundary, schedule)
+
+
+def finished(request: Request, step: TracedStep, half: Staged, repeats: Repeats) -> Execution:
+    """The second half, which gives the jobs that run the step."""
+    (program, stages, boundary, schedule), mesh = half, request.mesh
+    options = request.strategy.pipeline
+    program = (repeat_to_shares if any(repeats.shares) else repeat_layers)(program, repeats)
     program = tidy_accumulators(program, mesh.axis_size(FSDP_AXIS) > 1)
     if options.schedule_mode == AUTO or can_fuse_last(schedule):
         program = fuse_jobs(program, len(stages.placement) - 1)

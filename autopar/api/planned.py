@@ -9,7 +9,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from autopar.api.budget import budget_of, fitted
-from autopar.api.passes import run_passes
+from autopar.api.passes import Staged, finished, staged
 from autopar.api.tracing import Request, TracedStep
 from autopar.api.trees import Structure
 from autopar.errors import CouplingError
@@ -33,11 +33,12 @@ from autopar.strategy import level_of
 
 
 class _Attempt(NamedTuple):
-    """The trace that runs, its jobs, and why it is not exact, if it is not."""
+    """The trace that runs, and its jobs. An average has the `whole` batch's trace, and a reason."""
 
     step: TracedStep
-    execution: Execution
+    whole: TracedStep | None
     coupling: str | None
+    execution: Execution
     rewrites: Sequence[Rewrite]
     single: SingleProgram | None
 
@@ -53,10 +54,10 @@ class PlannedStep:
         cheap: "PlannedStep | None" = None,
     ) -> None:
         """`cheap` spares the level `"auto"` its first try: the same plan at the usual level."""
-        self._attempt: _Attempt = cheap._attempt if cheap else _attempt(request, step)
+        self._attempt: _Attempt = cheap._attempt if cheap else _exact_or_averaged(request, step)
         if level_of(request.strategy.recompute) == "auto":
-            self._attempt = _within_budget(request, step, self._attempt)
-        step, self.execution, coupling, rewrites, self.single = self._attempt
+            self._attempt = _within_budget(request, self._attempt)
+        step, _, coupling, self.execution, rewrites, self.single = self._attempt
         self.result, self.request, self.closure = step.result, request, step.traced.captured
         leaves, ops = step.boundary.leaves, self.execution.program.ops
         self._is_evaluation = len(self.execution.stages) > 1
@@ -156,23 +157,30 @@ class PlannedStep:
         return [p.split(unshared(array)) for p, array in zip(placers, self.closure, strict=True)]
 
 
-def _attempt(request: Request, step: TracedStep, shares: Sequence[float] = ()) -> _Attempt:
-    repeats, reason = Repeats(request.strategy.recompute, shares), None
+def _exact_or_averaged(request: Request, step: TracedStep) -> _Attempt:
+    repeats, whole, reason = Repeats(request.strategy.recompute), None, None
     try:
-        with reporting() as rewrites:
-            execution = run_passes(request, step, repeats)
+        half = staged(request, step, repeats)
     except CouplingError as error:
         if request.strategy.pipeline.exact or step.retrace is None:
             raise
-        reason, whole, step = error.reason, step, step.retrace()
-    if reason is not None:
-        with reporting() as rewrites:
-            execution = run_passes(request, step, repeats, whole)
+        reason = error.reason
+    if reason is not None and step.retrace:
+        whole, step = step, step.retrace()
+        half = staged(request, step, repeats, whole)
+    return _Attempt(step, whole, reason, *_jobs(request, step, half, repeats))
+
+
+def _jobs(
+    request: Request, step: TracedStep, half: Staged, repeats: Repeats
+) -> tuple[Execution, Sequence[Rewrite], SingleProgram | None]:
+    with reporting() as rewrites:
+        execution = finished(request, step, half, repeats)
     single = SingleProgram(execution, request.mesh) if request.is_single_program else None
-    return _Attempt(step, execution, reason, rewrites, single)
+    return execution, rewrites, single
 
 
-def _within_budget(request: Request, step: TracedStep, first: _Attempt) -> _Attempt:
+def _within_budget(request: Request, first: _Attempt) -> _Attempt:
     temporaries = functools.cache(temporaries_on(hardware_for(request.strategy)))
 
     def peaks(attempt: _Attempt) -> list[tuple[int, int]]:
@@ -181,5 +189,12 @@ def _within_budget(request: Request, step: TracedStep, first: _Attempt) -> _Atte
             stages = [attempt.single.peak_parts(temporaries)] * len(stages)
         return [(sum(parts), sum(parts[-2:])) for parts in stages]
 
-    again = functools.partial(_attempt, request, step)
+    @functools.cache
+    def half() -> Staged:
+        return staged(request, first.step, Repeats(request.strategy.recompute, [1]), first.whole)
+
+    def again(shares: Sequence[float]) -> _Attempt:
+        repeats = Repeats(request.strategy.recompute, shares)
+        return _Attempt(*first[:3], *_jobs(request, first.step, half(), repeats))
+
     return fitted(first, again, peaks, budget_of(request.strategy))

@@ -55,6 +55,8 @@ def oversized(
     for op in program.ops:
         if op.regions or op.name in names.MERGES or op.name == names.BLACK_BOX:
             continue
+        if op.name in names.RESHARDS and op.inputs[0] not in found:  # Such as a gathered weight.
+            continue
         activations = [v for v in op.inputs if v in flowing and op.name == "dot_general"]
         source = max([1, *(found.get(v) or size(v) for v in activations or op.inputs)])
         found.update((value, source) for value in op.outputs if size(value) >= ratio * source)

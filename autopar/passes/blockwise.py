@@ -213,25 +213,27 @@ def backward(attention: Attention, wanted: Sequence[int], given: Sequence[Any]) 
     `given` has the arrays, the results of `forward`, and the cotangent.
     """
     *arrays, out, largest, total, cotangent = given
-    blocks, cotangent = _Blocks(attention, *arrays), cotangent.astype("float32")
+    # An uneven split's padding comes as zeros, as no real row does.
+    blocks, is_padding = _Blocks(attention, *arrays), (total == 0) & (largest == 0)
+    # Dividing this by each row's sum spares dividing every weight.
+    cotangent = jnp.where(is_padding, 0, cotangent.astype("float32") / total)
     # Each weight's gradient has this subtracted: their mean under the softmax.
-    mean = (cotangent * out).sum(-1, keepdims=True)
-    by_row = [blocks.padded(x, (0, None), "edge") for x in (largest, total)]
+    mean = jnp.where(is_padding, 0, (cotangent * out).sum(-1, keepdims=True))
+    by_row = [blocks.padded(x, (0, None), "edge") for x in (largest, is_padding)]
     by_row += [blocks.padded(x, (0, None), "constant") for x in (mean, cotangent)]
 
     def add_block(index: Any, sums: list[Any]) -> list[Any]:
         at = divmod(index, blocks.counts[1])
-        largest, total, mean, cotangent = (blocks.cut(x, (0, None), at) for x in by_row)
+        largest, is_padding, mean, cotangent = (blocks.cut(x, (0, None), at) for x in by_row)
         parts = [blocks.cut(x, blocks.axes[i], at) for x, i in zip(sums, wanted, strict=True)]
 
         def real(x: Any) -> Any:
-            """Drops an uneven split's padding: it comes as zeros, as no real row does."""
-            return jnp.where((total == 0) & (largest == 0), 0, x)
+            return jnp.where(is_padding, 0, x)
 
         def weighed(*varied: Any) -> Any:
             given = {i: x if i < 3 else real(x) for i, x in zip(wanted, varied, strict=True)}
             q, k, v, *sides = (dict(enumerate(blocks.operands(at))) | given).values()
-            weights = jnp.exp(blocks.scores(q, k, sides, at, real) - _finite(largest)) / total
+            weights = jnp.exp(blocks.scores(q, k, sides, at, real) - _finite(largest))
             return blocks.mixed(weights, v, sides, real), weights.sum(-1, keepdims=True)
 
         def work() -> list[Any]:
