@@ -49,6 +49,7 @@ def plan_content(plan: "Plan", has_whole_leaves: bool) -> Content:
         _stages(plan, hardware),
         _layouts(execution, has_whole_leaves),
         _traffic(plan),
+        _rewrites(plan),
         _runners_up(plan),
     )
     schedule = [list(map(str, jobs)) for jobs in execution.schedule.ranks if is_pipeline]
@@ -151,6 +152,18 @@ def _traffic(plan: "Plan") -> Table:
     rows = [(*key[:2], str(times[key]), size_text(n), key[2]) for key, n in sent.most_common()]
     header = "collective", "axes", "per step", "sent per device", "line"
     return Table("Collectives", "collectives", header, rows)
+
+
+def _rewrites(plan: "Plan") -> Table:
+    """Repeated layers share a row. Those that save most come first."""
+    groups = collections.defaultdict[tuple[str, str], list[int]](list)
+    for rewrite in plan.rewrites:
+        groups[rewrite.what, rewrite.source].append(rewrite.bytes_saved)
+    rows = [
+        (what, str(len(saved)), size_text(max(saved)) if any(saved) else "", source)
+        for (what, source), saved in sorted(groups.items(), key=lambda item: -sum(item[1]))
+    ]
+    return Table("Rewrites", "rewrites", ("rewritten", "count", "each saves", "line"), rows)
 
 
 def _runners_up(plan: "Plan") -> Table:

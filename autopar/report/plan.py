@@ -154,7 +154,7 @@ class Plan:
             if self.peak_bytes > (room := hardware.memory_bytes):
                 yield (
                     f"The peak of {size_text(self.peak_bytes)} is more than the {size_text(room)} "
-                    f"of {hardware.name}. Use more micro-batches, fsdp, or Strategy.recompute."
+                    f"of {hardware.name}. Use more micro-batches, fsdp, or Recompute(level='auto')."
                 )
 
     @property
