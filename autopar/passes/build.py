@@ -20,7 +20,7 @@ from autopar.strategy import BuildStrategy
 Pass = tuple[str, Callable[[Graph], Iterator[Merge]]]
 # Unless it is asked for, attention is fused from this many scores for each head on.
 _SCORES_WORTH_FUSING = 1024 * 1024
-ATTENTION = "fuse_dot_product_attention"
+ATTENTION, TILE = "fuse_dot_product_attention", "tile"
 _BATCH_NORM_FLAGS = ("fuse_resunit", "fuse_bn_act_ops", "fuse_bn_add_act_ops")
 
 

@@ -19,7 +19,9 @@ from autopar.checkpoints.folder import PathLike
 from autopar.errors import ArgumentError, ExportError, unknown_name
 from autopar.ir.origin import line_of
 from autopar.layout.mesh import ProcessMesh, make_mesh
+from autopar.passes.build import ATTENTION, TILE
 from autopar.passes.flash import portable
+from autopar.report.plan import Plan
 from autopar.serving import dimensions
 from autopar.serving.artifact import PLATFORMS, Writer, target_folder
 from autopar.serving.dimensions import Buckets, Dimensions, Shape
@@ -205,6 +207,8 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
     """The one script for one device, unless buckets must serve."""
     if not can_be_symbolic(request):
         return None
+    if not example.names and _has_large_values(plan_call(request, example.call)[0].plan):
+        return None
     try:
         limits = (f"{name} <= {sizes[-1]}" for name, sizes in example.buckets.items())
         symbols = symbols_for(example.names, limits) if example.names else {}
@@ -223,6 +227,11 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
             "then a limit, and if that is not enough, each gets its own program."
         ) from error
     return request.mesh, step.result, [symbolic_script(step, request.mesh)], symbols
+
+
+def _has_large_values(plan: Plan) -> bool:
+    """Whether the plan has tiles or fused attention, which the trace alone would lack."""
+    return any(rewrite.flag in (TILE, ATTENTION) for rewrite in plan.rewrites)
 
 
 def _bucketed(request: Request, example: _Example) -> _Programs:

@@ -10,7 +10,7 @@ from autopar.cost.oversized import TileSizes, oversized
 from autopar.ir.merging import Merge, merged
 from autopar.ir.printing import type_text
 from autopar.ir.program import Constant, Op, Program, Value
-from autopar.passes.build import Rewrite, record
+from autopar.passes.build import TILE, Rewrite, record
 from autopar.tiling.dims import TileDim
 from autopar.tiling.regions import Flow, Loop, Region, loops_of, region_around
 from autopar.tiling.scans import runs_of, scans_for
@@ -159,4 +159,4 @@ def _report(flow: Flow, seed: Value, tiling: _Tiling) -> None:
     op = tiling.merges[0].new[0]
     piece = seed.like(flow.program.attrs[seed].local_shape(seed.shape))
     what = f"{type_text(piece)} in {tiling.tiles} tiles"
-    record(Rewrite("tile", what, op.source, op.struct_name, tiling.saved))
+    record(Rewrite(TILE, what, op.source, op.struct_name, tiling.saved))

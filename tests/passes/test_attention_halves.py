@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
@@ -12,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.passes import blockwise
 from autopar.passes.flash import Half
+from benchmarks.plain_llama import PlainLlama
 from tests.oracle import assert_same, gradient_step, normal, relative_error
 from tests.passes.attentions import CAUSAL, NEAR_MISSES, SPELLINGS, K, Q, V, by_hand, causal
 from tests.passes.rewrites import flat, with_gradients
@@ -107,6 +109,7 @@ def test_one_gradient_alone_without_the_result(wanted):
     assert halves(step, *args) == (1, 1)
 
 
+@pytest.mark.one_device
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_sixteen_bits(wrapper):
     def attention(q, k, v):
@@ -247,3 +250,45 @@ def test_blocks_before_a_window_are_skipped():
     v = V.copy()
     v[:, 0] = np.nan  # A block that was computed would spread this, as 0 * NaN.
     assert np.isfinite(on_one_device(lambda *xs: jax.vjp(fn, *xs)[1](V)[0])(Q, K, v)[:, 8:]).all()
+
+
+@pytest.mark.parametrize("build", [None, {}, FORCED], ids=["default", "a section", "forced"])
+def test_check_compares_with_the_untouched_function(build, monkeypatch):
+    monkeypatch.setattr("autopar.passes.build._SCORES_WORTH_FUSING", 1)
+    fn, args = layers(is_scanned=False)
+
+    def check():
+        strategy = None if build is None else {"build": build}
+        return ap.check(ap.parallelize(fn, ap.make_mesh(dp=2), strategy=strategy), *args)
+
+    assert max(check().values()) < 1e-5
+    matmul = blockwise._matmul
+    monkeypatch.setattr(blockwise, "_matmul", lambda *args: 1.01 * matmul(*args))
+    jax.clear_caches()
+    with pytest.raises(ap.MismatchError):
+        check()
+
+
+@pytest.mark.parametrize("axes", [{"dp": 1}, {"pp": 2, "dp": 2}], ids=str)
+def test_an_export_holds_no_scores(axes, tmp_path, monkeypatch):
+    monkeypatch.undo()
+    fn, args = layers(is_scanned=True, length=1024)
+    args = args[0], jax.tree.map(lambda x: x[:2], args[1])
+    step = ap.parallelize(fn, ap.make_mesh(**axes))
+    assert "with the portable kernel in blocks of 256" in str(step.plan(*args))
+    calls, original = [], blockwise.backward
+    monkeypatch.setattr(blockwise, "backward", lambda *xs: calls.append(1) or original(*xs))
+    ap.export(step, *args, path=tmp_path / "step")
+    assert calls
+    assert_same(ap.load_exported(tmp_path / "step")(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("sections", [{}, {"build": {}}, {"amp": {"dtype": "bfloat16"}}], ids=str)
+def test_an_engine_fuses_and_tiles_unasked(sections, monkeypatch):
+    monkeypatch.undo()
+    model = PlainLlama(2, 16, 32, 2, 1, 16384, "float32")
+    params, batch = model.arguments(2, 1024)
+    strategy = {"pipeline": {"accumulate_steps": 2}, **sections}
+    engine = ap.Engine(model.loss, optax.sgd(0.1), ap.make_mesh(pp=2), strategy)
+    flags = [rewrite.flag for rewrite in engine.plan(engine.init(params, batch), batch).rewrites]
+    assert sorted(flags) == ["fuse_dot_product_attention"] * 2 + ["tile"]
