@@ -140,6 +140,7 @@ def _mesh_and_pipeline(s):
 def _layers(s, segments):
     """With the head, there is a matmul for each segment."""
     layers = [s.pick(*sorted(HEAVY)) for _ in range(max(segments - 1, s.pick(1, 2)))]
+    layers[0] = s.pick(layers[0], layers[0], "fusable_attention")
     light = [name for name in LAYERS if name not in HEAVY]
     layers += [s.pick(*light, *2 * sorted({*light} - COUPLING)) for _ in range(s.pick(0, 1, 2, 3))]
     return s.rng.permutation(layers).tolist()
@@ -149,9 +150,13 @@ def _other_sections(s, mesh, kind, layers):
     sections = {"sharding": {"stage": s.pick(1, 2, 3)}} if "fsdp" in mesh else {}
     if kind == "forward":
         flag = s.pick("fuse_dot_product_attention", "fuse_gemm_epilogue", "enable_auto_fusion")
-        return sections | {"build": {flag: "inner_derivative" not in layers}}  # Or it is refused.
-    level = {"recompute": {"level": s.pick("none", "attention", "layers")}}
-    return sections | s.pick({}, {}, {}, level, {"build": {"fuse_all_optimizer_ops": True}})
+        # A function with a gradient would refuse most flags.
+        return sections | {"build": {flag: "inner_derivative" not in layers, "tile": True}}
+    levels = [{"level": level} for level in ("none", "attention", "layers")]
+    level = {"recompute": s.pick(*levels, {"level": "auto", "budget": s.pick(2, 5000, 20000)})}
+    build = {"fuse_dot_product_attention": True, "tile": True}
+    build["fuse_all_optimizer_ops"] = s.rng.random() < 0.2
+    return sections | s.pick({}, {}, level) | {"build": build}
 
 
 def _shardings(s, mesh, shapes):

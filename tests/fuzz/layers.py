@@ -80,6 +80,32 @@ def attention(s, x):
 
 
 @layer(is_heavy=True)
+def fusable_attention(s, x):
+    heads, length, at = s.pick(1, 2, 3, 4), x.shape[1], jnp.arange(x.shape[1])
+    shared, groups = s.pick(1, heads), (at // 2)[None] * (x[:, :1, 0] > 0)
+    bias, reach, key = s.weight(heads, 1, length), s.pick(2, length), s.new_key()
+    change = s.pick(lambda z: z, lambda z: z / 2 + bias, lambda z: 2 * jnp.tanh(z / 2))
+    has_documents, has_dropout = s.pick(True, False), s.pick(True, False, False)
+
+    def mix(q, k, v):
+        is_open = (at[:, None] >= at) & (at[:, None] < at + reach)
+        is_open &= groups[:, None, :, None] == groups[:, None, None] if has_documents else True
+        k, v = (a.repeat(heads // shared, 2) for a in (k, v))
+        shares = jax.nn.softmax(
+            jnp.where(is_open, change(jnp.einsum("bqhd,bkhd->bhqk", q, k)), -1e30)
+        )
+        shares *= jax.random.bernoulli(key, 0.8, shares.shape) if has_dropout else 1
+        return jnp.einsum("bhqk,bkhd->bqhd", shares, v)
+
+    def twice(q, k, v):
+        return lax.scan(lambda q, _: (jnp.tanh(mix(q, k, v)), None), q, length=2)[0]
+
+    q, k, v = (project(s, x, 2 * n).reshape(*x.shape[:2], n, 2) for n in (heads, shared, shared))
+    mixed = s.pick(mix, mix, jax.checkpoint(mix), twice)(q, k, v)
+    return x + project(s, mixed.reshape(*x.shape[:2], -1), x.shape[-1])
+
+
+@layer(is_heavy=True)
 def flattened(s, x):
     if s.pick(True, False):
         return jnp.tanh(project(s, x.reshape(-1, x.shape[-1]))).reshape(*x.shape[:2], -1)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import autopar as ap
+from autopar.passes import blockwise
 from tests.compiling import start_devices
 from tests.fuzz.cases import make_case
 from tests.oracle import ROOT, assert_replicas_agree
@@ -23,10 +24,13 @@ GOOD = ("matched", "matched in float64", "refused")
 SECONDS, PER_PROCESS = 180, 25
 
 
-def worst_error(case):
+def worst_error(case, flags=None):
     """Relative to each leaf, or for one whose terms cancel, to a thousandth of the largest."""
     expected = jax.jit(case.fn)(*case.args)
-    found = ap.parallelize(case.fn, **case.options)(*case.args)
+    step = ap.parallelize(case.fn, **case.options)
+    if flags is not None:
+        flags.update(rewrite.flag for rewrite in step.plan(*case.args).rewrites)
+    found = step(*case.args)
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True))
     for x, y in pairs:
@@ -40,20 +44,30 @@ def worst_error(case):
 
 def verdict(seed):
     """Where float32 differs, float64 tells rounding from a fault."""
-    case = make_case(seed)
+    case, flags = make_case(seed), set()
     try:
-        if worst_error(case) <= 1e-5:
-            return "matched"
-    except case.refusals as error:
-        assert re.search(r"fuzz/\w+\.py:\d+", str(error)), error
+        if (error := worst_error(case, flags)) <= 1e-5:
+            return "; ".join(["matched", *sorted(flags)])
+    except case.refusals as refusal:
+        assert re.search(r"fuzz/\w+\.py:\d+", str(refusal)), refusal
         return "refused"
+    if "fuse_dot_product_attention" in flags:  # Attention in float64 is left as it is.
+        plain = make_case(seed)
+        plain.options["strategy"]["build"] = {"enable": False}
+        assert error <= 10 * worst_error(plain), f"differs by {error:.1e} once it is fused"
     with jax.enable_x64():
         assert (error := worst_error(make_case(seed))) <= 1e-11, f"differs by {error:.1e}"
     return "matched in float64"
 
 
+def is_good(text):
+    """A match is followed by the flags of the rewrites that were made."""
+    return text.partition("; ")[0] in GOOD
+
+
 def work(seeds):
     start_devices()
+    blockwise._BLOCK = 2
     for seed in seeds:
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:
@@ -88,9 +102,10 @@ def main():
     parts = [seeds[i : i + PER_PROCESS] for i in range(0, len(seeds), PER_PROCESS)]
     with concurrent.futures.ThreadPoolExecutor(args.processes) as pool:
         for found in pool.map(verdicts, parts):
-            counts.update(text if text in GOOD else "failed" for text in found.values())
-            bad = [f"{seed} {text}" for seed, text in found.items() if text not in GOOD]
-            print(*bad, f"{counts.total()} programs: {dict(counts)}", sep="\n", flush=True)
+            for text in found.values():
+                counts.update(["programs", *(text.split("; ") if is_good(text) else ["failed"])])
+            bad = [f"{seed} {text}" for seed, text in found.items() if not is_good(text)]
+            print(*bad, dict(counts), sep="\n", flush=True)
     sys.exit(bool(counts["failed"]))
 
 

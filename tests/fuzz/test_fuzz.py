@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.fuzz.run import GOOD, verdicts
+from tests.fuzz.run import is_good, verdicts
 
 
 @pytest.mark.parametrize("first", [0, 12, pytest.param(24, marks=pytest.mark.slow)])
 def test_random_programs_match_one_device_or_are_refused_by_line(first):
     found = verdicts(range(first, first + 12))
-    assert not {seed: text for seed, text in found.items() if text not in GOOD}
+    assert not {seed: text for seed, text in found.items() if not is_good(text)}
     assert list(found.values()).count("refused") < 6
