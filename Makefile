@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Two workers: each already runs eight simulated devices on all the cores.
 PYTEST := $(BIN)/python -m pytest -n 2 -q
 
-.PHONY: demo test test-all lint bench notebooks
+.PHONY: demo test test-all lint bench bench-gpu notebooks
 
 demo: $(VENV)/.models
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -32,6 +32,12 @@ bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.passes
 	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.long_sequences
+	$(BIN)/python -m benchmarks.published
+
+# Installs nothing, since a machine with a GPU has its own build of JAX.
+bench-gpu:
+	@$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
 
 # Runs the notebooks, and stores their outputs.
 notebooks: $(VENV)/.notebooks

@@ -1,12 +1,20 @@
 """Gives the tests, and the examples in docstrings, eight simulated devices."""
 
-from tests.compiling import start_devices
+import jax
 
-start_devices()
+from tests.compiling import start_devices
 
 
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, metavar="N", help="run each Nth test only")
+    parser.addoption("--gpu", action="store_true", help="use the real device, for -m one_device")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu"):  # A GPU would round the operands of float32 matmuls.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    else:
+        start_devices()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,9 +1,12 @@
 """Compiles a Llama-8B-shaped step for 8 H100s, with no GPU. It needs `pip install "jax[cuda12]"`.
 
 The step has bfloat16 compute, float32 AdamW and 32 sequences of 2,048 tokens. Nothing is run.
+The `plain` cases are the planner's choice for `benchmarks.published`'s 8B step. All have the
+portable attention kernel, since JAX traces cuDNN's only where there is a GPU.
 """
 
 import argparse
+import dataclasses
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -17,8 +20,9 @@ from jax.experimental import topologies
 
 import autopar as ap
 from autopar.schedules.simulator import peak_live
-from benchmarks import h100_peers, hlo
+from benchmarks import h100_peers, hlo, published
 from benchmarks.language_models import llama
+from benchmarks.plain_llama import LLAMA_8B
 from benchmarks.report import console, show
 from models.llama import LlamaConfig
 
@@ -50,28 +54,40 @@ _TARGET = (
 )
 EXAMPLES, LENGTH = 32, 2048
 FSDP, PIPELINE = {"fsdp": 8}, {"pp": 4, "tp": 2}
+LAYERS = {"recompute": {"checkpoints": r"layers_\d+"}}
+PORTABLE = {"attention_kernel": "portable"}
 CASES: dict[str, tuple[dict[str, int], Any]] = {
     "fsdp": (FSDP, {"pipeline": {"accumulate_steps": 4}}),
-    "fsdp-recompute": (FSDP, {"recompute": {"checkpoints": r"layers_\d+"}}),
+    "fsdp-recompute": (FSDP, LAYERS),
     "fsdp-by-hand": (FSDP, h100_peers.fsdp),
     "jobs": (PIPELINE, {"pipeline": {"accumulate_steps": 32}}),
     "single_program": (
         PIPELINE,
         {"pipeline": {"accumulate_steps": 32, "executor": "single_program"}},
     ),
+    "jobs-recompute": (PIPELINE, {"pipeline": {"accumulate_steps": 32}, **LAYERS}),
     "gpipe-by-hand": (PIPELINE, h100_peers.gpipe),
+    "plain": ({}, False),
+    "plain-scanned": ({}, True),
 }
 
 
 def compile_case(name: str, config: LlamaConfig) -> tuple[Mapping[str, Any], ap.Plan | None]:
     (axes, how), model = CASES[name], llama(config)
+    if not axes:
+        plain = dataclasses.replace(LLAMA_8B, depth=config.depth, is_scanned=how)
+        step, types = (
+            published.planned(plain, 8, build=PORTABLE),
+            plain.types(128, published.LENGTH),
+        )
+        return step.compile(*types), step.plan(*types)
     mesh, types = ap.make_mesh(**axes), model.types(EXAMPLES, LENGTH)
     if callable(how):
         return {name: how(config, mesh.to_jax(), types[2])}, None
     step = ap.parallelize(
         model.step,
         mesh,
-        strategy={**how, "auto": {"hardware": "h100"}},
+        strategy={**how, "auto": {"hardware": "h100"}, "build": PORTABLE},
         shardings=model.shardings if "tp" in axes else None,
         donate_argnums=(0, 1),
     )

@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.passes import flash, kernel_choice, libraries
+from benchmarks import gpu_parts
+from benchmarks.plain_llama import PlainLlama
 from tests.oracle import assert_same, gradient_step, normal, relative_error
 from tests.passes import cudnn_stand_in
 from tests.passes.attentions import by_hand
@@ -125,6 +127,7 @@ def branches(monkeypatch):
     return taken
 
 
+@pytest.mark.one_device
 @pytest.mark.parametrize("name", CASES)
 def test_cudnn(name, monkeypatch, branches):
     """Without a GPU, plain ops stand in for the library behind JAX's wrapper."""
@@ -174,6 +177,7 @@ def test_the_option_and_exports_keep_to_the_portable_kernel(monkeypatch):
     assert not cudnn_stand_in.CALLS
 
 
+@pytest.mark.one_device
 def test_a_function_that_is_built_before_its_gradient_gets_cudnn_too(monkeypatch):
     if not HAS_CUDNN:
         cudnn_stand_in.install(monkeypatch)
@@ -236,3 +240,11 @@ def test_the_users_own_cudnn_call_is_split(axes, kv_heads, local, has_bias, monk
     assert_same(step(*args), wanted, 2e-2)
     assert {(shape[0], shape[2]) for _, shape, *_ in cudnn_stand_in.CALLS} == {local}
     assert not step.plan(*args).fallbacks
+
+
+def test_the_gpu_benchmark_runs_at_a_small_size(monkeypatch, capsys):
+    cudnn_stand_in.install(monkeypatch)
+    for part in (gpu_parts.kernels, gpu_parts.step):
+        part(PlainLlama(1, 16, 32, 2, 1, 64), 256)
+    printed = capsys.readouterr().out
+    assert "with cudnn" in printed and "cuDNN by hand" in printed and "jax.jit" in printed
