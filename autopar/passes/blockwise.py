@@ -24,11 +24,15 @@ _NEGLIGIBLE = 110.0
 
 
 class Kernel(NamedTuple):
-    """What computes an attention, in blocks of how many positions, and why."""
+    """What computes an attention, in blocks of how many positions, and why.
+
+    A library's kernel masks by position, so it is right only for the `rows` that it was chosen for.
+    """
 
     name: str = PORTABLE
     block: int | None = None
     why: str = ""
+    rows: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,7 +55,8 @@ class Half:
             if wanted is None
             else functools.partial(blockwise.backward, attention, wanted, given)
         )
-        if self._is_portable or _is_portable.get() or not runs_here(attention.kernel):
+        is_as_chosen = arrays[0].shape[-2] == attention.kernel.rows and runs_here(attention.kernel)
+        if self._is_portable or _is_portable.get() or not is_as_chosen:
             return in_blocks()
         library = Library(attention, arrays)
         return (

@@ -72,7 +72,8 @@ def choose(
             else "padding"
         )
         why = f"each call checks for {form.band or Band()} with {kinds}, and is portable otherwise"
-    return Kernel(SPLASH, _splash_block(q, k), why) if is_tpu else Kernel(CUDNN, 1024, why)
+    name, block = (SPLASH, _splash_block(q, k)) if is_tpu else (CUDNN, 1024)
+    return Kernel(name, block, why, q.shape[-2])
 
 
 def _not_cudnn(attention: Attention, q: Any, k: Any, v: Any, target: Target) -> str | None:

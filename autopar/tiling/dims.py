@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from autopar.ir import names
+from autopar.ir.black_box import KnowsItsWork
 from autopar.ir.program import Op
 from autopar.layout.attrs import padded_dims, spans_of
 from autopar.layout.placements import Split
@@ -52,6 +53,9 @@ class OpDims(NamedTuple):
 def follow(op: Op, tensor: int, at: TileDim) -> OpDims | None:
     """How `op` runs on tiles, if it can. Tensors are numbered operands first, then results."""
     if op.regions or op.name in _NEVER_TILED:
+        return None
+    # A kernel was chosen for the shapes that it has, and holds nothing large.
+    if op.name == names.BLACK_BOX and isinstance(op.params["box"].fn, KnowsItsWork):
         return None
     if op.name == names.RESHARD:
         found = _through_reshard(op, at)

@@ -248,3 +248,20 @@ def test_the_gpu_benchmark_runs_at_a_small_size(monkeypatch, capsys):
         part(PlainLlama(1, 16, 32, 2, 1, 64), 256)
     printed = capsys.readouterr().out
     assert "with cudnn" in printed and "cuDNN by hand" in printed and "jax.jit" in printed
+
+
+def test_tiles_leave_a_kernels_queries_whole(monkeypatch, as_tpu):
+    """A tile of the queries would be masked as if it began at position 0."""
+    monkeypatch.setattr(libraries, "_IS_INTERPRETED", True)
+
+    def loss_fn(params, batch):
+        q, k, v = (jnp.einsum("btm,mhd->bthd", batch, params[name]) for name in "qkv")
+        return (jax.nn.dot_product_attention(q, k, v, is_causal=True).sum(2) ** 2).mean()
+
+    params = {n: normal(8, 2 if n == "q" else 1, 32, seed=ord(n)) / 5 for n in "qkv"}
+    fn, args = gradient_step(loss_fn), (params, normal(1, 2048, 8))
+    step = ap.parallelize(fn, ap.make_mesh(dp=1), strategy={"build": {"tile": True}})
+    assert_same(step(*args), jax.jit(fn)(*args))
+    assert "with splash" in step.plan(*args).rewrites[0].what
+    boxes = [op for op in step.plan(*args)._execution.program.walk() if "box" in op.params]
+    assert [op.inputs[0].shape[-2] for op in boxes] == [2048, 2048]
