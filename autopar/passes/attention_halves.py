@@ -25,6 +25,7 @@ from autopar.passes.blockwise import Attention
 from autopar.passes.graph import Graph, keeps_order, long_dims
 from autopar.passes.kernel_choice import Target
 from autopar.passes.probe import Probe, is_light
+from autopar.passes.regrouping import with_heads_apart
 from autopar.passes.sides import Labelled, Labels, peeled, relabelled
 
 _RESULT, _QUERIES, _KEYS, _VALUES = -1, 0, 1, 2
@@ -47,6 +48,17 @@ def is_forward_matmul(op: Op) -> bool:
 
 def fuse_halves(program: Program, least_scores: int, target: Target, unfit: str | None) -> Program:
     """Fuses the attentions among the program's own ops. It is returned itself if there is none."""
+    program = _fused(program, least_scores, target, unfit)
+    if not any(op.name == "exp" and op.outputs[0].size >= least_scores for op in program.ops):
+        return program
+    apart = with_heads_apart(program, least_scores)
+    if apart is program:
+        return program
+    apart = prune(apart, keep=is_forward_matmul)
+    return program if (more := _fused(apart, least_scores, target, unfit)) is apart else more
+
+
+def _fused(program: Program, least_scores: int, target: Target, unfit: str | None) -> Program:
     phases: list[Callable[[Op], bool]] = [
         is_forward_matmul,
         lambda op: op.name == "dot_general" and op.origin.is_recomputed,

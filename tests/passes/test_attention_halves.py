@@ -120,6 +120,20 @@ def test_sixteen_bits(wrapper):
     assert_halves(WRAPPERS[wrapper](attention), args, (1, 1), 2e-2)
 
 
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("heads", [1, 2, 4])
+def test_groups_that_are_joined_around_the_softmax(wrapper, heads):
+    def attention(q, k, v, slopes):
+        grouped = q.reshape(2, 11, heads, -1, 8)
+        scores = jnp.einsum("btkgd,bskd->btkgs", grouped, k).reshape(2, 11, 4, 11)
+        scores = jnp.where(jnp.tri(11, dtype=bool)[:, None], jnp.tanh(scores) * slopes, -1e30)
+        weights = jax.nn.softmax(scores).reshape(2, 11, heads, -1, 11)
+        return jnp.einsum("btkgs,bskd->btkgd", weights, v)
+
+    args = Q, K[:, :, :heads], V[:, :, :heads], normal(4, 1)
+    assert_halves(WRAPPERS[wrapper](attention), args, (1, 1))
+
+
 def with_backward(backward, forward=lambda x: x):
     fn = jax.custom_vjp(forward)
     fn.defvjp(lambda x: (forward(x), x), lambda x, g: (backward(x, g),))
