@@ -92,7 +92,7 @@ class ScanCut(NamedTuple):
 
 
 def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
-    scans = [op for op in program.ops if op.name == "scan" and op.site.in_loop]
+    scans = [op for op in program.ops if op.name == "scan"]
     counts, paired = use_counts(program) if scans else {}, set[Op]()
     for second in (op for op in scans if op.role is Role.BACKWARD):
         stacks = [value for value in second.inputs[second.carries.stop :] if counts[value] == 1]
@@ -114,7 +114,7 @@ def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
 
 
 def choose_scan_residuals(program: Program, repeats: Repeats) -> Program:
-    """The same inside each scan of a loop, where JAX would stack even the casts of weights."""
+    """The same inside each scan, where JAX would stack even the casts of weights."""
     return restacked(program, scan_cuts(program, repeats))
 
 
