@@ -37,7 +37,7 @@ def worst_error(case, flags=None):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         assert_replicas_agree(x)
     floats = [y for _, y in pairs if jnp.issubdtype(y.dtype, jnp.floating)]
-    floor, norm = 1e-3 * max(map(np.linalg.norm, floats)), np.linalg.norm
+    floor, norm = max(1e-3 * max(map(np.linalg.norm, floats)), 1e-30), np.linalg.norm
     pairs = [(np.asarray(x, float), np.asarray(y, float)) for x, y in pairs]
     return np.max([norm(x - y) / max(norm(y), floor) for x, y in pairs])
 
