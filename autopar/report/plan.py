@@ -148,7 +148,13 @@ class Plan:
         return [averaged] * (not self.exact) + [*self._too_large(), *found]
 
     def _too_large(self) -> Iterator[str]:
-        """Only for named hardware, since simulated devices stand in for others."""
+        """Of hardware only if it is named, since simulated devices stand in for others."""
+        if (budget := self.strategy.recompute.budget) and self.peak_bytes > budget:
+            yield (
+                f"The peak of {size_text(self.peak_bytes)} is over the budget of "
+                f"{size_text(budget)}, which recomputation cannot meet. Use more micro-batches, "
+                "fsdp, or the schedule 1F1B."
+            )
         if self.strategy.auto.hardware is not None:
             hardware = hardware_for(self.strategy)
             if self.peak_bytes > (room := hardware.memory_bytes):

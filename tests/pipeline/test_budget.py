@@ -72,10 +72,21 @@ def test_without_a_limit_it_keeps_within_the_hardware():
     assert flops(roomy) == flops(cheap)
 
 
-def test_a_limit_that_nothing_meets_is_refused():
+def test_a_limit_that_nothing_meets_is_refused_and_a_budget_is_warned_of():
     step = parallel(MODEL, "stages", recompute={"level": "auto"}, auto={"memory_limit": 1000})
     with pytest.raises(ap.StrategyError, match="memory_limit is 1,000"):
         step.plan(*MODEL.types(8, 64)[::2])
+    step = parallel(MODEL, "stages", recompute={"level": "auto", "budget": 1000})
+    assert "is over the budget" in step.plan(*MODEL.types(8, 64)[::2]).warnings[0]
+
+
+def test_without_micro_batches_a_scan_plans_like_its_layers_unrolled():
+    model, auto = PlainLlama(4, 4096, 14336, 32, 8, 1024), {"auto": {"hardware": "h100"}}
+    unrolled, scanned = (
+        parallel(x, "one job", **auto).plan(*x.types(8, 2048)[::2]).estimate.seconds
+        for x in (model, dataclasses.replace(model, is_scanned=True))
+    )
+    assert scanned <= 1.1 * unrolled
 
 
 def test_the_planner_uses_it_and_its_choice_gives_the_same_plan(tmp_path):
