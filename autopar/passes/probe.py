@@ -38,7 +38,7 @@ _KINKS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "min": np.minimum,
 }
-# The derivatives of the kinks. Those of `clamp` compare by order, and the others by equality.
+# The derivatives of the kinks are made of these.
 _TESTS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "eq": np.equal,
@@ -78,7 +78,7 @@ class Probe:
         self._leaves = [self._first(value) for value, _ in found.sides.leaves]
         self._forward = {self._first(op.outputs[0]): op for op in found.ops}
         self._dtypes = {v.dtype for op in found.ops for v in (*op.inputs, *op.outputs)}
-        self._has_clamp = any(op.name == "clamp" for op in found.ops)
+        self._kinks = [op for op in found.ops if op.name in _KINKS]
         scores = self._first(found.scores[0])
         self._drawn = {scores: 4 * self._random.normal(size=_small(scores))}
         self._values = dict(self._drawn)
@@ -119,10 +119,9 @@ class Probe:
 
     def _bends(self) -> bool:
         """Whether the draw reached both sides of each kink, but the one in the softmax's shift."""
-        kinks = (op for op in self._found.ops if op.name in _KINKS)
         return all(
             (self._run(v, self._values) == self._run(op.outputs[0], self._values)).any()
-            for op in kinks
+            for op in self._kinks
             if op.outputs[0].size == self._found.scores[0].size
             for v in op.inputs
         )
@@ -175,12 +174,23 @@ class Probe:
         if first in self._forward:
             return True
         if op.name in _TESTS:
-            return first not in self._from_matmuls and (op.name == "eq" or self._has_clamp)
+            return first not in self._from_matmuls and (
+                op.name in ("and", "eq") or self._is_at_kink(op)
+            )
         if op.name == "convert_element_type" and (
             first in self._from_matmuls or result in self._inside
         ):
             return result.dtype in self._dtypes and (is_cast(op) or op.inputs[0].dtype == bool)
         return op.name not in (*_KINKS, "reduce_max")
+
+    def _is_at_kink(self, test: Op) -> bool:
+        """Whether it compares the operands of a kink. Any other threshold might not be reached."""
+
+        def is_among(value: Value, kink: Op) -> bool:
+            own = self._run(value, self._values)
+            return any((own == self._run(v, self._values)).all() for v in kink.inputs)
+
+        return any(all(is_among(value, kink) for value in test.inputs) for kink in self._kinks)
 
     def _draw(self, value: Value, op: Op | None, number: float | None) -> np.ndarray:
         shape = _small(value)

@@ -196,9 +196,10 @@ def test_a_function_that_is_built_before_its_gradient_gets_cudnn_too(monkeypatch
 )
 def test_a_plan_for_other_hardware_names_its_kernel_and_still_runs_here(hardware, axes, expected):
     def loss_fn(p, batch):
-        return (CASES["causal"].fn(batch * p, batch, batch).astype("float32") ** 2).mean()
+        q = (batch * p).astype(batch.dtype)
+        return (CASES["causal"].fn(q, batch, batch).astype("float32") ** 2).mean()
 
-    fn, args = gradient_step(loss_fn), (jnp.ones(64, "bfloat16"), arrays("bfloat16")[0])
+    fn, args = gradient_step(loss_fn), (jnp.ones(64) / 4, arrays("bfloat16")[0])
     strategy = {"build": {FLAG: True}, "auto": {"hardware": hardware, "fill_in": False}}
     step = ap.parallelize(fn, ap.make_mesh(**axes), strategy=strategy)
     assert expected in step.plan(*args).rewrites[0].what
