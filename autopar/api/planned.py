@@ -1,6 +1,7 @@
 """A step at one set of argument types: planned, and when first needed, compiled."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -168,6 +169,11 @@ def _exact_or_averaged(request: Request, step: TracedStep) -> _Attempt:
     if reason is not None and step.retrace:
         whole, step = step, step.retrace()
         half = staged(request, step, repeats, whole)
+    # The way to trace again holds the call's arrays, which the plan must not keep alive.
+    step, whole = (
+        dataclasses.replace(step, retrace=None),
+        whole and dataclasses.replace(whole, retrace=None),
+    )
     return _Attempt(step, whole, reason, *_jobs(request, step, half, repeats))
 
 
