@@ -161,7 +161,7 @@ def test_under_a_falling_limit_it_takes_up_recomputation():
         assert found.peak_bytes <= options["auto"]["memory_limit"]
         if found.strategy.recompute.enable:
             break
-    assert found.strategy.recompute.level == "layers" and found.strategy.recompute.enable
+    assert found.strategy.recompute.level == "auto" and found.strategy.recompute.enable
 
 
 def test_the_compiled_program_keeps_to_the_limit_and_to_the_predicted_bytes():
