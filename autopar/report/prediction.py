@@ -98,13 +98,19 @@ def _job_seconds(job: JobProgram, hardware: Hardware) -> np.ndarray:
     return np.array([compute, traffic + exposed(hardware, weights, compute)])
 
 
-def _ops(program: Program, hardware: Hardware) -> Iterator[_Seconds]:
-    """A stored value is written and read once. A job's input is read once."""
+def _ops(program: Program, hardware: Hardware, reread: int | None = None) -> Iterator[_Seconds]:
+    """A stored value is written and read once. A job's input is read once.
+
+    A loop reads its constants again on each trip: they are the first `reread` inputs of its body.
+    The one read of its carries and stacks is counted where they are made.
+    """
     stored, attrs = stored_values(program), program.attrs
-    yield _Seconds(memory_seconds(hardware, sum(local_bytes(v, attrs[v]) for v in program.inputs)))
+    read = sum(local_bytes(value, attrs[value]) for value in program.inputs[:reread])
+    yield _Seconds(memory_seconds(hardware, read))
     for op in program.ops:
         if op.regions:
-            sums = (np.sum([_Seconds(), *_ops(r, hardware)], axis=0) for r in op.regions)
+            constants = op.params.get("num_consts", 0)
+            sums = (np.sum([*_ops(r, hardware, constants)], axis=0) for r in op.regions)
             yield _Seconds(*repeats(op) * max(sums, key=sum))
         elif op.name == names.RESHARD:
             yield _traffic(op, hardware)

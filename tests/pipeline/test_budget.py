@@ -80,8 +80,13 @@ def test_a_limit_that_nothing_meets_is_refused_and_a_budget_is_warned_of():
     assert "is over the budget" in step.plan(*MODEL.types(8, 64)[::2]).warnings[0]
 
 
-def test_without_micro_batches_a_scan_plans_like_its_layers_unrolled():
-    model, auto = PlainLlama(4, 4096, 14336, 32, 8, 1024), {"auto": {"hardware": "h100"}}
+@pytest.mark.parametrize(
+    "model",
+    [PlainLlama(8, 1024, 4096, 8, 8, 1024), PlainLlama(4, 4096, 14336, 32, 8, 1024)],
+    ids=["narrow", "wide"],
+)
+def test_without_micro_batches_a_scan_plans_like_its_layers_unrolled(model):
+    auto = {"auto": {"hardware": "h100"}}
     unrolled, scanned = (
         parallel(x, "one job", **auto).plan(*x.types(8, 2048)[::2]).estimate.seconds
         for x in (model, dataclasses.replace(model, is_scanned=True))
