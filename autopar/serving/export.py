@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from autopar.api import trees
 from autopar.api.call import Call
 from autopar.api.parallelize import Step, parallelize
+from autopar.api.planned import PlannedStep
 from autopar.api.search import plan_call
 from autopar.api.signature import Signature
 from autopar.api.tracing import Request, Result, trace_call, trace_step
@@ -19,7 +21,7 @@ from autopar.checkpoints.folder import PathLike
 from autopar.errors import ArgumentError, ExportError, unknown_name
 from autopar.ir.origin import line_of
 from autopar.layout.mesh import ProcessMesh, make_mesh
-from autopar.passes.build import ATTENTION, TILE
+from autopar.passes.build import ATTENTION, TILE, Rewrite
 from autopar.passes.flash import portable
 from autopar.report.plan import Plan
 from autopar.serving import dimensions
@@ -85,7 +87,7 @@ def export(
         stored = {i: call.leaves[i] for i in example.stored}
         quantizer = Quantizer.of(quantize, stored, example.paths)
         request = dataclasses.replace(step._request.as_single_program(), edit=quantizer)
-        mesh, result, scripts, symbols = _symbolic(request, example) or _bucketed(request, example)
+        mesh, result, scripts, symbols = _programs(request, example, padded)
         _require_plain(result)
         trims = _trims(request, example, () if symbols else padded, result)
     stored |= quantizer.quantized if quantizer else {}
@@ -203,11 +205,36 @@ def _argument(given: Any, names: Sequence[str]) -> str:
 _Programs = tuple[ProcessMesh, Result, list[Script], Mapping[str, Any]]
 
 
+def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Programs:
+    """Tiles and kernels need numbers for sizes, so where they apply, plans come before symbols.
+
+    The loader takes the first script that has a call's sizes.
+    """
+    symbolic = _symbolic(request, example)
+    if not symbolic:
+        _require_buckets(example)
+        return _bucketed(example.buckets, _first_plan(request, example, example.buckets), example)
+    own = dimensions.sizes_in(example.shapes, [x for x, *_ in example.call.types], example.paths)
+    buckets = {name: example.buckets.get(name, [size]) for name, size in own.items()}
+    first = _first_plan(request, example, buckets)
+    more = _rewrites_beyond(first.plan, symbolic[1])
+    if not any(rewrite.bytes_saved or not example.names for rewrite in more):
+        return symbolic
+    mesh, result, scripts, _ = planned = _bucketed(buckets, first, example)
+    if all(name in padded and name in example.buckets for name in example.names):
+        return planned
+    warnings.warn(
+        f"The export has tiles or fused attention only at the sizes {buckets}. At any other it "
+        f"holds their values whole, as at {more[0].source}. To have them at every "
+        f"size, give buckets for {', '.join(example.names)}, and name those in pad.",
+        stacklevel=3,
+    )
+    return mesh, result, [*scripts, *symbolic[2]], symbolic[3]
+
+
 def _symbolic(request: Request, example: _Example) -> _Programs | None:
     """The one script for one device, unless buckets must serve."""
     if not can_be_symbolic(request):
-        return None
-    if not example.names and _has_large_values(plan_call(request, example.call)[0].plan):
         return None
     try:
         limits = (f"{name} <= {sizes[-1]}" for name, sizes in example.buckets.items())
@@ -229,20 +256,28 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
     return request.mesh, step.result, [symbolic_script(step, request.mesh)], symbols
 
 
-def _has_large_values(plan: Plan) -> bool:
-    """Whether the plan has tiles or fused attention, which the trace alone would lack."""
-    return any(rewrite.flag in (TILE, ATTENTION) for rewrite in plan.rewrites)
+def _rewrites_beyond(plan: Plan, traced: Result) -> list[Rewrite]:
+    """The plan's tiles and fused attention, if the trace alone lacks any of them."""
+    planned, own = ([r for r in x.rewrites if r.flag in (TILE, ATTENTION)] for x in (plan, traced))
+    return planned if len(planned) > len(own) else []
 
 
-def _bucketed(request: Request, example: _Example) -> _Programs:
+def _require_buckets(example: _Example) -> None:
     if missing := [name for name in example.names if name not in example.buckets]:
         raise ExportError(
             f"Symbolic dimensions do not survive sharding, micro-batches or passes, so "
             f'{missing[0]} needs sizes, as in buckets={{"{missing[0]}": [8, 32]}}.'
         )
-    largest, *others = dimensions.combinations(example.buckets)
+
+
+def _first_plan(request: Request, example: _Example, buckets: Buckets) -> PlannedStep:
+    largest = dimensions.combinations(buckets)[0]
     with dimensions.naming_bucket(largest):
-        first = plan_call(request, example.at(largest))[0]
+        return plan_call(request, example.at(largest))[0]
+
+
+def _bucketed(buckets: Buckets, first: PlannedStep, example: _Example) -> _Programs:
+    largest, *others = dimensions.combinations(buckets)
     scripts = [planned_script(first, largest)]
     for sizes in others:
         with dimensions.naming_bucket(sizes):
