@@ -17,10 +17,8 @@ from benchmarks.timing import Timing, time_interleaved
 SMALL = PlainLlama(2, 256, 1024, 4, 4, 32768, "float32")
 
 
-def ours(model: PlainLlama, **build: Any) -> Any:
-    return ap.parallelize(
-        model.gradient, ap.make_mesh(dp=1), strategy={"build": build} if build else None
-    )
+def ours(model: PlainLlama) -> Any:
+    return ap.parallelize(model.gradient, ap.make_mesh(dp=1))
 
 
 def by_hand(model: PlainLlama, attention: Any = rewritten_llama.flash_attention) -> Any:
@@ -58,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.long_sequences", description=__doc__
     )
-    parser.add_argument("--length", type=int, default=4096, help="a multiple of 256")
+    parser.add_argument("--length", type=int, default=4096, help="a multiple of 512")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scanned", action="store_true", help="run the layers as a scan")
     args = parser.parse_args()

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-BLOCK, TOKENS_AT_ONCE = 256, 512
+# The fastest and leanest on a CPU, of blocks from 128 to 1,024 and 64 to 512 tokens.
+BLOCK, TOKENS_ON_A_CPU = 512, 128
+TOKENS_ON_A_GPU = 2048
 _dot = functools.partial(jnp.einsum, preferred_element_type="float32")
 
 
@@ -94,7 +96,8 @@ def _loss_and_gradients(x: jax.Array, weight: jax.Array, targets: jax.Array) -> 
         value, (of_x, of_weight) = jax.value_and_grad(loss, (0, 1))(chunk[0], narrow, chunk[1])
         return (sums[0] + value, sums[1] + of_weight), of_x
 
-    chunks = x.reshape(-1, TOKENS_AT_ONCE, x.shape[-1]), targets.reshape(-1, TOKENS_AT_ONCE)
+    tokens = TOKENS_ON_A_CPU if jax.default_backend() == "cpu" else TOKENS_ON_A_GPU
+    chunks = x.reshape(-1, tokens, x.shape[-1]), targets.reshape(-1, tokens)
     (value, of_weight), of_x = lax.scan(add, (0.0, jnp.zeros_like(weight)), chunks)
     return value, (of_x.reshape(x.shape), of_weight)
 
