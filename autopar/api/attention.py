@@ -1,17 +1,18 @@
 """The two passes over a step's attention: one fuses it, and one fits its kernel to a device."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Hashable
 
 import jax
 
-from autopar.cost.ops import inner_work
+from autopar.cost.ops import inner_work, local_shapes
 from autopar.cost.oversized import oversized, tile_sizes
 from autopar.ir import names
 from autopar.ir.edit import prune
 from autopar.ir.paired_scans import at_every_depth
 from autopar.ir.program import Op, Program, Value
+from autopar.ir.rescans import keep_across_rescans
 from autopar.ir.simplify import simplify
 from autopar.passes.attention_halves import fuse_halves, is_forward_matmul
 from autopar.passes.blockwise import PORTABLE
@@ -30,8 +31,11 @@ def simplified(program: Program, strategy: Strategy, pieces: int = 1) -> Program
     """
     build, hardware = strategy.build, hardware_for(strategy)
     fuses = build.enable is not False and build.fuse_dot_product_attention is not False
-    fuse = functools.partial(fuse_halves, target=target_for(hardware), **attention_options(build))
     sizes = tile_sizes(build, hardware)
+
+    def fuse(body: Program) -> Program:
+        body = fuse_halves(body, target=target_for(hardware), **attention_options(build))
+        return keep_across_rescans(body, _forward_meaning)
 
     def for_tiles(body: Program) -> list[Value]:
         """Stacked by a scan, these would be beyond the reach of tiles.
@@ -45,6 +49,22 @@ def simplified(program: Program, strategy: Strategy, pieces: int = 1) -> Program
     return prune(at_every_depth(program, fuse if fuses else lambda body: body, for_tiles))
 
 
+def _is_half(op: Op) -> bool:
+    return op.name == names.BLACK_BOX and isinstance(op.params["box"].fn, Half)
+
+
+def _is_forward_half(op: Op) -> bool:
+    return _is_half(op) and op.params["box"].fn.wanted is None
+
+
+def _forward_meaning(op: Op) -> Hashable | None:
+    """What a forward half computes, whichever kernel it has."""
+    if not _is_forward_half(op):
+        return None
+    attention = op.params["box"].fn.attention
+    return attention.before, attention.after, attention.precisions
+
+
 def choose_kernels(program: Program, strategy: Strategy) -> Program:
     """Gives each attention the kernel for a device's share of it, and reports that."""
     target, reported = target_for(hardware_for(strategy)), set[object]()
@@ -53,11 +73,11 @@ def choose_kernels(program: Program, strategy: Strategy) -> Program:
         if op.regions:
             regions = tuple(r.with_ops(map(visit, r.ops)) for r in op.regions)
             return op if regions == op.regions else op.replace(regions=regions)
-        if op.name != names.BLACK_BOX or not isinstance(op.params["box"].fn, Half):
+        if not _is_half(op):
             return op
         op = _for_device(op, target)
         is_first = op.origin not in reported and not op.origin.is_recomputed
-        if is_first and op.params["box"].fn.wanted is None:
+        if is_first and _is_forward_half(op):
             reported.add(op.origin)
             record(_rewrite(op))
         return op
@@ -66,8 +86,8 @@ def choose_kernels(program: Program, strategy: Strategy) -> Program:
 
 
 def _local(op: Op) -> list[jax.ShapeDtypeStruct]:
-    pairs = zip(op.inputs, op.dist.operands, strict=True)
-    return [jax.ShapeDtypeStruct(attr.local_shape(v.shape), v.dtype) for v, attr in pairs]
+    pairs = zip(local_shapes(op)[0], op.inputs, strict=True)
+    return [jax.ShapeDtypeStruct(shape, value.dtype) for shape, value in pairs]
 
 
 def _for_device(op: Op, target: Target) -> Op:

@@ -29,11 +29,11 @@ def matmul_flops(op: Op) -> int:
     if op.name not in names.MATMULS:
         return 0
     if op.name == names.BLACK_BOX:  # For a user's, the guess is one loop over all its labels.
-        box, (operands, results) = op.params["box"], _local_shapes(op)
+        box, (operands, results) = op.params["box"], local_shapes(op)
         sizes = box.sizes([*operands, *results])
         loops = (math.prod(n for k, n in sizes.items() if k != but) for but in box.matmuls)
         return round(2 * sum(loops) * inner_work(op).share)
-    (lhs, rhs, *_), (result,) = _local_shapes(op)
+    (lhs, rhs, *_), (result,) = local_shapes(op)
     if op.name == "conv_general_dilated":
         summed = [rhs[d] for d in op.params["dimension_numbers"].rhs_spec[1:]]
     elif op.name == "dot_general":
@@ -48,7 +48,7 @@ def inner_work(op: Op) -> Work:
     """What a kernel of autopar's own says of itself."""
     if op.name != names.BLACK_BOX or not isinstance((box := op.params["box"]).fn, KnowsItsWork):
         return Work()
-    (operands, results), whole = _local_shapes(op), [v.shape for v in (*op.inputs, *op.outputs)]
+    (operands, results), whole = local_shapes(op), [v.shape for v in (*op.inputs, *op.outputs)]
     return box.fn.work(box.sizes([*operands, *results]), box.sizes(whole))
 
 
@@ -58,10 +58,11 @@ def work(op: Op) -> int:
         return repeats(op) * max(sum(map(work, region.ops)) for region in op.regions)
     if op.name in names.VIEWS:
         return 0
-    return matmul_flops(op) or _FLOPS_PER_ELEMENT * sum(map(math.prod, _local_shapes(op)[1]))
+    return matmul_flops(op) or _FLOPS_PER_ELEMENT * sum(map(math.prod, local_shapes(op)[1]))
 
 
-def _local_shapes(op: Op) -> tuple[list[Shape], list[Shape]]:
+def local_shapes(op: Op) -> tuple[list[Shape], list[Shape]]:
+    """The shapes of one device's operands and results."""
     shapes = [value.shape for value in (*op.inputs, *op.outputs)]
     if dist := op.dist_attr:
         attrs = (*dist.operands, *dist.results)

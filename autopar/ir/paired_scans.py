@@ -1,4 +1,4 @@
-"""Lets a pass see a scan's body and the body of its backward scan as one program."""
+"""Lets a pass see a scan's body, its constants' light ops and its backward body as one program."""
 
 import collections
 from collections.abc import Callable, Collection, Sequence
@@ -13,22 +13,27 @@ Pass = Callable[[Program], Program]
 """It returns the very program that it was given if it changes nothing."""
 Repeated = Callable[[Program], Collection[Value]]
 """Which of a joined body's values each scan computes for itself, rather than be handed them."""
+_NO_SCAN = ScanParts((), (), (), (), (), ())
 
 
 def at_every_depth(program: Program, change: Pass, repeated: Repeated = lambda _: ()) -> Program:
-    """Applies `change` to each pair of scans, to every other region, and to the program."""
+    """Applies `change` to each scan or pair of scans, to other regions, and to the program."""
 
     def inside(body: Program) -> Program:
         return at_every_depth(body, change, repeated)
 
+    scans = [op for op in program.ops if op.name == "scan"]
     paired: set[object] = set()
-    for backward in [op for op in program.ops if op.name == "scan" and op.role is Role.BACKWARD]:
+    for backward in (op for op in scans if op.role is Role.BACKWARD):
         if backward in program.ops and (forward := _forward_of(program, backward)):
             program = _Joined(program, forward, backward).changed(inside, repeated)
-            paired |= {backward.origin}
+            paired |= {forward, backward}
+    for scan in scans:
+        if scan not in paired and scan in program.ops:
+            program = _Joined(program, scan).changed(inside, lambda _: ())
 
     def with_regions(op: Op) -> Op:
-        regions = op.regions if op.origin in paired else tuple(map(inside, op.regions))
+        regions = op.regions if op.name == "scan" else tuple(map(inside, op.regions))
         return op if regions == op.regions else op.replace(regions=regions)
 
     return change(program.with_ops(map(with_regions, program.ops)))
@@ -51,9 +56,10 @@ def _forward_of(program: Program, backward: Op) -> Op | None:
 class _Joined:
     """One trip of both scans, after the light ops that JAX moved out of them, such as masks."""
 
-    def __init__(self, program: Program, forward: Op, backward: Op) -> None:
-        self._program, self._scans = program, (forward, backward)
-        first, second = self._parts = ScanParts.of(forward), ScanParts.of(backward)
+    def __init__(self, program: Program, forward: Op, backward: Op | None = None) -> None:
+        self._program, self._scans = program, (forward, backward) if backward else (forward,)
+        first, second = ScanParts.of(forward), ScanParts.of(backward) if backward else _NO_SCAN
+        self._parts = first, second
         slices = dict((*first.xs, *first.ys))
         self._env = {inner: outer for outer, inner in (*first.consts, *second.consts)}
         self._env |= {
@@ -61,12 +67,13 @@ class _Joined:
             for outer, inner in second.xs
             if outer in slices
         }
-        others = (op for op in prune(program).ops if op.outputs != backward.outputs)
+        live = prune(program).ops if backward else ()
+        others = (op for op in live if backward and op.outputs != backward.outputs)
         read = {*program.outputs, *(value for op in others for value in op.inputs)}
         read.update(outer for outer, _ in (*second.consts, *second.inits))
         self._results = [
             first.finals,
-            [y for y in first.ys if y.outer in read],
+            [y for y in first.ys if y.outer in read or not backward],
             second.finals,
             second.ys,
         ]
@@ -112,9 +119,10 @@ class _Joined:
         read = _free(back_ops, [*back_finals, *back_ys])
         stacks = [stacked(value, self._scans[0]) for value in read if value in per_trip]
         back_xs = [*first.xs, *(x for x in second.xs if x.inner not in self._env), *stacks]
+        forward, *backward = self._scans
         return [
-            _scan(self._scans[0], first.inits, first.xs, ops, finals, [*ys, *stacks]),
-            _scan(self._scans[1], second.inits, back_xs, back_ops, back_finals, back_ys),
+            _scan(forward, first.inits, first.xs, ops, finals, [*ys, *stacks]),
+            *(_scan(op, second.inits, back_xs, back_ops, back_finals, back_ys) for op in backward),
         ]
 
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TypeGuard
 
 import numpy as np
@@ -11,6 +11,9 @@ import numpy as np
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.ir.scans import ScanParts
+
+Meaning = Callable[[Op], Hashable | None]
+"""What decides an op's results besides its operands, or None if that is all of its params."""
 
 
 def find_twins(program: Program) -> dict[Value, Value]:
@@ -36,15 +39,28 @@ def first_equals(program: Program) -> dict[Value, Value]:
     return found
 
 
+def signatures(program: Program, meaning: Meaning) -> dict[Op, Hashable]:
+    """For the ops at every depth, keys that are equal if one repeats the other.
+
+    Ops in the bodies of two scans repeat each other only if the scans' own keys are equal too.
+    """
+    numbering = _Numbering(meaning)
+    for op in program.ops:
+        numbering.add(op, 0)
+    return {op: numbering.scans.get(op, numbering.of(op.outputs[0])) for op in program.walk()}
+
+
 def _is_literal(value: Value, cast: Op) -> TypeGuard[Constant]:
     return isinstance(value, Constant) and not value.ndim and value.dtype == cast.outputs[0].dtype
 
 
 class _Numbering:
-    def __init__(self) -> None:
+    def __init__(self, meaning: Meaning = lambda _: None) -> None:
+        self._meaning = meaning
         self._numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
         self._known: dict[Value, int] = {}
         self._depth = 0
+        self.scans: dict[Op, Hashable] = {}
 
     def of(self, value: Value) -> int:
         if isinstance(value, Constant) and not is_key(value.dtype):
@@ -60,7 +76,8 @@ class _Numbering:
             (result,) = op.outputs
             self._known[result] = self.of(Constant((), result.dtype, data=source.data))
         elif not op.regions:
-            key = op.name, tuple(op.params.items()), tuple(map(self.of, op.inputs)), stage
+            params = self._meaning(op) or tuple(op.params.items())
+            key = op.name, params, tuple(map(self.of, op.inputs)), stage
             with contextlib.suppress(TypeError):  # A param that cannot be compared.
                 self._known.update({v: self._numbers[key, i] for i, v in enumerate(op.outputs)})
 
@@ -76,5 +93,6 @@ class _Numbering:
             self.add(inner_op, stage)
         self._depth -= 1
         carries = tuple(self.of(pair.inner) for pair in (*scan.inits, *scan.finals))
-        key = op.params["length"], op.params["reverse"], carries
+        key = self.scans[op] = op.params["length"], op.params["reverse"], carries
         known.update({outer: numbers[key, i] for i, (outer, _) in enumerate(scan.finals)})
+        known.update({outer: numbers[key, "y", self.of(inner)] for outer, inner in scan.ys})

@@ -87,11 +87,20 @@ class Found:
         )
 
 
-def attentions(graph: Graph, least_scores: int, unfit: str | None) -> Iterator[Merge]:
-    """Before differentiation, each attention becomes a function with a gradient of its own."""
+def attentions(
+    graph: Graph, least_scores: int, unfit: str | None, is_under_parallelize: bool
+) -> Iterator[Merge]:
+    """Before differentiation, each attention becomes a function with a gradient of its own.
+
+    One whose mask is a matrix here is left to `parallelize`, which can see how a mask is made
+    outside a scan.
+    """
     for found in find_attentions(graph, least_scores):
+        attention = found.described(unfit)
+        if is_under_parallelize and attention.form.has_matrix:
+            continue
         inputs = [value for value, _ in found.inputs]
-        run = functools.partial(_run, found, found.described(unfit))
+        run = functools.partial(_run, found, attention)
         new = fused("attention", run, inputs, [found.result[0]], found.ops[0])
         what = "attention over {} x {} positions".format(*found.lengths)
         yield Merge(what, found.ops, [*found.sides.ops, new])
@@ -132,7 +141,7 @@ def _starting_at(
     if not (second := graph.only_user(value)) or second.name != "dot_general" or s is None:
         return None
     operands = _queries_and_keys(first, start, s)
-    values = values_and_result(second, value, labels, s)
+    values = _values_and_result(second, value, labels, s)
     if not operands or not values or not all(_is_linear(graph, link) for link in after):
         return None
     sizes = dict(zip(start, scores.shape, strict=True))
@@ -208,7 +217,7 @@ def _queries_and_keys(dot: Op, result: Labels, s: str | None) -> list[Labelled] 
     return pairs if s not in pairs[0][1] else None
 
 
-def values_and_result(
+def _values_and_result(
     dot: Op, weights: Value, labels: Labels, s: str
 ) -> tuple[Labelled, Labels] | None:
     side = dot.inputs.index(weights)

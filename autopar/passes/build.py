@@ -99,7 +99,11 @@ def _model_passes(build: BuildStrategy, is_under_parallelize: bool) -> list[Pass
         ("fuse_bn_add_act_ops", convolutions.norm_add_activations),
         (
             ATTENTION,
-            functools.partial(attention.attentions, **attention_options(build)),
+            functools.partial(
+                attention.attentions,
+                is_under_parallelize=is_under_parallelize,
+                **attention_options(build),
+            ),
         ),
         ("fuse_gemm_epilogue", dense.gemm_epilogues),
         ("fuse_gemm_epilogue", dense.sibling_matmuls),

@@ -73,6 +73,7 @@ WRAPPERS = {
     "checkpoint": jax.checkpoint,
     "scan": scanned,
     "scan of checkpoints": lambda fn: scanned(jax.checkpoint(fn)),
+    "checkpoint of a scan": lambda fn: jax.checkpoint(scanned(fn)),
 }
 
 
@@ -90,7 +91,10 @@ def test_each_spelling_runs_its_forward_half_once(name, wrapper):
         (lambda fn: scanned(saving_matmuls(fn)), (1, 1)),
         (lambda fn: scanned(scanned(fn)), (1, 1)),
         (lambda fn: jax.checkpoint(jax.checkpoint(fn)), (1, 1)),
-        (lambda fn: jax.checkpoint(scanned(fn)), (2, 1)),
+        (lambda fn: jax.checkpoint(scanned(fn)), (1, 1)),
+        (lambda fn: scanned(jax.checkpoint(scanned(fn))), (1, 1)),
+        (lambda fn: jax.checkpoint(scanned(jax.checkpoint(fn))), (1, 1)),
+        (lambda fn: jax.checkpoint(scanned(scanned(fn))), (1, 1)),
         (lambda fn: jax.vmap(lambda *xs: fn(*(x[None] for x in xs))[0]), (1, 1)),
         (lambda fn: lambda q, k, v: fn(fn(q, k, v), k, v), (2, 2)),
         (lambda fn: lambda q, k, v: fn(q, q, q) + k + v, (1, 1)),
@@ -194,6 +198,18 @@ def test_forward_mode_and_second_derivatives_stay_exact():
         assert_same(on_one_device(fn)(Q, K), jax.jit(fn)(Q, K))
 
 
+@pytest.mark.parametrize("wrap", [lambda fn: fn, with_gradients], ids=["alone", "checkpointed"])
+def test_a_mask_from_outside_a_scan_without_a_backward_scan_is_no_matrix(wrap):
+    def fn(q, k, v):
+        mask = jnp.tri(11, dtype=bool)
+        return scanned(by_hand(lambda s: jnp.where(mask, s, -1e30)))(q, k, v)
+
+    step = on_one_device(wrap(jax.checkpoint(fn)))
+    assert_same(step(Q, K, V), jax.jit(wrap(fn))(Q, K, V))
+    values = (v for op in step.plan(Q, K, V)._execution.program.walk() for v in op.outputs)
+    assert all(v.shape.count(11) < 2 for v in values)
+
+
 def layers_loss(params, batch, is_scanned=False):
     def layer(x, p):
         q, k, v = (jnp.einsum("btm,mhd->bthd", x, p[name]) for name in "qkv")
@@ -201,8 +217,12 @@ def layers_loss(params, batch, is_scanned=False):
         out = by_hand(lambda s: jnp.where(same, causal(s), -1e30))(q, k, v)
         return x + jnp.einsum("bthd,hdm->btm", out, p["o"]), None
 
+    def scan(params, x):
+        return lax.scan(layer, x, params)[0]
+
     if is_scanned:
-        return (lax.scan(layer, batch["x"], params)[0] ** 2).mean()
+        run = jax.checkpoint(scan) if is_scanned == "checkpointed" else scan
+        return (run(params, batch["x"]) ** 2).mean()
     return (functools.reduce(lambda x, p: layer(x, p)[0], params, batch["x"]) ** 2).mean()
 
 
@@ -218,7 +238,7 @@ def layers(is_scanned, length=12):
     return step, (params, {"x": normal(8, length, 8), "documents": documents})
 
 
-@pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize("is_scanned", [False, True, "checkpointed"], ids=str)
 @pytest.mark.parametrize(
     ("axes", "strategy"),
     [
@@ -231,7 +251,7 @@ def layers(is_scanned, length=12):
 )
 def test_it_combines_with_every_kind_of_parallelism(axes, strategy, is_scanned):
     fn, args = layers(is_scanned)
-    shardings = {"*.[qkv]": P(*[None] * (1 + is_scanned), "tp")} if "tp" in axes else None
+    shardings = {"*.[qkv]": P(*[None] * (1 + bool(is_scanned)), "tp")} if "tp" in axes else None
     step = ap.parallelize(
         fn, ap.make_mesh(**axes), strategy={"build": FORCED, **strategy}, shardings=shardings
     )
@@ -306,3 +326,20 @@ def test_an_engine_fuses_and_tiles_unasked(sections, monkeypatch):
     engine = ap.Engine(model.loss, optax.sgd(0.1), ap.make_mesh(pp=2), strategy)
     flags = [rewrite.flag for rewrite in engine.plan(engine.init(params, batch), batch).rewrites]
     assert sorted(flags) == ["fuse_dot_product_attention"] * 2 + ["tile"]
+
+
+@pytest.mark.parametrize("pad", [(), "t"], ids=["symbolic", "padded"])
+def test_an_export_with_dynamic_sizes_holds_no_scores_at_its_buckets(pad, tmp_path, recwarn):
+    def fn(batch):
+        return jax.nn.dot_product_attention(batch, batch, batch, is_causal=True)
+
+    options = {"dynamic": {"batch": "_, t"}, "buckets": {"t": [1024, 2048]}, "pad": pad}
+    ap.export(fn, normal(1, 8, 1, 8), path=tmp_path / "fn", **options)
+    assert any("name those in pad" in str(w.message) for w in recwarn) == (not pad)
+    loaded = ap.load_exported(tmp_path / "fn")
+    for length in (2048, 1024, 100):
+        batch = normal(1, length, 1, 8)
+        assert_same(loaded(batch), jax.jit(fn)(batch))
+    program = (tmp_path / "fn" / "script0.0.stablehlo").read_bytes()
+    text = jax.export.deserialize(bytearray(program)).mlir_module()
+    assert "2048x" in text and "2048x2048" not in text
