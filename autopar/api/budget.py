@@ -11,6 +11,7 @@ HEADROOM = 0.1
 _MOST_TRIES = 4
 # A stage that is within this share of its budget is left so.
 _CLOSE = 0.03
+# The least share above 0. It repeats no matmul, but has cheap ops repeated just before their use.
 _LEAST = 1e-15
 
 Planned = TypeVar("Planned")
@@ -68,11 +69,8 @@ def _next(seen: Mapping[float, int], part: int, budget: float) -> float:
     a, *others = sorted(seen, key=lambda share: (not share, abs(seen[share] - aim)))
     slope = (seen[a] - seen[others[0]]) / (others[0] - a) if others else 0.7 * part
     low = max(share for share in seen if share < high)
-    guess = (
-        min(max(a + (seen[a] - aim) / slope, _LEAST), 1.0)
-        if slope > 0
-        else _LEAST
-        if high in seen
-        else high
-    )
+    if slope > 0:
+        guess = min(max(a + (seen[a] - aim) / slope, _LEAST), 1.0)
+    else:
+        guess = _LEAST if high in seen else high
     return guess if low < guess <= high and guess not in seen else (low + high) / 2

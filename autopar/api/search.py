@@ -113,7 +113,7 @@ def _search(request: Request, call: Call, finalists: int) -> list[PlannedStep]:
             break
     else:
         raise StrategyError(nothing_possible(survey, given))
-    finals = _Finals(request, call, step, ranking, limit, space.recompute)
+    finals = _Finals(request, call, step, ranking, limit, target, space.recompute)
     finals.run(finalists or min(affordable, _MOST_FINALISTS), min(2 * affordable, _MOST_MISSES))
     if not (fitting := finals.fitting()):
         raise finals.error(hardware, survey)
@@ -147,10 +147,11 @@ class _Finals:
         step: TracedStep,
         ranking: Ranking,
         limit: float,
+        target: float,
         recompute: Callable[[float], Recompute],
     ):
         self._request, self._call, self._step, self._ranking = request, call, step, ranking
-        self._limit, self.target = limit, limit * (1 - HEADROOM)
+        self._limit, self.target = limit, target
         self._recompute = recompute
         self.made: list[PlannedStep] = []
         self.refused: list[tuple[Candidate, StrategyError | CouplingError]] = []

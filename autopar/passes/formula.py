@@ -43,7 +43,7 @@ class Formula:
         for i in self.needed():
             primitive, params, operands, dtype, result = self.steps[i]
             args = [jnp.asarray(values[j]) for j in operands]
-            args = [x.astype("float32") if dtype and _is_float(x) else x for x in args]
+            args = [x.astype("float32") if dtype and is_float(x) else x for x in args]
             if (key := (primitive, params, operands, dtype)) not in made:
                 made[key] = primitive.bind(*jnp.broadcast_arrays(*args), **dict(params))
             values[i] = made[key][result] if primitive.multiple_results else made[key]
@@ -64,5 +64,5 @@ class Formula:
         return sorted(i for i in needed if i >= 0)
 
 
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)

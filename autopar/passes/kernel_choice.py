@@ -10,7 +10,7 @@ from jax import lax
 from autopar.hardware import Hardware
 from autopar.passes.blockwise import PORTABLE, Attention, Kernel
 from autopar.passes.forms import Band
-from autopar.passes.libraries import CUDNN, SPLASH, band_fits_cudnn
+from autopar.passes.libraries import CUDNN, SPLASH, band_fits_cudnn, bias_fits_cudnn
 
 # On an accelerator, a block of all heads has about this many scores, to outlast its launches.
 _SCORES_IN_A_BLOCK = 1 << 25
@@ -64,13 +64,9 @@ def choose(
         return Kernel(PORTABLE, min(max(side, 256), 2048), unfit)
     why = f"it has {form.band}"
     if not form.is_certain:
-        kinds = (
-            "padding or documents"
-            if is_tpu
-            else "padding or a bias"
-            if form.has_matrix
-            else "padding"
-        )
+        kinds = "padding or a bias" if form.has_matrix else "padding"
+        if is_tpu:
+            kinds = "padding or documents"
         why = f"each call checks for {form.band or Band()} with {kinds}, and is portable otherwise"
     name, block = (SPLASH, _splash_block(q, k)) if is_tpu else (CUDNN, 1024)
     return Kernel(name, block, why, q.shape[-2])
@@ -80,7 +76,7 @@ def _not_cudnn(attention: Attention, q: Any, k: Any, v: Any, target: Target) -> 
     form, lengths = attention.form, (q.shape[-2], k.shape[-2])
     widest = 256 if target.capability >= 9 else 128
     takes_band = form.band and band_fits_cudnn(form.band, *lengths)
-    takes_bias = form.has_matrix and not any(n % 2 for n in lengths)
+    takes_bias = bias_fits_cudnn(form, *lengths)
     refusals = {
         "cuDNN needs an NVIDIA GPU from Ampere on": target.capability < 8,
         "cuDNN takes only bfloat16 and float16": q.dtype.itemsize != 2,

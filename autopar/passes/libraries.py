@@ -19,7 +19,7 @@ from autopar.ir.edit import prune
 from autopar.ir.program import Program, Value
 from autopar.passes import functions, reading
 from autopar.passes.blockwise import Attention
-from autopar.passes.forms import Band, Rows, rows_of, shift_and_slope
+from autopar.passes.forms import Band, Form, Rows, rows_of, shift_and_slope
 
 CUDNN, SPLASH = "cudnn", "splash"
 # Pallas can interpret a TPU's kernel on a CPU, slowly. The tests do that.
@@ -183,7 +183,7 @@ class Library:
             yield _Case(
                 holds, functools.partial(banded, **lengths), jnp.arange(columns)[:, None] >= keys
             )
-        if rows and self._form.has_matrix and not (count % 2 or columns % 2):
+        if rows and bias_fits_cudnn(self._form, count, columns):
 
             def biased(q: Any, k: Any, v: Any) -> Any:
                 shift = shift_and_slope(self._attention.before, self._sides)[0]
@@ -228,6 +228,10 @@ class Library:
 
 def band_fits_cudnn(band: Band, rows: int, columns: int) -> bool:
     return band == Band() or (band.right == 0 and rows == columns)
+
+
+def bias_fits_cudnn(form: Form, rows: int, columns: int) -> bool:
+    return form.has_matrix and not (rows % 2 or columns % 2)
 
 
 def _documents(rows: Rows, band: Band, columns: int) -> tuple[Any, tuple[Any, Any]]:

@@ -8,14 +8,14 @@ kinks, so two functions that agree on such a draw are the same function.
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from autopar.ir.program import Op, Value
 from autopar.passes.attention import Found
+from autopar.passes.formula import is_float
 from autopar.passes.graph import Graph, is_cast, keeps_order
 from autopar.passes.sides import Labelled, Labels
 
@@ -85,7 +85,7 @@ class Probe:
         self._from_matmuls: set[Value] = set()
         self.matmuls: list[Op] = []
         self._weights = self.value(found.weights)
-        self._hidden = {x for v in self._drawn if v is not scores for x in self._behind(v)}
+        self._hidden = self._behind(v for v in self._drawn if v is not scores)
 
     def value(self, labelled: Labelled) -> np.ndarray | None:
         """Its entries, in the order of the scores' dimensions."""
@@ -126,12 +126,17 @@ class Probe:
             for v in op.inputs
         )
 
-    def _behind(self, drawn: Value) -> Iterator[Value]:
-        """The sides that a value which was drawn depends on, unseen by finite differences."""
-        op = self._graph.producers.get(drawn)
-        if op and drawn not in self._leaves and _is_float(drawn):
-            for value in map(self._first, op.inputs):
-                yield from [value] if value in self._leaves else self._behind(value)
+    def _behind(self, drawn: Iterable[Value]) -> set[Value]:
+        """The sides that the values which were drawn depend on, unseen by finite differences."""
+        waiting, seen = list(drawn), set[Value]()
+        while waiting:
+            value = waiting.pop()
+            op = self._graph.producers.get(value)
+            if op and value not in self._leaves and is_float(value):
+                sources = set(map(self._first, op.inputs)) - seen
+                seen |= sources
+                waiting += sources
+        return seen.intersection(self._leaves)
 
     def _first(self, value: Value) -> Value:
         return self._equals.get(value, value)
@@ -167,7 +172,7 @@ class Probe:
         if op.outputs[0] in self._inside or _is_view(op):
             return False
         is_smooth = op.name in (*_SMOOTH, "convert_element_type", "integer_pow")
-        return not is_smooth or not _is_float(op.outputs[0])
+        return not is_smooth or not is_float(op.outputs[0])
 
     def _is_allowed(self, op: Op) -> bool:
         (result,), first = op.outputs, self._first(op.outputs[0])
@@ -198,7 +203,7 @@ class Probe:
             found = np.full(shape, _tamed(number))
         elif value.dtype == bool:  # A switch that was off would hide what it guards.
             found = (self._random.permutation(math.prod(shape)) % 3 != 1).reshape(shape)
-        elif not _is_float(value):
+        elif not is_float(value):
             found = self._random.integers(1, 4, shape).astype(float)
         else:
             found = self._random.uniform(0.5, 1.5, shape)
@@ -222,7 +227,7 @@ def _apply(op: Op, args: list[np.ndarray]) -> Any:
         kept = params["broadcast_dimensions"]
         x = x.transpose(np.argsort(kept))
         return np.expand_dims(x, [d for d in range(op.outputs[0].ndim) if d not in kept])
-    return x.reshape(_small(op.outputs[0])).astype(float if _is_float(op.outputs[0]) else x.dtype)
+    return x.reshape(_small(op.outputs[0])).astype(float if is_float(op.outputs[0]) else x.dtype)
 
 
 def _tamed(number: float) -> float:
@@ -235,7 +240,3 @@ def _tamed(number: float) -> float:
 
 def _small(value: Value) -> tuple[int, ...]:
     return tuple(1 if size == 1 else _SIZE for size in value.shape)
-
-
-def _is_float(value: Value) -> bool:
-    return bool(jnp.issubdtype(value.dtype, jnp.floating))

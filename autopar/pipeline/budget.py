@@ -50,9 +50,8 @@ def _problem(
 
 
 def _of_scan(cut: residuals.ScanCut) -> _Problem:
-    needed = [value for value in cut.saved.values() if value in cut.forward]
     stages = dict.fromkeys(cut.forward, cut.first.site.stage)
-    return _problem(cut.forward, needed, stages, cut.first.params["length"])
+    return _problem(cut.forward, cut.needed, stages, cut.first.params["length"])
 
 
 def _of_loop(program: Program, phase: int, repeats: Repeats) -> _Problem:
@@ -65,13 +64,10 @@ def repeat_to_shares(program: Program, repeats: Repeats) -> Program:
     """A stage's share runs from 0, which repeats no matmul, to 1, which repeats whole layers."""
     scans, phases = list(residuals.scan_cuts(program, repeats)), residuals.with_backward(program)
     problems = [*map(_of_scan, scans), *(_of_loop(program, phase, repeats) for phase in phases)]
-    prices, spared = _prices(
-        problems, np.array([*repeats.shares, 0])
-    )  # The last is for ops on the whole mesh.
+    # The last share is for ops on the whole mesh.
+    prices, spared = _prices(problems, np.array([*repeats.shares, 0]))
     cuts = zip(scans, problems, strict=False)
-    program = residuals.restacked(
-        program, [c._replace(kept=p.kept(prices, spared)) for c, p in cuts]
-    )
+    program = residuals.restacked(program, [(c, p.kept(prices, spared)) for c, p in cuts])
     for phase in phases:
         problem = _of_loop(program, phase, repeats)
         kept = problem.kept(prices, spared)

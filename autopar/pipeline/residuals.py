@@ -88,7 +88,13 @@ class ScanCut(NamedTuple):
     second: Op
     saved: dict[Value, Value]
     forward: Forward
-    kept: set[Value]
+
+    @property
+    def needed(self) -> list[Value]:
+        return [value for value in self.saved.values() if value in self.forward]
+
+    def fewest_bytes(self) -> set[Value]:
+        return minimum_cut(self.forward, self.needed, _nbytes)
 
 
 def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
@@ -108,25 +114,25 @@ def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
                 saved = {outer: inner for outer, inner in scan.ys if outer in stacks}
                 forward: dict[Value, Op | None] = {inner: None for _, inner in scan.inits}
                 forward |= repeats.all(scan.ops, (), carries=list(forward))
-                needed = [value for value in saved.values() if value in forward]
-                yield ScanCut(first, second, saved, forward, minimum_cut(forward, needed, _nbytes))
+                yield ScanCut(first, second, saved, forward)
                 break
 
 
 def choose_scan_residuals(program: Program, repeats: Repeats) -> Program:
     """The same inside each scan, where JAX would stack even the casts of weights."""
-    return restacked(program, scan_cuts(program, repeats))
+    return restacked(program, [(cut, cut.fewest_bytes()) for cut in scan_cuts(program, repeats)])
 
 
-def restacked(program: Program, cuts: Iterable[ScanCut]) -> Program:
+def restacked(program: Program, cuts: Iterable[tuple[ScanCut, set[Value]]]) -> Program:
+    """Each cut comes with the values to stack."""
     changed: dict[Op, Op] = {}
-    for cut in cuts:
-        changed |= _restacked(cut) if cut.kept != set(cut.saved.values()) else {}
+    for cut, kept in cuts:
+        changed |= _restacked(cut, kept) if kept != set(cut.saved.values()) else {}
     return program.with_ops(changed.get(op, op) for op in program.ops)
 
 
-def _restacked(cut: ScanCut) -> dict[Op, Op]:
-    first, second, saved, made, kept = cut
+def _restacked(cut: ScanCut, kept: set[Value]) -> dict[Op, Op]:
+    first, second, saved, made = cut
     forward, backward = ScanParts.of(first), ScanParts.of(second)
     stacks, builder = [stacked(value, first) for value in made if value in kept], Builder()
     found = Recomputer(made, kept).get(list(saved.values()), builder, Site())

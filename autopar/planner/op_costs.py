@@ -126,8 +126,9 @@ class OpCosts:
         )
         found, dropped = Residuals({}, set()), set[Value]()
         for cut in scan_cuts(program, repeats):
-            found.kept.update(dict.fromkeys(cut.kept, cut.first.params["length"]))
-            found.repeated.update(ops_between(cut.forward, cut.kept, cut.saved.values()))
+            kept = cut.fewest_bytes()
+            found.kept.update(dict.fromkeys(kept, cut.first.params["length"]))
+            found.repeated.update(ops_between(cut.forward, kept, cut.saved.values()))
             dropped.update(cut.saved)
         for phase in sorted({op.site.phase for op in program.ops if op.site.in_loop}):
             ops, backward = forward_and_backward(

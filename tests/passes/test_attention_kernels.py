@@ -67,6 +67,14 @@ class Case:
 CHECKED = ("PADDING_CAUSAL", None, False)
 CASES = {
     "causal": Case(masked(lambda d: d >= 0), ("CAUSAL", None, False)),
+    "an added causal mask": Case(
+        by_hand(lambda s: s / 8 + jnp.triu(jnp.full((LENGTH, LENGTH), -1e9, s.dtype), 1)),
+        ("CAUSAL", None, False),
+    ),
+    "a causal mask the other way": Case(masked(lambda d: d <= 0), "does not take this mask"),
+    "fewer queries than keys": Case(
+        lambda q, k, v: stock()(q[:, :128], k, v), ("NO_MASK", None, False)
+    ),
     "groups": Case(stock(), ("NO_MASK", None, False), shape={"kv_heads": 2}),
     "wide heads": Case(stock(is_causal=True), ("CAUSAL", None, False), shape={"width": 256}),
     "a window": Case(masked(lambda d: (d >= 0) & (d < 50)), ("CAUSAL", 50, False)),
