@@ -98,11 +98,17 @@ def _stop(workers: Sequence[subprocess.Popen[bytes]], grace: float) -> None:
             worker.wait()
 
 
+def _interrupt_once(number: int, frame: Any) -> None:
+    """Supervisors such as `timeout` send SIGTERM twice, which must not cut the saving short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def _main() -> int:
     options = _parse(sys.argv[1:])
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt_once)
     workers = [_start(options, port, index) for index in range(options.nproc)]
     relays = [
         _in_background(_relay, source, index, target)
@@ -120,6 +126,7 @@ def _main() -> int:
     except KeyboardInterrupt:
         status, message = 130, "Interrupted, so all the processes were stopped."
         grace = options.grace
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _stop(workers, grace)
     for relay in relays:
         relay.join(1)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from autopar.layout.mesh import is_distributed
+from autopar.runtime.devices import PROCESS_COUNT
 from autopar.runtime.shards import from_all_processes
 
 # Processes compare notes about this often, since each time they wait for their devices.
@@ -21,6 +22,7 @@ class Stopping:
     def __init__(self) -> None:
         self.signal = 0
         self._caught = 0
+        self._is_interrupted = False
         self._handlers: dict[int, Any] = {}
         self._met, self._apart, self._left = time.monotonic(), 1, 1
 
@@ -36,10 +38,14 @@ class Stopping:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _catch(self, number: int, frame: Any) -> None:
-        if self._caught and number == signal.SIGINT:
+        # A launcher passes on what its workers may have got too. It takes the second Ctrl-C itself.
+        if number == signal.SIGINT and self._is_interrupted and PROCESS_COUNT not in os.environ:
             raise KeyboardInterrupt
-        self._caught = number
-        os.write(2, b"\nStopping after this step. Press Ctrl-C to stop at once.\n")
+        if not self._caught:
+            os.write(2, b"\nStopping after this step. A second Ctrl-C stops at once.\n")
+        self._is_interrupted |= number == signal.SIGINT
+        if self._caught != signal.SIGTERM:
+            self._caught = number
 
     def is_asked_alone(self) -> bool:
         """Between steps, only a process that has no others can stop."""

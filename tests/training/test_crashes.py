@@ -88,12 +88,17 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, process
     assert own == pytest.approx(results, rel=1e-4)
 
 
-@pytest.mark.parametrize("victim", ["worker", "launcher"])
-def test_a_signal_to_one_process_makes_all_save_and_stop(tmp_path, victim):
+@pytest.mark.parametrize(
+    ("victims", "number"),
+    [("worker", "SIGTERM"), ("launcher", "SIGTERM"), ("all", "SIGTERM"), ("all", "SIGINT")],
+)
+def test_a_signal_makes_all_processes_save_and_stop(tmp_path, victims, number):
     with running(tmp_path, 2, {"fsdp": 4}, steps=10**6) as process:
         pids = pids_after(process, 3)
-        os.kill(pids[-1] if victim == "worker" else process.pid, signal.SIGTERM)
+        targets = {"worker": pids[-1:], "launcher": [process.pid], "all": [*pids, process.pid]}
+        for pid in targets[victims]:
+            os.kill(pid, signal.Signals[number])
         out = process.stdout.read()
-        assert process.wait() == (143 if victim == "worker" else 130), out
+        assert process.wait() == (143 if victims == "worker" else 130), out
     step = int(out.split("Stopped after step ")[1].split(",")[0])
     assert ap.restore(tmp_path / f"step_{step:08d}")["step"] == step
