@@ -16,9 +16,11 @@ from autopar.errors import ArgumentError, CheckpointError
 from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.mesh import is_distributed
-from autopar.runtime.shards import assemble, is_private, key_data, put, to_host
+from autopar.runtime.shards import assemble, is_private, per_shard, put, to_host
 
 _MOST_SHOWN = 3
+# TensorStore lacks these dtypes, so their values are stored in wider ones.
+_WIDER = {"uint2": "uint8", "uint4": "uint8", "float8_e4m3": "float16"}
 
 
 class Leaves:
@@ -63,6 +65,15 @@ class Leaves:
                     "what the last step returned."
                 )
 
+    def require_own_places(self) -> None:
+        """Orbax stores each array under its path, and takes `a/` for `a`."""
+        for path in self.types:
+            if path.endswith("/") and path[:-1] in self.types:
+                raise ArgumentError(
+                    f"The leaves {path[:-1]!r} and {path!r} would share one array in a checkpoint. "
+                    "Rename a key of one."
+                )
+
     def require_types(self, stored: Mapping[str, str], folder: Path) -> None:
         own = self.types
         faults = [
@@ -104,9 +115,11 @@ def to_store(leaf: Any) -> Any:
     """A key becomes its data. What is on the host is copied, as the writing may come later."""
     if is_empty(leaf) or isinstance(leaf, str):
         return None if is_empty(leaf) else leaf
+    wider = _WIDER.get(str(getattr(leaf, "dtype", None)))
     if not isinstance(leaf, jax.Array):
-        return np.array(leaf)
-    leaf = key_data(leaf) if is_key(leaf.dtype) else leaf
+        return np.array(leaf, wider)
+    if wider or is_key(leaf.dtype):
+        leaf = per_shard((lambda x: x.astype(wider)) if wider else jax.random.key_data, leaf)
     return to_host(leaf) if is_distributed() and is_private(leaf) else leaf
 
 
@@ -117,7 +130,24 @@ def sharding_to_read(like: Any) -> NamedSharding | None:
     return sharding if is_real else None
 
 
+def as_saved(found: Any, types: Mapping[str, str]) -> Any:
+    """What Orbax read to the host, with the dtypes that were widened narrow again."""
+
+    def narrow(keys: Any, leaf: Any) -> Any:
+        dtype = types.get(jax.tree_util.keystr(keys, simple=True, separator="."), "").split("[")[0]
+        return leaf.astype(jnp.dtype(dtype)) if dtype in _WIDER else leaf
+
+    return jax.tree.map_with_path(narrow, found)
+
+
 def _restored(found: Any, like: Any) -> Any:
+    if str(getattr(like, "dtype", None)) in _WIDER and not is_empty(like):
+        is_placed = isinstance(found, jax.Array)
+        found = (
+            per_shard(lambda x: x.astype(like.dtype), found)
+            if is_placed
+            else found.astype(like.dtype)
+        )
     if isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         return _on_devices(found, like)
     if isinstance(like, np.ndarray):

@@ -1,7 +1,9 @@
 """Reads and checks the manifest of a folder: a checkpoint's, or an artifact's."""
 
 import dataclasses
+import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,10 @@ class Format:
     """A kind of folder, whose manifest is JSON with `format`, `version` and `files`.
 
     Attributes:
+        version: The one that is written. All from 1 on are read.
         noun: What errors call such a folder.
         remedy: What to do about a damaged one.
+        damage: The error for a damaged one, if it has its own.
     """
 
     name: str
@@ -23,6 +27,7 @@ class Format:
     noun: str
     remedy: str
     error: type[AutoparError]
+    damage: type[AutoparError] | None = None
 
     @property
     def header(self) -> dict[str, Any]:
@@ -30,7 +35,9 @@ class Format:
         return {"format": self.name, "version": self.version}
 
     def damaged(self, folder: Path, cause: str) -> AutoparError:
-        return self.error(f"The {self.noun} {folder} is damaged: {cause}. {self.remedy}")
+        return (self.damage or self.error)(
+            f"The {self.noun} {folder} is damaged: {cause}. {self.remedy}"
+        )
 
     def read(self, folder: Path, any_version: bool = False) -> dict[str, Any]:
         try:
@@ -41,14 +48,27 @@ class Format:
             raise self.damaged(
                 folder, f'its {self.manifest} does not have the format "{self.name}"'
             )
-        if not any_version and content.get("version") != self.version:
+        if not any_version and content.get("version") not in range(1, self.version + 1):
             raise self.error(
                 f"{folder} has format version {content.get('version')!r}, but this release reads "
-                f"version {self.version}. Upgrade autopar."
+                f"up to version {self.version}. Upgrade autopar."
             )
         if not isinstance(content.get("files"), dict):
             raise self.damaged(folder, f"its {self.manifest} has no files")
         return content
+
+    def sealed(self, content: Mapping[str, Any]) -> str:
+        """The text of a manifest, with its header and a checksum of itself."""
+        content = json.loads(json.dumps({**self.header, **content}))
+        return json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n"
+
+    def require_seal(self, folder: Path, content: Mapping[str, Any]) -> None:
+        if content.get("sha256") != _digest({k: x for k, x in content.items() if k != "sha256"}):
+            raise self.damaged(folder, f"its {self.manifest} does not match its checksum")
+
+    def require_checksum(self, folder: Path, name: str, checksum: str) -> None:
+        if file_checksum(folder / name) != checksum:
+            raise self.damaged(folder, f"its file {name} does not match its checksum")
 
     def require_file(self, folder: Path, name: str, size: int) -> None:
         if not (folder / name).is_file():
@@ -66,3 +86,12 @@ class Format:
         return [
             x.name for x in folder.iterdir() if (x.name,) not in own and x.name != self.manifest
         ]
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

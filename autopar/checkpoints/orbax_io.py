@@ -1,13 +1,21 @@
-"""Orbax's writer, set up for arrays that lie on the stage of a single process."""
+"""Orbax, set up for any path, and for arrays that lie on the stage of a single process."""
 
-from collections.abc import Sequence
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
 
+from autopar.checkpoints.meeting import TIMEOUT_SECONDS
 from autopar.layout.mesh import is_distributed
+
+_INDEX, _OF_PROCESS = "manifest.ocdbt", "ocdbt.process_"
 
 
 class _OnStage:
@@ -30,12 +38,70 @@ class _StageArrays(ocp.type_handlers.ArrayHandler):
         return await super().serialize(values, infos, args)
 
 
-def make_writer(timeout_seconds: int) -> ocp.AsyncCheckpointer:
+def make_writer(barrier: Callable[[], object]) -> ocp.AsyncCheckpointer:
     registry = ocp.type_handlers.create_type_handler_registry(
         (jax.Array, _StageArrays()),
         (np.ndarray, ocp.type_handlers.NumpyHandler()),
         (str, ocp.type_handlers.StringHandler()),
     )
-    options = ocp.AsyncOptions(timeout_seconds, create_directories_asynchronously=False)
+    options = ocp.AsyncOptions(
+        TIMEOUT_SECONDS, lambda **_: barrier(), create_directories_asynchronously=False
+    )
     handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
     return ocp.AsyncCheckpointer(handler, async_options=options)
+
+
+@contextlib.contextmanager
+def plain_path(folder: Path) -> Iterator[Path]:
+    """A link to `folder`. Orbax reads a path as a glob and as a URL, so `[` or `%` would harm."""
+    with tempfile.TemporaryDirectory(prefix="autopar-") as scratch:
+        (link := Path(scratch, "folder")).symlink_to(folder)
+        yield link
+
+
+@contextlib.contextmanager
+def readable(folder: Path) -> Iterator[Path]:
+    """A plain path at which Orbax can read the checkpoint.
+
+    Version 1 lacks the index over the processes' files if its path had brackets. The index is
+    then made beside links to those files.
+    """
+    with plain_path(folder) as link:
+        if (folder / _INDEX).exists() or not (folder / f"{_OF_PROCESS}0").exists():
+            yield link
+            return
+        (whole := link.with_name("indexed")).mkdir()
+        for entry in folder.iterdir():
+            (whole / entry.name).symlink_to(entry)
+        handler = ocp.PyTreeCheckpointHandler()
+        with contextlib.closing(handler):
+            handler.finalize(epath.Path(whole))
+        yield whole
+
+
+def own_files(folder: Path) -> list[Path]:
+    """The files with the shards that this process wrote."""
+    own = folder / f"{_OF_PROCESS}{ocp.multihost.process_index()}"
+    return [path for path in own.rglob("*") if path.is_file()]
+
+
+def require_complete(folder: Path, count: int) -> None:
+    """Raises unless the checkpoint opens, with `count` leaves and every chunk of each array."""
+    handler = ocp.PyTreeCheckpointHandler()
+    with contextlib.closing(handler):
+        leaves = jax.tree.leaves(handler.metadata(epath.Path(folder)).tree)
+    if len(leaves) != count:
+        raise ValueError(f"it came out with {len(leaves)} of its {count} leaves")
+    spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 1 << 26}})
+    arrays = {
+        leaf.name: tensorstore.open(
+            {"driver": "zarr", "kvstore": {**spec, "path": leaf.name}}, context=context
+        )
+        for leaf in leaves
+        if not isinstance(leaf, ocp.metadata.StringMetadata)
+    }
+    checks = {n: x.result().storage_statistics(query_fully_stored=True) for n, x in arrays.items()}
+    for name, check in checks.items():
+        if not check.result().fully_stored:
+            raise ValueError(f"it came out without a part of {name}")

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import errno
-import itertools
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -15,15 +14,14 @@ import numpy as np
 
 from autopar.checkpoints import folder as folders
 from autopar.checkpoints.folder import PathLike
-from autopar.checkpoints.leaves import Leaves, is_empty, sharding_to_read, to_store
+from autopar.checkpoints.leaves import Leaves, as_saved, is_empty, sharding_to_read, to_store
+from autopar.checkpoints.meeting import Meeting
 from autopar.errors import ArgumentError, CheckpointError
 from autopar.ir import compat
 from autopar.runtime.dispatch import wait_for_jobs
 
 Saving = concurrent.futures.Future[None]
-_TIMEOUT_SECONDS = 3600
 _finisher = concurrent.futures.ThreadPoolExecutor(1, "autopar-save")
-_numbers = itertools.count()
 
 
 def save(path: PathLike, tree: Any, *, wait: bool = True) -> Saving:
@@ -49,50 +47,58 @@ def start_saving(
     folder: Path, tree: Any, notes: Mapping[str, Any], then: Callable[[], None] | None = None
 ) -> Saving:
     """`then` runs in process 0, once the checkpoint is whole."""
-    import orbax.checkpoint as ocp
-
-    from autopar.checkpoints.writer import make_writer
+    from autopar.checkpoints import orbax_io
 
     leaves, staging = Leaves(tree), folders.staging_of(folder)
     leaves.require_data()
-    if all(map(is_empty, leaves.values)):
+    leaves.require_own_places()
+    count = sum(not is_empty(leaf) for leaf in leaves.values)
+    if not count:
         raise ArgumentError("The tree holds no data, so there is nothing to save.")
-    is_first, number = jax.process_index() == 0, next(_numbers)
+    is_first, types, written = jax.process_index() == 0, leaves.types, staging / "new"
     _wait_for_all()
-    with _naming_cause(folder), compat.no_ambient_mesh():
+    meeting, links = Meeting(CheckpointError), contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def saving() -> Iterator[None]:
+        try:
+            with meeting.failing_together(lambda error: _failure(folder, error)):
+                yield
+        except Exception:
+            links.close()
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+
+    with saving(), compat.no_ambient_mesh():
+        stored = leaves.as_stored(list(map(to_store, leaves.values)))
         folders.require_replaceable(folder)
         if is_first:
             shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
-        writer = make_writer(_TIMEOUT_SECONDS)
-        writer.save(staging / "new", leaves.as_stored(list(map(to_store, leaves.values))))
-    types = leaves.types
+        meeting.share()
+        meeting.require_shared(staging)
+        plain = links.enter_context(orbax_io.plain_path(staging)) / written.name
+        writer = orbax_io.make_writer(meeting.share)
+        writer.save(plain, stored)
 
     def finish() -> None:
-        with _naming_cause(folder):
+        with saving(), links:
             writer.close()
+            parts = meeting.share(folders.flushed_checksums(written, orbax_io.own_files(written)))
             if is_first:
-                folders.commit(staging / "new", folder, types, notes)
-                staging.rmdir()
-        if is_first and then:
-            then()
-        barrier = ocp.multihost.get_barrier_sync_fn()
-        barrier(key=f"autopar_saved_{number}", timeout_ms=_TIMEOUT_SECONDS * 1000)
+                orbax_io.require_complete(plain, count)
+                checksums = {name: x for part in parts for name, x in part.items()}
+                folders.add_manifest(written, types, notes, checksums)
+                folders.replace(written, folder, folders.CHECKPOINT)
+                shutil.rmtree(staging, ignore_errors=True)
+                if then:
+                    then()
+            meeting.share()
 
     return _finisher.submit(finish)
 
 
-@contextlib.contextmanager
-def _naming_cause(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        shutil.rmtree(folders.staging_of(folder), ignore_errors=True)
-        raise CheckpointError(
-            f"Could not save {folder}: {_cause(error)}. Earlier checkpoints are unharmed."
-        ) from error
+def _failure(folder: Path, error: Exception) -> str:
+    return f"Could not save {folder}: {_cause(error)}. Earlier checkpoints are unharmed."
 
 
 def _cause(error: BaseException) -> str:
@@ -132,6 +138,8 @@ def read(
     """`before` runs once the checkpoint is known to fit `like`."""
     import orbax.checkpoint as ocp
 
+    from autopar.checkpoints import orbax_io
+
     def wish(leaf: Any) -> Any:
         if sharding := sharding_to_read(leaf):
             return ocp.ArrayRestoreArgs(sharding=sharding)
@@ -143,16 +151,17 @@ def read(
     if before:
         before()
     try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader, compat.no_ambient_mesh():
+        reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+        with reader, orbax_io.readable(folder) as plain, compat.no_ambient_mesh():
             if leaves is None:
-                stored = reader.metadata(folder).item_metadata.tree
+                stored = reader.metadata(plain).item_metadata.tree
                 wishes = jax.tree.map(
                     lambda x: wish("" if isinstance(x, ocp.metadata.StringMetadata) else x.shape),
                     stored,
                 )
-                return reader.restore(folder, restore_args=wishes)
+                return as_saved(reader.restore(plain, restore_args=wishes), manifest.leaves)
             wishes = leaves.as_stored([None if is_empty(x) else wish(x) for x in leaves.values])
-            found = reader.restore(folder, item=wishes, restore_args=wishes)
+            found = reader.restore(plain, item=wishes, restore_args=wishes)
     except Exception as error:
         raise CheckpointError(
             f"The checkpoint {folder} cannot be read: {_cause(error)}."

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -78,7 +78,7 @@ def unshared(leaf: Any) -> Any:
 def to_host(leaf: jax.Array) -> Any:
     """The whole array, tied to no device. With several processes, all must call this together."""
     if is_key(leaf.dtype):
-        data = jnp.asarray(to_host(key_data(leaf)))
+        data = jnp.asarray(to_host(per_shard(jax.random.key_data, leaf)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     if is_private(leaf):
         return np.array(leaf)  # A view would pin the device's buffer, and block its donation.
@@ -124,12 +124,13 @@ def is_private(leaf: jax.Array) -> bool:
     return not is_distributed() or not isinstance(leaf.sharding, NamedSharding)
 
 
-def key_data(keys: jax.Array) -> jax.Array:
-    if is_private(keys):
-        return jax.random.key_data(keys)
-    like = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(keys.shape, keys.dtype))
-    pieces = [jax.random.key_data(shard.data) for shard in keys.addressable_shards]
-    return assemble(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=keys.sharding), pieces)
+def per_shard(fn: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
+    """An elementwise `fn` of an array, of which this process may hold a part or nothing."""
+    if is_private(leaf):
+        return fn(leaf)
+    like = jax.eval_shape(fn, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    pieces = [fn(shard.data) for shard in leaf.addressable_shards]
+    return assemble(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=leaf.sharding), pieces)
 
 
 def _boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Any, _Box]:

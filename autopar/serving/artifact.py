@@ -17,12 +17,12 @@ import numpy as np
 from autopar.checkpoints import folder as folders
 from autopar.checkpoints.folder import PathLike
 from autopar.checkpoints.manifests import Format
+from autopar.checkpoints.meeting import Meeting
 from autopar.errors import ExportError
 from autopar.ir import compat
 from autopar.ir.program import is_key
-from autopar.layout.mesh import ProcessMesh, is_distributed, make_mesh
+from autopar.layout.mesh import ProcessMesh, make_mesh
 from autopar.runtime.arrays import gather
-from autopar.runtime.shards import from_all_processes
 from autopar.runtime.stored import STORABLE, open_safetensors
 from autopar.serving.script import RUN, Script, dtype_named, from_json, to_json
 from autopar.waiting import waiting
@@ -70,7 +70,7 @@ class Writer:
     def __enter__(self) -> "Writer":
         try:
             self._folder.parent.mkdir(parents=True, exist_ok=True)
-            prefix = f".{self._folder.name}.saving."
+            prefix = f"{folders.staging_of(self._folder).name}."
             self._scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder.parent))
         except OSError as error:
             raise ExportError(f"Cannot write {self._folder}: {error}.") from error
@@ -137,16 +137,15 @@ class Writer:
     def commit(self, kind: str, content: Mapping[str, Any]) -> None:
         self._write_tensors()
         mesh = list(zip(self._mesh.dim_names, self._mesh.shape, strict=True))
-        manifest = ARTIFACT.header | {"kind": kind}
-        manifest |= {"jax": jax.__version__, "x64": jax.enable_x64.value}
+        manifest = {"kind": kind, "jax": jax.__version__, "x64": jax.enable_x64.value}
         manifest |= {"platforms": self._platforms, "mesh": mesh, **content, "files": self._files}
-        manifest = json.loads(json.dumps(manifest))
-        text = json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1)
-        (self._scratch / "artifact" / MANIFEST).write_text(text + "\n", encoding="utf-8")
-        if jax.process_index() == 0:
-            folders.replace(self._scratch / "artifact", self._folder, ARTIFACT)
-        if is_distributed():
-            from_all_processes(np.zeros(1))
+        written, meeting = self._scratch / "artifact", Meeting(ExportError)
+        with meeting.failing_together(lambda error: f"Cannot write {self._folder}: {error}."):
+            (written / MANIFEST).write_text(ARTIFACT.sealed(manifest), encoding="utf-8")
+            if jax.process_index() == 0:
+                _opened(written, _manifest(written), verify=True)
+                folders.replace(written, self._folder, ARTIFACT)
+            meeting.share()
 
     def _write_tensors(self) -> None:
         import safetensors.numpy
@@ -169,11 +168,8 @@ class Artifact:
         self.folder = folders.latest(folders.as_folder(path, ExportError), MANIFEST)
         self.manifest = manifest = _manifest(self.folder)
         self.mesh = self._mesh(dict(manifest["mesh"]), devices)
-        self._data: dict[str, bytes] = {}
-        self._tensors: dict[str, Any] = {}
         # Everything is open from here on, so a later export to this folder changes nothing.
-        for name, written in manifest["files"].items():
-            self._open(name, written, verify)
+        self._data, self._tensors = _opened(self.folder, manifest, verify)
 
     def tensor(self, name: str, dtype: str) -> Any:
         """An array that each device reads its own piece of."""
@@ -218,19 +214,22 @@ class Artifact:
             )
         return mesh
 
-    def _open(self, name: str, written: Mapping[str, Any], verify: bool) -> None:
-        path, is_weights = self.folder / name, name.endswith(".safetensors")
-        ARTIFACT.require_file(self.folder, name, written["bytes"])
+
+def _opened(
+    folder: Path, manifest: Mapping[str, Any], verify: bool
+) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The contents of the files that are no weights, and the weights."""
+    data, tensors = dict[str, bytes](), dict[str, Any]()
+    for name, written in manifest["files"].items():
+        is_weights = name.endswith(".safetensors")
+        ARTIFACT.require_file(folder, name, written["bytes"])
         if verify or not is_weights:
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != written["sha256"]:
-                    raise ARTIFACT.damaged(
-                        self.folder, f"its file {name} does not match its checksum"
-                    )
+            ARTIFACT.require_checksum(folder, name, written["sha256"])
         if is_weights:
-            self._tensors |= open_safetensors(path)
+            tensors |= open_safetensors(folder / name)
         else:
-            self._data[name] = path.read_bytes()
+            data[name] = (folder / name).read_bytes()
+    return data, tensors
 
 
 @contextlib.contextmanager
@@ -245,18 +244,13 @@ def _without_tracebacks() -> Iterator[None]:
         jax.config.update(option, before)
 
 
-def _digest(manifest: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
 def _manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         what = f"{folder} has no {MANIFEST}" if folder.is_dir() else f"There is no folder {folder}"
         raise ExportError(f"{what}. Pass the path that ap.export was given.")
     manifest = ARTIFACT.read(folder)
     _require_inside(folder, manifest["files"])
-    if manifest.pop("sha256", None) != _digest(manifest):
-        raise ARTIFACT.damaged(folder, f"its {MANIFEST} does not match its checksum")
+    ARTIFACT.require_seal(folder, manifest)
     if manifest["x64"] and not jax.enable_x64.value:
         raise ExportError(f"{folder} was exported with jax_enable_x64. Turn that on to load it.")
     return manifest

@@ -20,7 +20,7 @@ VERSION_1 = Path(__file__).with_name("version_1")
 
 
 def odd_tree():
-    """`version_1` holds this."""
+    """Each stored version holds this."""
     return {
         "w": jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3),
         "host": [np.arange(3), np.float32(0.1), np.array([True, False])],
@@ -40,10 +40,11 @@ def blank(tree):
     return jax.tree.map(zero, tree)
 
 
-@pytest.mark.parametrize("is_stored", [False, True])
-def test_every_kind_of_leaf_comes_back(tmp_path, is_stored):
+@pytest.mark.parametrize("stored", [None, "version_1", "version_1_unindexed", "version_2"])
+def test_every_kind_of_leaf_comes_back(tmp_path, stored):
+    """Version 1 came out unindexed under a path with brackets."""
     ap.save(tmp_path / "c", tree := odd_tree())
-    found = ap.restore(VERSION_1 if is_stored else tmp_path / "c", blank(tree))
+    found = ap.restore(VERSION_1.with_name(stored) if stored else tmp_path / "c", blank(tree))
     assert jax.tree.structure(found) == jax.tree.structure(tree)
     assert repr(jax.tree.leaves(found)) == repr(jax.tree.leaves(tree))
 
@@ -170,7 +171,7 @@ def test_another_models_checkpoint(trained, params, message):
 def test_bad_paths_and_trees(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     newer = shutil.copytree(VERSION_1, tmp_path / "newer") / "autopar.json"
-    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"version": 2}))
+    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"version": 3}))
     (gone := jnp.ones(2)).delete()
     for call, message in [
         (lambda: ap.save(tmp_path, [normal(2)]), "is no checkpoint, so it is left alone"),
@@ -182,7 +183,7 @@ def test_bad_paths_and_trees(tmp_path):
         (lambda: ap.save(tmp_path / "c", {"a.b": 1, "a": {"b": 2}}), "2 leaves have the path a.b"),
         (lambda: ap.restore(tmp_path / "c"), "no checkpoint folder at"),
         (lambda: ap.restore(tmp_path), "name one, such as newer"),
-        (lambda: ap.restore(newer.parent), "format version 2"),
+        (lambda: ap.restore(newer.parent), "format version 3"),
     ]:
         with pytest.raises(ap.AutoparError, match=message):
             call()
