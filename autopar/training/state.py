@@ -13,8 +13,9 @@ from autopar.api import trees
 from autopar.errors import ArgumentError, unknown_name
 
 _PARAMS = "params"
+OVERWRITTEN = "_overwrite_with_gradient"
 # What Flax's own layers keep beside their weights, and do not train.
-_FROZEN_COLLECTIONS = ("batch_stats", "cache", "constants", "perturbations")
+_UNTRAINED_COLLECTIONS = ("batch_stats", "cache", "constants", "perturbations", OVERWRITTEN)
 
 
 @jax.tree_util.register_static
@@ -72,7 +73,7 @@ class Collections:
             is_updated = isinstance(aux, Mapping) and name in aux
             if (
                 not is_updated
-                and name not in _FROZEN_COLLECTIONS
+                and name not in _UNTRAINED_COLLECTIONS
                 and any(map(_is_float, jax.tree.leaves(tree)))
             ):
                 raise ArgumentError(

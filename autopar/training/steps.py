@@ -14,7 +14,7 @@ from autopar.api.build import built
 from autopar.errors import ArgumentError
 from autopar.strategy import Amp, GradientMerge, Strategy
 from autopar.training.mixed import mixed, scaled
-from autopar.training.state import Collections, Graph, Skeleton
+from autopar.training.state import OVERWRITTEN, Collections, Graph, Skeleton
 
 
 class UsersFunction:
@@ -44,9 +44,25 @@ def full_optimizer(optimizer: Any, strategy: Strategy) -> Any:
         raise ArgumentError(
             f"optimizer must be optax's, such as optax.adamw(1e-3), but is {optimizer!r:.80}."
         )
+    optimizer = _taking_extras(optimizer)
     if (merge := strategy.gradient_merge).enable:
         optimizer = _merging(optimizer, merge)
-    return scaled(optimizer, strategy.amp) if _scales(strategy.amp) else optimizer
+    return scaled(optimizer, strategy.amp) if _has_loss_scaling(strategy.amp) else optimizer
+
+
+def _taking_extras(optimizer: Any) -> Any:
+    """The optimizer, taking any keywords. It gets those that its `update` has a place for."""
+    import optax
+
+    parameters = inspect.signature(optimizer.update).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    takes_all &= type(optimizer) is not optax.GradientTransformation
+
+    def update(grads: Any, state: Any, params: Any = None, **extras: Any) -> Any:
+        taken = {name: x for name, x in extras.items() if takes_all or name in parameters}
+        return optimizer.update(grads, state, params, **taken)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
 def _merging(optimizer: Any, merge: GradientMerge) -> Any:
@@ -72,7 +88,7 @@ def master_weights(params: Any, amp: Amp) -> Any:
     )
 
 
-def _scales(amp: Amp) -> bool:
+def _has_loss_scaling(amp: Amp) -> bool:
     return bool(amp.enable) and amp.dtype == "float16"
 
 
@@ -97,23 +113,52 @@ def training_step(loss_fn: UsersFunction, optimizer: Any, strategy: Strategy) ->
                 skeleton.require_accounted(rest, aux)
             return loss, *skeleton.after(model, params, rest, aux)
 
-        def objective(params: Any, key: Any) -> Any:
+        def objective(params: Any, scales: Any) -> Any:
             run = built(mixed(forward, amp), strategy.build)
-            loss, *model, aux = run(params, model_state, batch, key)
-            return loss * opt_state.scale if _scales(amp) else loss, (*model, _metrics(loss, aux))
+            loss, *model, aux = run(params, _overwritten(model_state, scales), batch, key)
+            return loss * opt_state.scale if _has_loss_scaling(amp) else loss, (
+                *model,
+                _metrics(loss, aux),
+            )
 
         key = jax.random.fold_in(key, step)
-        grads, (weights, rest, metrics) = jax.grad(objective, has_aux=True)(params, key)
+        scales = _scales_in(model_state, skeleton)
+        gradient = jax.grad(objective, (0, 1), has_aux=True)
+        (grads, new_scales), (weights, rest, metrics) = gradient(params, scales)
         weights = weights if isinstance(skeleton, Graph) else params  # NNX may change them itself.
-        updates, stepped = optimizer.update(grads, opt_state, weights)
-        if _scales(amp):
+        trained_scales = _scales_in(grads, skeleton)
+        grads = _overwritten(grads, jax.tree.map(jnp.zeros_like, trained_scales))
+        extras = {"value": metrics["loss"]}
+        if not _has_loss_scaling(amp) and not strategy.gradient_merge.enable:  # For line searches.
+            extras |= {"grad": grads, "value_fn": lambda params: objective(params, scales)[0]}
+        updates, stepped = optimizer.update(grads, opt_state, weights, **extras)
+        rest = _overwritten(rest, new_scales)
+        if _has_loss_scaling(amp):
             skipped = stepped.skipped - opt_state.skipped
             metrics |= {"loss_scale": opt_state.scale, "skipped": skipped}
             rest = jax.tree.map(functools.partial(_unless_skipped, skipped), rest, model_state)
-        state = optax.apply_updates(weights, updates), rest, stepped
+            old = _scales_in(params, skeleton)
+            trained_scales = jax.tree.map(
+                functools.partial(_unless_skipped, skipped), trained_scales, old
+            )
+        state = _overwritten(optax.apply_updates(weights, updates), trained_scales), rest, stepped
         return *jax.tree.map(_typed_like, state, (params, model_state, opt_state)), metrics
 
     return train_step
+
+
+def _scales_in(collections: Any, skeleton: Skeleton) -> dict[str, Any]:
+    """The collection of Flax's FP8 layers, if it is among these. Its gradient is its new value."""
+    has_it = (
+        isinstance(skeleton, Collections)
+        and isinstance(collections, Mapping)
+        and OVERWRITTEN in collections
+    )
+    return {OVERWRITTEN: collections[OVERWRITTEN]} if has_it else {}
+
+
+def _overwritten(collections: Any, scales: Mapping[str, Any]) -> Any:
+    return {**collections, **scales} if scales else collections
 
 
 def _unless_skipped(skipped: jax.Array, new: Any, old: Any) -> Any:
