@@ -1,5 +1,6 @@
 """`Engine`: from a loss function and an optimizer to a training run."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,7 +24,9 @@ from autopar.runtime.shards import unshared
 from autopar.runtime.stored import StoredArray
 from autopar.strategy import Strategy, as_strategy
 from autopar.training import evaluation, feed, steps
+from autopar.training.finite import NonFinite
 from autopar.training.loop import Callback, History, Loop
+from autopar.training.position import Position
 from autopar.training.run_folder import RunFolder
 from autopar.training.runner import Runner
 from autopar.training.state import TrainState, take_apart
@@ -154,8 +157,8 @@ class Engine:
             stop_on_nonfinite: With `False`, a loss that is not finite is only a warning.
 
         Raises:
-            NonFiniteError: The loss was NaN or infinite.
-            CheckpointError: The newest checkpoint cannot be used, or a new one cannot be written.
+            NonFiniteError: The loss or the weights became NaN or infinite.
+            CheckpointError: No checkpoint in the folder can be used, or none can be written.
         """
         _checked(state)
         _check_fit(
@@ -170,12 +173,12 @@ class Engine:
         if checkpoint_dir is None and (save_every or keep):
             raise ArgumentError("save_every and keep need checkpoint_dir, the folder to save in.")
         folder = None if checkpoint_dir is None else RunFolder(checkpoint_dir, keep or _KEEP)
-        state, start = (folder and folder.resume(state, self._donate)) or (state, feed.Position())
-        runner, save_every = self._runner, save_every or _SAVE_EVERY
-        loop = Loop(
-            state, runner.step, runner.place, callbacks, folder, save_every, stop_on_nonfinite
-        )
-        loop.run(batches, start, steps, epochs or (None if steps else 1), log_every)
+        runner, at_first = self._runner, NonFinite.of(state)
+        with folder or contextlib.nullcontext():
+            state, start = (folder and folder.resume(state, self._donate)) or (state, Position())
+            options = callbacks, folder, save_every or _SAVE_EVERY, stop_on_nonfinite, at_first
+            loop = Loop(state, runner.step, runner.place, *options)
+            loop.run(batches, start, steps, epochs or (None if steps else 1), log_every)
         return loop.state, loop.history
 
     def evaluate(

@@ -12,6 +12,7 @@ from autopar.errors import ArgumentError, BatchError, unknown_name
 from autopar.runtime.arrays import gather
 from autopar.training import feed
 from autopar.training.loop import number
+from autopar.training.position import Position, read
 
 Forward = Callable[[Any, int], Any]
 
@@ -61,7 +62,7 @@ def _results(forward: Forward, batches: Iterable[Any]) -> Iterator[tuple[int, An
     """Each batch's size and result, once the next batch is under way."""
     feed.require_batches(batches)
     pending: list[tuple[int, Any]] = []
-    with contextlib.closing(feed.ReadAhead(feed.read(batches, feed.Position(), 1))) as reader:
+    with contextlib.closing(feed.ReadAhead(read(batches, Position(), 1))) as reader:
         for i, (batch, _) in enumerate(reader.items()):
             earlier, pending = pending, [(feed.count_examples(batch), forward(batch, i))]
             yield from earlier

@@ -1,44 +1,17 @@
-"""Reads batches ahead of the steps, and knows its place in the data."""
+"""Checks batches, and reads them ahead of the steps."""
 
-import base64
-import dataclasses
-import itertools
 import queue
 import threading
-import warnings
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from autopar.errors import ArgumentError, BatchError
+from autopar.training.position import Fed
 
 _AHEAD, _PATIENCE_SECONDS = 2, 0.2
-
-
-@dataclasses.dataclass(frozen=True)
-class Position:
-    """A place in the data: after `batch` batches of the pass number `epoch`.
-
-    Attributes:
-        iterator: What the iterator's `get_state` gave there, as JSON, if it has one.
-        digest: A checksum of the batch before, to notice data that comes in another order.
-    """
-
-    epoch: int = 0
-    batch: int = 0
-    iterator: Any = None
-    digest: int | None = None
-
-
-class Fed(NamedTuple):
-    batch: Any
-    position: Position
-
-    def position_to_save(self) -> Position:
-        return dataclasses.replace(self.position, digest=_digest(self.batch))
 
 
 def require_batches(batches: Any) -> None:
@@ -48,11 +21,6 @@ def require_batches(batches: Any) -> None:
             f"Expected an iterable of batches, but got a {type(batches).__name__}. For a single "
             "batch, pass [batch]."
         )
-
-
-def as_arrays(batch: Any) -> Any:
-    """Copies what is on the host, since a loader may fill the same buffer again."""
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x).copy(), batch)
 
 
 def size_of(batch: Any) -> int:
@@ -75,53 +43,6 @@ def count_examples(batch: Any) -> int:
             "an array with a row for each example."
         )
     return next(iter(firsts))[0]
-
-
-def read(batches: Iterable[Any], start: Position, epochs: int | None) -> Iterator[Fed]:
-    """The batches from `start` on. Without `epochs`, as many passes as the data allows."""
-    for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
-        iterator, count = iter(batches), start.batch if epoch == start.epoch else 0
-        if count:
-            _go_to(iterator, start)
-        for batch in iterator:
-            count += 1
-            yield Fed(as_arrays(batch), Position(epoch, count, _state_of(iterator)))
-        if not count and not epoch:
-            raise BatchError("There are no batches. An iterator that was used before is empty.")
-        if not count or iterator is batches:
-            return
-
-
-def _state_of(iterator: Any) -> Any:
-    if not hasattr(iterator, "get_state") or not hasattr(iterator, "set_state"):
-        return None
-    state = iterator.get_state()
-    return (
-        {"bytes": base64.b64encode(state).decode()} if isinstance(state, bytes) else {"json": state}
-    )
-
-
-def _go_to(iterator: Any, start: Position) -> None:
-    if (state := start.iterator) and hasattr(iterator, "set_state"):
-        iterator.set_state(base64.b64decode(state["bytes"]) if "bytes" in state else state["json"])
-        return
-    for count in range(start.batch):
-        if (batch := next(iterator, None)) is None:
-            raise BatchError(
-                f"The checkpoint was saved after batch {start.batch} of its epoch, but the data "
-                f"has only {count}. Pass the same data from its start, or use another folder."
-            )
-    if start.digest is not None and _digest(as_arrays(batch)) != start.digest:
-        warnings.warn(
-            f"Batch {start.batch} is not what it was when the checkpoint was saved, so this run "
-            "will differ from an unbroken one. Seed the shuffling, and pass all the data.",
-            stacklevel=1,
-        )
-
-
-def _digest(batch: Any) -> int:
-    arrays = [leaf for leaf in jax.tree.leaves(batch) if isinstance(leaf, np.ndarray)]
-    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
 
 
 class ReadAhead:

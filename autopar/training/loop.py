@@ -11,14 +11,12 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 import jax
-import numpy as np
 
 from autopar.errors import NonFiniteError
-from autopar.ir import compat
-from autopar.layout.mesh import is_distributed
-from autopar.runtime.shards import from_all_processes
+from autopar.runtime.arrays import gather
 from autopar.training import feed
-from autopar.training.feed import Fed, Position
+from autopar.training.finite import NonFinite
+from autopar.training.position import Fed, Position, read, rereads
 from autopar.training.progress import Progress
 from autopar.training.run_folder import RunFolder
 from autopar.training.state import TrainState
@@ -28,6 +26,10 @@ from autopar.training.stopping import Stopping
 Callback = Callable[[TrainState, dict[str, Any]], Any]
 # The host runs at most this many steps ahead of the devices.
 _MOST_UNREAD = 4
+_REREADING = (
+    "Reading the {} earlier pass(es) again, in case they shuffle the next. A loader with "
+    "state_dict and load_state_dict is spared that."
+)
 
 
 class History(dict[str, list[Any]]):
@@ -51,6 +53,7 @@ class Loop:
     folder: RunFolder | None
     save_every: int
     stop_on_nonfinite: bool
+    at_first: NonFinite
     history: History = dataclasses.field(default_factory=lambda: History(step=[], loss=[]))
     _unread: collections.deque[Any] = dataclasses.field(default_factory=collections.deque)
 
@@ -64,13 +67,16 @@ class Loop:
     ) -> None:
         first = self.state.step
         left = None if steps is None else max(steps - first, 0)
-        reader = feed.ReadAhead(itertools.islice(feed.read(batches, start, epochs), left))
+        items = read(batches, start, epochs, is_saved=bool(self.folder))
+        reader = feed.ReadAhead(itertools.islice(items, left))
         progress = Progress(first, _last_step(batches, first, start, steps, epochs), log_every)
         with contextlib.closing(reader), Stopping() as stopping:
             try:
                 with progress:
                     if self.folder and start.batch:
                         progress.say(f"Resuming after step {first}, from {self.folder.path}")
+                    if rereads(batches, start) and left != 0:
+                        progress.say(_REREADING.format(start.epoch))
                     self._train(reader.items(stopping.is_asked_alone), progress, stopping)
             except BaseException as error:
                 error.state, error.history = self.state, self.history  # type: ignore[attr-defined]
@@ -85,6 +91,8 @@ class Loop:
                 "count from the start of the run. Raise epochs, or use another checkpoint_dir.",
                 stacklevel=3,
             )
+        if not stopping.signal and self.state.step > first:
+            _warn_of_unmerged(self.state)
         if stopping.signal:
             saved = f", and saved in {self.folder.path}" if self.folder else ""
             progress.say(f"Stopped after step {self.state.step}{saved}")
@@ -95,6 +103,8 @@ class Loop:
     def _train(self, reader: Iterable[Fed], progress: Progress, stopping: Stopping) -> None:
         fed = None
         for fed in reader:
+            if self.folder:
+                self.folder.require_writable()
             # The devices are still on earlier steps, so this transfer runs beside them.
             self.state, metrics = self.step(self.state, self.place(self.state, fed.batch))
             self._unread.append((self.state.step, scalars(metrics), feed.size_of(fed.batch)))
@@ -115,12 +125,13 @@ class Loop:
             stopping.is_asked(is_last=True)
 
     def _save(self, fed: Fed, progress: Progress) -> None:
-        """A finite loss can have NaN gradients, and those weights must not displace good ones."""
+        """A finite loss can leave weights that are not, and those must not displace good ones."""
         self._read_metrics(progress, 0)
-        if _has_nan(self.state.params):
-            self._report(self.state.step, f"Step {self.state.step} left NaN in the weights.")
+        now, step = NonFinite.of(self.state), self.state.step
+        if found := now.in_weights(self.at_first):
+            self._report(step, f"Step {step} left {found} in the weights.")
         elif self.folder:
-            self.folder.save(self.state, fed.position_to_save())
+            self.folder.save(self.state, fed.position_to_save(), now.others <= self.at_first.others)
 
     def _read_metrics(self, progress: Progress, most_left: int) -> None:
         """Reads what is ready, and waits for more only to leave no more than `most_left`."""
@@ -146,22 +157,20 @@ class Loop:
         )
 
 
-def _has_nan(tree: Any) -> bool:
-    shards = (
-        s
-        for leaf in jax.tree.leaves(tree)
-        if isinstance(leaf, jax.Array)
-        for s in leaf.addressable_shards
-    )
-    with compat.no_ambient_mesh():
-        flags = [_any_nan(shard.data) for shard in shards if shard.replica_id == 0]
-    found = np.array(any(flags))
-    return bool((from_all_processes(found) if is_distributed() else found).any())
+def _warn_of_unmerged(state: TrainState) -> None:
+    import optax
 
+    def is_merger(node: Any) -> bool:
+        return isinstance(node, optax.MultiStepsState)
 
-@jax.jit
-def _any_nan(x: jax.Array) -> jax.Array:
-    return jax.numpy.isnan(x).any()
+    for merger in filter(is_merger, jax.tree.leaves(state.opt_state, is_leaf=is_merger)):
+        if count := int(gather(merger.mini_step)):
+            warnings.warn(
+                f"The run ended inside a group of merged gradients, so its last {count} batch(es) "
+                "have not changed the weights. Their gradients wait in state.opt_state, and count "
+                "if the run goes on. To use all, run a multiple of k_steps steps.",
+                stacklevel=4,
+            )
 
 
 def number(scalar: jax.Array) -> Any:

@@ -1,47 +1,71 @@
 """The folder in which `fit` keeps the last few checkpoints of a run."""
 
+import contextlib
 import dataclasses
-import json
+import itertools
 import re
 import shutil
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from autopar.checkpoints import folder as folders
 from autopar.checkpoints import store
+from autopar.checkpoints.meeting import Meeting
 from autopar.errors import CheckpointError
-from autopar.layout.mesh import is_distributed
-from autopar.runtime.shards import from_all_processes
-from autopar.training.feed import Position
+from autopar.training.position import Position
+from autopar.training.run_lock import locked
 from autopar.training.state import TrainState
 
 
 class RunFolder:
-    """Holds `step_00000100` and so on. One is written while the next steps run."""
+    """Holds `step_00000100` and so on, for one run at a time. One is written while steps run."""
 
     def __init__(self, path: folders.PathLike, keep: int) -> None:
         self.path, self._keep = folders.as_folder(path), keep
         self._saving: store.Saving | None = None
         self._newest: int | None = None
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise CheckpointError(
-                f"Cannot keep checkpoints in {self.path}: {error.strerror}."
-            ) from None
+        self._lock = contextlib.ExitStack()
+        self._refusal: CheckpointError | None = None
+
+    def __enter__(self) -> "RunFolder":
+        def failure(error: Exception) -> str:
+            return f"Cannot keep checkpoints in {self.path}: {getattr(error, 'strerror', error)}."
+
+        meeting = Meeting(CheckpointError)
+        with contextlib.ExitStack() as lock:
+            with meeting.failing_together(failure):
+                self.path.mkdir(parents=True, exist_ok=True)
+                if jax.process_index() == 0:
+                    lock.enter_context(locked(self.path))
+                meeting.share()
+            try:
+                with meeting.failing_together(failure):
+                    meeting.require_shared(self.path)
+            except CheckpointError as error:
+                self._refusal = error
+            self._lock = lock.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.close()
+
+    def require_writable(self) -> None:
+        """A run that has no step left to take may still be read from a read-only folder."""
+        if self._refusal:
+            raise self._refusal
 
     def _checkpoints(self) -> dict[int, Path]:
         names = ((re.fullmatch(r"step_(\d+)", path.name), path) for path in self.path.iterdir())
         return dict(sorted((int(found[1]), path) for found, path in names if found))
 
     def resume(self, state: TrainState, donate: bool) -> tuple[TrainState, Position] | None:
-        """The newest checkpoint, unless `state` is further on. It takes the memory of `state`."""
+        """The newest whole checkpoint, in the memory of `state`, unless that is further on."""
         found = self._checkpoints()
         newest = max(found, default=-1)
-        if is_distributed() and len({*from_all_processes(np.array(newest, np.int32)).tolist()}) > 1:
+        if len({*map(tuple, Meeting(CheckpointError).share([*found]))}) > 1:
             raise CheckpointError(
                 f"The processes see different checkpoints in {self.path}. All must share it."
             )
@@ -53,7 +77,9 @@ class RunFolder:
             )
         if newest < state.step:
             return None
-        folder, manifest = folders.find(found[newest])
+        usable = {step: path for step, path in found.items() if step >= state.step}
+        step, manifest, damaged = _newest_whole(usable)
+        folder = found[step]
         try:
             positions = [Position(**fields) for fields in manifest.notes["positions"]]
         except (KeyError, TypeError):
@@ -67,15 +93,29 @@ class RunFolder:
                 if isinstance(leaf, jax.Array) and not leaf.is_deleted():
                     leaf.delete()
 
-        restored, self._newest = store.read(folder, manifest, state, make_room), newest
+        restored, self._newest = store.read(folder, manifest, state, make_room), step
+        self._set_aside(damaged, step)
         if len(positions) == jax.process_count():
             return restored, positions[jax.process_index()]
         return restored, Position(positions[0].epoch, positions[0].batch)
 
-    def save(self, state: TrainState, position: Position) -> None:
+    def _set_aside(self, damaged: Mapping[Path, str], step: int) -> None:
+        """Under their names they would count as the newest, and be pruned or replaced."""
+        for folder, cause in damaged.items():
+            names = (f"{folder.name}.damaged{n or ''}" for n in itertools.count())
+            aside = next(name for name in names if not (self.path / name).exists())
+            moves = jax.process_index() == 0 and not self._refusal
+            if moves:
+                folder.rename(self.path / aside)
+            kept = f" The damaged one is kept as {aside}." if moves else ""
+            warnings.warn(f"Resuming from step {step} instead. {cause}{kept}", stacklevel=4)
+
+    def save(self, state: TrainState, position: Position, is_finite: bool) -> None:
+        """`is_finite` says whether the optimizer's and the model's other state have stayed so."""
         if state.step != self._newest:
             self.wait()
-            notes = {"positions": _of_all_processes(dataclasses.asdict(position))}
+            positions = Meeting(CheckpointError).share(dataclasses.asdict(position))
+            notes = {"positions": positions, "is_finite": is_finite}
             folder = self.path / f"step_{state.step:08d}"
             self._saving = store.start_saving(folder, state, notes, self._drop_old)
             self._newest = state.step
@@ -91,22 +131,34 @@ class RunFolder:
             saving.result()
 
     def _drop_old(self) -> None:
-        for folder in list(self._checkpoints().values())[: -self._keep]:
-            if (folder / folders.MANIFEST).is_file():
+        """The newest whose whole state is finite stays, whatever comes after it."""
+        found = [
+            path for path in self._checkpoints().values() if (path / folders.MANIFEST).is_file()
+        ]
+        spared = next(filter(_is_finite, reversed(found)), None)
+        for folder in found[: -self._keep]:
+            if folder != spared:
                 folders.remove(folder)
         for unfinished in self.path.glob(".step_*.saving"):
             shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _of_all_processes(note: object) -> list[object]:
+def _newest_whole(found: Mapping[int, Path]) -> tuple[int, folders.Manifest, dict[Path, str]]:
+    """Its step and manifest, and what is wrong with each later one."""
+    damaged: dict[Path, str] = {}
+    for step, folder in reversed([*found.items()]):
+        try:
+            return step, folders.find(folder)[1], damaged
+        except folders.DamagedCheckpointError as error:
+            damaged[folder] = str(error).removesuffix(f" {folders.CHECKPOINT.remedy}")
+    raise CheckpointError(
+        f"{next(iter(damaged.values()))} No earlier checkpoint can take its place. Copy it again, "
+        "or use another checkpoint_dir to start anew."
+    )
+
+
+def _is_finite(folder: Path) -> bool:
     try:
-        data = json.dumps(note).encode()
-    except TypeError as error:
-        raise CheckpointError(
-            f"The iterator's get_state must give bytes or JSON: {error}."
-        ) from None
-    if not is_distributed():
-        return [json.loads(data)]
-    longest = from_all_processes(np.array(len(data), np.int32)).max()
-    rows = from_all_processes(np.frombuffer(data.ljust(longest), np.uint8))
-    return [json.loads(row.tobytes()) for row in rows]
+        return bool(folders.read_manifest(folder).notes.get("is_finite", True))
+    except CheckpointError:
+        return False

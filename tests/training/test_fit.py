@@ -218,12 +218,13 @@ def test_a_damaged_or_foreign_checkpoint_harms_nothing(fit, tmp_path):
         other.fit(state, DATA, checkpoint_dir=tmp_path)
     assert_same(state.params, mlp(2)[0], 0)
     (tmp_path / "step_00000002/_METADATA").write_text("")
-    with pytest.raises(
-        ap.CheckpointError, match=r"step_00000002 is damaged.*_METADATA has 0 bytes"
-    ):
+    with pytest.warns(UserWarning, match=r"from step 1 instead.*_METADATA has 0 bytes"):
+        assert fit(checkpoint_dir=tmp_path, keep=1)[1]["step"] == [2, 3, 4, 5]
+    assert names(tmp_path) == ["step_00000002.damaged", "step_00000005"]
+    (tmp_path / "step_00000005/autopar.json").unlink()
+    with pytest.raises(ap.CheckpointError, match="No earlier checkpoint can take its place"):
         fit(checkpoint_dir=tmp_path)
-    (tmp_path / "step_00000002").rename(tmp_path / "damaged")
-    assert fit(checkpoint_dir=tmp_path)[1]["step"] == [2, 3, 4, 5]
+    assert names(tmp_path) == ["step_00000002.damaged", "step_00000005"]
 
 
 def test_no_array_outlives_its_step(fit):

@@ -1,0 +1,130 @@
+"""Reads the data from a given place, and knows its place after each batch."""
+
+import dataclasses
+import itertools
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from autopar.errors import BatchError
+from autopar.ir.program import is_key
+from autopar.training.loader_state import restore, state_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """A place in the data: after `batch` batches of the pass number `epoch`.
+
+    Attributes:
+        iterator: The iterator's state there, if it has one.
+        digest: A checksum of the batch before, to notice data that comes in another order.
+        loader: The loader's state there, if it has one that changes with each batch.
+        before_pass: The loader's state before this pass began, if it has one.
+    """
+
+    epoch: int = 0
+    batch: int = 0
+    iterator: Any = None
+    digest: int | None = None
+    loader: Any = None
+    before_pass: Any = None
+
+
+class Fed(NamedTuple):
+    batch: Any
+    position: Position
+
+    def position_to_save(self) -> Position:
+        return dataclasses.replace(self.position, digest=_digest(self.batch))
+
+
+def as_arrays(batch: Any) -> Any:
+    """Copies what is on the host, since a loader may fill the same buffer again."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x).copy(), batch)
+
+
+def read(
+    batches: Iterable[Any], start: Position, epochs: int | None, is_saved: bool = False
+) -> Iterator[Fed]:
+    """The batches from `start` on. Without `epochs`, as many passes as the data allows.
+
+    Only positions that may be saved hold states.
+    """
+    state = state_of if is_saved else lambda _: None
+    has_place = bool(start.loader)
+    for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
+        if epoch == start.epoch and start.batch:
+            iterator, count, before_pass = _resumed(batches, start), start.batch, start.before_pass
+        else:
+            before_pass = None if isinstance(batches, Iterator) else state(batches)
+            iterator, count = iter(batches), 0
+        earlier: Any = None
+        for batch in iterator:
+            count += 1
+            now = None if iterator is batches else state(batches)
+            # A state that stays the same, such as a seed, does not tell the place within a pass.
+            has_place |= earlier not in (None, now)
+            earlier, loader = now, now if has_place else None
+            position = Position(epoch, count, state(iterator), None, loader, before_pass)
+            yield Fed(as_arrays(batch), position)
+        if not count and not epoch:
+            raise BatchError("There are no batches. An iterator that was used before is empty.")
+        if not count or iterator is batches:
+            return
+
+
+def rereads(batches: Iterable[Any], start: Position) -> bool:
+    """Whether resuming reads all the earlier passes, since each may change the next one's order."""
+    has_state = start.iterator or start.loader or start.before_pass
+    return bool(start.epoch) and not has_state and not isinstance(batches, Sequence)
+
+
+def _resumed(batches: Iterable[Any], start: Position) -> Iterator[Any]:
+    """An iterator that stands at `start`, of a loader whose later passes are as they would be."""
+    if restore(batches, start.loader):
+        return iter(batches)
+    if not restore(batches, start.before_pass) and not isinstance(batches, Iterator):
+        for _ in range(start.epoch):
+            iterator = iter(batches)
+            for _ in iterator if rereads(batches, start) else ():
+                pass
+    iterator = iter(batches)
+    if not restore(iterator, start.iterator):
+        _read_up_to(iterator, start)
+    return iterator
+
+
+def _read_up_to(iterator: Iterator[Any], start: Position) -> None:
+    for count in range(start.batch):
+        if (batch := next(iterator, None)) is None:
+            raise BatchError(
+                f"The checkpoint was saved after batch {start.batch} of its epoch, but the data "
+                f"has only {count}. Pass the same data from its start, or use another folder."
+            )
+    leaves = jax.tree.leaves(as_arrays(batch))
+    on_host = [
+        leaf for leaf in leaves if isinstance(leaf, np.ndarray)
+    ]  # Version 1 sums only these.
+    if start.digest not in (None, _digest(leaves), _digest(on_host)):
+        warnings.warn(
+            f"Batch {start.batch} is not what it was when the checkpoint was saved, so this run "
+            "will differ from an unbroken one. Seed the shuffling, and pass all the data.",
+            stacklevel=1,
+        )
+
+
+def _digest(batch: Any) -> int:
+    """Of an array that is spread over processes, this one's distinct shards count."""
+    total = 0
+    for leaf in jax.tree.leaves(batch):
+        parts = [leaf]
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            parts = [*{str(shard.index): shard.data for shard in leaf.addressable_shards}.values()]
+        for part in parts:
+            data = jax.random.key_data(part) if is_key(part.dtype) else part
+            total = zlib.crc32(np.asarray(data).tobytes(), total)
+    return total
