@@ -21,6 +21,13 @@ from autopar.training.feed import size_of
 from autopar.training.state import TrainState
 
 _MOST_FORWARD_STEPS = 4
+_AFTER_DIFFERENTIATION = (
+    "attention_kernel",
+    "cache_runtime_context",
+    "fuse_all_optimizer_ops",
+    "fuse_dot_product_attention",
+    "tile",
+)
 
 
 class Runner:
@@ -29,10 +36,9 @@ class Runner:
     def __init__(
         self, train_step: Callable[..., Any], strategy: Strategy, donate: bool, **options: Any
     ):
-        off: dict[str, Any] = {"amp": None, "gradient_merge": None, "build": None}
+        off: dict[str, Any] = {"amp": None, "gradient_merge": None}
         if (build := strategy.build).enable:  # The step has applied the model's passes to its loss.
-            kept = ("fuse_all_optimizer_ops", "cache_runtime_context")
-            off["build"] = {name: getattr(build, name) for name in kept}
+            off["build"] = {name: getattr(build, name) for name in _AFTER_DIFFERENTIATION}
         donated = (0, 1, 2) if donate else ()
         strategy = dataclasses.replace(strategy, **off)
         self.train: Step = parallelize(

@@ -343,3 +343,13 @@ def test_an_export_with_dynamic_sizes_holds_no_scores_at_its_buckets(pad, tmp_pa
     program = (tmp_path / "fn" / "script0.0.stablehlo").read_bytes()
     text = jax.export.deserialize(bytearray(program)).mlir_module()
     assert "2048x" in text and "2048x2048" not in text
+
+
+@pytest.mark.parametrize(
+    "build", [{"enable": False}, {"fuse_dot_product_attention": False, "tile": False}], ids=str
+)
+def test_an_engine_heeds_the_options_that_turn_them_off(build):
+    model = PlainLlama(1, 16, 32, 2, 1, 16384, "float32")
+    params, batch = model.arguments(2, 1024)
+    engine = ap.Engine(model.loss, optax.sgd(0.1), ap.make_mesh(dp=1), {"build": build})
+    assert not engine.plan(params, batch).rewrites
