@@ -33,7 +33,7 @@ from autopar.serving.outline import outline
 from autopar.serving.quantize import Quantizer
 from autopar.serving.script import Script, Sizes
 from autopar.serving.scripting import can_be_symbolic, plan_like, planned_script, symbolic_script
-from autopar.serving.statics import static_fields, static_text
+from autopar.serving.statics import plain_fields, static_digest, static_fields, static_text
 from autopar.serving.stored_generator import export_generator
 from autopar.serving.symbols import BranchError, refusing_branches, symbols_for
 
@@ -177,8 +177,12 @@ class _Example:
         for argument, value in zip(call.arguments, call.static, strict=True):
             entry = {"name": argument.name, "is_stored": argument.name in self._weights}
             entry["position"] = signature.position(argument.name)
-            entry |= {"static": static_text(value)} if argument.is_static else {}
-            arguments.append(entry | {"fields": static_fields(call.given(argument.name))})
+            if argument.is_static:
+                entry |= {"static": static_text(value), "static_digest": static_digest(value)}
+            given = call.given(argument.name)
+            arguments.append(
+                entry | {"fields": plain_fields(given), "statics": static_fields(given)}
+            )
         leaves = []
         for i, (path, shape) in enumerate(zip(self.paths, self.shapes, strict=True)):
             tensor, dtype = (

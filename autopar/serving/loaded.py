@@ -21,7 +21,7 @@ from autopar.serving.dimensions import Dimensions
 from autopar.serving.outline import rebuild
 from autopar.serving.runner import Resident, Runner
 from autopar.serving.script import Sizes, dtype_named
-from autopar.serving.statics import static_fields, static_text
+from autopar.serving.statics import plain_fields, static_digest, static_fields, static_text
 
 FUNCTION = "function"
 
@@ -121,9 +121,12 @@ class LoadedFunction:
             if name not in given and not argument["is_stored"] and "static" not in argument:
                 raise ArgumentError(f"The call lacks {name}, which the exported function takes.")
         for name in [name for name in given if "static" in self._arguments[name]]:
-            if (text := static_text(given.pop(name))) != (own := self._arguments[name]["static"]):
+            argument, value = self._arguments[name], given.pop(name)
+            own, text, digest = argument["static"], static_text(value), static_digest(value)
+            if text != own or argument.get("static_digest", digest) != digest:
+                other = f"not {text}" if text != own else "but holds something else now"
                 raise ExportError(
-                    f"{name} is static, and was exported as {own}, not {text}. Export it again "
+                    f"{name} is static, and was exported as {own}, {other}. Export it again "
                     "for that value."
                 )
         return given
@@ -131,8 +134,10 @@ class LoadedFunction:
     def _order(self, given: Mapping[str, Any], structure: Any, arrays: Sequence[Any]) -> _Order:
         """Leaves are matched by path, so plain dicts can stand in for the user's classes."""
         for name, value in given.items():
-            exported = self._arguments[name]["fields"]
-            for kind, digest in static_fields(value).items():
+            argument = self._arguments[name]
+            is_full = "statics" in argument
+            exported = argument["statics" if is_full else "fields"]
+            for kind, digest in (static_fields if is_full else plain_fields)(value).items():
                 if exported.get(kind, digest) != digest:
                     raise ExportError(
                         f"A {kind} in {name} has other static fields than it was exported with. "

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import json
 
@@ -351,3 +352,61 @@ def test_weights_that_stay_floats_are_named(loaded):
             weights=0,
             quantize="int8",
         )
+
+
+class Mode(enum.Enum):
+    UP, DOWN = 1, 2
+
+
+class Plain:
+    def __init__(self, gain):
+        self.gain = gain
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Holder:
+    w: jax.Array
+    held: object = dataclasses.field(metadata={"static": True})
+
+
+class HoldingModule(nnx.Module):
+    def __init__(self, w, held):
+        self.w, self.held = nnx.Param(w), held
+
+
+def adding(amount):
+    return lambda x: x + amount
+
+
+STATICS = {
+    "functions": lambda: (jax.nn.relu, jnp.tanh),
+    "custom derivatives": lambda: (jax.nn.relu, jax.nn.relu6),
+    "lambdas": lambda: (lambda x: x * 2, lambda x: x + 2),
+    "closures": lambda: (adding(1), adding(2)),
+    "partials": lambda: [functools.partial(jax.nn.gelu, approximate=x) for x in (True, False)],
+    "enums": lambda: (Mode.UP, Mode.DOWN),
+    "dtypes": lambda: (jnp.float32, jnp.bfloat16),
+    "NumPy's dtypes": lambda: (np.dtype("float32"), np.dtype("float16")),
+    "objects": lambda: (Plain(1), Plain(2)),
+    "sets": lambda: (frozenset("ab"), frozenset("ac")),
+    "bytes": lambda: (b"a", b"b"),
+}
+HOLDERS = {
+    "a field": lambda held: Holder(jnp.ones(2), held),
+    "an NNX module": lambda held: HoldingModule(jnp.ones(2), held),
+    "a GraphDef": lambda held: nnx.split(HoldingModule(jnp.ones(2), held)),
+    "an argument": lambda held: held,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("name", STATICS)
+def test_a_static_value_of_any_kind_must_be_the_exported_one(name, holder, tmp_path):
+    static, x, hold = (0,) * (holder == "an argument"), normal(2), HOLDERS[holder]
+    step = ap.parallelize(lambda model, x: 2 * x, ap.make_mesh(dp=1), static_argnums=static)
+    ap.export(step, hold(STATICS[name]()[0]), x, path=tmp_path / "e", platforms=["cpu"])
+    run, (same, other) = ap.load_exported(tmp_path / "e"), STATICS[name]()
+    assert_same(run(hold(same), x), 2 * x)
+    with pytest.raises(ap.ExportError, match="static"):
+        run(hold(other), x)
