@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from autopar.limits import MOST_SIMULATED_DEVICES
 from autopar.runtime.devices import PROCESS_COUNT
 from autopar.runtime.worker import LOOPBACK
 
@@ -43,6 +44,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if min(options.nproc, options.devices) < 1:
         parser.error("--nproc and --devices must be at least 1")
+    if options.nproc * options.devices > MOST_SIMULATED_DEVICES:
+        parser.error(f"--nproc times --devices must be at most {MOST_SIMULATED_DEVICES}")
     if not options.is_module and not Path(options.script).is_file():
         parser.error(f"there is no script at {options.script}")
     return options

@@ -9,6 +9,7 @@ from typing import Any
 
 from autopar.errors import StrategyError, canonical_mode, require_count
 from autopar.hardware import Hardware
+from autopar.limits import MOST_DEVICES, require_at_most
 from autopar.schedules.modes import MODES, check_degree
 from autopar.schedules.schedule import Schedule
 from autopar.schedules.simulator import validate
@@ -189,6 +190,7 @@ class Auto(Section):
         _require_bytes("memory_limit", self.memory_limit)
         if self.devices is not None:
             require_count("devices", self.devices, StrategyError)
+            require_at_most("devices", self.devices, MOST_DEVICES, StrategyError)
         if not isinstance(self.hardware, Hardware | None):
             self._set("hardware", Hardware.named(self.hardware))
 

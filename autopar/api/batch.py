@@ -7,6 +7,7 @@ from autopar.errors import BatchError, StrategyError
 from autopar.ir.program import Value
 from autopar.layout.mesh import BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS, ProcessMesh
 from autopar.layout.pin import Pin
+from autopar.limits import MOST_JOBS
 from autopar.strategy import Pipeline
 
 _Arrays = Sequence[tuple[str, Value]]
@@ -54,7 +55,7 @@ def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -
         return size // (each * replicas)
     if size % (count * replicas):
         into = f"into {count} micro-batches{on_replicas}" if count > 1 else on_replicas.strip()
-        fitting = [n for n in range(1, size + 1) if size % (n * replicas) == 0]
+        fitting = [n for n in range(1, min(size, MOST_JOBS) + 1) if size % (n * replicas) == 0]
         other = (
             f", or accumulate_steps={min(fitting, key=lambda n: abs(n - count))}" if fitting else ""
         )
@@ -72,7 +73,7 @@ def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> 
     (_, size), replicas = _batch_size(batch), mesh.axis_size(*BATCH_AXES)
     each, mode = pipeline.micro_batch_size, pipeline.schedule_mode
     most = -(-size // (each * replicas)) if each else pipeline.accumulate_steps
-    for count in range(most, 1, -1):
+    for count in range(min(most, size // replicas, MOST_JOBS), 1, -1):
         if size % (count * replicas) == 0 and (
             isinstance(mode, str) or count == mode.micro_batches
         ):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from autopar.errors import ArgumentError, MeshError, require_count, unknown_name
+from autopar.limits import MOST_DEVICES, MOST_STAGES, require_at_most
 
 PIPELINE_AXIS = "pp"
 FSDP_AXIS, SEQUENCE_AXIS, EXPERT_AXIS, TENSOR_AXIS = "fsdp", "cp", "ep", "tp"
@@ -44,6 +45,8 @@ class ProcessMesh:
             raise MeshError(
                 f"A mesh of shape {grid.shape} needs {grid.ndim} different names, but got {names}."
             )
+        stages = dict(zip(names, grid.shape, strict=True)).get(PIPELINE_AXIS, 1)
+        require_at_most("The size of pp", stages, MOST_STAGES, MeshError)
         object.__setattr__(self, "shape", grid.shape)
         object.__setattr__(self, "process_ids", tuple(grid.ravel().tolist()))
         object.__setattr__(self, "dim_names", names)
@@ -139,6 +142,8 @@ class ProcessMesh:
 
 
 def _id_grid(ids: Any) -> np.ndarray:
+    if isinstance(ids, range):
+        require_at_most("The number of devices in the mesh", len(ids), MOST_DEVICES, MeshError)
     try:
         grid = np.asarray(ids)
     except ValueError:
@@ -166,7 +171,10 @@ def make_mesh(**sizes: int) -> ProcessMesh:
         raise MeshError("A mesh needs at least one axis, as in make_mesh(dp=8).")
     for name, size in sizes.items():
         require_count(f"The size of {name}", size, MeshError)
-    order, ids = list(sizes), np.arange(math.prod(sizes.values()))
+    count = math.prod(map(int, sizes.values()))
+    require_at_most("The number of devices in the mesh", count, MOST_DEVICES, MeshError)
+    require_at_most("The size of pp", sizes.get(PIPELINE_AXIS, 1), MOST_STAGES, MeshError)
+    order, ids = list(sizes), np.arange(count)
     if is_distributed() and len(ids) <= jax.device_count():
         order = by_traffic(order)
         ids = np.argsort([device.process_index for device in jax.devices()], kind="stable")[ids]

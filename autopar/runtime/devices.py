@@ -5,6 +5,7 @@ import os
 import jax
 
 from autopar.errors import MeshError, require_count
+from autopar.limits import MOST_SIMULATED_DEVICES, require_at_most
 
 PROCESS_COUNT = "AUTOPAR_NPROC"
 """The environment variable in which the launcher says how many processes it started."""
@@ -24,6 +25,7 @@ def simulate_devices(count: int) -> None:
     Under `python -m autopar.launch`, the processes have `count` devices together.
     """
     require_count("The number of devices", count, MeshError)
+    require_at_most("The number of simulated devices", count, MOST_SIMULATED_DEVICES, MeshError)
     processes = int(os.environ.get(PROCESS_COUNT, 1)) if jax.distributed.is_initialized() else 1
     if count % processes:
         raise MeshError(f"{processes} processes cannot share {count} devices. Use a multiple.")

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from autopar.errors import StrategyError, canonical_mode, require_count
+from autopar.limits import MOST_JOBS, MOST_SEGMENTS, MOST_STAGES, require_at_most
 from autopar.schedules.greedy import Costs, greedy_orders
 from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Job, Schedule
 from autopar.schedules.simulator import peak_live, simulate, unit_duration
@@ -23,6 +24,11 @@ def make_schedule(mode: str, stages: int, micro_batches: int, vpp_degree: int = 
     require_count("stages", stages, StrategyError)
     require_count("micro_batches", micro_batches, StrategyError)
     check_degree(mode, vpp_degree)
+    segments = int(stages) * int(vpp_degree)
+    require_at_most("The number of stages", stages, MOST_STAGES, StrategyError)
+    require_at_most("Stages times vpp_degree", segments, MOST_SEGMENTS, StrategyError)
+    jobs = segments * int(micro_batches)
+    require_at_most("Stages times vpp_degree times micro-batches", jobs, MOST_JOBS, StrategyError)
     if mode not in ("ZBVPP", AUTO):
         ranks = (_in_turns(mode, r, stages, micro_batches, vpp_degree) for r in range(stages))
         return Schedule(tuple(ranks))
@@ -34,6 +40,7 @@ def make_schedule(mode: str, stages: int, micro_batches: int, vpp_degree: int = 
 
 def check_degree(mode: str, vpp_degree: int) -> None:
     require_count("vpp_degree", vpp_degree, StrategyError)
+    require_at_most("vpp_degree", vpp_degree, MOST_SEGMENTS, StrategyError)
     if mode in ("1F1B", "Eager1F1B") and vpp_degree > 1:
         raise StrategyError(
             f"{mode} has one segment on each stage, but vpp_degree={vpp_degree}. Its interleaved "
