@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from autopar.layout.placements import Replicate, Shard
 from autopar.schedules.schedule import Schedule
 from autopar.strategy import Strategy, as_strategy, level_of
 
-_FORMAT, _VERSION = "autopar choice", 1
+_FORMAT, _VERSION = "autopar choice", 2
 _FIELDS = ("format", "version", "mesh", "strategy", "shardings")
 SECTIONS = ("pipeline", "sharding", "recompute")
 """The sections of a strategy that a choice decides."""
@@ -40,7 +41,7 @@ class Choice:
             "version": _VERSION,
             "mesh": _mesh_data(self.mesh),
             "strategy": {name: fields for name, fields in sections.items() if fields},
-            "shardings": {key: _layout_data(layout) for key, layout in self.shardings.items()},
+            "shardings": [[key, _layout_data(layout)] for key, layout in self.shardings.items()],
         }
         path = Path(path)
         draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -62,13 +63,13 @@ class Choice:
             for name in content.keys() - {*_FIELDS}:
                 raise StrategyError(unknown_name("field", name, _FIELDS))
         with _naming(path, "version"):
-            if (version := content.get("version")) != _VERSION or version is True:
+            if (version := content.get("version")) not in (1, _VERSION) or version is True:
                 raise StrategyError(
-                    f"This autopar reads version {_VERSION}, not {version!r}. A later version "
-                    "needs a later autopar."
+                    f"This autopar reads up to version {_VERSION}, not {version!r}. A later "
+                    "version needs a later autopar."
                 )
         with _naming(path, "mesh"):
-            mesh = _read_mesh(_mapping(content.get("mesh")))
+            mesh = _read_mesh(content.get("mesh"), version)
         sections = {}
         with _naming(path, "strategy"):
             given = _mapping(content.get("strategy", {}))
@@ -78,7 +79,9 @@ class Choice:
             with _naming(path, f"strategy.{name}"):
                 sections[name] = _read_section(name, _mapping(fields))
         with _naming(path, "shardings"):
-            layouts = dict(_mapping(content.get("shardings", {})))
+            layouts = _in_order(content.get("shardings", {} if version == 1 else []), version)
+        if version == 1 and [*content] == sorted(content):
+            _warn_of_sorting(path, content["mesh"], layouts)
         for pattern, layout in layouts.items():
             with _naming(path, f"shardings[{pattern!r}]"):
                 layouts[pattern] = _read_layout(layout, mesh)
@@ -118,6 +121,29 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value
 
 
+def _in_order(value: Any, version: int) -> dict[str, Any]:
+    """Where order matters, version 1 has an object, and version 2 a list of pairs."""
+    if version == 1:
+        return dict(_mapping(value))
+    if not isinstance(value, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str) for pair in value
+    ):
+        raise StrategyError(
+            f"Expected a list of [name, value] pairs, but found {json.dumps(value)[:80]}."
+        )
+    return _without_repeats([*map(tuple, value)])
+
+
+def _warn_of_sorting(path: Any, mesh: Mapping[str, Any], layouts: Mapping[str, Any]) -> None:
+    """`save` never sorted the fields, so a formatter did, and their first order is lost."""
+    if len(layouts) > 1 or (len(mesh) > 1 and "ids" not in mesh):
+        warnings.warn(
+            f"The keys of {path} have been sorted, but in version 1 the order of the mesh's axes "
+            "and of the patterns matters. Check them, and save the choice again.",
+            stacklevel=3,
+        )
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     keys = [key for key, _ in pairs]
     if len(set(keys)) < len(keys):
@@ -126,7 +152,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _text(value: Any, indent: str = "") -> str:
-    """JSON with a line for each field, and lists on one."""
+    """JSON with a line for each field and each pattern."""
+    if (
+        indent == "  "
+        and isinstance(value, list)
+        and any(isinstance(x[-1], list | dict) for x in value)
+    ):
+        lines = (f"    {json.dumps(pair, ensure_ascii=False, default=int)}" for pair in value)
+        return "[\n" + ",\n".join(lines) + "\n  ]"
     if not isinstance(value, dict) or not value:
         return json.dumps(value, ensure_ascii=False, default=int)
     lines = (f"{indent}  {_text(key)}: {_text(x, indent + '  ')}" for key, x in value.items())
@@ -152,18 +185,21 @@ def _read_section(name: str, fields: dict[str, Any]) -> Any:
     return getattr(as_strategy({name: fields}), name)
 
 
-def _mesh_data(mesh: ProcessMesh) -> dict[str, Any]:
+def _mesh_data(mesh: ProcessMesh) -> Any:
     sizes = dict(zip(mesh.dim_names, mesh.shape, strict=True))
     ids = np.reshape(mesh.process_ids, mesh.shape).tolist()
-    return dict(sizes) if mesh == make_mesh(**sizes) else {"ids": ids, "dim_names": mesh.dim_names}
+    return (
+        [*sizes.items()]
+        if mesh == make_mesh(**sizes)
+        else {"ids": ids, "dim_names": mesh.dim_names}
+    )
 
 
-def _read_mesh(data: dict[str, Any]) -> ProcessMesh:
-    if data.keys() == {"ids", "dim_names"} and isinstance(data["dim_names"], list):
+def _read_mesh(data: Any, version: int) -> ProcessMesh:
+    has_ids = isinstance(data, dict) and data.keys() == {"ids", "dim_names"}
+    if has_ids and isinstance(data["dim_names"], list):
         return ProcessMesh(data["ids"], [str(name) for name in data["dim_names"]])
-    if (count := np.prod([float(n) for n in data.values() if type(n) is int])) > 2**24:
-        raise StrategyError(f"These sizes make {count:,.0f} devices.")
-    return make_mesh(**data)
+    return make_mesh(**_in_order(data, version))
 
 
 def _layout_data(layout: Layout) -> Any:

@@ -1,5 +1,6 @@
 """Saving a choice, and loading it to skip the search."""
 
+import json
 from pathlib import Path
 
 import jax
@@ -11,18 +12,35 @@ from autopar.api import search
 from tests.oracle import assert_same, mlp, sgd_step
 
 STORED = Path(__file__).with_name("choice_v1.json")
+LATEST = STORED.with_name("choice_v2.json")
 ARGS = mlp()
 
 
-def test_version_1_loads_runs_and_saves_unchanged(tmp_path):
-    choice = ap.Choice.load(STORED)
+@pytest.mark.parametrize("stored", [STORED, LATEST], ids=["version 1", "version 2"])
+def test_each_version_loads_runs_and_saves_as_the_latest(stored, tmp_path):
+    choice = ap.Choice.load(stored)
     assert (
         str(choice) == "(pp=2, fsdp=2, tp=2), FSDP stage 2, 4 micro-batches, ZBH1, recompute layers"
     )
-    step = ap.parallelize(sgd_step, choice=STORED)
+    step = ap.parallelize(sgd_step, choice=stored)
     assert_same(step(*ARGS), jax.jit(sgd_step)(*ARGS))
     step.plan(*ARGS).choice.save(tmp_path / "choice.json")
-    assert (tmp_path / "choice.json").read_text() == STORED.read_text()
+    assert (tmp_path / "choice.json").read_text() == LATEST.read_text()
+
+
+def with_sorted_keys(path, copy):
+    copy.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    return copy
+
+
+def test_a_formatter_that_sorts_keys_changes_nothing(tmp_path):
+    shardings = {"params.1.w": P("tp"), "*.w": P(None, "tp")}
+    strategy = ap.Strategy(pipeline={"accumulate_steps": 2})
+    (choice := ap.Choice(ap.make_mesh(tp=2, dp=4), strategy, shardings)).save(tmp_path / "a")
+    found = ap.Choice.load(with_sorted_keys(tmp_path / "a", tmp_path / "b"))
+    assert found == choice and [*found.shardings] == [*shardings]
+    with pytest.warns(UserWarning, match="have been sorted"):
+        ap.Choice.load(with_sorted_keys(STORED, tmp_path / "b"))
 
 
 def test_a_loaded_choice_gives_the_same_plan_without_a_search(tmp_path, monkeypatch):
@@ -55,12 +73,13 @@ def test_a_file_saved_on_windows(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "match"),
     [
-        ('"version": 1', '"version": 2', "in version: This autopar reads version 1, not 2"),
+        ('"version": 1', '"version": 3', "in version: This autopar reads up to version 2, not 3"),
+        ('"version": 1', '"version": 2', r"in mesh: Expected a list of \[name, value\] pairs"),
         ('"autopar choice"', '"other"', '"format" must be'),
         ('"shardings"', '"shardngs"', "Did you mean 'shardings'"),
         ('"pp": 2', '"pp": "2"', "in mesh: The size of pp must be a positive integer"),
         ('"pp": 2', '"pp": 2, "pp": 4', "'pp' is given twice"),
-        ('"pp": 2', '"pp": 1000000000000', "in mesh: These sizes make"),
+        ('"pp": 2', '"pp": 1000000000000', "in mesh: The number of devices"),
         ('"recompute"', '"auto"', "in strategy: Unknown section 'auto'"),
         ('"stage": 2', '"stage": 4', "in strategy.sharding: The sharding stage must be"),
         ('"accumulate_steps"', '"steps"', "in strategy.pipeline: Unknown Pipeline field 'steps'"),
