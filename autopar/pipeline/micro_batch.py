@@ -13,7 +13,7 @@ from autopar.ir.edit import Builder, substitute
 from autopar.ir.origin import Origin
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
-from autopar.layout.placements import Entry, Partial, Shape, Split, with_dim
+from autopar.layout.placements import SUM, Entry, Partial, Shape, Split, with_dim
 from autopar.rules.registry import rule_for
 from autopar.spmd.factor_map import factor_map
 from autopar.spmd.partial import AxisLayout
@@ -92,7 +92,7 @@ class Loop:
 
     def divide(self, whole: Value, entry: Entry, origin: Origin, is_zero: bool) -> Value:
         """This micro-batch's share of a value that is the same for all: a slice, or a term."""
-        if entry is None or (is_zero and isinstance(entry, Partial)):
+        if entry is None or (isinstance(entry, Partial) and (is_zero or entry != SUM)):
             return whole
         if isinstance(entry, Partial):
             return self._call(_first_only, [whole, self.index], origin, self.site)

@@ -14,11 +14,11 @@ from autopar.ir.dataflow import ancestors, dependents, draws, use_counts
 from autopar.ir.edit import Builder, prune
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.scans import ScanParts
 from autopar.ir.site import Site
 from autopar.layout.placements import Entry, Split
 from autopar.pipeline.micro_batch import Loop, TimeAxis
 from autopar.pipeline.phases import Phases, find_phases
+from autopar.pipeline.putting_off import put_off
 from autopar.spmd.graph import Graph
 from autopar.spmd.partial import settle_in_regions
 from autopar.spmd.propagate import Axis, Propagation
@@ -26,11 +26,7 @@ from autopar.spmd.propagate import Axis, Propagation
 
 def split_in_time(program: Program, batch: Sequence[Value], count: int, replicas: int) -> Program:
     """Gives each op its phase. Micro-batch j is the j-th slice of every replica's rows."""
-    time = time_axis(Graph(program), batch, count, replicas)
-    ops = tuple(half for op in program.ops for half in _put_off_metrics(op, time))
-    if len(ops) > len(program.ops):
-        program = program.replace(ops=ops)
-        time = time_axis(Graph(program), batch, count, replicas)
+    program, time = put_off(program, lambda x: time_axis(Graph(x), batch, count, replicas))
     return prune(_Rewriter(program, time, find_phases(program, time)).run())
 
 
@@ -43,17 +39,6 @@ def time_axis(graph: Graph, batch: Sequence[Value], count: int, replicas: int) -
     spreading.undo_needless()
     # Accumulators are merged once stages are known, or a tied gradient would cross every cut.
     return TimeAxis(settle_in_regions(graph, spreading.choices), count, graph.zeros)
-
-
-def _put_off_metrics(op: Op, time: TimeAxis) -> list[Op]:
-    """Moves what needs the whole batch, such as each layer's `std`, to a scan of its own."""
-    if op.name != "scan" or not time.obstacle(op):
-        return [op]
-    scan, (body,) = ScanParts.of(op), op.regions
-    hindered = [value for inner in time.hindered(body) for value in inner.outputs]
-    late = scan.dependents([*hindered, *time.unfinished(body)])
-    is_metric = not any(names.is_heavy(inner) and inner.outputs[0] in late for inner in body.ops)
-    return scan.split(op, late) if is_metric else [op]
 
 
 def loop_once(program: Program, data: Sequence[Value]) -> Program:

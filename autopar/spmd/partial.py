@@ -3,20 +3,16 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-import jax.numpy as jnp
-import numpy as np
-
 from autopar.ir import names
+from autopar.ir.origin import Role
 from autopar.ir.program import Op, Value
-from autopar.layout.placements import SUM, Entry, Partial
+from autopar.layout.placements import SUM, Entry, Partial, Split
 from autopar.spmd.factor_map import FactorChoice
 from autopar.spmd.graph import Graph, Node, Use, used_value
 from autopar.spmd.propagate import Choices
 
-_LINEAR_TO_ROUNDING: dict[str, list[set[int]]] = {
-    **{name: [{0}, {1}] for name in ("mul", "dot_general", "conv_general_dilated")},
-    **{name: [{0}] for name in ("div", "convert_element_type", "reduce_precision", names.ANNOTATE)},
-}
+# What may lie between a 16-bit gradient and its cast to the weight's dtype.
+_ON_THE_WAY = frozenset({"convert_element_type", "reshape", "squeeze", "transpose"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +79,10 @@ class _Sweep:
             if op.name in ("add", "add_any"):
                 is_early = self._adds_terms(node, choice)
                 self.record(node, [SUM] * 3 if is_early else node.factors.entries(choice))
+            elif self._widens_first(node, choice):
+                self.record(node, [SUM] * len(node.values))
+            elif op.name in _ON_THE_WAY:
+                self.record(node, node.factors.entries(choice))
             return
         entries: list[Entry] = [self.pinned.get(node)] * len(node.values)
         for group in self._linear_groups(op):
@@ -94,6 +94,13 @@ class _Sweep:
         self.record(node, entries)
 
     def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
+        """An infinite operand would make NaN of a matmul's terms, where their sum gives infinity.
+
+        In the backward pass it would have spoilt the forward one already, and there it pays: the
+        gradients of a weight's low-rank factors are far smaller than the weight's.
+        """
+        if op.name in names.MATMULS and op.role is not Role.BACKWARD:
+            return ()
         return self.graph.node_of[op].factors.rule.linear_in
 
     def _adds_terms(self, node: Node, choice: FactorChoice) -> bool:
@@ -104,6 +111,21 @@ class _Sweep:
         return all(
             self._is_free_term(v) and v.shape == node.results[0].shape for v in node.operands
         )
+
+    def _widens_first(self, node: Node, choice: FactorChoice) -> bool:
+        """Whether the op takes a term to a wider dtype, in which it is then to be scattered."""
+        op, theirs = node.op, filter(None, (choices.get(node) for choices in self.others))
+        if op is None or op.name not in _ON_THE_WAY or not self._is_free_term(op.inputs[0]):
+            return False
+        if any(other.factor is choice.factor and other.outer > choice.outer for other in theirs):
+            return False
+        while op and op.name in _ON_THE_WAY and self._linear_groups(op):
+            (result,) = op.outputs
+            if result.dtype.itemsize > op.inputs[0].dtype.itemsize:
+                return True
+            users = [n.op for n in self.graph.neighbours[result] if result in n.operands]
+            op = users[0] if self.graph.use_counts[result] == 1 and users else None
+        return False
 
     def _is_free_term(self, value: Value) -> bool:
         """Whether `value` is a partial sum that no other user needs reduced."""
@@ -121,11 +143,14 @@ class _Sweep:
         for j in range(count, len(op.outputs)):
             if self._is_unsplit(op.outputs[j]):
                 uses: list[Use] = [(region, j) for region in op.regions]
-                is_partial = any(self._is_free_term(used_value(use)) for use in uses)
-                self._tie(uses, [op.outputs[j]], is_partial)
+                self._tie(uses, [op.outputs[j]], self._pending([*map(used_value, uses)]))
+
+    def _pending(self, results: Sequence[Value]) -> Partial | None:
+        """The reduction that the result of some regions may leave to those who read it."""
+        return SUM if any(map(self._is_free_term, results)) else None
 
     def _is_unsplit(self, value: Value) -> bool:
-        return self.made.get(value) in (None, SUM)
+        return not isinstance(self.made.get(value), Split)
 
     def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
         """Takes each carry that starts at zero for a partial sum, and keeps those that stay one."""
@@ -139,14 +164,14 @@ class _Sweep:
         for j in unsplit:
             inner = [region.inputs[op.carries[j]] for region in op.regions]
             uses: list[Use] = [(op, op.carries[j]), (op.regions[0], j)]
-            self._tie(uses, [*inner, op.outputs[j]], j in partial)
+            self._tie(uses, [*inner, op.outputs[j]], SUM if j in partial else None)
         for inner_op in (o for region in op.regions for o in region.ops):
             self.visit(inner_op)
         return {j for j in unsplit if self._is_free_term(op.regions[0].outputs[j])}
 
-    def _tie(self, uses: list[Use], values: list[Value], is_partial: bool) -> None:
-        self.wanted.update(dict.fromkeys(uses, SUM if is_partial else None))
-        self.made.update(dict.fromkeys(values, SUM if is_partial else None))
+    def _tie(self, uses: list[Use], values: list[Value], entry: Partial | None) -> None:
+        self.wanted.update(dict.fromkeys(uses, entry))
+        self.made.update(dict.fromkeys(values, entry))
 
 
 class _ThriftySweep(_Sweep):
@@ -159,13 +184,15 @@ class _ThriftySweep(_Sweep):
         is_end = is_widening and self.graph.use_counts[op.outputs[0]] > 1
         return not is_end and super()._can_carry(op, operands)
 
+    def _widens_first(self, node: Node, choice: FactorChoice) -> bool:
+        return False
+
 
 class _InsistentSweep(_Sweep):
-    """Carries a sum however many use it, and whatever it is scaled by or added to."""
+    """Carries a sum however many use it, and whatever it is added to."""
 
     def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
-        are_floats = all(jnp.issubdtype(v.dtype, np.inexact) for v in (*op.inputs[:2], *op.outputs))
-        groups = (are_floats and _LINEAR_TO_ROUNDING.get(op.name)) or super()._linear_groups(op)
+        groups = [{0}] if op.name == names.ANNOTATE else super()._linear_groups(op)
         terms = {i for i, value in enumerate(op.inputs) if self._is_free_term(value)}
         return [group for group in groups if terms and terms <= set(group)]
 
@@ -174,6 +201,10 @@ class _InsistentSweep(_Sweep):
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
         return True
+
+    def _pending(self, results: Sequence[Value]) -> Partial | None:
+        """Maxima and minima too."""
+        return next((x for x in map(self.made.get, results) if isinstance(x, Partial)), None)
 
     def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
         partial: set[int] = set()

@@ -81,7 +81,8 @@ def make_case(seed):
         decay = own.pick(0, 0.01) * (own.weight(x.shape[-1], VOCAB) ** 2).sum()
         shapes.update(own.shapes)
         total = LOSSES[loss](each, y, batch["mask"]) + decay + sum(own.penalties) / 10
-        return total, [own.pick(*METRICS)(each, y) for _ in range(own.pick(0, 1, 2))]
+        metrics = [own.pick(*METRICS)(each, y) for _ in range(own.pick(0, 1, 2))]
+        return total, [*metrics, *own.metrics]
 
     jax.eval_shape(lambda batch, key: loss_fn(None, batch, key), batch, key)
     params = {k: s.rng.normal(size=x) / math.sqrt(x[-2:][0]) for k, x in shapes.items()}

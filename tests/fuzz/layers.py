@@ -17,7 +17,7 @@ class Scope:
     def __init__(self, seed, params=None, key=None, mesh=None):
         self.mesh = mesh
         self.rng, self.params, self.key = np.random.default_rng(seed), params, key
-        self.shapes, self.earlier, self.penalties = {}, [], []
+        self.shapes, self.earlier, self.penalties, self.metrics = {}, [], [], []
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -152,6 +152,35 @@ def scanned_layers(s, x):
     body, options = s.pick(body, jax.checkpoint(body)), {"reverse": s.pick(False, False, True)}
     x, sizes = lax.scan(body, x, stacks, **options)
     s.penalties += [sizes.sum()] * s.pick(0, 1)
+    return x
+
+
+@layer(is_heavy=True)
+def scanned_statistics(s, x):
+    """Ops that are not linear, on a sum whose terms are large, exact and cancel."""
+    depth, width = s.pick(2, 3), x.shape[-1]
+    signs = 4096.0 * (jnp.arange(len(x)) - (len(x) - 1) / 2)[:, None, None]
+    change = s.pick(
+        lambda total, zero: total.astype("float16").astype("float32"),
+        lambda total, zero: lax.reduce_precision(total, 8, 2),
+        lambda total, zero: total / zero,
+        lambda total, zero: total * (1 / zero),
+    )
+
+    def statistic(y, w):
+        return change((jnp.isfinite(y) + signs).sum(), 0 * w[0, 0] ** 2)
+
+    def branching(y, w):
+        return lax.cond(w[0, 0] > 0, statistic, lambda y, w: lax.stop_gradient(y).max(), y, w)
+
+    def body(carry, w):
+        y = jnp.tanh(carry[0] @ w)
+        found = measure(*lax.stop_gradient((y, w)))
+        return (y, jnp.maximum(carry[1], lax.stop_gradient(y).max())), found
+
+    measure = s.pick(statistic, branching)
+    (x, largest), found = lax.scan(body, (x, jnp.float32(-1)), s.weight(depth, width, width))
+    s.metrics += [found, largest]
     return x
 
 

@@ -1,0 +1,46 @@
+"""Builds a `cond` from ops that read the values around it directly."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from autopar.ir.edit import Builder, clone, prune, substitute
+from autopar.ir.program import Constant, Op, Program, Value
+
+
+class Branch(NamedTuple):
+    """Its ops and results. A result that is None is zeros."""
+
+    ops: Sequence[Op]
+    results: Sequence[Value | None]
+
+
+def branches_of(cond: Op) -> list[Branch]:
+    """Its regions, over its operands in place of their inputs."""
+    found = []
+    for region in cond.regions:
+        env = dict(zip(region.inputs, cond.inputs, strict=True))
+        ops = [op.replace(inputs=substitute(op.inputs, env)) for op in region.ops]
+        found.append(Branch(ops, substitute(region.outputs, env)))
+    return found
+
+
+def cond_like(like: Op, branches: Sequence[Branch], outputs: Sequence[Value]) -> Op:
+    """A `cond` on the index of `like`, which takes just what its branches read."""
+    bodies, index = [_body(like, branch, outputs) for branch in branches], like.inputs[-1]
+    read: dict[Value, None] = {}
+    for body in bodies:
+        used = (*(value for op in body.ops for value in op.inputs), *body.outputs)
+        read |= {v: None for v in used if v not in body.producers and not isinstance(v, Constant)}
+    regions = tuple(body.replace(inputs=(*read, index.like())) for body in bodies)
+    return clone(like.replace(regions=regions), [*read, index], outputs=tuple(outputs))
+
+
+def _body(like: Op, branch: Branch, outputs: Sequence[Value]) -> Program:
+    builder = Builder(like)
+    results = tuple(
+        own or builder.call(lambda v=output: jnp.zeros(v.shape, v.dtype), [])
+        for own, output in zip(branch.results, outputs, strict=True)
+    )
+    return prune(Program((), (*branch.ops, *builder.ops), results))
