@@ -10,11 +10,10 @@ import jax
 from autopar.api import trees
 from autopar.api.signature import Argument, Signature
 from autopar.errors import ArgumentError, UnsupportedError
+from autopar.ir import settings
 from autopar.ir.program import Value
+from autopar.ir.trace import is_on_host
 from autopar.runtime.stored import StoredArray
-
-# These change what a function traces to, so `jax.jit` keys its cache by them too.
-_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
 
 
 class Call:
@@ -39,16 +38,8 @@ class Call:
                     f"{argument.name} is static, so it must be hashable, but it is a "
                     f"{type(value).__name__}. Use a tuple or a frozen dataclass."
                 ) from None
-        settings = tuple(getattr(jax.config, name) for name in _SETTINGS)
         static = tuple((type(value), value) for value in self.static)
-        return (
-            self.arguments,
-            static,
-            self.structure,
-            self.types,
-            settings,
-            jax.sharding.get_abstract_mesh(),
-        )
+        return self.arguments, static, self.structure, self.types, settings.current()
 
     def resized(self, shapes: Mapping[int, tuple[Any, ...]]) -> "Call":
         """The same call for planning, with other shapes for some leaves. They may be symbolic."""
@@ -57,7 +48,12 @@ class Call:
         return call
 
     def values(self) -> list[Value]:
-        return [Value(*leaf_type) for leaf_type in self.types]
+        return [Value(*leaf_type[:3]) for leaf_type in self.types]
+
+    @property
+    def on_host(self) -> list[int]:
+        """The leaves that are in the host's pinned memory."""
+        return [i for i, leaf_type in enumerate(self.types) if leaf_type[3]]
 
     @functools.cached_property
     def paths(self) -> trees.Paths:
@@ -98,7 +94,7 @@ class Call:
     def _type(self, i: int) -> tuple[Any, ...]:
         leaf = self.leaves[i]
         if isinstance(leaf, StoredArray):
-            return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False
+            return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False, False
         if isinstance(leaf, jax.core.Tracer):
             raise UnsupportedError(
                 f"{self.path(i)} is being traced by jax.jit, jax.grad or jax.vmap. Put "
@@ -115,4 +111,4 @@ class Call:
             raise UnsupportedError(
                 f"{self.path(i)} is a mutable reference. Pass an array, and return the new one."
             )
-        return aval.shape, aval.dtype, aval.weak_type
+        return aval.shape, aval.dtype, aval.weak_type, is_on_host(aval)

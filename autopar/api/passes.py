@@ -1,7 +1,8 @@
 """The order of the passes."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from autopar.api.attention import choose_kernels, simplified
 from autopar.api.scheduling import first_schedule, fit_to_stages, order_jobs
@@ -11,6 +12,7 @@ from autopar.errors import ProgramError
 from autopar.ir.dataflow import dependents
 from autopar.ir.edit import prune, require_same_types
 from autopar.ir.program import Program
+from autopar.ir.settings import is_wide, own_settings
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import verify
 from autopar.layout.mesh import FSDP_AXIS, is_distributed
@@ -20,6 +22,7 @@ from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.budget import repeat_to_shares
 from autopar.pipeline.by_hand import find_targets
 from autopar.pipeline.execution import Execution
+from autopar.pipeline.host_memory import keep_on_host, without_offloads
 from autopar.pipeline.repeats import Repeats
 from autopar.pipeline.residuals import (
     choose_residuals,
@@ -40,6 +43,8 @@ from autopar.strategy import memory_limit
 from autopar.tiling.choice import tile_large_values
 from autopar.waiting import note
 
+T = TypeVar("T")
+
 
 class Staged(NamedTuple):
     """A step that is split into micro-batches and stages, and has no layouts yet."""
@@ -50,6 +55,16 @@ class Staged(NamedTuple):
     schedule: Schedule
 
 
+def _with_own_settings(half: Callable[..., T]) -> Callable[..., T]:
+    @functools.wraps(half)
+    def wrapped(request: Request, step: TracedStep, *rest: Any) -> T:
+        with own_settings(is_wide(step.traced.program)):
+            return half(request, step, *rest)
+
+    return wrapped
+
+
+@_with_own_settings
 def staged(
     request: Request, step: TracedStep, repeats: Repeats, whole: TracedStep | None = None
 ) -> Staged:
@@ -66,6 +81,8 @@ def staged(
     note(f"micro-batches and stages for {mesh}")
     program = prepare(request, step)
     repeats.check(program)
+    if request.is_single_program:
+        program = without_offloads(program)
     if whole:
         programs = prune(program), prune(prepare(request, whole))
         program = average_in_time(*programs, boundary, count, step.replicas)
@@ -83,6 +100,7 @@ def staged(
     return Staged(verify(program), stages, boundary, schedule)
 
 
+@_with_own_settings
 def finished(request: Request, step: TracedStep, half: Staged, repeats: Repeats) -> Execution:
     """The second half, which gives the jobs that run the step."""
     (program, stages, boundary, schedule), mesh = half, request.mesh
@@ -102,7 +120,18 @@ def finished(request: Request, step: TracedStep, half: Staged, repeats: Repeats)
     if request.strategy.build.enable and request.strategy.build.fuse_all_optimizer_ops:
         program = verify(coalesce(program))
     program = verify(add_running_results(program))
+    if not request.is_single_program:
+        program = verify(keep_on_host(program, *_on_host(stages, boundary)))
     return order_jobs(program, stages, boundary, schedule, request.strategy)
+
+
+def _on_host(stages: Stages, boundary: Boundary) -> tuple[set[int], set[int]]:
+    """The program's inputs and outputs that are in the host's memory."""
+    ports = zip(stages.arguments, boundary.leaves, strict=True)
+    inputs = {i for port, leaf in ports if leaf.is_on_host for i in port.inputs}
+    return inputs, {
+        i for j in boundary.on_host if j < len(stages.results) for i in stages.results[j].outputs
+    }
 
 
 def _tiled(program: Program, request: Request, step: TracedStep, stages: Stages) -> Program:

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding
 
+from autopar.api.advice import more_micro_batches
 from autopar.api.budget import budget_of, fitted
 from autopar.api.passes import Staged, finished, staged
 from autopar.api.tracing import Request, TracedStep
 from autopar.api.trees import Structure
 from autopar.errors import CouplingError
+from autopar.ir.edit import prune
 from autopar.ir.fingerprint import fingerprint
 from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
@@ -21,14 +23,16 @@ from autopar.layout.mesh import is_distributed, require_devices
 from autopar.lockstep.program import SingleProgram
 from autopar.passes.build import ATTENTION, Rewrite, reporting
 from autopar.pipeline.execution import Execution
+from autopar.pipeline.host_memory import has_offloads
 from autopar.pipeline.repeats import Repeats
 from autopar.report.figures import peak_parts, temporaries_on
 from autopar.report.plan import Plan
-from autopar.runtime.arrays import Placer
+from autopar.runtime.arrays import Placer, moved
+from autopar.runtime.debugging import require_numbers
 from autopar.runtime.jobs_executor import JobsExecutor
 from autopar.runtime.machine import hardware_for
 from autopar.runtime.processes import require_agreement
-from autopar.runtime.shards import unshared
+from autopar.runtime.shards import unshared, with_weak_type
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.strategy import level_of
 
@@ -58,7 +62,7 @@ class PlannedStep:
         self._attempt: _Attempt = cheap._attempt if cheap else _exact_or_averaged(request, step)
         if level_of(request.strategy.recompute) == "auto":
             self._attempt = _within_budget(request, self._attempt)
-        step, _, coupling, self.execution, rewrites, self.single = self._attempt
+        step, whole, coupling, self.execution, rewrites, self.single = self._attempt
         self.result, self.request, self.closure = step.result, request, step.traced.captured
         leaves, ops = step.boundary.leaves, self.execution.program.ops
         self._is_evaluation = len(self.execution.stages) > 1
@@ -68,7 +72,8 @@ class PlannedStep:
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]
         result, self._is_agreed = self.result, False
-        self._inputs = step.traced.program.inputs
+        self._inputs, self._outputs = step.traced.program.inputs, step.traced.program.outputs
+        self._on_host = [i for i, leaf in enumerate(leaves) if leaf.is_on_host]
         self.plan = Plan(
             request.mesh,
             request.strategy,
@@ -79,12 +84,17 @@ class PlannedStep:
             self.single,
             lambda inputs: arguments.outline(inputs[:count]),
             lambda outputs, inputs: result.structure.outline(result.leaves(outputs, inputs))[0],
+            has_offloads(prune(step.traced.program)) if self.single else False,
+            functools.cache(functools.partial(more_micro_batches, request, whole or step)),
         )
 
     @functools.cached_property
     def executor(self) -> JobsExecutor | SingleProgramExecutor:
         self._check_devices()
-        return SingleProgramExecutor(self.single) if self.single else JobsExecutor(self.execution)
+        with self.execution.settings():
+            return (
+                SingleProgramExecutor(self.single) if self.single else JobsExecutor(self.execution)
+            )
 
     def _check_devices(self) -> None:
         require_devices(self.request.mesh)
@@ -131,25 +141,46 @@ class PlannedStep:
             leaves[i] = unshared(leaves[i])
         for i in (*self._donated, *self._handed_back):
             leaves[i] = self.inputs[i].place(leaves[i])
-        results = executor(self.split(leaves))
+        arguments = self.split(leaves)
+        with self.execution.settings():
+            outputs = self._joined(executor(arguments))
         for i in self._donated:
             if i not in shared and isinstance(given[i], jax.Array) and not given[i].is_deleted():
                 given[i].delete()
-        return [p.join(parts) for p, parts in zip(self.outputs, results, strict=True)], leaves
+        require_numbers(outputs, self.result.paths)
+        return outputs, leaves
+
+    def _joined(self, results: list[list[jax.Array]]) -> list[jax.Array]:
+        if self.single:
+            for j in self.execution.boundary.on_host:
+                results[j][:] = [moved(part, is_on_host=True) for part in results[j]]
+        outputs = [p.join(parts) for p, parts in zip(self.outputs, results, strict=True)]
+        for j, value in enumerate(self._outputs[: len(outputs)]):
+            if value.weak_type:
+                outputs[j] = with_weak_type(outputs[j], True)
+        return outputs
 
     def split(self, leaves: Sequence[Any]) -> list[Sequence[jax.Array]]:
         """The parts of each argument, then of each array that the step closes over."""
         parts = [placer.split(leaf) for placer, leaf in zip(self.inputs, leaves, strict=False)]
+        for i in self._on_host if self.single else ():
+            parts[i] = [moved(part, is_on_host=False) for part in parts[i]]
         return parts + self.closure_parts
 
     @functools.cached_property
     def inputs(self) -> list[Placer]:
-        return [Placer(attrs) for attrs in self.layouts]
+        return [
+            Placer(attrs, leaf.is_on_host)
+            for attrs, leaf in zip(self.layouts, self.execution.boundary.leaves, strict=True)
+        ]
 
     @functools.cached_property
     def outputs(self) -> list[Placer]:
-        attrs = self.execution.program.attrs
-        return [Placer([attrs[value] for value in parts]) for parts in self.execution.results]
+        attrs, on_host = self.execution.program.attrs, self.execution.boundary.on_host
+        return [
+            Placer([attrs[value] for value in parts], j in on_host)
+            for j, parts in enumerate(self.execution.results)
+        ]
 
     @functools.cached_property
     def closure_parts(self) -> list[Sequence[jax.Array]]:

@@ -27,7 +27,9 @@ def rewritten(
         with trees.tracking_objects():
             leaves, structure, _ = trees.flatten((args, kwargs))
             arrays = list(filter(_is_array, leaves))
-            results = run(jax.make_jaxpr(flat)(*arrays), arrays)
+            jaxpr = jax.make_jaxpr(flat)(*arrays)
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                results = run(jaxpr, arrays)
             return made[1].build(_refill(made[0], results), inner=False)[0][0]
 
     return wrapped

@@ -74,12 +74,15 @@ class Result:
         unchanged: For each array of the structure, the argument that it still is, or `None` if it
             is the next output. NNX state that a step only reads is neither copied nor donated.
         rewrites: What a build strategy matched while the function ran.
+        fetches_itself: Whether the function moves its arguments from the host's memory before it
+            mixes them with others, as `jax.jit` demands. If not, state goes back to where it was.
     """
 
     structure: Structure
     paths: tuple[Path, ...]
     unchanged: tuple[int | None, ...]
     rewrites: tuple[Rewrite, ...] = ()
+    fetches_itself: bool = True
 
     def leaves(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         fresh = iter(outputs)
@@ -120,7 +123,7 @@ def trace_step(
         (known.traced, known.result) if known else trace_call(request.fn, call, values, mesh)
     )
     traced = request.edit(traced) if request.edit and not known else traced
-    unchanged = set(result.unchanged)
+    unchanged, on_host = set(result.unchanged), set(call.on_host)
     leaves = []
     state: dict[int, Path] = {}
     for i, ((path, value), pin) in enumerate(zip(arrays, pins, strict=True)):
@@ -130,9 +133,8 @@ def trace_step(
         else:
             pin = pin or given_pin(call.leaves[i], call.paths.boxes[i], value.ndim)
             state |= {} if i in unchanged else {i: call.paths.arrays[i]}
-        leaves.append(
-            Leaf(path, owner.holds_examples, owner.is_donated and i not in unchanged, pin)
-        )
+        is_donated = owner.is_donated and i not in unchanged
+        leaves.append(Leaf(path, owner.holds_examples, is_donated, pin, is_on_host=i in on_host))
     leaves += [Leaf(f"<closed over>.{i}", is_captured=True) for i in range(len(traced.captured))]
     for keys, value in zip(result.paths, traced.program.outputs, strict=True):
         if value.dtype == float0:
@@ -141,9 +143,19 @@ def trace_step(
                 "out of the result."
             )
     replaces = pair_outputs(traced.program, leaves, state, result.paths)
-    boundary, retrace = Boundary(tuple(leaves), replaces), lambda: _retrace(request, call, result)
+    hosted = traced.on_host
+    if not result.fetches_itself:
+        hosted |= {j for j, old in enumerate(replaces) if old in on_host}
+    boundary = Boundary(tuple(leaves), replaces, on_host=hosted)
     boundary = request.amend(boundary, call) if request.amend else boundary
-    return TracedStep(traced, boundary, result, count, mesh.axis_size(*axes), retrace)
+    return TracedStep(
+        traced,
+        boundary,
+        result,
+        count,
+        mesh.axis_size(*axes),
+        lambda: _retrace(request, call, result),
+    )
 
 
 def _retrace(request: Request, call: Call, whole: Result) -> TracedStep:
@@ -189,14 +201,21 @@ def trace_call(
     # Explicit axes would leak into the types. Without a mesh, Flax leaves its metadata alone, as
     # under `jax.jit`; so the step's own mesh serves only a function that cannot do without.
     ambient = jax.sharding.get_abstract_mesh()
-    with _naming_bad_specs():
+
+    def traced_with(on_host: Sequence[int]) -> Traced:
         try:
-            traced = trace(flat, values, None if ambient.empty else _auto(ambient.shape))
+            return trace(flat, values, None if ambient.empty else _auto(ambient.shape), on_host)
         except RuntimeError as error:
             if "requires a non-empty mesh" not in str(error):
                 raise
-            traced = trace(flat, values, _auto(dict.fromkeys(mesh.dim_names, 1)))
-    return traced, results.pop()
+            return trace(flat, values, _auto(dict.fromkeys(mesh.dim_names, 1)), on_host)
+
+    with _naming_bad_specs():
+        if call.on_host:
+            with contextlib.suppress(TypeError, ValueError):  # Any other error comes again below.
+                return traced_with(call.on_host), results.pop()
+        traced = traced_with(())
+    return traced, dataclasses.replace(results.pop(), fetches_itself=not call.on_host)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,10 @@ _FLOPS_PER_ELEMENT = 8
 
 
 def local_bytes(value: Value, attr: TensorDistAttr) -> int:
-    """The size of one device's piece of `value`."""
-    return math.prod(attr.local_shape(value.shape)) * value.dtype.itemsize
+    """The size of one device's piece of `value`, unless that is in the host's memory."""
+    return (
+        0 if value.is_on_host else math.prod(attr.local_shape(value.shape)) * value.dtype.itemsize
+    )
 
 
 def repeats(op: Op) -> int:

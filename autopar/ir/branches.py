@@ -9,6 +9,9 @@ from autopar.errors import ProgramError
 from autopar.ir import compat
 from autopar.ir.origin import Origin
 
+REPLICATED_COND = "replicated_cond"
+"""The scope of a `cond` of the IR. All the devices that run it take the same branch."""
+
 
 def verify_branches(jaxpr: Any, choosing: Collection[str], in_branch: bool = False) -> None:
     """Raises if a branch holds a permute, or a collective all along an axis that chooses branches.
@@ -22,7 +25,9 @@ def verify_branches(jaxpr: Any, choosing: Collection[str], in_branch: bool = Fal
         if in_branch and (name == "ppermute" or crosses):
             refuse_in_branch(Origin(tracebacks=(eqn.source_info.traceback,)).source, name, axes)
         for inner in jaxprs_in_params(eqn.params):
-            verify_branches(inner, choosing, in_branch or name == "cond")
+            scopes = [entry.name for entry, _ in compat.name_stack(eqn)]
+            diverges = name == "cond" and scopes[-1:] != [REPLICATED_COND]
+            verify_branches(inner, choosing, in_branch or diverges)
 
 
 def refuse_in_branch(source: str, name: str, axes: Any) -> NoReturn:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from autopar.ir import names
+from autopar.ir.branches import REPLICATED_COND
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 
@@ -63,7 +64,7 @@ def _fenced(x: Any, signal: jax.Array | None) -> Any:
 
 def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[Any]:
     """Runs an op that has a JAX primitive. `apply` runs the ops of its regions."""
-    if op.name in (names.ANNOTATE, names.IDENTITY):
+    if op.name in (names.ANNOTATE, names.IDENTITY, names.OFFLOAD):
         return args
     if op.regions:
         return _CONTROL_FLOW[op.name](op, args, lambda r, *xs: evaluate(r, xs, apply))
@@ -75,7 +76,7 @@ def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[An
 
 def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     """Runs an op of `Traced.verbatim` just as JAX would."""
-    if op.name == "sharding_constraint":
+    if op.name in ("sharding_constraint", names.OFFLOAD):
         return args
     with op.origin.context.manager:
         return bind_primitive(op, args)
@@ -120,7 +121,8 @@ def _cond(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[An
         jax.make_jaxpr(lambda *xs, region=region: run(region, *xs, 0))(*operands)
         for region in op.regions
     )
-    return op.primitive.bind(index, *operands, branches=branches, **op.params)
+    with jax.named_scope(REPLICATED_COND):
+        return op.primitive.bind(index, *operands, branches=branches, **op.params)
 
 
 _CONTROL_FLOW = {"cond": _cond, "scan": _scan, "while": _while}

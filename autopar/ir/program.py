@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 
 from autopar.ir.origin import Origin, Role
@@ -23,11 +24,15 @@ def is_key(dtype: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """A tensor at its whole shape. Values are equal only to themselves."""
+    """A tensor at its whole shape. Values are equal only to themselves.
+
+    Only the last pass makes values that are in the host's memory.
+    """
 
     shape: Shape
     dtype: Any
     weak_type: bool = False
+    is_on_host: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def ndim(self) -> int:
@@ -51,6 +56,13 @@ class Value:
     def struct(self) -> jax.ShapeDtypeStruct:
         """This type, as JAX takes it for tracing."""
         return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type)
+
+
+def is_weight(value: Value) -> bool:
+    """Whether an input could be a weight, quantized or not. A raw key has 2 elements."""
+    if is_key(value.dtype):
+        return False
+    return jax.dtypes.issubdtype(value.dtype, np.inexact) or value.size > 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from autopar.ir import compat, control_flow, names
 from autopar.ir.annotation import annotate_p
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.ir.settings import has_64_bits, own_settings
 from autopar.ir.struct_names import RECOMPUTATION, ScopeNamer
 from autopar.layout.pin import Pin
 
@@ -45,26 +46,40 @@ class Traced:
     Attributes:
         program: Its last inputs are the `captured` arrays, which the function closed over.
         verbatim: The same values from JAX's own equations, with nothing respelled: an oracle.
+        on_host: The outputs that `jax.jit` would leave in the host's memory.
     """
 
     program: Program
     verbatim: Program
     captured: tuple[Any, ...]
+    on_host: frozenset[int] = frozenset()
 
 
 def trace(
-    fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], mesh: AbstractMesh | None = None
+    fn: Callable[..., Sequence[Any]],
+    inputs: Sequence[Value],
+    mesh: AbstractMesh | None = None,
+    on_host: Collection[int] = (),
 ) -> Traced:
     """Traces `fn`, which takes and returns flat arrays, at the types of `inputs`.
 
-    `mesh` gives meaning to the axis names in its sharding constraints.
+    `mesh` gives meaning to the axis names in its sharding constraints. The inputs `on_host` are in
+    the host's memory.
     """
     reader = _Reader(ScopeNamer(), captured={})
-    program = reader.read(_jaxpr_of(fn, inputs, mesh), inputs, Origin())
+    jaxpr = _jaxpr_of(fn, inputs, mesh, on_host)
+    program = reader.read(jaxpr, inputs, Origin())
+    # The last pass offloads the results itself, once they are laid out.
+    offloads = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == names.OFFLOAD}
+    program = program.replace(outputs=tuple(offloads.get(v, v) for v in program.outputs))
+    hosted = frozenset(j for j, aval in enumerate(jaxpr.out_avals) if is_on_host(aval))
     captured = list((reader.captured or {}).values())
     program = program.replace(inputs=(*inputs, *(value for value, _ in captured)))
     return Traced(
-        program, program.replace(ops=tuple(reader.verbatim)), tuple(array for _, array in captured)
+        program,
+        program.replace(ops=tuple(reader.verbatim)),
+        tuple(array for _, array in captured),
+        hosted,
     )
 
 
@@ -72,7 +87,8 @@ def trace_snippet(
     fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], origin: Origin
 ) -> Program:
     """Traces a pass's own `fn` into ops over `inputs`, all of the given origin."""
-    program = _Reader(ScopeNamer()).read(_jaxpr_of(fn, inputs), inputs, Origin())
+    with jax.enable_x64(jax.enable_x64.value or has_64_bits(inputs)):
+        program = _Reader(ScopeNamer()).read(_jaxpr_of(fn, inputs), inputs, Origin())
     return program.replace(ops=tuple(op.replace(origin=origin) for op in program.ops))
 
 
@@ -91,10 +107,20 @@ def trace_on_axes(
 
 
 def _jaxpr_of(
-    fn: Callable[..., Any], inputs: Sequence[Value], mesh: AbstractMesh | None = None
+    fn: Callable[..., Any],
+    inputs: Sequence[Value],
+    mesh: AbstractMesh | None = None,
+    on_host: Collection[int] = (),
 ) -> Any:
+    types: list[Any] = [value.struct() for value in inputs]
+    for i in on_host:
+        types[i] = jax.typeof(types[i]).update(memory_space=jax.memory.Space.Host)
     with compat.no_ambient_mesh(), use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
-        return jax.make_jaxpr(fn)(*(value.struct() for value in inputs))
+        return jax.make_jaxpr(fn)(*types)
+
+
+def is_on_host(aval: Any) -> bool:
+    return getattr(aval, "memory_space", None) == jax.memory.Space.Host
 
 
 def _value(aval: Any) -> Value:
@@ -162,6 +188,12 @@ class _Reader:
         self, eqn: JaxprEqn, inputs: tuple[Value, ...], origin: Origin
     ) -> Sequence[Value]:
         name, params = eqn.primitive.name, eqn.params
+        if name == "device_put":
+            moves = zip(inputs, eqn.invars, eqn.outvars, strict=True)
+            return [
+                self._offload(value, origin) if is_on_host(y.aval) > is_on_host(x.aval) else value
+                for value, x, y in moves
+            ]
         if name in _IDENTITIES:
             return inputs
         if name == "remat2" and params["differentiated"] and np.any(params["prevent_cse"]):
@@ -192,6 +224,15 @@ class _Reader:
         self.ops.append(read_control_flow(op, self._region) if read_control_flow else op)
         return outputs
 
+    def _offload(self, value: Value, origin: Origin) -> Value:
+        """Moves to the device are not kept: the last pass fetches a value wherever it is read."""
+        if isinstance(value, Constant):
+            return value
+        op = Op(names.OFFLOAD, (value,), (value.like(),), origin=origin)
+        self.ops.append(op)
+        self.verbatim.append(op)
+        return op.outputs[0]
+
     def _origin(self, eqn: JaxprEqn, caller: Origin) -> Origin:
         role, struct_name, is_recomputed = caller.role, caller.struct_name, caller.is_recomputed
         for entry, is_transform in compat.name_stack(eqn):
@@ -209,7 +250,8 @@ class _Reader:
 
     def _region(self, body: Any, op: Op) -> Program:
         """Reads a jaxpr of `op`, or a function of its operands."""
-        jaxpr = _jaxpr_of(body, op.inputs) if callable(body) else body
+        with own_settings(has_64_bits(op.inputs)):
+            jaxpr = _jaxpr_of(body, op.inputs) if callable(body) else body
         inputs = [_value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
         caller = dataclasses.replace(op.origin, checkpoint=None)
         return _Reader(self.namer).read(jaxpr, inputs, caller)

@@ -8,6 +8,7 @@ from typing import TypeGuard
 
 import numpy as np
 
+from autopar.ir import names
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.ir.scans import ScanParts
@@ -75,6 +76,8 @@ class _Numbering:
             # JAX folds the cast of a literal in one copy of an op, and not always in the other.
             (result,) = op.outputs
             self._known[result] = self.of(Constant((), result.dtype, data=source.data))
+        elif op.name == names.OFFLOAD:
+            self._known[op.outputs[0]] = self.of(op.inputs[0])
         elif not op.regions:
             params = self._meaning(op) or tuple(op.params.items())
             key = op.name, params, tuple(map(self.of, op.inputs)), stage

@@ -254,11 +254,12 @@ class _Halves:
         return builder.ops
 
     def _as_recomputed(self, values: Sequence[Value], like: Op) -> list[Value]:
-        """Where `jax.checkpoint` computes an input again, the backward op reads that copy."""
+        """Where `jax.checkpoint` offloads or recomputes an input, backward reads that copy."""
         latest = {
             self._first(value): value
             for op in self._graph.ops[: self._graph.position[like]]
-            if op.origin.is_recomputed and op.origin.checkpoint is like.origin.checkpoint
+            if op.name == names.OFFLOAD
+            or (op.origin.is_recomputed and op.origin.checkpoint is like.origin.checkpoint)
             for value in op.outputs
         }
         return [latest.get(self._first(value), value) for value in values]

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from autopar.ir import black_box, compat
 from autopar.ir.black_box import BlackBox, Labels, Work
+from autopar.ir.settings import own_settings
 from autopar.passes import blockwise
 from autopar.passes.blockwise import PORTABLE, Attention
 from autopar.passes.kernel_choice import Target, choose, runs_here
@@ -47,6 +48,7 @@ class Half:
     attention: Attention
     wanted: tuple[int, ...] | None = None
 
+    @own_settings()
     def __call__(self, *given: Any) -> list[Any]:
         attention, wanted = self.attention, self.wanted
         arrays = given if wanted is None else given[:-4]

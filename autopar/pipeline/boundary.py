@@ -2,10 +2,7 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-import numpy as np
-
-from autopar.ir.program import Program, Value, is_key
+from autopar.ir.program import Program, Value, is_key, is_weight
 from autopar.layout.pin import Pin
 
 _LARGEST_SMALL = 64
@@ -17,7 +14,7 @@ class Leaf:
     """One array among the arguments. `pin` is the layout that the user asked for.
 
     With `is_everywhere`, every stage holds it, whether it reads it or not. One that
-    `is_captured` is no argument, but closed over.
+    `is_captured` is no argument, but closed over. One that `is_on_host` is in pinned memory there.
     """
 
     path: str
@@ -26,6 +23,7 @@ class Leaf:
     pin: Pin | None = None
     is_everywhere: bool = False
     is_captured: bool = False
+    is_on_host: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +31,15 @@ class Boundary:
     """A leaf for each input of a program, and for each output the input that it replaces.
 
     The other outputs that are `everywhere` end up on every stage, and the small ones whole.
-    With `is_pinned`, each output has been given the layout that it must keep.
+    With `is_pinned`, each output has been given the layout that it must keep. The outputs
+    `on_host` end up in the host's memory.
     """
 
     leaves: tuple[Leaf, ...]
     replaces: tuple[int | None, ...]
     everywhere: frozenset[int] = frozenset()
     is_pinned: bool = False
+    on_host: frozenset[int] = frozenset()
 
     def shared(self, program: Program, with_arguments: bool) -> "Boundary":
         """The same with small results on every device, and perhaps all arguments but weights."""
@@ -54,7 +54,8 @@ class Boundary:
             for j, (value, old) in enumerate(zip(program.outputs, self.replaces, strict=False))
             if old is None and (is_small(value) or (with_arguments and _has_no_rows(value)))
         )
-        return Boundary(leaves if with_arguments else self.leaves, self.replaces, everywhere)
+        leaves = leaves if with_arguments else self.leaves
+        return dataclasses.replace(self, leaves=leaves, everywhere=everywhere)
 
     def batch(self, program: Program) -> list[Value]:
         """The inputs that hold examples along dimension 0."""
@@ -70,12 +71,12 @@ class Boundary:
     def weights(self, program: Program) -> list[Value]:
         """The inputs that belong to the stages that read them, unlike counters and keys."""
         data = set(self.data(program))
-        return [value for value in program.inputs if value not in data and _is_weight(value)]
+        return [value for value in program.inputs if value not in data and is_weight(value)]
 
     def weight_paths(self, program: Program) -> dict[Value, str]:
         """The path of each input that could be a weight: all that is not known to be the batch."""
         leaves = zip(program.inputs, self.leaves, strict=True)
-        return {v: leaf.path for v, leaf in leaves if _is_weight(v) and not leaf.holds_examples}
+        return {v: leaf.path for v, leaf in leaves if is_weight(v) and not leaf.holds_examples}
 
 
 def is_small(value: Value) -> bool:
@@ -85,9 +86,3 @@ def is_small(value: Value) -> bool:
 def _has_no_rows(value: Value) -> bool:
     """Arrays of different stages share a slot along dimension 0, with zeros for padding."""
     return not value.ndim or not value.size or is_key(value.dtype)
-
-
-def _is_weight(value: Value) -> bool:
-    if is_key(value.dtype):
-        return False
-    return jnp.issubdtype(value.dtype, np.inexact) or value.size > 2  # A raw key has 2 elements.

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from autopar.ir import names
@@ -73,15 +73,21 @@ def with_donations(
     """Pairs inputs that die in a job with outputs of their type, their own successors first."""
     program, attrs = job.program, job.program.attrs
     outputs = set(program.outputs)
+
+    def kind(value: Value) -> Hashable:
+        return value.shape, value.dtype, value.is_on_host, attrs[value]
+
     reused = {op.outputs[0]: op.inputs[1] for op in program.ops if op.name in names.MERGES}
     dying = [value for value in program.inputs if value in dying]
-    reused.update((successors[old], old) for old in dying if successors.get(old) in outputs)
+    for old in dying:
+        if (new := successors.get(old)) and new in outputs and new.is_on_host == old.is_on_host:
+            reused[new] = old
     spare, taken = collections.defaultdict(list), set(reused.values())
     for value in dying:
         if value not in taken:
-            spare[value.shape, value.dtype, attrs[value]].append(value)
+            spare[kind(value)].append(value)
     for value in program.outputs:
-        if value not in reused and (same := spare[value.shape, value.dtype, attrs[value]]):
+        if value not in reused and (same := spare[kind(value)]):
             reused[value] = same.pop(0)
     # JAX pairs donated inputs with outputs in order, so the pairs go first on both sides.
     inputs = tuple(dict.fromkeys([*reused.values(), *program.inputs]))

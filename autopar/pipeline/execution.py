@@ -1,5 +1,6 @@
 """Unrolls a step into the list of jobs and transfers that an executor walks."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from autopar.ir import names
 from autopar.ir.program import Op, Program, Value
+from autopar.ir.settings import is_wide, own_settings
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.boundary import Boundary
 from autopar.pipeline.buffers import Buffer, Buffers, with_donations
@@ -54,6 +56,14 @@ class Execution:
     @functools.cached_property
     def micro_batches(self) -> int:
         return self.schedule.micro_batches
+
+    def settings(self) -> contextlib.AbstractContextManager[None]:
+        """Those under which its programs are traced, compiled and run."""
+        return own_settings(self._is_wide)
+
+    @functools.cached_property
+    def _is_wide(self) -> bool:
+        return is_wide(self.program)
 
     @property
     def stages(self) -> tuple[ProcessMesh, ...]:

@@ -3,9 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from jax import lax
-
-from autopar.ir.edit import Builder, clone, rewrite
+from autopar.ir.edit import clone
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
 from autopar.pipeline.mirror import stages_reading
@@ -33,32 +31,6 @@ def find_homes(
         elif not finder.regroup(op):
             finder.add(op, finder.home_of(op))
     return program.replace(ops=tuple(finder.ops)), finder.homes
-
-
-def open_branches(program: Program) -> Program:
-    """Runs all branches of each `cond` outside the loops, and selects among their results.
-
-    One op runs on one stage, and `optax.apply_if_finite` puts the whole optimizer in a `cond`.
-    """
-
-    def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
-        if not _can_open(op):
-            return None
-        branches = [builder.inline(branch, op.inputs, op.site) for branch in op.regions]
-        return [
-            builder.call(lax.select_n, [op.inputs[-1], *cases])
-            for cases in zip(*branches, strict=True)
-        ]
-
-    while any(map(_can_open, program.ops)):
-        program = rewrite(program, rewriter, regions=False)
-    return program
-
-
-def _can_open(op: Op) -> bool:
-    # A `cond` with params chooses a platform, and a loop that is not meant to run may never end.
-    has_while = any(inner.name == "while" for branch in op.regions for inner in branch.walk())
-    return op.name == "cond" and not op.site.in_loop and not op.params and not has_while
 
 
 class _Finder:

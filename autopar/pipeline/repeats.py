@@ -18,7 +18,7 @@ from autopar.pipeline.mirror import crossing_bytes
 from autopar.pipeline.named_cuts import layer_named, list_names
 from autopar.strategy import Recompute, level_of
 
-_NEVER = names.MERGES | names.TRANSFERS
+_NEVER = names.MERGES | names.TRANSFERS | {names.OFFLOAD}
 
 
 class Repeats:

@@ -13,10 +13,11 @@ from autopar.ir.site import Site
 from autopar.layout.mesh import ProcessMesh, stage_meshes
 from autopar.layout.pin import Pin
 from autopar.pipeline.boundary import Boundary, is_small
+from autopar.pipeline.branches import open_branches
 from autopar.pipeline.by_hand import find_targets, place_by_hand, refuse_other_cuts
 from autopar.pipeline.cuts import Segments, cut_forward, place_loops
 from autopar.pipeline.demands import Demands, Scope
-from autopar.pipeline.homes import find_homes, open_branches
+from autopar.pipeline.homes import find_homes
 from autopar.spmd.layouts import Port
 from autopar.strategy import Pipeline
 

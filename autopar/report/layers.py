@@ -52,7 +52,9 @@ def _struct_names(ops: Sequence[Op]) -> Iterator[tuple[int, str]]:
 
 def _layers(struct_names: Sequence[str]) -> list[tuple[str, int | None]]:
     """Each name up to its first number that varies, with that number; or else its first part."""
-    names = [re.sub(r"[/.](\d+)(?=/)", r"_\1", name) for name in struct_names]
+    names = [
+        "/" + re.sub(r"(?<=.)[/.](\d+)(?=/)", r"_\1", name).lstrip("/") for name in struct_names
+    ]
     root = posixpath.commonpath([posixpath.dirname(name.rstrip("/")) for name in names] or ["/"])
     names = [name.removeprefix(root).lstrip("/") for name in names]
     places = [list(re.finditer(r"_(\d+)(?=/)", name)) for name in names]

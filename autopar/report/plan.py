@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.sharding import NamedSharding
@@ -25,7 +25,7 @@ from autopar.report.prediction import predict_memory, predict_time
 from autopar.report.rank_program import RankProgram, rank_program
 from autopar.report.text import as_text
 from autopar.report.units import size_text
-from autopar.report.warnings import find_warnings
+from autopar.report.warnings import MoreMicroBatches, find_warnings
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.machine import hardware_for
 from autopar.schedules.schedule import Schedule
@@ -62,6 +62,8 @@ class Plan:
     _single: SingleProgram | None
     _as_arguments: Callable[[Sequence[Any]], Any]
     _as_result: Callable[[Sequence[Any], Sequence[Any]], Any]
+    _has_offloads: bool
+    _more: MoreMicroBatches
     _losers: list[RunnerUp] = dataclasses.field(default_factory=list)
 
     @property
@@ -87,13 +89,13 @@ class Plan:
     @property
     def in_shardings(self) -> tuple[Any, ...]:
         """The arguments, with a `NamedSharding` for each array that is read, and NNX states."""
-        return self._as_arguments(self._shardings(self._execution.arguments))
+        return self._as_arguments(self._argument_shardings)
 
     @property
     def out_shardings(self) -> Any:
         """The same for the result."""
-        results, arguments = self._execution.results, self._execution.arguments
-        return self._as_result(self._shardings(results), self._shardings(arguments))
+        results = self._shardings(self._execution.results, self._execution.boundary.on_host)
+        return self._as_result(results, self._argument_shardings)
 
     @property
     def layouts(self) -> Mapping[str, TensorDistAttr]:
@@ -143,24 +145,40 @@ class Plan:
             f"{self._coupling} With exact=False, each micro-batch runs on its own and the results "
             "are averaged, so a summed loss shrinks."
         )
-        is_pipelined = self.strategy.pipeline.enable is not False
-        found = find_warnings(self._execution, self.mesh, self.collectives, is_pipelined)
-        return [averaged] * (not self.exact) + [*self._too_large(), *found]
+        options = self.strategy.pipeline
+        found = find_warnings(self._execution, self.mesh, self.collectives, options, self._more)
+        return [averaged] * (not self.exact) + [*self._too_large(), *self._not_offloaded(), *found]
+
+    def _not_offloaded(self) -> Iterator[str]:
+        boundary = self._execution.boundary
+        uses_host = boundary.on_host or any(leaf.is_on_host for leaf in boundary.leaves)
+        if self._single and (uses_host or self._has_offloads):
+            yield (
+                "The single program holds on the devices what the step keeps in the host's memory, "
+                'for as long as it runs. Use executor="jobs".'
+            )
+
+    @property
+    def _more_micro_batches(self) -> str:
+        """The start of a list of ways to save memory, if that is one of them."""
+        advice = self._more(2 * self._execution.micro_batches)
+        return "more micro-batches, " if advice and not advice.startswith("Use a batch") else ""
 
     def _too_large(self) -> Iterator[str]:
         """Of hardware only if it is named, since simulated devices stand in for others."""
         if (budget := self.strategy.recompute.budget) and self.peak_bytes > budget:
             yield (
                 f"The peak of {size_text(self.peak_bytes)} is over the budget of "
-                f"{size_text(budget)}, which recomputation cannot meet. Use more micro-batches, "
-                "fsdp, or the schedule 1F1B."
+                f"{size_text(budget)}, which recomputation cannot meet. Use "
+                f"{self._more_micro_batches}fsdp, or the schedule 1F1B."
             )
         if self.strategy.auto.hardware is not None:
             hardware = hardware_for(self.strategy)
             if self.peak_bytes > (room := hardware.memory_bytes):
                 yield (
                     f"The peak of {size_text(self.peak_bytes)} is more than the {size_text(room)} "
-                    f"of {hardware.name}. Use more micro-batches, fsdp, or Recompute(level='auto')."
+                    f"of {hardware.name}. Use {self._more_micro_batches}fsdp, or "
+                    "Recompute(level='auto')."
                 )
 
     @property
@@ -175,8 +193,18 @@ class Plan:
     def _attr(self, parts: Sequence[Value]) -> TensorDistAttr:
         return across_stages([self._execution.program.attrs[value] for value in parts])
 
-    def _shardings(self, arrays: Sequence[Sequence[Value]]) -> list[NamedSharding | None]:
-        return [sharding_of(self._attr(parts)) if parts else None for parts in arrays]
+    @property
+    def _argument_shardings(self) -> list[NamedSharding | None]:
+        leaves = enumerate(self._execution.boundary.leaves)
+        return self._shardings(self._execution.arguments, {i for i, x in leaves if x.is_on_host})
+
+    def _shardings(
+        self, arrays: Sequence[Sequence[Value]], on_host: Collection[int]
+    ) -> list[NamedSharding | None]:
+        return [
+            sharding_of(self._attr(parts), i in on_host) if parts else None
+            for i, parts in enumerate(arrays)
+        ]
 
     def __repr__(self) -> str:
         return as_text(plan_content(self, has_whole_leaves=False))

@@ -11,6 +11,7 @@ from autopar.errors import MeshError
 from autopar.ir import compat, names
 from autopar.ir.printing import program_text
 from autopar.ir.program import Op, Program
+from autopar.ir.settings import is_wide, own_settings
 from autopar.layout.mesh import ProcessMesh
 from autopar.pipeline.execution import Execution
 from autopar.pipeline.jobs import by_round
@@ -44,7 +45,15 @@ class RankProgram:
         outputs = (*program.outputs, *(op.inputs[0] for op in sends))
         left_out = {*given, *sends}
         local = Program(inputs, tuple(op for op in program.ops if op not in left_out), outputs)
-        pieces = [value.like(attrs[value].local_shape(value.shape)).struct() for value in inputs]
+        pieces = [
+            jax.core.ShapedArray(
+                attrs[v].local_shape(v.shape),
+                v.dtype,
+                v.weak_type,
+                memory_space=jax.memory.Space.Host if v.is_on_host else jax.memory.Space.Device,
+            )
+            for v in inputs
+        ]
         sizes = {axis for m in self._meshes for axis in zip(m.dim_names, m.shape, strict=True)}
         axes = [(name, size) for name, size in sorted(sizes) if size > 1]
         if len(dict(axes)) < len(axes):
@@ -52,7 +61,7 @@ class RankProgram:
                 f"This device is in the meshes {list(self._meshes)}, which give one axis name two "
                 "sizes, so its ops form no single jaxpr. Read step.compile(...) instead."
             )
-        with compat.no_ambient_mesh():
+        with own_settings(is_wide(program)), compat.no_ambient_mesh():
             return jax.make_jaxpr(lambda *xs: run_on_pieces(local, xs), axis_env=axes)(*pieces)
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """What a user should know about a plan that is right, but wasteful."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from autopar.cost.ops import matmul_flops
@@ -17,13 +17,20 @@ from autopar.report import figures
 from autopar.report.figures import Collective
 from autopar.report.units import size_text
 from autopar.schedules.simulator import simulate
+from autopar.strategy import Pipeline
 
+MoreMicroBatches = Callable[[int], str | None]
+"""Says how to get about so many micro-batches, if the step can have more."""
 _LARGE_BYTES, _LARGE_SHARE = 1 << 20, 0.1
 _UNBALANCED, _LARGE_BUBBLE = 1.3, 0.35
 
 
 def find_warnings(
-    execution: Execution, mesh: ProcessMesh, collectives: Sequence[Collective], is_pipelined: bool
+    execution: Execution,
+    mesh: ProcessMesh,
+    collectives: Sequence[Collective],
+    options: Pipeline,
+    more: MoreMicroBatches,
 ) -> Iterator[str]:
     program = execution.program
     layouts = {attr for op in program.walk() for attr in op.dist.results}
@@ -61,7 +68,7 @@ def find_warnings(
     yield from _exchanged_stacks(execution, collectives)
     yield from _large_reshard(collectives)
     yield from _unbalanced(execution)
-    yield from _large_bubble(execution, has_gradient) if is_pipelined else ()
+    yield from _large_bubble(execution, has_gradient, options, more)
     for axis in sorted(used):
         yield from _repeated_work(axis, model)
 
@@ -102,15 +109,19 @@ def _unbalanced(execution: Execution) -> Iterator[str]:
         )
 
 
-def _large_bubble(execution: Execution, has_gradient: bool) -> Iterator[str]:
+def _large_bubble(
+    execution: Execution, has_gradient: bool, options: Pipeline, more: MoreMicroBatches
+) -> Iterator[str]:
     """It is judged with even stages, so that each warning has its own cause."""
     count, stages = execution.micro_batches, len(execution.stages)
-    if simulate(execution.schedule).bubble > _LARGE_BUBBLE:
-        mode = ', or try schedule_mode="ZBH1"' * (has_gradient and count >= stages)
+    if options.enable is not False and simulate(execution.schedule).bubble > _LARGE_BUBBLE:
+        advice = more(max(4 * stages, 2 * count))
+        advice = advice or "It cannot have more micro-batches as it is, so use fewer stages"
+        is_plain = options.schedule_mode in ("FThenB", "1F1B", "Eager1F1B")
+        mode = ', or try schedule_mode="ZBH1"' * (has_gradient and count >= stages and is_plain)
         yield (
             f"The bubble is large: the stages idle for {figures.bubble(execution):.0%} of the "
-            f"time. Raise accumulate_steps from {count} to {max(4 * stages, 2 * count)}, with a "
-            f"batch that divides by it{mode}."
+            f"time. {advice}{mode}."
         )
 
 

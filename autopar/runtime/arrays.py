@@ -9,9 +9,10 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr, spec_of
-from autopar.layout.mesh import is_distributed
 from autopar.runtime.shards import assemble, put, to_host, unshared
 from autopar.runtime.stored import StoredArray
+
+_PINNED = "pinned_host"
 
 
 class Placer:
@@ -20,9 +21,9 @@ class Placer:
     An array that the step does not read has no parts, and stays where it is.
     """
 
-    def __init__(self, attrs: Sequence[TensorDistAttr]) -> None:
-        self._parts = [sharding_of(attr) for attr in attrs]
-        self._whole = sharding_of(across_stages(attrs)) if attrs else None
+    def __init__(self, attrs: Sequence[TensorDistAttr], is_on_host: bool = False) -> None:
+        self._parts = [sharding_of(attr, is_on_host) for attr in attrs]
+        self._whole = sharding_of(across_stages(attrs), is_on_host) if attrs else None
         self._own = next((i for i, part in enumerate(self._parts) if part is self._whole), None)
 
     def would_move(self, leaf: Any) -> bool:
@@ -60,24 +61,33 @@ class Placer:
 
 def with_sharding(array: jax.Array, sharding: Any, others: Sequence[jax.Array] = ()) -> jax.Array:
     """`array` under a sharding whose pieces it, or the `others`, have on the right devices."""
-    # Assembling would drop a weak type, and cause a new trace.
-    if jax.typeof(array).weak_type and not is_distributed():
-        return jax.device_put(unshared(array), sharding)
-    like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    like = jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=sharding, weak_type=jax.typeof(array).weak_type
+    )
     return assemble(like, [array, *others])
 
 
-@functools.cache
-def sharding_of(attr: TensorDistAttr) -> NamedSharding:
+def moved(array: jax.Array, is_on_host: bool) -> jax.Array:
+    """`array` in the memory of the hosts, or of the same devices."""
+    sharding: Any = array.sharding.with_memory_kind(_PINNED if is_on_host else "device")
+    return put(array, sharding)
+
+
+def sharding_of(attr: TensorDistAttr, is_on_host: bool = False) -> NamedSharding:
     """How pieces lie in a `jax.Array`: side by side, and partial terms on a new first dimension.
 
     The mesh is abstract if the machine lacks the devices.
     """
+    return _sharding_of(attr, _PINNED if is_on_host else None)
+
+
+@functools.cache
+def _sharding_of(attr: TensorDistAttr, memory_kind: str | None) -> NamedSharding:
     mesh: Any = AbstractMesh(attr.mesh.shape, attr.mesh.dim_names)
     if max(attr.mesh.process_ids) < jax.device_count():
         mesh = attr.mesh.to_jax()
     terms = [tuple(attr.partial)] if attr.partial else []
-    return NamedSharding(mesh, spec_of([*terms, *attr.dims_mapping]))
+    return NamedSharding(mesh, spec_of([*terms, *attr.dims_mapping]), memory_kind=memory_kind)
 
 
 def gather(tree: Any) -> Any:

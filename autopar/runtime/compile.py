@@ -16,6 +16,7 @@ from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.pipeline.jobs import JobProgram
 from autopar.runtime.arrays import sharding_of
+from autopar.runtime.dispatch import Executable
 from autopar.runtime.shards import is_local
 from autopar.spmd.partition import run_on_pieces
 from autopar.waiting import note, waiting
@@ -29,18 +30,23 @@ def buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
     pieces = zip(attr.local_shape(value.shape), attr.dims_mapping, strict=True)
     shape = [count(*attr.partial)] * bool(attr.partial) + [n * count(*axes) for n, axes in pieces]
     return jax.ShapeDtypeStruct(
-        shape, value.dtype, weak_type=value.weak_type, sharding=sharding_of(attr)
+        shape, value.dtype, weak_type=value.weak_type, sharding=sharding_of(attr, value.is_on_host)
     )
 
 
-def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, jax.stages.Compiled]:
+def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, Executable]:
     """Each executable returns its job's outputs, then a flag that can be waited on.
 
     A process compiles only the jobs of the stages in which it has a device.
     """
     own = sorted(filter(_runs_here, jobs), key=lambda job: -len(job.program.ops))
-    compiled = compile_all(own, _lower)
-    return {job: compiled[job] for job in jobs if job in compiled}
+    jitted = {job: jit_job(job) for job in own}
+
+    def lower(job: JobProgram) -> jax.stages.Lowered:
+        return jitted[job].lower(*map(buffer_type, job.program.inputs, job.program.input_attrs))
+
+    compiled = compile_all(own, lower)
+    return {job: Executable(jitted[job], compiled[job]) for job in jobs if job in compiled}
 
 
 def compile_all(
@@ -67,11 +73,6 @@ def _runs_here(job: JobProgram) -> bool:
     return bool(job.program.ops) and is_local(job.program.ops[0].dist.mesh)
 
 
-def _lower(job: JobProgram) -> jax.stages.Lowered:
-    program = job.program
-    return jit_job(job).lower(*map(buffer_type, program.inputs, program.input_attrs))
-
-
 def jit_job(job: JobProgram) -> Any:
     """A function from the job's buffers to its outputs and a flag."""
     program = job.program
@@ -85,8 +86,11 @@ def jit_job(job: JobProgram) -> Any:
         return *outputs, np.True_
 
     run.__name__ = job.name.replace(".", "_")
-    ins, outs = tuple(map(sharding_of, input_attrs)), (*map(sharding_of, output_attrs), flag)
-    return jit_on_pieces(run, ins, outs, job.donated)
+    ins, outs = (
+        [sharding_of(program.attrs[v], v.is_on_host) for v in side]
+        for side in (program.inputs, program.outputs)
+    )
+    return jit_on_pieces(run, ins, (*outs, flag), job.donated)
 
 
 def jit_on_pieces(

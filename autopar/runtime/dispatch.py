@@ -2,9 +2,12 @@
 
 import collections
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
+from autopar.ir.program import is_key
 from autopar.layout.mesh import is_distributed
 
 # With many multi-device calls queued, the CPU runtime of JAX 0.10 deadlocks. The limit holds for
@@ -19,16 +22,29 @@ def wait_for_jobs(left: int = 0) -> None:
         _in_flight.popleft().block_until_ready()
 
 
-def throttled(compiled: jax.stages.Compiled) -> Callable[..., Sequence[jax.Array]]:
+class Executable(NamedTuple):
+    jitted: Any
+    compiled: jax.stages.Compiled
+
+    @property
+    def function(self) -> Callable[..., Sequence[jax.Array]]:
+        """In JAX 0.10, only the jitted function takes arrays of fewer than 8 bits on a CPU."""
+        dtypes = {x.dtype for x in jax.tree.leaves(self.compiled.args_info) if not is_key(x.dtype)}
+        is_packed = any(jax.dtypes.itemsize_bits(x) < 8 for x in dtypes if x != np.bool_)
+        return self.jitted if is_packed else self.compiled
+
+
+def throttled(executable: Executable) -> Callable[..., Sequence[jax.Array]]:
     """An executable whose last output is a flag, as a function that waits when many are queued."""
+    function = executable.function
     if jax.default_backend() != "cpu":
-        return compiled
+        return function
     # A call that waits for another process holds a thread, which an earlier call may still need.
     limit = 1 if is_distributed() else _CPU_JOBS_IN_FLIGHT
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         wait_for_jobs(limit - 1)
-        results = compiled(*arrays)
+        results = function(*arrays)
         _in_flight.append(results[-1])
         return results
 

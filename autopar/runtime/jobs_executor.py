@@ -63,7 +63,7 @@ class JobsExecutor:
 
     @property
     def executables(self) -> dict[str, jax.stages.Compiled]:
-        found = {job.name: compiled for job, compiled in self._compiled.items()}
+        found = {job.name: compiled for job, (_, compiled) in self._compiled.items()}
         routes = [compiled for sends in self._transfers.values() for compiled in sends.executables]
         return found | {f"transfer{i}": compiled for i, compiled in enumerate(routes)}
 

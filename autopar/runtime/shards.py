@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from autopar.ir import compat
 from autopar.ir.program import is_key
@@ -36,9 +36,19 @@ def shards_of(arrays: Sequence[jax.Array | None]) -> dict[Any, jax.Array]:
 
 def from_shards(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
     ordered = [shards[device] for device in _local_devices(like.sharding)]
-    return jax.make_array_from_single_device_arrays(
+    array = jax.make_array_from_single_device_arrays(
         like.shape, like.sharding, ordered, dtype=like.dtype
     )
+    return with_weak_type(array, True) if like.weak_type else array
+
+
+def with_weak_type(array: jax.Array, is_weak: bool) -> jax.Array:
+    """The same memory, with or without the type that a Python scalar has."""
+    if (aval := jax.typeof(array)).weak_type == is_weak:
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    constructor: Any = type(array)  # JAX's functions would copy, on all of the array's devices.
+    return constructor(aval.update(weak_type=is_weak), array.sharding, shards, committed=True)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,7 +68,11 @@ def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     wanted = _boxes(sharding, leaf.shape)
     if isinstance(leaf, jax.Array) and not is_private(leaf):
         leaf = leaf if _is_at_hand(leaf, wanted) else to_host(leaf)
-    pieces = [jax.device_put(unshared(_read(leaf, wanted[d])), d) for d in _local_devices(sharding)]
+    kind, devices = sharding.memory_kind, _local_devices(sharding)
+    pieces = [
+        jax.device_put(unshared(_read(leaf, wanted[d])), SingleDeviceSharding(d, memory_kind=kind))
+        for d in devices
+    ]
     return assemble(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding), pieces)
 
 
@@ -162,4 +176,6 @@ def _read(leaf: Any, box: _Box) -> Any:
         shard = next(s for s in leaf.addressable_shards if _contains(held[s.device], box))
         offsets = zip(box, held[shard.device], strict=True)
         leaf, box = shard.data, tuple((a - start, b - start) for (a, b), (start, _) in offsets)
+    if isinstance(leaf, jax.Array) and leaf.shape == tuple(b - a for a, b in box):
+        return leaf
     return leaf[tuple(slice(*span) for span in box)]

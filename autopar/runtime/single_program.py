@@ -20,7 +20,7 @@ from autopar.lockstep.ports import Port
 from autopar.lockstep.program import SingleProgram
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import buffer_type, compile_all, jit_on_pieces
-from autopar.runtime.dispatch import throttled
+from autopar.runtime.dispatch import Executable, throttled
 from autopar.runtime.shards import assemble, from_shards, put, shards_of, unshared
 
 Parts = Sequence[Sequence[Any]]
@@ -40,6 +40,7 @@ class SingleProgramExecutor:
         self.input_types = [self._type(port) for port in self.ports.inputs]
         self.output_types = [self._type(port) for port in self.ports.outputs]
         self._by_rank = NamedSharding(self._mesh, PartitionSpec(program.rank_axes or None))
+        self._settings = program.execution.settings
         self._idle = functools.cache(self._idle_devices)
         self._part_types = {
             port.slot: [buffer_type(value, self._attrs[value]) for _, _, value in port.members]
@@ -127,7 +128,7 @@ class SingleProgramExecutor:
         return [put(loop.table, self._by_rank) for loop in self.program.loops]
 
     @functools.cached_property
-    def _traced(self) -> Any:
+    def _jitted(self) -> Any:
         count, body = len(self.input_types), Body(self.program)
 
         def single_program(*arrays: jax.Array) -> tuple[Any, ...]:
@@ -138,17 +139,21 @@ class SingleProgramExecutor:
             *(t.sharding for t in self.output_types),
             NamedSharding(self._mesh, PartitionSpec()),
         )
-        jitted = jit_on_pieces(single_program, ins, outs, self.ports.donated)
-        with compat.no_ambient_mesh(), without_collections():
-            traced = jitted.trace(*self.input_types, *self._table_types)
+        return jit_on_pieces(single_program, ins, outs, self.ports.donated)
+
+    @functools.cached_property
+    def _traced(self) -> Any:
+        with self._settings(), compat.no_ambient_mesh(), without_collections():
+            traced = self._jitted.trace(*self.input_types, *self._table_types)
         if len(self.program.ranks) > 1:
             verify_branches(traced.jaxpr, self.program.rank_axes)
         return traced
 
     @functools.cached_property
     def _compiled(self) -> jax.stages.Compiled:
-        return compile_all([self], lambda _: self._traced.lower())[self]
+        with self._settings():
+            return compile_all([self], lambda _: self._traced.lower())[self]
 
     @functools.cached_property
     def _run(self) -> Any:
-        return throttled(self._compiled)
+        return throttled(Executable(self._jitted, self._compiled))

@@ -18,7 +18,7 @@ from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import buffer_type, jit_on_pieces
-from autopar.runtime.dispatch import throttled
+from autopar.runtime.dispatch import Executable, throttled
 from autopar.runtime.shards import assemble, is_local
 
 _Carrier = Callable[[Sequence[Any]], Sequence[Any]]
@@ -99,7 +99,7 @@ class _Route:
         with compat.no_ambient_mesh():
             jitted = jit_on_pieces(transfer, [merged] * len(ops), [merged] * (len(ops) + 1))
             self.compiled = jitted.lower(*self._pieces).compile()
-        self._run = throttled(self.compiled)
+        self._run = throttled(Executable(jitted, self.compiled))
         self._receivers = [merged.addressable_devices - t.sharding.device_set for t in sources]
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from autopar.layout.mesh import merge_meshes
 from autopar.resharding.routing import SAME_STATUS
 from autopar.runtime.arrays import Placer
 from autopar.runtime.compile import compile_all
-from autopar.runtime.dispatch import throttled
+from autopar.runtime.dispatch import Executable, throttled
 from autopar.runtime.shards import assemble, from_shards, is_local, put, shards_of, unshared
 from autopar.runtime.transfers import Transfers
 from autopar.serving.script import JOIN, RUN, Buffer, Instruction, Script, Sizes
@@ -106,12 +106,15 @@ class Runner:
     def _runs_here(self, run: Instruction) -> bool:
         return is_local(self.script.buffers[run.outputs[0]].attr.mesh)
 
+    def _jitted(self, run: Instruction) -> Any:
+        return self.script.jit(run, has_flag=True)
+
     def _lower(self, run: Instruction) -> jax.stages.Lowered:
-        return self.script.jit(run, has_flag=True).lower(*self._types(run.inputs))
+        return self._jitted(run).lower(*self._types(run.inputs))
 
     def _action(self, instruction: Instruction) -> Callable[..., Sequence[Any]]:
         if instruction in self.executables:
-            return throttled(self.executables[instruction])
+            return throttled(Executable(self._jitted(instruction), self.executables[instruction]))
         types = self._types(instruction.outputs)
         if instruction.kind == RUN:  # On the stage of another process, results have no shards here.
             return lambda *_: [assemble(like, []) for like in types]

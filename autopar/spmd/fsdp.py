@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-import jax.numpy as jnp
-import numpy as np
-
 from autopar.ir import names
 from autopar.ir.origin import Role
-from autopar.ir.program import Program, Value
+from autopar.ir.program import Program, Value, is_weight
 from autopar.layout.placements import Split
 from autopar.spmd.graph import Node
 from autopar.spmd.propagate import Axis, Choices, Propagation
@@ -30,8 +27,8 @@ def shard_state(
     """
     graph = spreading.graph
     weights, stacked = _read_by_model(graph.program)
-    floats = [node for node in ports if jnp.issubdtype(node.results[0].dtype, np.inexact)]
-    of_weights = [node for node in floats if not weights.isdisjoint(node.results)]
+    ports = [node for node in ports if is_weight(node.results[0])]
+    of_weights = [node for node in ports if not weights.isdisjoint(node.results)]
     # What a loop reads whole in each trip is gathered before it, once.
     spreading.pin(dict.fromkeys(graph.loop_inputs))
     if stage < 3:
@@ -39,7 +36,7 @@ def shard_state(
     if stage < 2:
         sums = [node for op, node in graph.node_of.items() if op.name == names.ACCUMULATE]
         spreading.pin(dict.fromkeys(sums))
-    split_in_turn(spreading, (*of_weights, *floats), stacked, taken)
+    split_in_turn(spreading, (*of_weights, *ports), stacked, taken)
 
 
 def split_in_turn(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -46,6 +47,10 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
             return [jnp.full(shapes[0], value, dtype) if value else jnp.zeros(shapes[0], dtype)]
         case names.RESTACK:  # In one device's program, it has only that device's share.
             return args
+        case names.OFFLOAD:
+            return [jax.device_put(args[0], jax.memory.Space.Host)]
+        case names.FETCH:
+            return [jax.device_put(args[0], jax.memory.Space.Device)]
         case names.LOCAL:
             return op.params["fn"](*args)
         case names.RESHARD:

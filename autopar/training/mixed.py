@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from autopar.api.rewriting import rewritten
 from autopar.errors import ArgumentError, require_function
@@ -87,16 +88,23 @@ def scaled(optimizer: Any, options: Amp) -> Any:
         )
 
     def update(grads: Any, state: LossScaleState, params: Any = None, **extra: Any) -> Any:
-        grads = jax.tree.map(lambda g: (g / state.scale).astype(g.dtype), grads)
+        grads = jax.tree.map(lambda g: _unscaled(g, state.scale), grads)
         flags = (jnp.isfinite(g).all() for g in jax.tree.leaves(grads))
         finite = functools.reduce(jnp.logical_and, flags, jnp.array(True))
         updates, stepped = inner.update(grads, state.inner_state, params, **extra)
         updates = jax.tree.map(lambda u: jnp.where(finite, u, 0), updates)
         kept = jax.tree.map(functools.partial(jnp.where, finite), stepped, state.inner_state)
         scale, streak = _adjusted(state, finite, options)
-        return updates, LossScaleState(scale, streak, state.skipped + ~finite, kept)
+        return updates, LossScaleState(
+            scale, streak, state.skipped + (~finite).astype("int32"), kept
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _unscaled(gradient: jax.Array, scale: jax.Array) -> jax.Array:
+    wide = np.promote_types(gradient.dtype, scale.dtype)
+    return (gradient.astype(wide) / scale.astype(wide)).astype(gradient.dtype)
 
 
 def _adjusted(state: LossScaleState, finite: jax.Array, options: Amp) -> tuple[Any, Any]:

@@ -82,7 +82,7 @@ def _merging(optimizer: Any, merge: GradientMerge) -> Any:
 def master_weights(params: Any, amp: Amp) -> Any:
     """In 16 bits, most updates would be rounded away."""
     return (
-        jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), params)
+        jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, "float32")), params)
         if amp.enable
         else params
     )

@@ -114,3 +114,46 @@ def test_a_checkpoint_still_saves_memory():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporaries(jax.checkpoint) < 0.4 * temporaries(lambda fn: fn)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int4", "int32"])
+def test_quantized_weights_are_split(dtype):
+    def fn(qs, w, batch):
+        def loss(w):
+            h = batch @ w
+            for q in qs:
+                h = jnp.tanh(h @ (q.astype("float32") * 0.01))
+            return h.mean()
+
+        return jax.grad(loss)(w)
+
+    qs = [(abs(normal(32, 32, seed=i)) * 2).astype("int8").astype(jnp.dtype(dtype)) for i in (0, 1)]
+    plan = assert_exact(fn, qs, normal(4, 32), normal(8, 4), fsdp=4)
+    assert all(plan.layouts[f"qs.{i}"].local_shape((32, 32)) == (8, 32) for i in (0, 1))
+
+
+@pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize("micro", [1, 2])
+@pytest.mark.parametrize("axes", [{"fsdp": 4}, {"fsdp": 2, "dp": 2}, {"fsdp": 2, "tp": 2}], ids=str)
+def test_mixed_precision_sums_gradients_in_float32(axes, micro, is_scanned):
+    def layer(h, p):
+        return jnp.tanh(h @ p["w"] @ p["w"].T + p["b"]) @ p["v"].reshape(16, 16), None
+
+    def loss(params, h):
+        if is_scanned:
+            return jax.lax.scan(layer, h, params)[0].mean()
+        return layer(h, jax.tree.map(lambda x: x[0], params))[0].mean()
+
+    params = {"w": normal(2, 16, 16), "b": normal(2, 16), "v": normal(2, 4, 4, 16)}
+    shardings = {"params.w": jax.P(None, None, "tp")} if "tp" in axes else None
+    step = parallel(gradient_step(ap.amp(loss, level="o2")), micro, shardings, **axes)
+    ops = [
+        x for op in step.plan(params, normal(8, 16)).program(0).ops for x in (op, *op.inner_ops())
+    ]
+    sums = [
+        op.outputs[0]
+        for op in ops
+        if op.name == "reshard"
+        and {*op.dist.operands[0].partial} - {*op.dist.results[0].partial} - {"tp"}
+    ]
+    assert {str(value.dtype) for value in sums if value.size > 1} == {"float32"}
