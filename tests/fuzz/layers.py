@@ -159,9 +159,9 @@ def scanned_layers(s, x):
 def scanned_statistics(s, x):
     """Ops that are not linear, on a sum whose terms are large, exact and cancel."""
     depth, width = s.pick(2, 3), x.shape[-1]
-    signs = 4096.0 * (jnp.arange(len(x)) - (len(x) - 1) / 2)[:, None, None]
+    signs = 4096.0 * (jnp.arange(len(x), dtype=x.dtype) - (len(x) - 1) / 2)[:, None, None]
     change = s.pick(
-        lambda total, zero: total.astype("float16").astype("float32"),
+        lambda total, zero: total.astype("float16").astype(total.dtype),
         lambda total, zero: lax.reduce_precision(total, 8, 2),
         lambda total, zero: total / zero,
         lambda total, zero: total * (1 / zero),
@@ -179,7 +179,7 @@ def scanned_statistics(s, x):
         return (y, jnp.maximum(carry[1], lax.stop_gradient(y).max())), found
 
     measure = s.pick(statistic, branching)
-    (x, largest), found = lax.scan(body, (x, jnp.float32(-1)), s.weight(depth, width, width))
+    (x, largest), found = lax.scan(body, (x, -jnp.ones((), x.dtype)), s.weight(depth, width, width))
     s.metrics += [found, largest]
     return x
 

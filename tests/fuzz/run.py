@@ -36,6 +36,11 @@ def worst_error(case, flags=None):
     for x, y in pairs:
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         assert_replicas_agree(x)
+    for x, y in pairs:  # What is not finite must be just the same, and then counts as 0.
+        np.testing.assert_array_equal(
+            np.asarray(x)[~np.isfinite(y)], np.asarray(y)[~np.isfinite(y)]
+        )
+    pairs = [[np.where(np.isfinite(y), z, np.zeros_like(y)) for z in (x, y)] for x, y in pairs]
     floats = [y for _, y in pairs if jnp.issubdtype(y.dtype, jnp.floating)]
     floor, norm = max(1e-3 * max(map(np.linalg.norm, floats)), 1e-30), np.linalg.norm
     pairs = [(np.asarray(x, float), np.asarray(y, float)) for x, y in pairs]
