@@ -64,7 +64,23 @@ def _scatter_mine(op: Op, table: jax.Array, indices: jax.Array, updates: jax.Arr
     if op.params["mode"] != _Mode.CLIP:
         mine &= in_range
     local = jnp.where(mine[..., None], local, -1)
-    return bind(_without_hints(op, mode=_Mode.FILL_OR_DROP), [table, local, updates])[0]
+    dropping = _without_hints(op, mode=_Mode.FILL_OR_DROP)
+    (scattered,) = bind(dropping, [table, lone_index_in_range(local), updates])
+    return unless_dropped(scattered, table, local)
+
+
+def lone_index_in_range(indices: jax.Array) -> jax.Array:
+    """A scatter's indices, of which -1 drops an update. A lone one is made 0 instead.
+
+    XLA:CPU 0.10 would read it as the row before the table, if that is a dynamic slice.
+    """
+    return jnp.maximum(indices, 0) if indices.size == indices.shape[-1] else indices
+
+
+def unless_dropped(scattered: jax.Array, table: jax.Array, indices: jax.Array) -> jax.Array:
+    """Undoes the update at a lone index that was -1."""
+    is_lone = indices.size == indices.shape[-1]
+    return jnp.where((indices < 0).any(), table, scattered) if is_lone else scattered
 
 
 def _ragged_dot_mine(op: Op, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:

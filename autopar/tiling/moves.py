@@ -1,6 +1,7 @@
 """What a loop over tiles does to a device's pieces, besides running the step's own ops."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -140,3 +141,15 @@ class ZeroOthers:
     def __call__(self, rows: Any, indices: Any, trip: Any) -> list[Any]:
         is_here = self.relocate.locate(indices, trip)[1][..., 0]
         return [jnp.where(jnp.expand_dims(is_here, self.window_dims), rows, jnp.zeros_like(rows))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Applied:
+    """A function of the pieces."""
+
+    is_plain_data = True
+
+    fn: Callable[..., Any]
+
+    def __call__(self, *pieces: Any) -> list[Any]:
+        return [self.fn(*pieces)]

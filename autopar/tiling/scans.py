@@ -21,8 +21,19 @@ from autopar.resharding.shards import neutral
 from autopar.rules.indexing import indexed_dims
 from autopar.rules.registry import rule_for
 from autopar.spmd.factor_map import factor_map
+from autopar.spmd.lookup import lone_index_in_range, unless_dropped
 from autopar.tiling.dims import OpDims, TileDim, shifts
-from autopar.tiling.moves import Cast, Combine, Fill, Put, Relocate, Run, Take, ZeroOthers
+from autopar.tiling.moves import (
+    Applied,
+    Cast,
+    Combine,
+    Fill,
+    Put,
+    Relocate,
+    Run,
+    Take,
+    ZeroOthers,
+)
 from autopar.tiling.regions import Loop
 
 _Mode = lax.GatherScatterMode
@@ -172,7 +183,9 @@ class _Body:
             self._ops.local(zeroing, [rows, indices, self._trip], result)
         else:
             dropping = op.replace(params=params | {"mode": _Mode.FILL_OR_DROP})
-            self._ops.like(dropping, [table, local, *updates], [result])
+            inside = self._ops.local(Applied(lone_index_in_range), [local], _fresh(local))
+            (scattered,) = self._ops.like(dropping, [table, inside, *updates], [_fresh(result)])
+            self._ops.local(Applied(unless_dropped), [scattered, table, local], result)
 
     def _operand(self, value: Value, attr: TensorDistAttr, at: TileDim | None) -> _Laid:
         if (value, at) in self._tiles:

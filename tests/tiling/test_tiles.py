@@ -171,3 +171,15 @@ def test_they_can_be_forced_on_one_device(name):
     step = tiled(fn)
     assert_same(step(*args), jax.jit(fn)(*args))
     assert step.plan(*args).rewrites
+
+
+def test_a_scatter_of_one_index_leaves_the_other_tiles_alone():
+    def fn(x, rows, at):
+        spread = jax.vmap(lambda x, row, at: jnp.zeros_like(x).at[at].add(row))(x, rows, at)
+        return (x + spread).sum(1)
+
+    step = ap.parallelize(fn, ap.make_mesh(dp=1), strategy={"build": {"tile": True}})
+    for at in range(6):
+        args = normal(1, 6, 2), normal(1, 2), np.int32([at])
+        assert_same(step(*args), jax.jit(fn)(*args))
+    assert "in 3 tiles" in step.plan(*args).rewrites[0].what
