@@ -1,6 +1,7 @@
 """Takes the state of a loader or an iterator as JSON, and gives it back."""
 
 import base64
+import functools
 import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,19 +23,25 @@ def _methods(source: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | No
     return None
 
 
-def state_of(source: Any) -> Any:
-    """A copy of its state, or None if it has none that can be stored."""
+def state_of(source: Any, is_iterator: bool = False) -> Any:
+    """A copy of its state, or None if it has none that can be stored and given back."""
     if not (methods := _methods(source)):
         return None
+    # An iterator with `get_state` may be a stream, which cannot be read up to its place instead.
+    is_needed = is_iterator and hasattr(source, "get_state")
     try:
-        return {"typed": _encoded(methods[0]())}
+        return {"typed": _encoded(methods[0](), is_needed)}
     except _UnstorableError as error:
-        if not hasattr(source, "get_state"):  # The data can still be read up to its place.
+        if not is_needed:
             return None
         raise CheckpointError(
             f"The state of the {type(source).__name__} holds a {error}, and a checkpoint takes "
             "only numbers, strings, bytes and arrays, in lists, tuples, sets and dicts."
         ) from None
+    except Exception:  # Some have no state until they are read, or none at all.
+        if is_needed:
+            raise
+        return None
 
 
 def restore(source: Any, state: Any) -> bool:
@@ -50,8 +57,11 @@ class _UnstorableError(Exception):
     """Its message is the name of the type."""
 
 
-def _encoded(x: Any) -> Any:
+def _encoded(x: Any, drops_names: bool = False) -> Any:
     """Plain JSON would turn tuples into lists and keys into strings, so containers are tagged."""
+    inner = functools.partial(_encoded, drops_names=drops_names)
+    if hasattr(x, "_fields") and not drops_names:
+        raise _UnstorableError(type(x).__name__)
     if isinstance(x, bytes):
         return {"bytes": base64.b64encode(x).decode()}
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -63,10 +73,10 @@ def _encoded(x: Any) -> Any:
     if x is None or isinstance(x, bool | int | float | str):
         return x
     if isinstance(x, Mapping):
-        return {"dict": [[_encoded(key), _encoded(value)] for key, value in x.items()]}
+        return {"dict": [[inner(key), inner(value)] for key, value in x.items()]}
     for name, sequence in _SEQUENCES.items():
         if isinstance(x, sequence):
-            return {name: [*map(_encoded, x)]}
+            return {name: [*map(inner, x)]}
     raise _UnstorableError(type(x).__name__)
 
 

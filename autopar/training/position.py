@@ -22,7 +22,7 @@ class Position:
     Attributes:
         iterator: The iterator's state there, if it has one.
         digest: A checksum of the batch before, to notice data that comes in another order.
-        loader: The loader's state there, if it has one that changes with each batch.
+        loader: The loader's state one batch earlier, if that was in this pass and has changed.
         before_pass: The loader's state before this pass began, if it has one.
     """
 
@@ -54,22 +54,20 @@ def read(
 
     Only positions that may be saved hold states.
     """
-    state = state_of if is_saved else lambda _: None
-    has_place = bool(start.loader)
+    state = state_of if is_saved else lambda *_: None
     for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
         if epoch == start.epoch and start.batch:
             iterator, count, before_pass = _resumed(batches, start), start.batch, start.before_pass
         else:
             before_pass = None if isinstance(batches, Iterator) else state(batches)
             iterator, count = iter(batches), 0
-        earlier: Any = None
+        earlier = None if iterator is batches or not count else state(batches)
         for batch in iterator:
             count += 1
             now = None if iterator is batches else state(batches)
-            # A state that stays the same, such as a seed, does not tell the place within a pass.
-            has_place |= earlier not in (None, now)
-            earlier, loader = now, now if has_place else None
-            position = Position(epoch, count, state(iterator), None, loader, before_pass)
+            loader = None if earlier == now else earlier
+            position = Position(epoch, count, state(iterator, True), None, loader, before_pass)
+            earlier = now
             yield Fed(as_arrays(batch), position)
         if not count and not epoch:
             raise BatchError("There are no batches. An iterator that was used before is empty.")
@@ -85,17 +83,29 @@ def rereads(batches: Iterable[Any], start: Position) -> bool:
 
 def _resumed(batches: Iterable[Any], start: Position) -> Iterator[Any]:
     """An iterator that stands at `start`, of a loader whose later passes are as they would be."""
-    if restore(batches, start.loader):
-        return iter(batches)
+    if not start.iterator and (placed := _set_to_place(batches, start)) is not None:
+        return placed
     if not restore(batches, start.before_pass) and not isinstance(batches, Iterator):
         for _ in range(start.epoch):
             iterator = iter(batches)
             for _ in iterator if rereads(batches, start) else ():
                 pass
     iterator = iter(batches)
-    if not restore(iterator, start.iterator):
-        _read_up_to(iterator, start)
+    if restore(iterator, start.iterator):
+        return iterator
+    if (first := next(iterator, None)) is None and start.before_pass:
+        iterator = iter(batches)  # Its state stood at the end of the pass before.
+        first = next(iterator, None)
+    _read_up_to(itertools.chain([first], iterator), start)
     return iterator
+
+
+def _set_to_place(batches: Iterable[Any], start: Position) -> Iterator[Any] | None:
+    """A loader's state may be just a seed or an epoch. The last batch shows if it is a place."""
+    if not restore(batches, start.loader):
+        return None
+    batch = next(iterator := iter(batches), None)
+    return iterator if batch is not None and _is_last_saved(batch, start) else None
 
 
 def _read_up_to(iterator: Iterator[Any], start: Position) -> None:
@@ -105,16 +115,19 @@ def _read_up_to(iterator: Iterator[Any], start: Position) -> None:
                 f"The checkpoint was saved after batch {start.batch} of its epoch, but the data "
                 f"has only {count}. Pass the same data from its start, or use another folder."
             )
-    leaves = jax.tree.leaves(as_arrays(batch))
-    on_host = [
-        leaf for leaf in leaves if isinstance(leaf, np.ndarray)
-    ]  # Version 1 sums only these.
-    if start.digest not in (None, _digest(leaves), _digest(on_host)):
+    if not _is_last_saved(batch, start):
         warnings.warn(
             f"Batch {start.batch} is not what it was when the checkpoint was saved, so this run "
             "will differ from an unbroken one. Seed the shuffling, and pass all the data.",
             stacklevel=1,
         )
+
+
+def _is_last_saved(batch: Any, start: Position) -> bool:
+    """Version 1 has a checksum of only the arrays on the host."""
+    leaves = jax.tree.leaves(as_arrays(batch))
+    on_host = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
+    return start.digest in (None, _digest(leaves), _digest(on_host))
 
 
 def _digest(batch: Any) -> int:

@@ -93,6 +93,45 @@ class WithUnstorableState(Reshuffling):
         raise AssertionError
 
 
+class WithGenerator(Reshuffling):
+    """Its state changes with each batch, and yet is no place."""
+
+    def state_dict(self):
+        return self.random.getstate()
+
+    def load_state_dict(self, state):
+        self.random.setstate(state)
+
+
+class WithTotal:
+    """After a pass's last batch, it stands at the start of the next. It has no state at first."""
+
+    def __iter__(self):
+        self.total = getattr(self, "total", 0)
+        for _ in range(self.total % 4, 4):
+            self.total += 1
+            yield BATCH + self.total
+
+    def state_dict(self):
+        return self.total
+
+    def load_state_dict(self, state):
+        self.total = state
+
+
+class EndingItsPass(WithTotal):
+    """Set to the end of a pass, it gives what is left of that: nothing."""
+
+    total, is_set = 0, False
+
+    def __iter__(self):
+        is_over, self.is_set = self.is_set and self.total and not self.total % 4, False
+        return iter(()) if is_over else super().__iter__()
+
+    def load_state_dict(self, state):
+        self.total, self.is_set = state, True
+
+
 class Counting:
     def __init__(self):
         self.state = {"i": [0]}
@@ -113,7 +152,17 @@ class Counting:
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "loader", [Reshuffling, WithPlace, WithEpochOnly, WithUnstorableState, Counting]
+    "loader",
+    [
+        Reshuffling,
+        WithPlace,
+        WithEpochOnly,
+        WithUnstorableState,
+        WithGenerator,
+        WithTotal,
+        EndingItsPass,
+        Counting,
+    ],
 )
 def test_each_stop_resumes_with_the_batches_of_an_unbroken_run(ids, loader, tmp_path):
     found = []
@@ -123,10 +172,16 @@ def test_each_stop_resumes_with_the_batches_of_an_unbroken_run(ids, loader, tmp_
     assert found + ids(loader(), 14, tmp_path / "[a]") == ids(loader(), 14)
 
 
-def test_a_loader_that_knows_its_place_is_not_read_again(ids, tmp_path):
+@pytest.mark.parametrize("loader", [WithPlace, WithGenerator, WithTotal, EndingItsPass])
+def test_a_stop_at_the_end_of_a_pass_adds_no_epoch(ids, loader, tmp_path):
+    found = ids(loader(), 4, tmp_path) + ids(loader(), None, tmp_path, epochs=3)
+    assert found == ids(loader(), 12)
+
+
+def test_a_loader_that_knows_its_place_reads_just_one_batch_again(ids, tmp_path):
     ids(WithPlace(), 10, tmp_path)
     ids(loader := WithPlace(), 13, tmp_path)
-    assert loader.reads == 3
+    assert loader.reads == 1 + 3
 
 
 def test_other_batches_of_jax_arrays_are_noticed(ids, tmp_path):
