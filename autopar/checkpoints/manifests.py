@@ -49,6 +49,8 @@ class Format:
                 folder, f'its {self.manifest} does not have the format "{self.name}"'
             )
         if not any_version and content.get("version") not in range(1, self.version + 1):
+            if self._is_sealed(content | {"version": self.version}):
+                raise self.damaged(folder, f"the format version in its {self.manifest} has changed")
             raise self.error(
                 f"{folder} has format version {content.get('version')!r}, but this release reads "
                 f"up to version {self.version}. Upgrade autopar."
@@ -63,8 +65,12 @@ class Format:
         return json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n"
 
     def require_seal(self, folder: Path, content: Mapping[str, Any]) -> None:
-        if content.get("sha256") != _digest({k: x for k, x in content.items() if k != "sha256"}):
+        if not self._is_sealed(content):
             raise self.damaged(folder, f"its {self.manifest} does not match its checksum")
+
+    @staticmethod
+    def _is_sealed(content: Mapping[str, Any]) -> bool:
+        return content.get("sha256") == _digest({k: x for k, x in content.items() if k != "sha256"})
 
     def require_checksum(self, folder: Path, name: str, checksum: str) -> None:
         if file_checksum(folder / name) != checksum:

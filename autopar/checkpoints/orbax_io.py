@@ -1,6 +1,7 @@
 """Orbax, set up for any path, and for arrays that lie on the stage of a single process."""
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -54,7 +55,11 @@ def make_writer(barrier: Callable[[], object]) -> ocp.AsyncCheckpointer:
 @contextlib.contextmanager
 def plain_path(folder: Path) -> Iterator[Path]:
     """A link to `folder`. Orbax reads a path as a glob and as a URL, so `[` or `%` would harm."""
-    with tempfile.TemporaryDirectory(prefix="autopar-") as scratch:
+    # Schedulers name the temporary folder of a job in an array like `job[3]`.
+    is_plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir(), re.ASCII)
+    with tempfile.TemporaryDirectory(
+        prefix="autopar-", dir=None if is_plain else "/tmp"
+    ) as scratch:
         (link := Path(scratch, "folder")).symlink_to(folder)
         yield link
 

@@ -39,6 +39,20 @@ def test_any_name_works_for_checkpoints_and_exports(tmp_path, name):
     assert [*folder.parent.iterdir()] == [folder]
 
 
+def test_the_temporary_folder_may_have_any_name_too(tmp_path, monkeypatch):
+    (tmp_path / "job[3]").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "job[3]"))
+    ap.save(tmp_path / "c", {"n": 1})
+    assert ap.restore(tmp_path / "c", {"n": 0}) == {"n": 1}
+
+
+def test_a_changed_version_is_damage(tmp_path):
+    file = shutil.copytree(VERSION_1.with_name("version_2"), tmp_path / "c") / "autopar.json"
+    file.write_text(file.read_text().replace('"version": 2', '"version": 3'))
+    with pytest.raises(ap.CheckpointError, match="is damaged"):
+        ap.restore(tmp_path / "c")
+
+
 def test_a_flipped_bit_in_any_file_is_noticed(tmp_path):
     copy = shutil.copytree(VERSION_1.with_name("version_2"), tmp_path / "c")
     random = np.random.default_rng(0)
@@ -48,7 +62,7 @@ def test_a_flipped_bit_in_any_file_is_noticed(tmp_path):
             flipped = bytearray(data)
             flipped[random.integers(len(data))] ^= 1 << random.integers(8)
             file.write_bytes(flipped)
-            with pytest.raises(ap.CheckpointError, match=rf"{file.name}|format version"):
+            with pytest.raises(ap.CheckpointError, match=file.name):
                 ap.restore(copy, odd_tree())
         file.write_bytes(data)
 
