@@ -21,7 +21,7 @@ from autopar.serving.dimensions import Dimensions
 from autopar.serving.outline import rebuild
 from autopar.serving.runner import Resident, Runner
 from autopar.serving.script import Sizes, dtype_named
-from autopar.serving.statics import plain_fields, static_digest, static_fields, static_text
+from autopar.serving.statics import is_same, plain_fields, static_digest, static_fields, static_text
 
 FUNCTION = "function"
 
@@ -123,7 +123,7 @@ class LoadedFunction:
         for name in [name for name in given if "static" in self._arguments[name]]:
             argument, value = self._arguments[name], given.pop(name)
             own, text, digest = argument["static"], static_text(value), static_digest(value)
-            if text != own or argument.get("static_digest", digest) != digest:
+            if text != own or not is_same(argument.get("static_digest", digest), digest):
                 other = f"not {text}" if text != own else "but holds something else now"
                 raise ExportError(
                     f"{name} is static, and was exported as {own}, {other}. Export it again "
@@ -138,7 +138,7 @@ class LoadedFunction:
             is_full = "statics" in argument
             exported = argument["statics" if is_full else "fields"]
             for kind, digest in (static_fields if is_full else plain_fields)(value).items():
-                if exported.get(kind, digest) != digest:
+                if not is_same(exported.get(kind, digest), digest):
                     raise ExportError(
                         f"A {kind} in {name} has other static fields than it was exported with. "
                         "Export it again for those, or to keep the exported ones, "

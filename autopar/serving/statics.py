@@ -1,11 +1,12 @@
 """Tells whether a call has the static values for which a function was exported, in any process."""
 
+import collections
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
 import re
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,9 +15,12 @@ import jax
 import numpy as np
 
 from autopar.api import trees
+from autopar.ir.origin import is_users
+from autopar.ir.program import is_key
 
-_ADDRESS, _DEEPEST_TEXT, _DEEPEST = re.compile(r" at 0x\w+"), 3, 8
+_ADDRESS, _DEEPEST_TEXT, _DEEPEST = re.compile(r" at 0x\w+"), 3, 10
 _STOCK = "builtins", "flax.nnx"
+_RELEASES = f"{sys.implementation.cache_tag},{jax.__version__}"
 
 
 def static_text(value: Any, depth: int = 0) -> str:
@@ -44,23 +48,36 @@ def static_text(value: Any, depth: int = 0) -> str:
 
 def static_digest(value: Any) -> str:
     """A digest of all that a static value holds. Its text can leave much out."""
-    return _digest(_described(value, 0))
+    loose, strict = (_digest(_Describer(has_code).of(value)) for has_code in (False, True))
+    return f"{loose} {_RELEASES} {strict}"
+
+
+def is_same(exported: str, found: str) -> bool:
+    """Compares two digests. Code counts only under the same releases of Python and JAX."""
+    return exported == found or (
+        exported.split()[1:2] != found.split()[1:2] and exported.split()[0] == found.split()[0]
+    )
 
 
 def static_fields(argument: Any) -> dict[str, str]:
     """For each of the user's classes in a pytree, a digest of all its static fields."""
-    found = _by_class(argument, lambda data: iter([_described(data, 0)]))
+    found: dict[str, list[Any]] = collections.defaultdict(list)
+    for kind, data in _static_data(argument):
+        found[kind].append(data)
     # What `nnx.split` makes static lies in its `GraphDef`.
-    nodes = _nodes(argument)[0]
-    graphs = [data for kind, data in nodes if kind.__name__ == "GraphDef"]
-    attributes = [pair for graph in graphs for pair in graph.attributes]
-    statics = [_fields({key: x.value}, 0) for key, x in attributes if hasattr(x, "value")]
-    return found | ({"GraphDef": _digest([*filter(None, statics)])} if graphs else {})
+    for kind, data in _nodes(argument)[0]:
+        if kind.__name__ == "GraphDef":
+            pairs = ((key, x) for key, x in data.attributes if hasattr(x, "value"))
+            found["GraphDef"] += [{k: x.value} for k, x in pairs if not str(k).startswith("_")]
+    return {kind: static_digest(own) for kind, own in found.items()}
 
 
 def plain_fields(argument: Any) -> dict[str, str]:
     """The same of their numbers, flags and strings alone, which is all that some exports have."""
-    return _by_class(argument, _plain)
+    found: dict[str, list[Any]] = collections.defaultdict(list)
+    for kind, data in _static_data(argument):
+        found[kind] += _plain(data)
+    return {kind: _digest(own) for kind, own in found.items()}
 
 
 def _nodes(argument: Any) -> tuple[list[tuple[type, Any]], list[Any]]:
@@ -74,15 +91,24 @@ def _nodes(argument: Any) -> tuple[list[tuple[type, Any]], list[Any]]:
     return [node.node_data() or (dict, None) for node in nodes], modules
 
 
-def _by_class(argument: Any, describe: Callable[[Any], Iterator[Any]]) -> dict[str, str]:
-    (nodes, modules), found = _nodes(argument), dict[str, list[Any]]()
+def _static_data(argument: Any) -> Iterator[tuple[str, Any]]:
+    """The name and the static data of each instance of the user's classes."""
+    nodes, modules = _nodes(argument)
     for kind, data in nodes:
         if not issubclass(kind, Mapping | tuple | list) and not kind.__module__.startswith(_STOCK):
-            found.setdefault(kind.__name__, []).extend(describe(data))
+            yield kind.__name__, data
     for module in modules:
         fields = {name: x for name, x in vars(module).items() if not name.startswith("_")}
-        found.setdefault(type(module).__name__, []).extend(describe(fields))
-    return {name: _digest(own) for name, own in found.items()}
+        yield type(module).__name__, _without_arrays(fields)
+
+
+def _without_arrays(value: Any) -> Any:
+    """The arrays that an NNX module holds are inputs."""
+    if isinstance(value, dict):
+        return {key: _without_arrays(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_without_arrays, value)]
+    return () if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct) else value
 
 
 def _digest(description: Any) -> str:
@@ -101,52 +127,83 @@ def _plain(value: Any) -> Iterator[Any]:
         yield from _plain([getattr(value, x.name, None) for x in dataclasses.fields(value)])
 
 
-def _described(value: Any, depth: int) -> Any:
-    """Plain data that is the same for equal values in any process, on any release of Python."""
-    inner = functools.partial(_described, depth=depth + 1)
-    if isinstance(value, enum.Enum):
-        return type(value).__name__, value.name
-    if isinstance(value, bool | int | float | complex | str | bytes | None):
-        return value
-    if isinstance(value, np.dtype | type) and (dtype := _dtype_name(value)):
-        return dtype
-    if isinstance(value, np.ndarray | np.generic):
-        return str(value.dtype), value.shape, _digest(value.tolist())
-    # Arrays and NNX's variables are inputs, and each module has a digest of its own.
-    is_input = isinstance(value, jax.Array | jax.ShapeDtypeStruct) or _is_of_nnx(value)
-    if is_input or depth == _DEEPEST:
-        return None
-    if isinstance(value, Mapping):
-        return _fields(value, depth)
-    if isinstance(value, list | tuple):
-        return [*map(inner, value)]
-    if isinstance(value, set | frozenset):
-        return sorted(map(inner, value), key=repr)
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
-    if isinstance(value, types.MethodType):
-        return inner([value.__func__, value.__self__])
-    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
+@dataclasses.dataclass(frozen=True)
+class _Describer:
+    """Gives plain data that is the same for equal values in any process.
+
+    Without `has_code`, it is also the same under any release of Python or JAX.
+    """
+
+    has_code: bool
+    depth: int = 0
+
+    def of(self, value: Any) -> Any:
+        inner = dataclasses.replace(self, depth=self.depth + 1).of
+        if isinstance(value, enum.Enum):
+            return type(value).__name__, value.name
+        if isinstance(value, bool | int | float | complex | str | bytes | None):
+            return value
+        if isinstance(value, np.dtype | type) and (dtype := _dtype_name(value)):
+            return dtype
+        if isinstance(value, jax.Array | np.ndarray | np.generic):
+            return _array_digest(value)
+        # NNX's variables are inputs, and each of its modules has a digest of its own.
+        if _is_of_nnx(value) or self.depth == _DEEPEST:
+            return None
+        if isinstance(value, Mapping):
+            kept = [key for key in value if not _is_initializer(key, value[key])]
+            return [(str(key), inner(value[key])) for key in sorted(kept, key=str)]
+        if isinstance(value, list | tuple):
+            return [*map(inner, value)]
+        if isinstance(value, set | frozenset):
+            return sorted(map(inner, value), key=repr)
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_names, inner(value.co_consts)
+        if isinstance(value, functools.partial):
+            return [*map(inner, (value.func, value.args, value.keywords))]
+        if isinstance(value, types.MethodType):
+            return inner(value.__func__), inner(value.__self__)
+        if isinstance(getattr(value, "__name__", None), str):
+            return self._of_named(value, inner)
+        if fields := _fields_of(value):
+            return type(value).__name__, self.of(fields)
+        return type(value).__name__ if _ADDRESS.search(text := repr(value)) else text
+
+    def _of_named(self, value: Any, inner: Callable[[Any], Any]) -> Any:
+        """A function, a class or a module."""
+        code = value.__code__ if isinstance(value, types.FunctionType) else None
+        if hasattr(value, "__wrapped__") and not (code and is_users(code.co_filename)):
+            return inner(value.__wrapped__)
+        if code is None:
+            return value.__name__
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, cells])
-    if isinstance(value, types.CodeType):
-        operators = [x.argrepr for x in dis.get_instructions(value) if x.opname == "BINARY_OP"]
-        return value.co_name, value.co_names, operators, inner(value.co_consts)
-    if isinstance(name := getattr(value, "__name__", None), str):  # A function, class or module.
-        return inner(value.__wrapped__) if hasattr(value, "__wrapped__") else name
+        held = [*cells, value.__defaults__, value.__kwdefaults__] if "<" in code.co_qualname else []
+        return value.__name__, [*map(inner, held)], self.has_code and inner(code)
+
+
+def _array_digest(array: Any) -> Any:
+    if isinstance(array, jax.Array) and (array.is_deleted() or not array.is_fully_addressable):
+        return str(array.dtype), array.shape
+    data = np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
+    content = repr(data.tolist()).encode() if data.dtype.hasobject else data.tobytes()
+    return str(array.dtype), array.shape, hashlib.sha256(content).hexdigest()
+
+
+def _is_initializer(name: Any, value: Any) -> bool:
+    """Those have done their work, and change no result."""
+    return callable(value) and str(name).endswith(("_init", "initializer"))
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, but for what it has cached."""
     if dataclasses.is_dataclass(value):
-        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
-        return type(value).__name__, _fields(fields, depth)
-    if _ADDRESS.search(text := repr(value)):
-        slots = {x: getattr(value, x, None) for x in getattr(value, "__slots__", ())}
-        return type(value).__name__, _fields(getattr(value, "__dict__", slots), depth)
-    return text
-
-
-def _fields(fields: Mapping[Any, Any], depth: int) -> list[Any]:
-    """Initializers and NNX's bookkeeping are left out, since they change no result."""
-    kept = (key for key in fields if not re.search(r"^_\w+__|_init$|initializer$", str(key)))
-    return [(str(key), _described(fields[key], depth + 1)) for key in sorted(kept, key=str)]
+        return {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
+    slots = getattr(value, "__slots__", ()) if _ADDRESS.search(repr(value)) else ()
+    fields = getattr(value, "__dict__", None) or {x: getattr(value, x, None) for x in slots}
+    cached = (
+        x for x in fields if isinstance(getattr(type(value), x, None), functools.cached_property)
+    )
+    return {name: fields[name] for name in fields.keys() - {*cached}}
 
 
 def _dtype_name(value: Any) -> str | None:

@@ -25,6 +25,7 @@ from tests.oracle import (
     normal,
     parallel,
     relative_error,
+    run_script,
     training,
 )
 
@@ -383,6 +384,10 @@ STATICS = {
     "functions": lambda: (jax.nn.relu, jnp.tanh),
     "custom derivatives": lambda: (jax.nn.relu, jax.nn.relu6),
     "lambdas": lambda: (lambda x: x * 2, lambda x: x + 2),
+    "comparisons": lambda: (lambda x: x > 0, lambda x: x < 0),
+    "closed-over arrays": lambda: (adding(jnp.float32(1)), adding(jnp.float32(2))),
+    "wrappers": lambda: (jnp.tanh, functools.wraps(jnp.tanh)(lambda x: 2 * jnp.tanh(x))),
+    "namesakes": lambda: (jnp.round, jax.lax.round),
     "closures": lambda: (adding(1), adding(2)),
     "partials": lambda: [functools.partial(jax.nn.gelu, approximate=x) for x in (True, False)],
     "enums": lambda: (Mode.UP, Mode.DOWN),
@@ -410,3 +415,29 @@ def test_a_static_value_of_any_kind_must_be_the_exported_one(name, holder, tmp_p
     assert_same(run(hold(same), x), 2 * x)
     with pytest.raises(ap.ExportError, match="static"):
         run(hold(other), x)
+
+
+def test_equal_statics_have_equal_digests_in_another_process():
+    source = """
+        import dataclasses, functools, jax, optax
+        from flax import linen, nnx
+        from autopar.serving.statics import static_digest, static_fields
+
+        class Options:
+            def __init__(self):
+                self.names = set("abcdefgh")
+
+            def __repr__(self):
+                return f"Options({self.names})"
+
+            @functools.cached_property
+            def count(self):
+                return len(self.names)
+
+        options = Options()
+        model = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(SEED))
+        SEED and options.count
+        print(static_digest([options, optax.adamw(0.1), linen.Dense(3).apply, jax.nn.gelu]))
+        print(static_fields(model), static_fields(nnx.split(model)))
+    """
+    assert run_script(source.replace("SEED", "0")) == run_script(source.replace("SEED", "1"))
