@@ -72,7 +72,8 @@ def _merging(optimizer: Any, merge: GradientMerge) -> Any:
 
     def update(*args: Any, **kwargs: Any) -> Any:
         """optax clears the sums by multiplying by 0, which would keep a NaN for ever."""
-        updates, state = steps.update(*args, **kwargs)
+        with jax.numpy_dtype_promotion("standard"):
+            updates, state = steps.update(*args, **kwargs)
         sums = jax.tree.map(lambda x: jnp.where(state.mini_step, x, 0), state.acc_grads)
         return updates, state._replace(acc_grads=sums)
 

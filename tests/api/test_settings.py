@@ -105,6 +105,7 @@ def test_an_engine_runs_in_the_debugging_modes(mode, tmp_path):
 
     flags = "fuse_dot_product_attention", "fuse_gemm_epilogue", "fuse_elewise_add_act_ops"
     strategy = {"amp": {"dtype": "float16"}, "build": dict.fromkeys(flags, True)}
+    strategy["gradient_merge"] = {"k_steps": 2}
     batch, losses = normal(8, 4, 8), []
     for context in (mode(), contextlib.nullcontext()):
         with context:
