@@ -2,7 +2,7 @@
 
 from autopar.errors import AutoparError
 
-MOST_DEVICES = 2**24
+MOST_DEVICES = 2**21
 MOST_SIMULATED_DEVICES = 2**12
 MOST_STAGES = 2**10
 MOST_SEGMENTS = 2**12
