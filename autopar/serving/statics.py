@@ -65,8 +65,8 @@ def static_fields(argument: Any) -> dict[str, str]:
     for kind, data in _static_data(argument):
         found[kind].append(data)
     # What `nnx.split` makes static lies in its `GraphDef`.
-    for kind, data in _nodes(argument)[0]:
-        if kind.__name__ == "GraphDef":
+    for node_type, data in _nodes(argument)[0]:
+        if node_type.__name__ == "GraphDef":
             pairs = ((key, x) for key, x in data.attributes if hasattr(x, "value"))
             found["GraphDef"] += [{k: x.value} for k, x in pairs if not str(k).startswith("_")]
     return {kind: static_digest(own) for kind, own in found.items()}
