@@ -1,5 +1,6 @@
 """Runs a `Program` by binding its primitives, which under a trace makes it a jaxpr again."""
 
+import collections
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
     apply = apply or bind
     env: dict[Value, Any] = dict(zip(program.inputs, args, strict=True))
 
-    has_fences, signals = any(op.name == names.FENCE for op in program.ops), list[Any]()
+    signals = _Signals() if any(op.name == names.FENCE for op in program.ops) else None
 
     def read(value: Value) -> Any:
         return value.data if isinstance(value, Constant) else env[value]
@@ -37,14 +38,39 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
             operands = [read(value) for value in op.inputs]
             is_fence = op.name == names.FENCE
             results = (
-                [_fenced(operands[0], signal_for(op, signals))] if is_fence else apply(op, operands)
+                [signals.fenced(op, *operands)] if signals and is_fence else apply(op, operands)
             )
             env.update(zip(op.outputs, results, strict=True))
-            if has_fences and names.is_heavy(op):
-                floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
-                signals += floats[:1]
+            if signals:
+                signals.note(op, results)
         env.update(held)
     return [read(value) for value in program.outputs]
+
+
+class _Signals:
+    """What the fences wait for: a matmul, and the reduce-scatters that come before it.
+
+    Nothing else needs those before the end, so XLA would hold their whole gradients until then.
+    """
+
+    def __init__(self) -> None:
+        self._matmuls: list[tuple[int, Any]] = []
+        self._scatters: collections.deque[tuple[int, Any]] = collections.deque()
+
+    def note(self, op: Op, results: Sequence[Any]) -> None:
+        is_scatter = op.name == names.RESHARD and op.params["func"].kind == "reduce_scatter"
+        if is_scatter or names.is_heavy(op):
+            floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
+            found = self._scatters if is_scatter else self._matmuls
+            found.extend([(len(self._matmuls), x) for x in floats[:1]])
+
+    def fenced(self, fence: Op, x: Any) -> Any:
+        if (signal := signal_for(fence, self._matmuls)) is None:
+            return x
+        position, matmul = signal
+        while self._scatters and self._scatters[0][0] <= position:
+            x = _fenced(x, self._scatters.popleft()[1])
+        return _fenced(x, matmul)
 
 
 def signal_for(fence: Op, matmuls: Sequence[Any]) -> Any:
@@ -54,10 +80,8 @@ def signal_for(fence: Op, matmuls: Sequence[Any]) -> Any:
     return None if is_free else matmuls[max(position, 0)]
 
 
-def _fenced(x: Any, signal: jax.Array | None) -> Any:
-    """Makes `x` depend on a matmul's result. XLA:CPU 0.10 would ignore an optimization barrier."""
-    if signal is None:
-        return x
+def _fenced(x: Any, signal: jax.Array) -> Any:
+    """Makes `x` depend on `signal`. XLA:CPU 0.10 would ignore an optimization barrier."""
     entry = lax.slice(signal, [0] * signal.ndim, [1] * signal.ndim).reshape(())
     return jnp.where((entry <= np.inf) | jnp.isnan(entry), x, jnp.zeros_like(x))
 

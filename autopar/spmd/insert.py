@@ -65,6 +65,7 @@ class _Inserter:
         self.attrs = dict(zip(program.inputs, attrs, strict=True))
         self.loop_of: dict[Value, int] = {}
         self.pending_since: dict[Value, Origin] = {}  # The line to show for a reduction.
+        self.scattered: dict[tuple[Value, TensorDistAttr], Value] = {}
         self.fences: dict[Hashable, Value] = {}
         self.copies: dict[tuple[Value, TensorDistAttr, Hashable], list[tuple[Site, Value]]] = {}
 
@@ -87,6 +88,17 @@ class _Inserter:
         dist = OpDistAttr(mesh, operands, tuple([layouts.made(v, mesh) for v in op.outputs]))
         regions = tuple(self._region(region, op.origin, site) for region in op.regions)
         self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
+        if op.name == "convert_element_type" and FSDP_AXIS in dist.results[0].partial:
+            self._scatter_now(op, site)
+
+    def _scatter_now(self, cast: Op, site: Site) -> None:
+        """A widened gradient is scattered here, or it would wait whole for the optimizer."""
+        (value,), mesh = cast.outputs, self.layouts.meshes[site.stage]
+        for node in self.layouts.graph.neighbours[value]:
+            for use in (u for u, v in zip(node.uses, node.operands, strict=True) if v is value):
+                wanted = self.layouts.wanted(use, mesh)
+                if isinstance(entry_of(wanted, FSDP_AXIS), Split):
+                    self.scattered[value, wanted] = self.convert(value, wanted, cast.origin, site)
 
     def _transfer(self, op: Op) -> None:
         """Makes the moves up to the other stage. There, each user makes those that remain."""
@@ -142,6 +154,8 @@ class _Inserter:
         )
         if given is wanted or given == wanted:
             return value
+        if (value, wanted) in self.scattered:
+            return self.scattered[value, wanted]
         if value in self.layouts.graph.zeros:  # Zeros are zeros in any layout.
             dist = OpDistAttr(wanted.mesh, (), (wanted,))
             zeros = Op(names.FULL, (), (value.like(),), {"value": 0}, dist_attr=dist)

@@ -157,3 +157,11 @@ def test_mixed_precision_sums_gradients_in_float32(axes, micro, is_scanned):
         and {*op.dist.operands[0].partial} - {*op.dist.results[0].partial} - {"tp"}
     ]
     assert {str(value.dtype) for value in sums if value.size > 1} == {"float32"}
+
+
+def test_a_widened_gradient_is_scattered_before_its_job_ends():
+    tx, strategy = optax.adam(0.1), {"recompute": {"level": "layers"}}
+    step = ap.parallelize(training(tx, ap.amp(mlp_loss)), ap.make_mesh(fsdp=8), strategy=strategy)
+    ops = step.plan(PARAMS, tx.init(PARAMS), BATCH).program(0).ops
+    scatters = [op for op in ops if op.name == "reshard" and op.params["func"].name == "p_to_s"]
+    assert len(scatters) == 2 * len(PARAMS) and all(op.site.in_loop for op in scatters)
