@@ -9,10 +9,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr, spec_of
-from autopar.runtime.shards import assemble, put, to_host, unshared
+from autopar.runtime.shards import PINNED, assemble, put, to_host, unshared
 from autopar.runtime.stored import StoredArray
-
-_PINNED = "pinned_host"
 
 
 class Placer:
@@ -69,7 +67,7 @@ def with_sharding(array: jax.Array, sharding: Any, others: Sequence[jax.Array] =
 
 def moved(array: jax.Array, is_on_host: bool) -> jax.Array:
     """`array` in the memory of the hosts, or of the same devices."""
-    sharding: Any = array.sharding.with_memory_kind(_PINNED if is_on_host else "device")
+    sharding: Any = array.sharding.with_memory_kind(PINNED if is_on_host else "device")
     return put(array, sharding)
 
 
@@ -78,7 +76,7 @@ def sharding_of(attr: TensorDistAttr, is_on_host: bool = False) -> NamedSharding
 
     The mesh is abstract if the machine lacks the devices.
     """
-    return _sharding_of(attr, _PINNED if is_on_host else None)
+    return _sharding_of(attr, PINNED if is_on_host else None)
 
 
 @functools.cache

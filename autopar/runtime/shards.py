@@ -16,6 +16,7 @@ from autopar.layout.mesh import ProcessMesh, is_distributed
 from autopar.runtime.dispatch import wait_for_jobs
 from autopar.runtime.stored import StoredArray
 
+PINNED = "pinned_host"
 _Box = tuple[tuple[int, int], ...]
 
 
@@ -60,6 +61,9 @@ def _local_devices(sharding: NamedSharding) -> list[Any]:
 
 def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     """`leaf` in another sharding. With several processes, all must call this together."""
+    is_pinned = isinstance(leaf, jax.Array) and leaf.sharding.memory_kind == PINNED
+    if is_pinned and _boxes(leaf.sharding, leaf.shape) != _boxes(sharding, leaf.shape):
+        leaf = to_host(leaf)  # JAX would slice it with a program, which fails on a CPU under 0.12.
     if not isinstance(leaf, StoredArray) and not is_distributed():
         return jax.device_put(leaf, sharding)
     if not isinstance(leaf, StoredArray | jax.Array | np.ndarray):
