@@ -40,7 +40,7 @@ def from_shards(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
     array = jax.make_array_from_single_device_arrays(
         like.shape, like.sharding, ordered, dtype=like.dtype
     )
-    return with_weak_type(array, True) if like.weak_type else array
+    return with_weak_type(array, True) if getattr(like, "weak_type", False) else array
 
 
 def with_weak_type(array: jax.Array, is_weak: bool) -> jax.Array:

@@ -196,3 +196,10 @@ def test_the_users_files_outlive_a_new_save(tmp_path):
     ap.save(tmp_path, tree := {"w": np.ones(2)})
     assert (tmp_path / "config.json").read_text() == "mine"
     np.testing.assert_array_equal(ap.restore(tmp_path, tree)["w"], 1)
+
+
+def test_keys_come_back_in_their_layout(tmp_path):
+    rows = jax.NamedSharding(ap.make_mesh(fsdp=2).to_jax(), P("fsdp"))
+    ap.save(tmp_path / "c", keys := jax.device_put(jax.random.split(jax.random.key(0)), rows))
+    assert_same(found := ap.restore(tmp_path / "c", keys), keys, 0)
+    assert found.sharding == rows
