@@ -1,9 +1,10 @@
 """Times the jobs of a step without changing when they are dispatched."""
 
 import concurrent.futures
+import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,6 +13,7 @@ from autopar.pipeline.jobs import JobProgram
 
 Spans = dict[tuple[JobProgram, int], tuple[float, float]]
 """For a job and its micro-batch, the seconds at which it starts and ends."""
+_UNLIMITED = (math.inf, 0)
 
 
 class Stopwatch:
@@ -38,16 +40,67 @@ class Stopwatch:
     def stop(self) -> Spans:
         for thread in self._threads.values():
             thread.shutdown()
-        spans: Spans = {}
-        ready: dict[object, float] = {}  # For each buffer, and each device's id.
-        for step, dispatched, ended in self._log:
-            devices = step.job.program.ops[0].dist.mesh.process_ids if ended else ()
-            start = end = max([dispatched, *(ready.get(x, 0) for x in (*step.inputs, *devices))])
-            if ended:
-                end = max(ended.result(), start)
-                spans[step.job, step.micro_batch] = start - self._log[0][1], end - self._log[0][1]
-            ready.update(dict.fromkeys((*step.outputs, *devices), end))
-        return spans
+        steps = [step for step, _, _ in self._log]
+        observed = [
+            Observation(_needs(step), _makes(step), dispatched, end.result() if end else None)
+            for step, dispatched, end in self._log
+        ]
+        return {
+            (step.job, step.micro_batch): (start - self._log[0][1], end - self._log[0][1])
+            for step, (start, end) in zip(steps, infer_spans(observed), strict=True)
+            if not step.is_transfer
+        }
+
+
+class Observation(NamedTuple):
+    """A job or a transfer: the buffers and devices that it waits for, and those that it fills.
+
+    The end of a transfer is not observed.
+    """
+
+    needs: Sequence[Hashable]
+    makes: Sequence[Hashable]
+    dispatched: float
+    seen_to_end: float | None
+
+
+def infer_spans(observed: Sequence[Observation]) -> list[tuple[float, float]]:
+    """The start and end of each, given in the order of dispatch.
+
+    A busy host can see a job's end late, even after that of a job that waited for it. Such a
+    chain of jobs shares its time evenly, up to the end that was seen first.
+    """
+    # Each limit is the time by which a job has ended, and minus the number that ran in that time.
+    limits: list[tuple[float, int]] = []
+    needed_by: dict[Hashable, tuple[float, int]] = {}
+    for needs, makes, _, seen in reversed(observed):
+        by, chain = min((needed_by.pop(x) for x in makes if x in needed_by), default=_UNLIMITED)
+        if seen is not None:
+            by, chain = (seen, -1) if seen < by else (by, chain - 1)
+        limits.append((by, chain))
+        for x in needs:
+            needed_by[x] = min(needed_by.get(x, _UNLIMITED), (by, chain))
+
+    spans = []
+    ready: dict[Hashable, float] = {}
+    for (needs, makes, dispatched, seen), (by, chain) in zip(observed, limits[::-1], strict=True):
+        start = max([dispatched, *(ready.get(x, 0) for x in needs)])
+        end = start if seen is None else start + (by - start) / -chain
+        spans.append((start, end))
+        ready.update(dict.fromkeys(makes, end))
+    return spans
+
+
+def _devices(step: Instruction) -> Sequence[int]:
+    return () if step.is_transfer else step.job.program.ops[0].dist.mesh.process_ids
+
+
+def _needs(step: Instruction) -> list[Hashable]:
+    return [*step.inputs, *_devices(step)]
+
+
+def _makes(step: Instruction) -> list[Hashable]:
+    return [*step.outputs, *_devices(step)]
 
 
 def _end(flag: jax.Array) -> float:

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar import waiting
+from autopar.runtime.stopwatch import Observation, infer_spans
 from tests.oracle import assert_same, mlp, normal, parallel, sgd_step
 
 ARGS = mlp()
@@ -31,6 +32,28 @@ def test_a_profile_has_each_job_after_those_it_needs_and_donates_nothing():
         assert all(a.start < a.end <= b.start + 1e-12 for a, b in itertools.pairwise(chain))
         assert [x.kind for x in chain] == ["forward", "forward and backward", "backward"]
     assert max(x.end for x in profile.predicted) == pytest.approx(profile.plan.estimate.seconds)
+
+
+@pytest.mark.parametrize(
+    "seen, ends",
+    [
+        ((2, 5, 6), (2, 5, 6)),
+        ((7, 4, 9), (2, 4, 9)),
+        ((8, 7, 6), (2, 4, 6)),
+        ((2, 6, 6), (2, 4, 6)),
+    ],
+)
+def test_jobs_whose_ends_are_seen_out_of_order_share_their_time(seen, ends):
+    first, _, second, _, third = infer_spans(
+        [
+            Observation([0], ["a", 0], 0, seen[0]),
+            Observation(["a"], ["a sent"], 0, None),
+            Observation(["a sent", 1], ["b", 1], 0, seen[1]),
+            Observation(["b"], ["b sent"], 0, None),
+            Observation(["b sent", 0], [0], 0, seen[2]),
+        ]
+    )
+    assert [first, second, third] == list(itertools.pairwise((0, *ends)))
 
 
 def test_a_trace_has_a_track_for_each_stage_with_no_overlap(tmp_path):
