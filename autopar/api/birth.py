@@ -20,7 +20,7 @@ from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, make_mesh, require_devices, stage_meshes
 from autopar.layout.pin import Pin
 from autopar.pipeline.boundary import Boundary
-from autopar.runtime.arrays import Placer, sharding_of, with_sharding
+from autopar.runtime.arrays import Placer, sharding_of, stand_in, with_sharding
 from autopar.strategy import Sharding, Strategy
 
 
@@ -41,7 +41,11 @@ def create_state(
         maker = trace_step(request, call)
     if call.objects:
         raise ArgumentError("make_args must create its NNX objects, and not be given them.")
-    shapes = [value.struct() for value in maker.traced.program.outputs]
+    on_host = maker.boundary.on_host
+    shapes = [
+        stand_in(value.struct(), i in on_host)
+        for i, value in enumerate(maker.traced.program.outputs)
+    ]
     with trees.tracking_objects():
         (outline,), _ = maker.result.structure.build(shapes, inner=True)
     with trees.tracking_objects():
@@ -58,7 +62,10 @@ def create_state(
             (i, attr) for i, attrs in enumerate(layouts) for attr in attrs if attr.mesh == stage
         ]
         parts.update(zip(wanted, _create_on(stage, request, maker, call, wanted), strict=True))
-    arrays = [Placer(attrs).join([parts[i, a] for a in attrs]) for i, attrs in enumerate(layouts)]
+    arrays = [
+        Placer(attrs, i in on_host).join([parts[i, attr] for attr in attrs])
+        for i, attrs in enumerate(layouts)
+    ]
     with trees.tracking_objects():
         return maker.result.structure.build(arrays, inner=True)[0][0]
 
@@ -90,14 +97,20 @@ def _create_on(
         op.replace(name=names.IDENTITY) if op.name == names.ANNOTATE else op for op in program.ops
     ]
     program = program.replace(ops=(*ops, *pins), outputs=tuple(op.outputs[0] for op in pins))
+    on_host = frozenset(j for j, (i, _) in enumerate(wanted) if i in maker.boundary.on_host)
     step = TracedStep(
         traced=dataclasses.replace(maker.traced, program=program),
-        boundary=Boundary(maker.boundary.leaves, (None,) * len(pins), is_pinned=True),
+        boundary=Boundary(
+            maker.boundary.leaves, (None,) * len(pins), is_pinned=True, on_host=on_host
+        ),
         result=Result(maker.result.structure, (), ()),
         micro_batches=1,
         replicas=1,
     )
     planned = PlannedStep(dataclasses.replace(request, mesh=mesh), step, call.structure)
     call.require_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
-    arrays = zip(planned.run(call.leaves)[0], wanted, strict=True)
-    return [with_sharding(array, sharding_of(attr)) for array, (_, attr) in arrays]
+    arrays = planned.run(call.leaves)[0]
+    return [
+        with_sharding(arrays[j], sharding_of(attr, j in on_host))
+        for j, (_, attr) in enumerate(wanted)
+    ]

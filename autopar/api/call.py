@@ -12,7 +12,7 @@ from autopar.api.signature import Argument, Signature
 from autopar.errors import ArgumentError, UnsupportedError
 from autopar.ir import settings
 from autopar.ir.program import Value
-from autopar.ir.trace import is_on_host
+from autopar.runtime.shards import PINNED
 from autopar.runtime.stored import StoredArray
 
 
@@ -111,4 +111,5 @@ class Call:
             raise UnsupportedError(
                 f"{self.path(i)} is a mutable reference. Pass an array, and return the new one."
             )
-        return aval.shape, aval.dtype, aval.weak_type, is_on_host(aval)
+        memory_kind = getattr(getattr(leaf, "sharding", None), "memory_kind", None)
+        return aval.shape, aval.dtype, aval.weak_type, memory_kind == PINNED

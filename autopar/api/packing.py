@@ -11,9 +11,10 @@ import jax
 from autopar.api import trees
 from autopar.api.planned import PlannedStep
 from autopar.errors import ArgumentError
+from autopar.ir.trace import is_on_host
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.lockstep.ports import Port
-from autopar.runtime.arrays import Placer, sharding_of
+from autopar.runtime.arrays import Placer, moved, sharding_of, stand_in
 from autopar.runtime.shards import assemble
 from autopar.runtime.single_program import SingleProgramExecutor
 
@@ -24,12 +25,14 @@ class Label(NamedTuple):
     Attributes:
         parts: The layout of each stage's part, and the name of its slot.
         owned: The names of the slots that this array's place in the tree holds.
+        is_on_host: Whether unpacking moves it to the host's memory. Slots are on the devices.
     """
 
     shape: tuple[int, ...]
     dtype: Any
     parts: tuple[tuple[TensorDistAttr, Hashable], ...]
     owned: tuple[Hashable, ...]
+    is_on_host: bool
 
 
 @jax.tree_util.register_dataclass
@@ -48,12 +51,15 @@ def is_packed(node: Any) -> bool:
     return isinstance(node, Packed)
 
 
-def stand_in(leaf: Any) -> Any:
+def type_of(leaf: Any) -> Any:
     """The type of a packed argument, from which its plan is found."""
     if isinstance(leaf, Packed):
-        return jax.ShapeDtypeStruct(leaf.label.shape, leaf.label.dtype)
+        like = jax.ShapeDtypeStruct(leaf.label.shape, leaf.label.dtype)
+        return stand_in(like, leaf.label.is_on_host)
     if isinstance(leaf, jax.core.Tracer):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=jax.typeof(leaf).weak_type)
+        aval = jax.typeof(leaf)
+        like = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+        return stand_in(like, is_on_host(aval))
     return leaf
 
 
@@ -68,8 +74,12 @@ class Packer:
         self._names |= {new: old for old, new in ports.successors.items()}
         execution = executor.program.execution
         self._attrs = execution.program.attrs
-        self._input_labels = self._labels(ports.inputs, len(execution.arguments))
-        self._output_labels = self._labels(ports.outputs, len(execution.results))
+        boundary = execution.boundary
+        self._input_labels = self._labels(ports.inputs, [x.is_on_host for x in boundary.leaves])
+        self._output_labels = self._labels(
+            ports.outputs, [j in boundary.on_host for j in range(len(execution.results))]
+        )
+        planned.warn_of_host_memory("The packed step")
 
     def pack(self, leaves: Sequence[Any]) -> list[Any]:
         parts, ports = self._planned.split(self._planned.place(leaves)), self._executor.ports.inputs
@@ -115,16 +125,17 @@ class Packer:
                 if p.members[0].leaf >= count
             }
 
-    def _labels(self, ports: Sequence[Port], count: int) -> list[Label | None]:
-        found: list[list[tuple[int, Any, Port]]] = [[] for _ in range(count)]
+    def _labels(self, ports: Sequence[Port], on_host: Sequence[bool]) -> list[Label | None]:
+        found: list[list[tuple[int, Any, Port]]] = [[] for _ in on_host]
         for port in ports:
             for leaf, part, value in port.members:
                 found[leaf].append((part, value, port))
         return [
-            self._label(sorted(parts, key=lambda p: p[0])) if parts else None for parts in found
+            self._label(sorted(parts, key=lambda p: p[0]), is_on_host) if parts else None
+            for parts, is_on_host in zip(found, on_host, strict=True)
         ]
 
-    def _label(self, parts: Sequence[tuple[int, Any, Port]]) -> Label:
+    def _label(self, parts: Sequence[tuple[int, Any, Port]], is_on_host: bool) -> Label:
         def is_first(value: Any, port: Port) -> bool:
             """Results come in another order than arguments, but their devices do not."""
             return (
@@ -135,9 +146,9 @@ class Packer:
         names = [self._names[port.slot] for _, _, port in parts]
         owned = [name for name, (_, v, port) in zip(names, parts, strict=True) if is_first(v, port)]
         attrs, (_, value, port) = [self._attrs[v] for _, v, _ in parts], parts[0]
-        is_plain = port.whole is not None and len(set(names)) == 1
+        is_plain = port.whole is not None and len(set(names)) == 1 and not is_on_host
         described = () if is_plain else tuple(zip(attrs, names, strict=True))
-        return Label(value.shape, value.dtype, described, tuple(owned))
+        return Label(value.shape, value.dtype, described, tuple(owned), is_on_host)
 
 
 def _is_plain(label: Label) -> bool:
@@ -182,4 +193,6 @@ def _unpacked(leaf: Packed, path: Any, slots: dict[Hashable, list[Any]]) -> jax.
                 "a whole argument or result of one call, as step.pack or step.packed gave it."
             )
         parts.append(assemble(like, [array]))
-    return Placer([attr for attr, _ in label.parts]).join(parts)
+    if label.is_on_host:
+        parts = [moved(part, is_on_host=True) for part in parts]
+    return Placer([attr for attr, _ in label.parts], label.is_on_host).join(parts)

@@ -135,7 +135,7 @@ class Step:
         """
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=packing.is_packed)
         with trees.tracking_objects():
-            call = self._call(*jax.tree.unflatten(tree, map(packing.stand_in, leaves)))
+            call = self._call(*jax.tree.unflatten(tree, map(packing.type_of, leaves)))
             packer = self._packer(call)
         given = zip(call.arguments, (*self._bound, *args, *kwargs.values()), strict=True)
         dynamic = [value for argument, value in given if not argument.is_static]
@@ -143,7 +143,10 @@ class Step:
         return packer.run(jax.tree.leaves(dynamic, is_leaf=packing.is_packed), paths)
 
     def unpack(self, tree: Any) -> Any:
-        """Packed arguments or results as ordinary arrays on their stages. Nothing is copied."""
+        """Packed arguments or results as ordinary arrays on their stages.
+
+        Nothing is copied, except for what belongs in the host's memory.
+        """
         return packing.unpack(tree)
 
     def _packer(self, call: Call) -> packing.Packer:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -96,6 +97,15 @@ class PlannedStep:
                 SingleProgramExecutor(self.single) if self.single else JobsExecutor(self.execution)
             )
 
+    def warn_of_host_memory(self, subject: str) -> None:
+        """For a single program whose plan, with its warning, the user does not see."""
+        if self.plan._holds_host_values:
+            warnings.warn(
+                f"{subject} is a single program, which holds on the devices what the function "
+                "keeps in the host's memory. Only a plain call of the step saves that memory.",
+                stacklevel=2,
+            )
+
     def _check_devices(self) -> None:
         require_devices(self.request.mesh)
         if is_distributed() and not self._is_agreed:
@@ -157,7 +167,7 @@ class PlannedStep:
         outputs = [p.join(parts) for p, parts in zip(self.outputs, results, strict=True)]
         for j, value in enumerate(self._outputs[: len(outputs)]):
             if value.weak_type:
-                outputs[j] = with_weak_type(outputs[j], True)
+                outputs[j] = with_weak_type(outputs[j])
         return outputs
 
     def split(self, leaves: Sequence[Any]) -> list[Sequence[jax.Array]]:

@@ -149,10 +149,15 @@ class Plan:
         found = find_warnings(self._execution, self.mesh, self.collectives, options, self._more)
         return [averaged] * (not self.exact) + [*self._too_large(), *self._not_offloaded(), *found]
 
-    def _not_offloaded(self) -> Iterator[str]:
+    @property
+    def _holds_host_values(self) -> bool:
+        """Whether the devices hold values that the step keeps in the host's memory."""
         boundary = self._execution.boundary
         uses_host = boundary.on_host or any(leaf.is_on_host for leaf in boundary.leaves)
-        if self._single and (uses_host or self._has_offloads):
+        return bool(self._single and (uses_host or self._has_offloads))
+
+    def _not_offloaded(self) -> Iterator[str]:
+        if self._holds_host_values:
             yield (
                 "The single program holds on the devices what the step keeps in the host's memory, "
                 'for as long as it runs. Use executor="jobs".'

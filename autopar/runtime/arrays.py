@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding, SingleDeviceSharding
 
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr, spec_of
@@ -69,6 +69,13 @@ def moved(array: jax.Array, is_on_host: bool) -> jax.Array:
     """`array` in the memory of the hosts, or of the same devices."""
     sharding: Any = array.sharding.with_memory_kind(PINNED if is_on_host else "device")
     return put(array, sharding)
+
+
+def stand_in(like: jax.ShapeDtypeStruct, is_on_host: bool) -> jax.ShapeDtypeStruct:
+    """`like` as an argument to plan for, which gives its memory kind and no layout."""
+    if not is_on_host:
+        return like
+    return like.update(sharding=SingleDeviceSharding(jax.local_devices()[0], memory_kind=PINNED))
 
 
 def sharding_of(attr: TensorDistAttr, is_on_host: bool = False) -> NamedSharding:

@@ -40,16 +40,16 @@ def from_shards(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
     array = jax.make_array_from_single_device_arrays(
         like.shape, like.sharding, ordered, dtype=like.dtype
     )
-    return with_weak_type(array, True) if getattr(like, "weak_type", False) else array
+    return with_weak_type(array) if getattr(like, "weak_type", False) else array
 
 
-def with_weak_type(array: jax.Array, is_weak: bool) -> jax.Array:
-    """The same memory, with or without the type that a Python scalar has."""
-    if (aval := jax.typeof(array)).weak_type == is_weak:
+def with_weak_type(array: jax.Array) -> jax.Array:
+    """The same memory, with the type that a Python scalar has."""
+    if (aval := jax.typeof(array)).weak_type:
         return array
     shards = [shard.data for shard in array.addressable_shards]
     constructor: Any = type(array)  # JAX's functions would copy, on all of the array's devices.
-    return constructor(aval.update(weak_type=is_weak), array.sharding, shards, committed=True)
+    return constructor(aval.update(weak_type=True), array.sharding, shards, committed=True)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,9 +61,9 @@ def _local_devices(sharding: NamedSharding) -> list[Any]:
 
 def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     """`leaf` in another sharding. With several processes, all must call this together."""
-    is_pinned = isinstance(leaf, jax.Array) and leaf.sharding.memory_kind == PINNED
-    if is_pinned and _boxes(leaf.sharding, leaf.shape) != _boxes(sharding, leaf.shape):
-        leaf = to_host(leaf)  # JAX would slice it with a program, which fails on a CPU under 0.12.
+    if _is_pinned_on_cpu(leaf) and leaf.sharding != sharding:
+        has_same_shards = _boxes(leaf.sharding, leaf.shape) == _boxes(sharding, leaf.shape)
+        leaf = unshared(leaf) if has_same_shards else to_host(leaf)
     if not isinstance(leaf, StoredArray) and not is_distributed():
         return jax.device_put(leaf, sharding)
     if not isinstance(leaf, StoredArray | jax.Array | np.ndarray):
@@ -88,9 +88,19 @@ def unshared(leaf: Any) -> Any:
     """
     if not isinstance(leaf, jax.Array):
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-    if leaf.is_fully_addressable:
+    is_pinned = _is_pinned_on_cpu(leaf)
+    if is_pinned and len(leaf.sharding.device_set) == 1 and leaf.is_fully_addressable:
+        copy = jax.device_put(np.array(leaf), leaf.sharding)
+        return with_weak_type(copy) if leaf.weak_type else copy
+    if leaf.is_fully_addressable and not is_pinned:
         return jax.device_put(leaf, leaf.sharding, may_alias=False)
     return assemble(leaf, [unshared(shard.data) for shard in leaf.addressable_shards])
+
+
+def _is_pinned_on_cpu(leaf: Any) -> bool:
+    """JAX 0.12 can neither slice nor copy a program's pinned result on a CPU, but NumPy can."""
+    is_pinned = isinstance(leaf, jax.Array) and leaf.sharding.memory_kind == PINNED
+    return is_pinned and jax.default_backend() == "cpu" and not is_key(leaf.dtype)
 
 
 def to_host(leaf: jax.Array) -> Any:

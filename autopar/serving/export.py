@@ -277,7 +277,9 @@ def _require_buckets(example: _Example) -> None:
 def _first_plan(request: Request, example: _Example, buckets: Buckets) -> PlannedStep:
     largest = dimensions.combinations(buckets)[0]
     with dimensions.naming_bucket(largest):
-        return plan_call(request, example.at(largest))[0]
+        planned = plan_call(request, example.at(largest))[0]
+    planned.warn_of_host_memory("The export")
+    return planned
 
 
 def _bucketed(buckets: Buckets, first: PlannedStep, example: _Example) -> _Programs:

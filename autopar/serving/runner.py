@@ -14,7 +14,7 @@ from autopar.layout.attrs import on_mesh
 from autopar.layout.dist_attr import OpDistAttr
 from autopar.layout.mesh import merge_meshes
 from autopar.resharding.routing import SAME_STATUS
-from autopar.runtime.arrays import Placer
+from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.compile import compile_all
 from autopar.runtime.dispatch import Executable, throttled
 from autopar.runtime.shards import assemble, from_shards, is_local, put, shards_of, unshared
@@ -94,7 +94,8 @@ class Runner:
             if not array.is_deleted():
                 array.delete()
         found = zip(self.outputs, script.results, strict=True)
-        return [placer.join([slots[i] for i in parts]) for placer, parts in found]
+        results = [placer.join([slots[i] for i in parts]) for placer, parts in found]
+        return [moved(x, True) if j in script.on_host else x for j, x in enumerate(results)]
 
     @functools.cached_property
     def _donated(self) -> set[int]:

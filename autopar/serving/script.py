@@ -56,6 +56,7 @@ class Script:
         donated: The leaves that a call uses up.
         functions: Functions of whole arrays, which `jax.jit` can call.
         constants: The arrays that the user's function closes over.
+        on_host: The results that move to the host's memory at the end.
     """
 
     sizes: Sizes
@@ -66,6 +67,7 @@ class Script:
     instructions: Sequence[Instruction]
     functions: Sequence[Callable[..., Sequence[Any]]]
     constants: Sequence[Any]
+    on_host: Sequence[int] = ()
 
     def jit(self, run: Instruction, has_flag: bool = False) -> Any:
         """The function of an instruction, with its layouts, and perhaps a flag to wait on."""
@@ -98,7 +100,7 @@ def to_json(script: Script, mesh: ProcessMesh) -> dict[str, Any]:
             [shape, str(dtype), meshes.index(attr.mesh), attr.dims_mapping]
             for shape, dtype, attr in script.buffers
         ],
-        **{key: getattr(script, key) for key in ("arguments", "results", "donated")},
+        **{key: getattr(script, key) for key in ("arguments", "results", "donated", "on_host")},
         "instructions": script.instructions,
     }
 
@@ -114,7 +116,8 @@ def from_json(
     ]
     instructions = [Instruction(k, (*a,), (*b,), *rest) for k, a, b, *rest in data["instructions"]]
     ends = data["arguments"], data["results"], data["donated"]
-    return Script(data["sizes"], buffers, *ends, instructions, functions, constants)
+    on_host = data.get("on_host", ())
+    return Script(data["sizes"], buffers, *ends, instructions, functions, constants, on_host)
 
 
 @functools.cache

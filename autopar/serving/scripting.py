@@ -94,7 +94,12 @@ def planned_script(planned: PlannedStep, sizes: Sizes) -> Script:
     else:
         _add_jobs(writer, execution)
     donated = [i for i, leaf in enumerate(execution.boundary.leaves) if leaf.donated]
-    body = writer.instructions, writer.functions, planned.closure
+    body = (
+        writer.instructions,
+        writer.functions,
+        planned.closure,
+        sorted(execution.boundary.on_host),
+    )
     return Script(sizes, writer.buffers, arguments, results, donated, *body)
 
 
@@ -183,4 +188,5 @@ def symbolic_script(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Sc
 
     ends = [(i,) for i in range(count)], [(i,) for i in range(count, len(buffers))]
     run = [Instruction(RUN, inputs, outputs, 0, len(reused))] if outputs else []
-    return Script({}, buffers, *ends, list(reused), run, [function], step.traced.captured)
+    captured, on_host = step.traced.captured, sorted(boundary.on_host)
+    return Script({}, buffers, *ends, list(reused), run, [function], captured, on_host)

@@ -82,6 +82,67 @@ def test_state_stays_on_the_host(layout, is_scanned):
         assert plan.estimate.memory["arguments"] < 1.2 * share
 
 
+def momentum_step(ws, momenta, batch):
+    grads, momenta = jax.grad(loss_fn)(ws, batch), jax.device_put(momenta, DEVICE)
+    momenta = jax.tree.map(lambda m, g: 0.9 * m + g, momenta, grads)
+    return jax.tree.map(jnp.subtract, ws, momenta), jax.device_put(momenta, HOST)
+
+
+@pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize("layout", LAYOUTS[::2], ids=str)
+def test_state_is_created_on_the_host(layout, is_scanned):
+    ws, batch = weights(is_scanned), normal(16, 8)
+
+    def make():
+        doubled = jax.tree.map(lambda w: 2 * jnp.asarray(w), ws)
+        return jax.tree.map(jnp.asarray, ws), jax.device_put(doubled, HOST)
+
+    step = parallel(momentum_step, donate=(0, 1), **layout)
+    found, expected = step.init(make, batch), jax.jit(make)()
+    assert kinds(found) == kinds(expected)
+    assert_same(step(*found, batch), jax.jit(momentum_step)(*expected, batch))
+    assert len(step._cache) == 1
+
+
+@pytest.mark.parametrize("has_batch", [False, True])
+def test_an_engine_creates_its_optimizer_on_the_host(has_batch):
+    (params, batch), adam = mlp(), optax.adam(0.1)
+    optimizer = optax.GradientTransformation(
+        lambda params: jax.device_put(adam.init(params), HOST),
+        lambda grads, state, params: jax.device_put(
+            adam.update(grads, jax.device_put(state, DEVICE)), (DEVICE, HOST)
+        ),
+    )
+    engine = ap.Engine(mlp_loss, optimizer, ap.make_mesh(pp=2, fsdp=2))
+    state = engine.init(params, batch if has_batch else None)
+    assert {*jax.tree.leaves(kinds(state.opt_state))} == {"pinned_host"}
+    state, _ = engine.fit(state, [batch])
+    assert {*jax.tree.leaves(kinds(state.opt_state))} == {"pinned_host"}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:3:2], ids=str)
+def test_packed_state_goes_back_to_the_host(layout):
+    ws, batch, step = weights(False), normal(16, 8), parallel(momentum_step, **layout)
+    with pytest.warns(UserWarning, match="packed step is a single program"):
+        *state, _ = step.pack(ws, on_host(ws), batch)
+    run = jax.jit(lambda state: lax.fori_loop(0, 2, lambda _, x: step.packed(*x, batch), state))
+    found, expected = step.unpack(run(tuple(state))), (ws, on_host(ws))
+    for _ in range(2):
+        expected = jax.jit(momentum_step)(*expected, batch)
+    assert kinds(found) == kinds(expected)
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("layout", [{"dp": 1}, *LAYOUTS[:3:2]], ids=str)
+def test_an_export_returns_state_to_the_host(layout, tmp_path):
+    args = weights(False), on_host(weights(False)), normal(16, 8)
+    with pytest.warns(UserWarning, match="export is a single program"):
+        ap.export(parallel(momentum_step, **layout), *args, path=tmp_path / "step")
+    found, expected = ap.load_exported(tmp_path / "step")(*args), jax.jit(momentum_step)(*args)
+    assert kinds(found) == kinds(expected)
+    assert_same(found, expected)
+
+
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("policy", POLICIES)
