@@ -5,11 +5,11 @@ Everything else may change between releases.
 """
 
 from autopar import ops
-from autopar.api.annotations import name_struct, reshard, shard_tensor
+from autopar.api.amp import amp, with_loss_scaling
+from autopar.api.annotations import name_struct, reshard, shard_tensor, with_rule
 from autopar.api.build import apply_build_strategy
 from autopar.api.check import check
 from autopar.api.parallelize import Step, parallelize
-from autopar.api.with_rule import with_rule
 from autopar.checkpoints.store import restore, save
 from autopar.cost.time import Estimate
 from autopar.errors import (
@@ -29,33 +29,12 @@ from autopar.errors import (
     StrategyError,
     UnsupportedError,
 )
-from autopar.hardware import Hardware
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, make_mesh, merge_meshes
 from autopar.layout.placements import Partial, Replicate, Shard
-from autopar.passes.build import Rewrite
-from autopar.planner.choice import Choice
-from autopar.plots.layout import plot_layout
-from autopar.plots.memory import plot_memory
-from autopar.plots.schedule import plot_schedule
-from autopar.report.figures import Collective, Fallback
-from autopar.report.plan import Plan, RunnerUp
-from autopar.report.profile import Profile, Span
-from autopar.report.rank_program import RankProgram
-from autopar.resharding.choice import Reshard, choose_reshard_func
-from autopar.resharding.search import register_reshard_func
-from autopar.runtime.arrays import gather
-from autopar.runtime.devices import simulate_devices
-from autopar.runtime.machine import calibrate
-from autopar.runtime.processes import batch_share, global_batch
-from autopar.runtime.stored import StoredArray, open_safetensors
-from autopar.schedules.modes import make_schedule
-from autopar.schedules.schedule import Job, Schedule
-from autopar.serving.export import export
-from autopar.serving.generate import generate
-from autopar.serving.generator import Generator
-from autopar.serving.load import load_exported
-from autopar.strategy import (
+from autopar.options.choice import Choice
+from autopar.options.hardware import Hardware
+from autopar.options.strategy import (
     Amp,
     Auto,
     BuildStrategy,
@@ -65,9 +44,29 @@ from autopar.strategy import (
     Sharding,
     Strategy,
 )
+from autopar.plots.layout import plot_layout
+from autopar.plots.memory import plot_memory
+from autopar.plots.schedule import plot_schedule
+from autopar.report.figures import Collective, Fallback
+from autopar.report.plan import Plan, RunnerUp
+from autopar.report.profile import Profile, Span
+from autopar.report.rank_program import RankProgram
+from autopar.resharding.query import Reshard, choose_reshard_func
+from autopar.resharding.search import register_reshard_func
+from autopar.rewrites.build import Rewrite
+from autopar.runtime.arrays import gather
+from autopar.runtime.calibrate import calibrate
+from autopar.runtime.devices import simulate_devices
+from autopar.runtime.processes import batch_share, global_batch
+from autopar.schedules.modes import make_schedule
+from autopar.schedules.schedule import Job, Schedule
+from autopar.serving.export import export
+from autopar.serving.generate import generate
+from autopar.serving.generator import Generator
+from autopar.serving.load import load_exported
+from autopar.stored_array import StoredArray, open_safetensors
 from autopar.training.engine import Engine
 from autopar.training.loop import History
-from autopar.training.mixed import amp, with_loss_scaling
 from autopar.training.state import TrainState
 
 __all__ = [

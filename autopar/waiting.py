@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 import os
 import sys
 import threading
@@ -60,3 +61,15 @@ def note(detail: str) -> None:
     """Says how far the task has come."""
     if status := _status.get():
         status.detail = detail
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For work that makes very many objects and little garbage: each collection walks them all."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()

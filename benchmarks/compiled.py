@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from autopar.report.figures import peak_parts
+from autopar.compiler.jobs.memory import peak_parts
 from benchmarks import hlo
 
 

@@ -6,7 +6,10 @@ import sys
 
 # Each part has a process, so that it has the GPU to itself, and a limit in seconds.
 _PARTS = {
-    "tests": (["pytest", "-q", "--gpu", "-m", "one_device", "tests/passes", "tests/tiling"], 210),
+    "tests": (
+        ["pytest", "-q", "--gpu", "-m", "one_device", "tests/rewrites", "tests/compiler/tiling"],
+        210,
+    ),
     "kernels": (["benchmarks.gpu_parts", "kernels"], 70),
     "step": (["benchmarks.gpu_parts", "step"], 170),
 }

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 import autopar as ap
-from autopar.schedules.simulator import peak_live
+from autopar.schedules.schedule import peak_live
 from benchmarks import h100_peers, hlo, published
 from benchmarks.language_models import llama
 from benchmarks.plain_llama import LLAMA_8B

@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from autopar.api import trees
-from autopar.api.rewriting import rewritten
 from autopar.errors import require_function
-from autopar.passes.build import Rewrite, reporting, run_built
-from autopar.runtime.disk_cache import keep_compiled_programs
-from autopar.strategy import BuildStrategy
+from autopar.options.strategy import BuildStrategy
+from autopar.rewrites.build import Rewrite, reporting, run_built
+from autopar.runtime.compile import keep_compiled_programs
+from autopar.tracing import trees
 
 _originals = weakref.WeakKeyDictionary[Any, tuple[Callable[..., Any], BuildStrategy]]()
 
@@ -87,3 +87,37 @@ def for_parallelize(
                 own if not build.enable else build, fuse_all_optimizer_ops=True
             )
     return built(fn, build), build
+
+
+def rewritten(
+    fn: Callable[..., Any], run: Callable[[Any, Sequence[Any]], Sequence[Any]]
+) -> Callable[..., Any]:
+    """`run` takes the jaxpr and its arrays. Leaves that are no arrays pass around it."""
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        made: list[Any] = []
+
+        def flat(*arrays: Any) -> list[Any]:
+            (args, kwargs), objects = structure.build(_refill(leaves, arrays), inner=True)
+            made[:] = trees.flatten((fn(*args, **kwargs),), objects)
+            return list(filter(_is_array, made[0]))
+
+        with trees.tracking_objects():
+            leaves, structure, _ = trees.flatten((args, kwargs))
+            arrays = list(filter(_is_array, leaves))
+            jaxpr = jax.make_jaxpr(flat)(*arrays)
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                results = run(jaxpr, arrays)
+            return made[1].build(_refill(made[0], results), inner=False)[0][0]
+
+    return wrapped
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _refill(leaves: list[Any], arrays: Any) -> list[Any]:
+    fresh = iter(arrays)
+    return [next(fresh) if _is_array(leaf) else leaf for leaf in leaves]

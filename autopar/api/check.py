@@ -1,26 +1,28 @@
 """`check`: compares a parallelized step with the same function on one device."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api import trees
-from autopar.api.distance import Distance, distance
 from autopar.api.parallelize import Step
-from autopar.api.planned import PlannedStep
-from autopar.api.tracing import TracedStep, trace_step
 from autopar.errors import ArgumentError, MismatchError
 from autopar.ir import compat
+from autopar.ir.boundary import Boundary
 from autopar.ir.edit import prune, substitute
 from autopar.ir.evaluate import bind_verbatim, evaluate
 from autopar.ir.origin import Role
-from autopar.ir.program import Constant, Program, Value
-from autopar.pipeline.boundary import Boundary
+from autopar.ir.program import Constant, Program, Value, is_key
+from autopar.layout.mesh import is_distributed
 from autopar.runtime.arrays import gather
+from autopar.runtime.shards import from_all_processes
+from autopar.step.compiled import PlannedStep
+from autopar.tracing import trees
+from autopar.tracing.step import TracedStep, trace_step
 
 _MOST_SHOWN, _NOISE_MARGIN = 5, 4
 
@@ -185,3 +187,57 @@ def _verdict(errors: Mapping[str, float], noise: Mapping[str, float], rtol: floa
         f"{len(beyond)} of {len(errors)} leaves differ from one device's by more than "
         f"rtol={rtol:g} (relative L2). The worst:{lines}\n{hint}"
     )
+
+
+class Distance(NamedTuple):
+    """The L2 norms of a difference and of the expected array, and its number of elements."""
+
+    error: float
+    norm: float
+    size: int
+
+    @staticmethod
+    def total(parts: Sequence["Distance"]) -> "Distance":
+        error, norm = math.hypot(*(p.error for p in parts)), math.hypot(*(p.norm for p in parts))
+        return Distance(error, norm, sum(part.size for part in parts))
+
+    @property
+    def relative(self) -> float:
+        return self.error and (self.error / self.norm if self.norm else math.inf)
+
+    def is_noise_beside(self, tree: "Distance", rtol: float) -> bool:
+        """Whether both arrays are zero to within the rounding of the tree's typical entry."""
+        typical = tree.norm * math.sqrt(self.size / max(tree.size, 1))
+        return max(self.error, self.norm) <= rtol * typical
+
+
+def distance(array: jax.Array, expected: Any) -> Distance:
+    """Measures the worst replica. Integers must be equal, and so must NaNs and infinities."""
+    expected = _numbers(expected)
+    squares = np.zeros(len(array.sharding.device_set))  # By replica.
+    for shard in array.addressable_shards:
+        squares[shard.replica_id] += _error(_numbers(shard.data), expected[shard.index]) ** 2
+    if is_distributed():  # As bytes, since JAX would round them to float32.
+        squares = from_all_processes(squares.view(np.uint8)).view(np.float64).sum(0)
+    error = math.sqrt(squares.max())
+    return Distance(error, _norm(expected[np.isfinite(expected)]), expected.size)
+
+
+def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    if expected.dtype.kind not in "fc":
+        return 0.0 if np.array_equal(found, expected) else math.inf
+    differs = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+    error = _norm(found[differs] - expected[differs])
+    return math.inf if math.isnan(error) else error
+
+
+def _numbers(array: Any) -> np.ndarray:
+    if is_key(array.dtype):
+        array = jax.random.key_data(array)
+    array = np.asarray(array)
+    is_narrow = jnp.issubdtype(array.dtype, np.floating) and array.dtype.itemsize < 4
+    return array.astype(np.float32) if is_narrow else array
+
+
+def _norm(array: np.ndarray) -> float:
+    return float(np.sqrt(np.square(np.abs(array), dtype=np.float64).sum()))

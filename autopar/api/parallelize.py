@@ -8,22 +8,23 @@ from typing import Any
 
 import jax
 
-from autopar.api import birth, packing, trees
-from autopar.api.call import Call
-from autopar.api.planned import PlannedStep
-from autopar.api.requests import check_axes, make_request
-from autopar.api.search import plan_call
-from autopar.api.signature import Names, Numbers, Signature
-from autopar.api.tracing import Request
-from autopar.api.trials import keep_fastest, profile
+from autopar.api.validate import check_axes, make_request
 from autopar.errors import ArgumentError, require_count, require_function
 from autopar.ir.program import Program
 from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
-from autopar.planner.choice import Choice
+from autopar.options.choice import Choice
+from autopar.options.strategy import Strategy
+from autopar.planner.search import plan_call
 from autopar.report.plan import Plan
 from autopar.report.profile import Profile
-from autopar.strategy import Strategy
+from autopar.step import init, packing
+from autopar.step.compiled import PlannedStep
+from autopar.step.tune import keep_fastest, profile
+from autopar.tracing import trees
+from autopar.tracing.call import Call
+from autopar.tracing.request import Request
+from autopar.tracing.signature import Names, Numbers, Signature
 
 
 class Step:
@@ -117,7 +118,7 @@ class Step:
             call = self._call(args[: self._signature.most_positional(len(self._bound))], {})
             return call, self._planned(call)
 
-        return birth.create_state(make_args, example_args, source, plan_for)
+        return init.create_state(make_args, example_args, source, plan_for)
 
     def pack(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The arguments as whole-mesh arrays, for `packed`. Those in place are not copied."""

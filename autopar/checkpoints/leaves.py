@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
-from autopar.api import trees
 from autopar.errors import ArgumentError, CheckpointError
 from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.mesh import is_distributed
 from autopar.runtime.shards import assemble, is_private, per_shard, put, to_host
+from autopar.tracing import trees
 
 _MOST_SHOWN = 3
 # TensorStore lacks these dtypes, so their values are stored in wider ones.

@@ -3,12 +3,18 @@
 import collections
 from collections.abc import Mapping
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
 
-_REDUCTIONS = {name for name in names.CHEAP if name.startswith("reduce_")} - names.ELEMENTWISE
-_FUSIBLE = (names.CHEAP - _REDUCTIONS) | {"gather", "threefry2x32", names.FENCE} | names.MERGES
-_ALIASES = {"reshape", "squeeze", "optimization_barrier", names.ANNOTATE, names.IDENTITY}
+_REDUCTIONS = {
+    name for name in primitives.CHEAP if name.startswith("reduce_")
+} - primitives.ELEMENTWISE
+_FUSIBLE = (
+    (primitives.CHEAP - _REDUCTIONS)
+    | {"gather", "threefry2x32", primitives.FENCE}
+    | primitives.MERGES
+)
+_ALIASES = {"reshape", "squeeze", "optimization_barrier", primitives.ANNOTATE, primitives.IDENTITY}
 # XLA does not copy these into several fusions.
 _COSTLY = {"cos", "div", "erf", "exp", "log", "log1p", "logistic", "pow", "rsqrt", "sin", "sqrt"}
 _COSTLY |= {"gather", "tanh", "threefry2x32"}
@@ -20,7 +26,7 @@ def is_alias(op: Op) -> bool:
 
 
 def _is_fusible(op: Op) -> bool:
-    is_local = op.name == names.RESHARD and op.params["func"].name in ("r_to_s", "r_to_p")
+    is_local = op.name == primitives.RESHARD and op.params["func"].name in ("r_to_s", "r_to_p")
     return op.name in _FUSIBLE or is_local
 
 
@@ -46,7 +52,7 @@ def stored_values(program: Program) -> set[Value]:
     # A loop updates its carries in place, so a sum that starts from zeros needs memory only once.
     starts = (op.inputs[i] for op in program.ops if op.regions for i in op.carries)
     made = program.producers
-    return stored - {v for v in starts if v in made and made[v].name == names.FULL}
+    return stored - {v for v in starts if v in made and made[v].name == primitives.FULL}
 
 
 def _dense_values(program: Program) -> Mapping[Value, None]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autopar.cost.fusion import stored_values
 from autopar.cost.ops import inner_work, local_bytes
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.dataflow import ancestors
 from autopar.ir.evaluate import signal_for
 from autopar.ir.origin import Role
@@ -66,13 +66,13 @@ def _kernels(program: Program, on_cpu: bool) -> list[_Kernel]:
         parts = [sources.get(value, frozenset()) for value in op.inputs]
         if on_cpu and _transposes_first(op):
             made = next(iter(parts[0]), None)
-            is_fused = made is not None and made.op.name in names.CHEAP
+            is_fused = made is not None and made.op.name in primitives.CHEAP
             parts[0] = add(op, made.reads if made and is_fused else parts[0], op.inputs[0])
-        if op.name == names.FENCE and (signal := signal_for(op, matmuls)):
+        if op.name == primitives.FENCE and (signal := signal_for(op, matmuls)):
             parts.append(add(op, signal, None))
         reads = frozenset().union(*parts)
         sources.update((v, add(op, reads, v) if v in stored else reads) for v in op.outputs)
-        matmuls += [sources[op.outputs[0]]] if names.is_heavy(op) else []
+        matmuls += [sources[op.outputs[0]]] if primitives.is_heavy(op) else []
     for kernel in frozenset().union(*(sources.get(value, ()) for value in program.outputs)):
         kernel.nbytes = 0
     return kernels
@@ -87,7 +87,7 @@ def _transposes_first(op: Op) -> bool:
 
 def _breadth_first(program: Program, kernels: Sequence[_Kernel]) -> list[list[_Kernel]]:
     """The all-reduces that no matmul waits for become one, which soon follows the last matmul."""
-    awaited = ancestors(program.ops, names.is_heavy)
+    awaited = ancestors(program.ops, primitives.is_heavy)
     merged = {k for k in kernels if k.op not in awaited and _is_all_reduce(k.op)}
     last = _ALL_REDUCE_DELAY + max(
         (kernel.depth for kernel in kernels if kernel.op in awaited), default=0
@@ -100,7 +100,7 @@ def _breadth_first(program: Program, kernels: Sequence[_Kernel]) -> list[list[_K
 
 
 def _is_all_reduce(op: Op) -> bool:
-    return op.name == names.RESHARD and op.params["func"].kind == "all_reduce"
+    return op.name == primitives.RESHARD and op.params["func"].kind == "all_reduce"
 
 
 def _in_order(kernels: Sequence[_Kernel]) -> list[list[_Kernel]]:

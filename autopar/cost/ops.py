@@ -2,8 +2,8 @@
 
 import math
 
-from autopar.ir import names
-from autopar.ir.black_box import KnowsItsWork, Work
+from autopar.ir import primitives
+from autopar.ir.custom_call import KnowsItsWork, Work
 from autopar.ir.program import Op, Value
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Shape
@@ -28,9 +28,9 @@ def matmul_flops(op: Op) -> int:
     """The FLOPs of the matmuls and convolutions in an op, on one device."""
     if op.regions:
         return repeats(op) * max(sum(map(matmul_flops, region.ops)) for region in op.regions)
-    if op.name not in names.MATMULS:
+    if op.name not in primitives.MATMULS:
         return 0
-    if op.name == names.BLACK_BOX:  # For a user's, the guess is one loop over all its labels.
+    if op.name == primitives.BLACK_BOX:  # For a user's, the guess is one loop over all its labels.
         box, (operands, results) = op.params["box"], local_shapes(op)
         sizes = box.sizes([*operands, *results])
         loops = (math.prod(n for k, n in sizes.items() if k != but) for but in box.matmuls)
@@ -48,7 +48,9 @@ def matmul_flops(op: Op) -> int:
 
 def inner_work(op: Op) -> Work:
     """What a kernel of autopar's own says of itself."""
-    if op.name != names.BLACK_BOX or not isinstance((box := op.params["box"]).fn, KnowsItsWork):
+    if op.name != primitives.BLACK_BOX or not isinstance(
+        (box := op.params["box"]).fn, KnowsItsWork
+    ):
         return Work()
     (operands, results), whole = local_shapes(op), [v.shape for v in (*op.inputs, *op.outputs)]
     return box.fn.work(box.sizes([*operands, *results]), box.sizes(whole))
@@ -58,7 +60,7 @@ def work(op: Op) -> int:
     """The time that an op takes one device, in matmul FLOPs."""
     if op.regions:
         return repeats(op) * max(sum(map(work, region.ops)) for region in op.regions)
-    if op.name in names.VIEWS:
+    if op.name in primitives.VIEWS:
         return 0
     return matmul_flops(op) or _FLOPS_PER_ELEMENT * sum(map(math.prod, local_shapes(op)[1]))
 

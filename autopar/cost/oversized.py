@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from autopar.hardware import Hardware
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Program, Value
-from autopar.strategy import BuildStrategy
+from autopar.options.hardware import Hardware
+from autopar.options.strategy import BuildStrategy
 
 # Logits and scores are tens of times wider than the activations. An MLP's hidden layer is not.
 _FAR_LARGER = 8
@@ -53,9 +53,11 @@ def oversized(
     """
     found: dict[Value, int] = {}
     for op in program.ops:
-        if op.regions or op.name in names.MERGES or op.name == names.BLACK_BOX:
+        if op.regions or op.name in primitives.MERGES or op.name == primitives.BLACK_BOX:
             continue
-        if op.name in names.RESHARDS and op.inputs[0] not in found:  # Such as a gathered weight.
+        if (
+            op.name in primitives.RESHARDS and op.inputs[0] not in found
+        ):  # Such as a gathered weight.
             continue
         activations = [v for v in op.inputs if v in flowing and op.name == "dot_general"]
         source = max([1, *(found.get(v) or size(v) for v in activations or op.inputs)])

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from autopar.hardware import Hardware
 from autopar.ir.program import Op
 from autopar.layout.mesh import ProcessMesh
+from autopar.options.hardware import Hardware
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from autopar.ir.black_box import BlackBox, Work, black_box_p
+from autopar.ir.custom_call import BlackBox, Work, black_box_p
 from autopar.ir.edit import Builder
 from autopar.ir.program import Op, Value
 

@@ -1,12 +1,13 @@
 """Questions that passes ask about a program's values."""
 
 import collections
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 from jax.dtypes import float0
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.layout.placements import Shape
 
@@ -64,7 +65,9 @@ def zero_values(program: Program) -> set[Value]:
         note_constants(op.inputs)
         for region in op.regions:
             note_constants(region.outputs)
-        if (op.name in names.VIEWS or op.name == "convert_element_type") and op.inputs[0] in zeros:
+        if (op.name in primitives.VIEWS or op.name == "convert_element_type") and op.inputs[
+            0
+        ] in zeros:
             zeros.update(op.outputs)
     return zeros
 
@@ -75,3 +78,20 @@ def _is_zero(constant: Constant) -> bool:
         and constant.dtype != float0
         and bool(np.asarray(constant.data) == 0)
     )
+
+
+def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
+    """For a cut before each op, and after the last: the bytes made before it and used after."""
+    change = np.zeros(len(ops) + 2, np.int64)
+    last_use = {value: i for i, op in enumerate(ops) for value in op.inputs}
+    for i, op in enumerate(ops):
+        for value in op.outputs:
+            if value in last_use:
+                change[i + 1] += value.nbytes
+                change[last_use[value] + 1] -= value.nbytes
+    return np.cumsum(change)[:-1]
+
+
+def narrow_points(widths: np.ndarray, heavy: Sequence[int]) -> np.ndarray:
+    """The narrowest point between each two matmuls. Of equals, the last."""
+    return np.array([b - np.argmin(widths[b:a:-1]) for a, b in itertools.pairwise(heavy)], int)

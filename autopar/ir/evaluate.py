@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.ir import names
-from autopar.ir.branches import REPLICATED_COND
+from autopar.ir import primitives
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
+
+REPLICATED_COND = "replicated_cond"
+"""The scope of a `cond` of the IR. All the devices that run it take the same branch."""
 
 Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
 
@@ -23,7 +25,7 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
     apply = apply or bind
     env: dict[Value, Any] = dict(zip(program.inputs, args, strict=True))
 
-    signals = _Signals() if any(op.name == names.FENCE for op in program.ops) else None
+    signals = _Signals() if any(op.name == primitives.FENCE for op in program.ops) else None
 
     def read(value: Value) -> Any:
         return value.data if isinstance(value, Constant) else env[value]
@@ -36,7 +38,7 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
             env.update(zip(held, lax.optimization_barrier(list(held.values())), strict=True))
         for op in ops:
             operands = [read(value) for value in op.inputs]
-            is_fence = op.name == names.FENCE
+            is_fence = op.name == primitives.FENCE
             results = (
                 [signals.fenced(op, *operands)] if signals and is_fence else apply(op, operands)
             )
@@ -58,8 +60,8 @@ class _Signals:
         self._scatters: collections.deque[tuple[int, Any]] = collections.deque()
 
     def note(self, op: Op, results: Sequence[Any]) -> None:
-        is_scatter = op.name == names.RESHARD and op.params["func"].kind == "reduce_scatter"
-        if is_scatter or names.is_heavy(op):
+        is_scatter = op.name == primitives.RESHARD and op.params["func"].kind == "reduce_scatter"
+        if is_scatter or primitives.is_heavy(op):
             floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
             found = self._scatters if is_scatter else self._matmuls
             found.extend([(len(self._matmuls), x) for x in floats[:1]])
@@ -88,7 +90,7 @@ def _fenced(x: Any, signal: jax.Array) -> Any:
 
 def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[Any]:
     """Runs an op that has a JAX primitive. `apply` runs the ops of its regions."""
-    if op.name in (names.ANNOTATE, names.IDENTITY, names.OFFLOAD):
+    if op.name in (primitives.ANNOTATE, primitives.IDENTITY, primitives.OFFLOAD):
         return args
     if op.regions:
         return _CONTROL_FLOW[op.name](op, args, lambda r, *xs: evaluate(r, xs, apply))
@@ -100,7 +102,7 @@ def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[An
 
 def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     """Runs an op of `Traced.verbatim` just as JAX would."""
-    if op.name in ("sharding_constraint", names.OFFLOAD):
+    if op.name in ("sharding_constraint", primitives.OFFLOAD):
         return args
     with op.origin.context.manager:
         return bind_primitive(op, args)

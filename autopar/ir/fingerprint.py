@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Constant, Program, Value, is_key
 from autopar.layout.attrs import entries_of
 
@@ -42,11 +42,11 @@ def _lines(program: Program, is_portable: bool) -> Iterator[str]:
 
     yield str([name(value) for value in program.inputs])
     for op in program.ops:
-        given = {} if op.name == names.ANNOTATE else op.params  # The layouts say all of a pin.
+        given = {} if op.name == primitives.ANNOTATE else op.params  # The layouts say all of a pin.
         params = sorted((key, _param(value, is_portable)) for key, value in given.items())
         barrier = op.origin.checkpoint and numbers[op.origin.checkpoint]
         draws = any(is_key(v.dtype) for v in op.inputs) and op.origin.threefry_partitionable
-        func = op.params["func"].name if op.name in names.RESHARDS else None
+        func = op.params["func"].name if op.name in primitives.RESHARDS else None
         yield str((op.name, func, params, barrier, draws, [*map(name, op.inputs + op.outputs)]))
         for region in op.regions:
             yield from _lines(region, is_portable)

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable, Collection, Sequence
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.edit import clone, prune, substitute
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value
@@ -129,7 +129,7 @@ class _Joined:
 def _light_ancestors(program: Program, values: Sequence[Value]) -> list[Op]:
     found, needed = collections.deque[Op](), set(values)
     for op in reversed(program.ops):
-        if not needed.isdisjoint(op.outputs) and not (op.regions or names.is_heavy(op)):
+        if not needed.isdisjoint(op.outputs) and not (op.regions or primitives.is_heavy(op)):
             found.appendleft(op)
             needed.update(op.inputs)
     return list(found)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
@@ -68,7 +68,7 @@ def _constant_text(constant: Constant) -> str:
 def _op_name(op: Op) -> str:
     return (
         f"{op.name}[{op.params['func'].name}]"
-        if "func" in op.params and op.name in names.RESHARDS
+        if "func" in op.params and op.name in primitives.RESHARDS
         else op.name
     )
 

@@ -16,6 +16,8 @@ from autopar.ir.site import Site
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.placements import Shape
 
+PINNED = "pinned_host"
+
 
 def is_key(dtype: Any) -> bool:
     """Whether a dtype is that of PRNG keys, which NumPy and most arithmetic do not know."""

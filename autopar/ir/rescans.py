@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from autopar.ir.edit import substitute
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.scans import ScanParts, stacked
-from autopar.ir.twins import Meaning, signatures
+from autopar.ir.value_numbering import Meaning, signatures
 
 
 def keep_across_rescans(program: Program, kept: Meaning) -> Program:

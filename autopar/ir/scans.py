@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.dataflow import dependents
 from autopar.ir.edit import clone, prune
 from autopar.ir.program import Constant, Op, Program, Value
@@ -53,7 +53,7 @@ class ScanParts:
         # Views and casts of the operands are made again, since stacking would copy the weights.
         free = {inner for _, inner in (*self.consts, *self.xs)}
         for op in self.ops:
-            if op.name in names.CHEAP and all(
+            if op.name in primitives.CHEAP and all(
                 v in free or isinstance(v, Constant) for v in op.inputs
             ):
                 free.update(op.outputs)

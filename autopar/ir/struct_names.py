@@ -3,13 +3,16 @@
 import collections
 import dataclasses
 import posixpath
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autopar.ir.program import Constant, Op, Program, Value
 
 ROOT = "/"
 RECOMPUTATION = "rematted_computation"
+
+_MOST_LISTED = 24
 
 
 class ScopeNamer:
@@ -104,3 +107,24 @@ def _renamed(op: Op, name: str, layers: Mapping[Value, str]) -> Op:
         )
     origin = dataclasses.replace(op.origin, struct_name=name)
     return op.replace(origin=origin, regions=tuple(regions))
+
+
+def layer_named(regex: re.Pattern[str], name: str) -> str | None:
+    """A struct name up to the end of the part that `regex` matches, if it matches."""
+    if (match := regex.search(name)) and match.group().strip("/"):
+        end = name.find("/", match.start() + len(match.group().rstrip("/")))
+        number = re.match(r"/\d+(?=/)", name[end:])  # As in `layers/3`.
+        return name[:end] + (number.group() if number else "")
+    return None
+
+
+def list_names(struct_names: Iterable[str]) -> str:
+    """A sentence for an error, with the outermost of these names."""
+    paths = dict.fromkeys(struct_names)
+    prefixes = dict.fromkeys(p[: m.end()] for p in paths for m in re.finditer("(?<=.)/", p))
+    shown = set(sorted(prefixes, key=lambda path: path.count("/"))[:_MOST_LISTED])
+    listed = ", ".join(path for path in prefixes if path in shown)
+    more = f", and {len(prefixes) - len(shown)} more" * (len(prefixes) > len(shown))
+    if not listed:
+        return "The model has no names. Add some with ap.name_struct."
+    return f"The names are {listed}{more}."

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 
 from autopar.errors import UnsupportedError
-from autopar.ir import compat, control_flow, names
+from autopar.ir import compat, control_flow, primitives
 from autopar.ir.annotation import annotate_p
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
@@ -70,7 +70,7 @@ def trace(
     jaxpr = _jaxpr_of(fn, inputs, mesh, on_host)
     program = reader.read(jaxpr, inputs, Origin())
     # The last pass offloads the results itself, once they are laid out.
-    offloads = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == names.OFFLOAD}
+    offloads = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == primitives.OFFLOAD}
     program = program.replace(outputs=tuple(offloads.get(v, v) for v in program.outputs))
     hosted = frozenset(j for j, aval in enumerate(jaxpr.out_avals) if is_on_host(aval))
     captured = list((reader.captured or {}).values())
@@ -228,7 +228,7 @@ class _Reader:
         """Moves to the device are not kept: the last pass fetches a value wherever it is read."""
         if isinstance(value, Constant):
             return value
-        op = Op(names.OFFLOAD, (value,), (value.like(),), origin=origin)
+        op = Op(primitives.OFFLOAD, (value,), (value.like(),), origin=origin)
         self.ops.append(op)
         self.verbatim.append(op)
         return op.outputs[0]
@@ -259,9 +259,9 @@ class _Reader:
 
 def _read_annotation(op: Op) -> Op:
     if op.primitive is annotate_p:
-        return op.replace(name=names.ANNOTATE, primitive=None)
+        return op.replace(name=primitives.ANNOTATE, primitive=None)
     sharding = op.params[_CONSTRAINTS[op.name]]
     if not isinstance(sharding, NamedSharding):
-        return op.replace(name=names.IDENTITY, params={}, primitive=None)
+        return op.replace(name=primitives.IDENTITY, params={}, primitive=None)
     pin = Pin.of_spec(sharding.spec, op.inputs[0].ndim)
-    return op.replace(name=names.ANNOTATE, params={"pin": pin}, primitive=None)
+    return op.replace(name=primitives.ANNOTATE, params={"pin": pin}, primitive=None)

@@ -4,7 +4,7 @@ import weakref
 from typing import NoReturn
 
 from autopar.errors import ProgramError
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.layout.attrs import fits
 
@@ -54,8 +54,10 @@ def _verify_site(op: Op, program: Program) -> None:
         if producer is None or (producer.site == op.site and producer.primitive and op.primitive):
             continue
         site = op.operand_sites(op.site)[i]
-        made = producer.site.after_loop() if producer.name in names.MERGES else producer.site
-        made = made.on_stage(producer.params["to"]) if producer.name == names.TRANSFER else made
+        made = producer.site.after_loop() if producer.name in primitives.MERGES else producer.site
+        made = (
+            made.on_stage(producer.params["to"]) if producer.name == primitives.TRANSFER else made
+        )
         if made.stage != site.stage or made > site:
             _fail(op, f"runs at {op.site}, but operand {i} is made at {made}")
 
@@ -71,7 +73,7 @@ def _verify_dist_attr(op: Op, program: Program) -> None:
             continue
         if not set(attr.mesh.process_ids) <= set(dist.mesh.process_ids):
             _fail(op, f"runs on {dist.mesh!r}, but has a tensor on {attr.mesh!r}")
-        if op.name not in names.RESHARDS | names.TRANSFERS:
+        if op.name not in primitives.RESHARDS | primitives.TRANSFERS:
             _fail(op, "spans several meshes, which only a reshard may")
     for i, (value, wanted) in enumerate(zip(op.inputs, dist.operands, strict=True)):
         if isinstance(value, Constant):

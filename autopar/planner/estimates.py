@@ -11,7 +11,7 @@ from autopar.cost.memory import MEMORY_PARTS
 from autopar.cost.time import Link, exposed, link_among, memory_seconds, time_parts
 from autopar.layout.mesh import BATCH_AXES, FSDP_AXIS, PIPELINE_AXIS
 from autopar.planner.op_costs import OpCosts
-from autopar.planner.segments import Costs
+from autopar.planner.segment_costs import Costs
 from autopar.schedules.modes import AUTO, make_schedule
 from autopar.schedules.schedule import (
     BACKWARD,
@@ -21,8 +21,9 @@ from autopar.schedules.schedule import (
     Job,
     Schedule,
     forward_only,
+    peak_live,
+    simulate,
 )
-from autopar.schedules.simulator import peak_live, simulate
 
 _SPLIT_MODES = ("ZBH1", "ZBVPP", AUTO)
 

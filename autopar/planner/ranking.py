@@ -10,7 +10,7 @@ import numpy as np
 
 from autopar.cost.time import Estimate
 from autopar.layout.mesh import PIPELINE_AXIS
-from autopar.planner.choice import Choice
+from autopar.options.choice import Choice
 from autopar.planner.space import Family, Space
 
 _SIMULATED = 8

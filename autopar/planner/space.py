@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.cost.oversized import tile_sizes
-from autopar.hardware import Hardware
-from autopar.ir.names import is_heavy
+from autopar.ir.primitives import is_heavy
 from autopar.layout.mesh import (
     BATCH_AXES,
     EXPERT_AXIS,
@@ -22,14 +21,15 @@ from autopar.layout.mesh import (
     make_mesh,
 )
 from autopar.layout.pin import Layout, Pin
+from autopar.options.choice import Choice
+from autopar.options.hardware import Hardware
+from autopar.options.strategy import Recompute, Sharding, Strategy, level_of
 from autopar.planner import weights
-from autopar.planner.choice import Choice
+from autopar.planner.analysis import Survey
 from autopar.planner.estimates import Estimator, Setting
 from autopar.planner.op_costs import OpCosts
-from autopar.planner.segments import AxisEffects, ModelAxis, Segments
-from autopar.planner.survey import Survey
+from autopar.planner.segment_costs import AxisEffects, ModelAxis, Segments
 from autopar.schedules.schedule import Schedule
-from autopar.strategy import Recompute, Sharding, Strategy, level_of
 
 # A plan lists every job, so their number bounds the time that planning takes.
 _MOST_JOBS = 4096

@@ -12,17 +12,17 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from autopar.cost.time import link_among
-from autopar.hardware import Hardware
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.dataflow import ancestors
 from autopar.ir.program import Value
 from autopar.layout.dist_attr import spec_of
 from autopar.layout.mesh import EXPERT_AXIS, TENSOR_AXIS
 from autopar.layout.pin import Layout, Pin
 from autopar.layout.placements import Split
-from autopar.planner.layout_problem import LayoutProblem
+from autopar.options.hardware import Hardware
+from autopar.planner.analysis import Survey
 from autopar.planner.solver import Problem, solve
-from autopar.planner.survey import Survey
+from autopar.planner.tp_problem import LayoutProblem
 
 Pins = Mapping[int, Pin]
 """Layouts by the position of an input."""
@@ -88,7 +88,7 @@ def _counts_experts(survey: Survey, weight: Value, dim: int) -> bool:
             if choice is None:
                 continue
             entries = node.factors.entries(choice)
-            if node.op and node.op.name in names.MATMULS:
+            if node.op and node.op.name in primitives.MATMULS:
                 has_tokens = not survey.flowing.isdisjoint(node.operands)
                 is_depthwise = node.op.name == "conv_general_dilated"
                 if (

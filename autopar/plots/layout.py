@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.api.shardings import nearest_paths
 from autopar.errors import ArgumentError
 from autopar.plots.canvas import MOST_LABELS, PALETTE, new_figure, require
 from autopar.report.plan import Plan
 from autopar.report.units import ranges_text
+from autopar.tracing.shardings import nearest_paths
 
 
 def plot_layout(what: jax.Array | Plan, path: str | None = None) -> Any:

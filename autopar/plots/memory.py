@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from autopar.compiler.jobs.memory import held_parts, temporaries_on
 from autopar.cost.memory import MEMORY_PARTS
+from autopar.options.strategy import hardware_for
 from autopar.plots.canvas import PALETTE, add_legend, new_figure, require, time_unit
-from autopar.report import figures
 from autopar.report.plan import Plan
 from autopar.report.profile import (
     scaled_spans,
     stages_of,
 )
 from autopar.report.units import size_text
-from autopar.runtime.machine import hardware_for
 
 
 def plot_memory(plan: Plan) -> Any:
@@ -44,8 +44,8 @@ def _memory_curves(plan: Plan) -> list[tuple[np.ndarray, np.ndarray]]:
     if plan._single:  # Its slots and rings are there throughout.
         held = np.array([list(plan.estimate.memory.values())] * 2)
         return [(np.array([0, end]), held)] * len(execution.stages)
-    temporaries, spans = figures.temporaries_on(hardware_for(plan.strategy)), scaled_spans(plan)
-    first, *later = figures.held_parts(execution, temporaries)
+    temporaries, spans = temporaries_on(hardware_for(plan.strategy)), scaled_spans(plan)
+    first, *later = held_parts(execution, temporaries)
     points = [[(0.0, first[:, stage])] for stage in range(len(execution.stages))]
     for step, (held, after) in zip(execution.instructions, itertools.pairwise(later), strict=True):
         for stage in () if step.is_transfer else stages_of(execution, step.job):

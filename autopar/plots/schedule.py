@@ -18,8 +18,14 @@ from autopar.report.profile import (
     Span,
     predicted_spans,
 )
-from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Schedule
-from autopar.schedules.simulator import simulate
+from autopar.schedules.schedule import (
+    BACKWARD,
+    FORWARD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    Schedule,
+    simulate,
+)
 
 _COLOURS = dict(zip(("forward", "backward", "weights", BOTH, ONCE), PALETTE, strict=False))
 _KINDS = {FORWARD: "forward", BACKWARD: "backward", INPUT_GRAD: "backward", WEIGHT_GRAD: "weights"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from autopar.report.content import Content, Row
+from autopar.report.text import Content, Row
 
 _MOST_OPEN_ROWS, _MOST_JOBS = 16, 64
 _WARNING = "border-left:4px solid #e69f00;padding:2px 8px;margin:6px 0"

@@ -5,12 +5,12 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from autopar.ir import names
+from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.stages.cut_points import Unit
+from autopar.compiler.stages.named_cuts import unit_names
+from autopar.ir import primitives
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Op
-from autopar.pipeline.execution import Execution
-from autopar.pipeline.forward_line import Unit
-from autopar.pipeline.named_cuts import unit_names
 from autopar.report.units import ranges_text
 
 _MOST_NAMES = 4
@@ -21,7 +21,7 @@ def stage_layers(execution: Execution) -> list[str]:
     ops = [
         op
         for op in execution.program.ops
-        if (names.is_heavy(op) or op.name == "gather") and op.role is not Role.BACKWARD
+        if (primitives.is_heavy(op) or op.name == "gather") and op.role is not Role.BACKWARD
         if not op.origin.is_recomputed
     ]
     ops = [op for op in ops if op.role is Role.FORWARD] or ops

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.jobs.programs import JobProgram, Spans
+from autopar.compiler.predict import predict_spans
 from autopar.ir.site import JobKind
-from autopar.pipeline.execution import Execution
-from autopar.pipeline.jobs import JobProgram
+from autopar.options.strategy import hardware_for
 from autopar.report.plan import Plan
-from autopar.report.prediction import predict_spans
 from autopar.report.units import seconds_text
-from autopar.runtime.machine import hardware_for
-from autopar.runtime.stopwatch import Spans
 
 BOTH, ONCE = "forward and backward", "once per step"
 

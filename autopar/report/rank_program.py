@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 
+from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.jobs.programs import by_round
+from autopar.compiler.spmd.lower import run_on_pieces
 from autopar.errors import MeshError
-from autopar.ir import compat, names
+from autopar.ir import compat, primitives
 from autopar.ir.printing import program_text
 from autopar.ir.program import Op, Program
 from autopar.ir.settings import is_wide, own_settings
 from autopar.layout.mesh import ProcessMesh
-from autopar.pipeline.execution import Execution
-from autopar.pipeline.jobs import by_round
-from autopar.spmd.partition import run_on_pieces
 
 SEND, RECEIVE = "send", "receive"
 
@@ -39,7 +39,7 @@ class RankProgram:
         What the device receives follows its inputs, and what it sends follows its outputs.
         """
         program, attrs = self._program, self._program.attrs
-        given = [op for op in program.ops if op.name in (RECEIVE, names.MICRO_BATCH)]
+        given = [op for op in program.ops if op.name in (RECEIVE, primitives.MICRO_BATCH)]
         sends = [op for op in program.ops if op.name == SEND]
         inputs = (*program.inputs, *(op.outputs[0] for op in given))
         outputs = (*program.outputs, *(op.inputs[0] for op in sends))
@@ -76,7 +76,7 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
     for _, group in by_round(execution.jobs):
         found = [op for job in group for op in job.ops]
         if not found[0].site.in_loop:  # A round's transfers follow all its jobs.
-            found.sort(key=lambda op: op.name in names.TRANSFERS)
+            found.sort(key=lambda op: op.name in primitives.TRANSFERS)
         ops += [own for op in found for own in _own_part(op, rank)]
     whole, attrs = execution.program, execution.program.attrs
     inputs, outputs = (
@@ -88,9 +88,9 @@ def rank_program(execution: Execution, mesh: ProcessMesh, rank: int) -> RankProg
 
 
 def _own_part(op: Op, rank: int) -> list[Op]:
-    if op.name == names.RESTACK:
+    if op.name == primitives.RESTACK:
         return _own_share(op, rank)
-    if op.name != names.TRANSFER:
+    if op.name != primitives.TRANSFER:
         return [op] if rank in op.dist.mesh.process_ids else []
     ends = []
     if rank in op.dist.operands[0].mesh.process_ids:

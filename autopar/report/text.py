@@ -2,10 +2,29 @@
 
 import io
 from collections.abc import Sequence
-
-from autopar.report.content import Content, Row, Table
+from typing import NamedTuple
 
 _MOST_ROWS, _MOST_RANKS, _MOST_JOBS = 8, 4, 16
+
+
+Row = Sequence[str]
+
+
+class Table(NamedTuple):
+    """`source` is the attribute of `Plan` that has what the rows fold, if one has."""
+
+    title: str
+    source: str
+    header: Row
+    rows: Sequence[Row]
+
+
+class Content(NamedTuple):
+    title: str
+    warnings: Sequence[str]
+    summary: Sequence[str]
+    tables: Sequence[Table]
+    schedule: Sequence[Row]
 
 
 def as_text(content: Content) -> str:

@@ -4,20 +4,20 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from autopar.compiler.jobs.execution import Execution
 from autopar.cost.ops import matmul_flops
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.dataflow import dependents, draws
 from autopar.ir.origin import Role
 from autopar.ir.program import Op
 from autopar.layout.attrs import entry_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import EXPERT_AXIS, FSDP_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS, ProcessMesh
-from autopar.pipeline.execution import Execution
+from autopar.options.strategy import Pipeline
 from autopar.report import figures
 from autopar.report.figures import Collective
 from autopar.report.units import size_text
-from autopar.schedules.simulator import simulate
-from autopar.strategy import Pipeline
+from autopar.schedules.schedule import simulate
 
 MoreMicroBatches = Callable[[int], str | None]
 """Says how to get about so many micro-batches, if the step can have more."""
@@ -57,7 +57,7 @@ def find_warnings(
     leaves = zip(execution.arguments, execution.boundary.leaves, strict=True)
     inputs = [v for vs, leaf in leaves if leaf.holds_examples for v in vs]
     batch = dependents(program, [*inputs, *draws(program, {value.shape[:1] for value in inputs})])
-    heavy = [op for op in program.ops if op.outputs[0] in batch and names.is_heavy(op)]
+    heavy = [op for op in program.ops if op.outputs[0] in batch and primitives.is_heavy(op)]
     has_gradient = any(op.role is Role.BACKWARD for op in heavy)
     model = [op for op in heavy if op.role is Role.FORWARD or not has_gradient]
     if execution.micro_batches > 1 and (op := next((o for o in model if not o.site.in_loop), None)):

@@ -2,8 +2,8 @@
 
 from autopar.rules import (
     batched,
-    black_box,
     contraction,
+    custom_call,
     elementwise,
     indexing,
     random,
@@ -13,8 +13,8 @@ from autopar.rules import (
 
 __all__ = [
     "batched",
-    "black_box",
     "contraction",
+    "custom_call",
     "elementwise",
     "indexing",
     "random",

@@ -31,7 +31,7 @@ def _dot(op: Op) -> Rule:
 
 @register_rule("ragged_dot_general")
 def _ragged_dot(op: Op) -> Rule | None:
-    """The groups stay whole. If the ragged dimension is split, `spmd/lookup.py` trims them."""
+    """The groups stay whole. If the ragged dimension is split, `lower_gather.py` trims them."""
     numbers = op.params["ragged_dot_dimension_numbers"]
     (lhs_summed, rhs_summed), (lhs_batch, _) = numbers.dot_dimension_numbers
     if lhs_batch or op.inputs[2].ndim > 1 or op.params["group_offset"] is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Value
 from autopar.layout.placements import Shape
 from autopar.rules.registry import register_rule
@@ -16,7 +16,9 @@ from autopar.rules.rule import Rule, factors, result_shape
 _Groups = tuple[tuple[int, ...], ...]
 _LINEAR: dict[str, _Groups] = {
     **dict.fromkeys(["add", "add_any", "sub"], ((0, 1),)),
-    **dict.fromkeys(["conj", "copy", names.FENCE, "imag", names.IDENTITY, "neg", "real"], ((0,),)),
+    **dict.fromkeys(
+        ["conj", "copy", primitives.FENCE, "imag", primitives.IDENTITY, "neg", "real"], ((0,),)
+    ),
 }
 
 
@@ -32,13 +34,13 @@ def _broadcasting(operands: tuple[Shape, ...], shape: Shape, results: int, linea
 
 
 @register_rule(
-    *names.ELEMENTWISE,
-    names.ACCUMULATE,
-    names.FENCE,
-    names.FETCH,
-    names.MICRO_BATCH,
-    names.OFFLOAD,
-    names.TRANSFER,
+    *primitives.ELEMENTWISE,
+    primitives.ACCUMULATE,
+    primitives.FENCE,
+    primitives.FETCH,
+    primitives.MICRO_BATCH,
+    primitives.OFFLOAD,
+    primitives.TRANSFER,
     "optimization_barrier",
     "platform_index",
     "random_clone",
@@ -55,7 +57,7 @@ def _linear_groups(op: Op) -> _Groups:
     dtype = op.outputs[0].dtype
     if op.name == "select_n":
         return (tuple(range(1, len(op.inputs))),)
-    if op.name == names.ACCUMULATE:
+    if op.name == primitives.ACCUMULATE:
         return ((0,),) if op.params["kind"] in ("sum", "last") else ()
     if op.name in ("mul", "div"):
         # Scaling by 0 or infinity would turn some terms into NaN, where the sum is not.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Op
 from autopar.layout.placements import Shape
 from autopar.rules.registry import register_rule
@@ -67,7 +67,7 @@ def _gather(op: Op) -> Rule:
     )
 
 
-@register_rule(*names.SCATTERS)
+@register_rule(*primitives.SCATTERS)
 def _scatter(op: Op) -> Rule:
     lookup = Lookup.of(op)
     adds = op.name in ("scatter-add", "scatter-sub") and op.outputs[0].dtype != bool
@@ -84,4 +84,4 @@ def indexed_dims(op: Op) -> list[int]:
     """The dimensions of operand 0 in which `op` looks positions up, if it does."""
     if op.name == "ragged_dot_general":
         return list(op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions)
-    return Lookup.of(op).indexed if op.name == "gather" or op.name in names.SCATTERS else []
+    return Lookup.of(op).indexed if op.name == "gather" or op.name in primitives.SCATTERS else []

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Op
 from autopar.layout.placements import Shape
 from autopar.rules.registry import register_rule
@@ -33,7 +33,7 @@ def _drop_dims(op: Op) -> Rule:
     return Rule([dims], [kept] * len(op.outputs), linear_in=[{0}])
 
 
-@register_rule("stack", names.COLLECT)
+@register_rule("stack", primitives.COLLECT)
 def _stack(op: Op) -> Rule:
     dims, at = factors(op.inputs[0].shape), op.params["axis" if op.name == "stack" else "dim"]
     count = len(op.inputs)
@@ -151,7 +151,7 @@ def _dynamic_update_slice(op: Op) -> Rule:
     return Rule([dims, dims, *starts], [dims], linear_in=[{0, 1}])
 
 
-@register_rule(names.RESTACK)
+@register_rule(primitives.RESTACK)
 def _restack(op: Op) -> Rule:
     dims = keeping(factors(op.inputs[0].shape), [op.params["dim"]])
     return Rule([dims] * len(op.inputs), [dims])

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, SingleDeviceSharding
 
+from autopar.ir.program import PINNED
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr, spec_of
-from autopar.runtime.shards import PINNED, assemble, put, to_host, unshared
-from autopar.runtime.stored import StoredArray
+from autopar.runtime.shards import assemble, put, to_host, unshared
+from autopar.stored_array import StoredArray
 
 
 class Placer:

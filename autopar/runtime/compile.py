@@ -3,23 +3,25 @@
 import concurrent.futures
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
+from autopar.compiler.jobs.programs import JobProgram
+from autopar.compiler.spmd.lower import run_on_pieces
+from autopar.errors import StrategyError
 from autopar.ir import compat
-from autopar.ir.collector import without_collections
 from autopar.ir.program import Value
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.pipeline.jobs import JobProgram
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.dispatch import Executable
 from autopar.runtime.shards import is_local
-from autopar.spmd.partition import run_on_pieces
-from autopar.waiting import note, waiting
+from autopar.waiting import note, waiting, without_collections
 
 T = TypeVar("T")
 
@@ -112,3 +114,21 @@ def jit_on_pieces(
         donate_argnums=range(donated),
         keep_unused=True,
     )
+
+
+def keep_compiled_programs(where: bool | str | os.PathLike[str]) -> None:
+    """This holds for the whole process, since JAX has one cache."""
+    current = jax.config.values["jax_compilation_cache_dir"]
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "autopar")
+    folder = os.path.expanduser(current or default if isinstance(where, bool) else where)
+    try:
+        if "://" not in folder:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StrategyError(
+            f"cache_runtime_context cannot use {folder}: {error.strerror}. Name another folder."
+        ) from None
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if folder != current:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()  # JAX looks for the folder only at its first compilation.

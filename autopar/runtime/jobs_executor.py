@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from autopar.pipeline.buffers import Buffer
-from autopar.pipeline.execution import Execution, Instruction
+from autopar.compiler.jobs.execution import Execution, Instruction
+from autopar.compiler.jobs.liveness import Buffer
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import buffer_type, compile_jobs
 from autopar.runtime.dispatch import throttled
+from autopar.runtime.job_timer import Stopwatch
 from autopar.runtime.shards import assemble, put
-from autopar.runtime.stopwatch import Stopwatch
 from autopar.runtime.transfers import Transfers
 
 

@@ -11,12 +11,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from autopar.ir import compat
-from autopar.ir.program import is_key
+from autopar.ir.program import PINNED, is_key
 from autopar.layout.mesh import ProcessMesh, is_distributed
 from autopar.runtime.dispatch import wait_for_jobs
-from autopar.runtime.stored import StoredArray
+from autopar.stored_array import StoredArray
 
-PINNED = "pinned_host"
 _Box = tuple[tuple[int, int], ...]
 
 

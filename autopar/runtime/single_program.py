@@ -10,18 +10,18 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
+from autopar.compiler.single_program.arguments import Port
+from autopar.compiler.single_program.lower import Body
+from autopar.compiler.single_program.program import SingleProgram
+from autopar.compiler.single_program.verify import verify_branches
 from autopar.ir import compat
-from autopar.ir.branches import verify_branches
-from autopar.ir.collector import without_collections
 from autopar.ir.program import is_key
 from autopar.layout.attrs import attr_of
-from autopar.lockstep.body import Body
-from autopar.lockstep.ports import Port
-from autopar.lockstep.program import SingleProgram
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import buffer_type, compile_all, jit_on_pieces
 from autopar.runtime.dispatch import Executable, throttled
 from autopar.runtime.shards import assemble, from_shards, put, shards_of, unshared
+from autopar.waiting import without_collections
 
 Parts = Sequence[Sequence[Any]]
 """For each of the user's arrays, its part on each stage that holds it."""

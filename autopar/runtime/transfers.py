@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir import compat, names
+from autopar.ir import compat, primitives
 from autopar.ir.program import Op
 from autopar.layout.attrs import attr_of
 from autopar.layout.mesh import is_distributed
@@ -32,7 +32,9 @@ class Transfers:
         operands = [value for op in ops for value in op.inputs]
         groups = collections.defaultdict(list)
         for op in (op for op in ops if is_local(op.dist.mesh)):
-            carrier = _restack if op.name == names.RESTACK else _put if _is_plain(op) else _Route
+            carrier = (
+                _restack if op.name == primitives.RESTACK else _put if _is_plain(op) else _Route
+            )
             groups[carrier, op.dist.mesh if carrier is _Route else None].append(op)
         self._count = len(ops)
         self._carriers = [

@@ -5,8 +5,15 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from autopar.schedules.schedule import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Job, Schedule
-from autopar.schedules.simulator import Duration, awaited
+from autopar.schedules.schedule import (
+    FORWARD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    Duration,
+    Job,
+    Schedule,
+    awaited,
+)
 
 _Urgency = Callable[[Job, str], tuple[float, ...]]
 """Takes a job and the kind of the rank's last F or B. The least goes first."""

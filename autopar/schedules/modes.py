@@ -6,8 +6,17 @@ from collections.abc import Sequence
 from autopar.errors import StrategyError, canonical_mode, require_count
 from autopar.limits import MOST_JOBS, MOST_SEGMENTS, MOST_STAGES, require_at_most
 from autopar.schedules.greedy import Costs, greedy_orders
-from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Job, Schedule
-from autopar.schedules.simulator import peak_live, simulate, unit_duration
+from autopar.schedules.schedule import (
+    BACKWARD,
+    FORWARD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    Job,
+    Schedule,
+    peak_live,
+    simulate,
+    unit_duration,
+)
 
 AUTO = "Auto"
 MODES = ("FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1", "ZBVPP", AUTO)

@@ -23,8 +23,8 @@ from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.mesh import ProcessMesh, make_mesh
 from autopar.runtime.arrays import gather
-from autopar.runtime.stored import STORABLE, open_safetensors
-from autopar.serving.script import RUN, Script, dtype_named, from_json, to_json
+from autopar.runtime.executable import RUN, Script, dtype_named, from_json, to_json
+from autopar.stored_array import STORABLE, open_safetensors
 from autopar.waiting import waiting
 
 MANIFEST = "manifest.json"

@@ -10,23 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api import trees
-from autopar.api.batch import example_axes
-from autopar.api.call import Call
 from autopar.api.parallelize import parallelize
-from autopar.api.planned import PlannedStep
-from autopar.api.search import plan_call
-from autopar.api.tracing import trace_step
 from autopar.errors import GenerationError, StrategyError
-from autopar.ir import names
+from autopar.ir import primitives
+from autopar.ir.boundary import Boundary
 from autopar.ir.program import Value
 from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh
 from autopar.layout.pin import Pin
-from autopar.pipeline.boundary import Boundary
+from autopar.options.strategy import Strategy
+from autopar.planner.search import plan_call
+from autopar.runtime.executable import Script
+from autopar.serving.from_plan import can_be_symbolic, plan_like, planned_script, symbolic_script
 from autopar.serving.quantize import Quantizer
-from autopar.serving.script import Script
-from autopar.serving.scripting import can_be_symbolic, plan_like, planned_script, symbolic_script
-from autopar.strategy import Strategy
+from autopar.step.compiled import PlannedStep
+from autopar.tracing import trees
+from autopar.tracing.batch import example_axes
+from autopar.tracing.call import Call
+from autopar.tracing.step import trace_step
 
 BATCH, CHUNK, LENGTH = "batch", "chunk", "length"
 
@@ -183,7 +183,7 @@ def _require_all_positions(model: Any, max_length: int, narrow: Any, wide: Any) 
 
 def _warn_of_travel(planned: PlannedStep, cache: Sequence[jax.ShapeDtypeStruct]) -> None:
     types = {(leaf.shape, leaf.dtype) for leaf in cache}
-    sends = (op for op in planned.execution.program.ops if op.name == names.TRANSFER)
+    sends = (op for op in planned.execution.program.ops if op.name == primitives.TRANSFER)
     if op := next((x for x in sends if (x.inputs[0].shape, x.inputs[0].dtype) in types), None):
         warnings.warn(
             f"{op.source}: a leaf of the cache, of shape {op.inputs[0].shape}, moves between "

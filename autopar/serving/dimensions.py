@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api.shardings import nearest_paths
 from autopar.errors import ArgumentError, BatchError, ExportError, require_count, unknown_name
 from autopar.ir.program import is_key
-from autopar.serving.script import Sizes
+from autopar.runtime.executable import Sizes
+from autopar.tracing.shardings import nearest_paths
 
 Shape = Sequence[Any]
 """Numbers, and the names of dynamic dimensions."""

@@ -10,32 +10,33 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.api import trees
-from autopar.api.call import Call
 from autopar.api.parallelize import Step, parallelize
-from autopar.api.planned import PlannedStep
-from autopar.api.search import plan_call
-from autopar.api.signature import Signature
-from autopar.api.tracing import Request, Result, trace_call, trace_step
 from autopar.checkpoints.folder import PathLike
 from autopar.errors import ArgumentError, ExportError, unknown_name
 from autopar.ir.origin import line_of
 from autopar.layout.mesh import ProcessMesh, make_mesh
-from autopar.passes.build import ATTENTION, TILE, Rewrite
-from autopar.passes.flash import portable
+from autopar.planner.search import plan_call
 from autopar.report.plan import Plan
+from autopar.rewrites.attention.kernels import portable
+from autopar.rewrites.build import ATTENTION, TILE, Rewrite
+from autopar.runtime.executable import Script, Sizes
 from autopar.serving import dimensions
 from autopar.serving.artifact import PLATFORMS, Writer, target_folder
 from autopar.serving.dimensions import Buckets, Dimensions, Shape
+from autopar.serving.from_plan import can_be_symbolic, plan_like, planned_script, symbolic_script
 from autopar.serving.generator import Generator
 from autopar.serving.loaded import FUNCTION
-from autopar.serving.outline import outline
 from autopar.serving.quantize import Quantizer
-from autopar.serving.script import Script, Sizes
-from autopar.serving.scripting import can_be_symbolic, plan_like, planned_script, symbolic_script
 from autopar.serving.statics import plain_fields, static_digest, static_fields, static_text
 from autopar.serving.stored_generator import export_generator
 from autopar.serving.symbols import BranchError, refusing_branches, symbols_for
+from autopar.serving.treedef_json import outline
+from autopar.step.compiled import PlannedStep
+from autopar.tracing import trees
+from autopar.tracing.call import Call
+from autopar.tracing.request import Request
+from autopar.tracing.signature import Signature
+from autopar.tracing.step import Result, trace_call, trace_step
 
 
 def export(

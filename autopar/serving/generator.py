@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from autopar.api import trees
 from autopar.errors import ArgumentError, ExportError, GenerationError, require_count
 from autopar.layout.mesh import (
     BATCH_AXES,
@@ -16,12 +15,13 @@ from autopar.layout.mesh import (
     require_devices,
 )
 from autopar.layout.pin import Layout
+from autopar.options.strategy import Strategy, as_strategy
 from autopar.report.plan import Plan
+from autopar.runtime.executable import Sizes
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH, Decoder
 from autopar.serving.dimensions import Buckets
 from autopar.serving.runner import Resident, Runner
-from autopar.serving.script import Sizes
-from autopar.strategy import Strategy, as_strategy
+from autopar.tracing import trees
 
 # Prompts go through in chunks. Longer ones add little speed, and their scores need room.
 _SHORTEST, _LONGEST_CHUNK = 16, 256

@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api import trees
-from autopar.api.shardings import nearest_paths
 from autopar.errors import ArgumentError, ExportError, unknown_name
 from autopar.ir.program import is_key
+from autopar.runtime.executable import Sizes, dtype_named
 from autopar.runtime.shards import unshared
-from autopar.runtime.stored import StoredArray
 from autopar.serving import dimensions
 from autopar.serving.artifact import Artifact
 from autopar.serving.dimensions import Dimensions
-from autopar.serving.outline import rebuild
 from autopar.serving.runner import Resident, Runner
-from autopar.serving.script import Sizes, dtype_named
 from autopar.serving.statics import is_same, plain_fields, static_digest, static_fields, static_text
+from autopar.serving.treedef_json import rebuild
+from autopar.stored_array import StoredArray
+from autopar.tracing import trees
+from autopar.tracing.shardings import nearest_paths
 
 FUNCTION = "function"
 

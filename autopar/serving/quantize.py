@@ -12,9 +12,9 @@ from autopar.ir.edit import prune
 from autopar.ir.origin import Role
 from autopar.ir.program import Program
 from autopar.ir.trace import Traced
-from autopar.passes.graph import is_usual_float
-from autopar.passes.int8 import LARGEST, Dims, summed_dims, with_int8
+from autopar.rewrites.uses import is_usual_float
 from autopar.runtime.arrays import gather
+from autopar.serving.int8 import LARGEST, Dims, summed_dims, with_int8
 
 _MOST_LEFT = 0.4  # An embedding that is only looked up can be a third of a small model.
 

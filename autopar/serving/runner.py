@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir import names
+from autopar.ir import primitives
 from autopar.ir.program import Op, Value, is_key
 from autopar.layout.attrs import on_mesh
 from autopar.layout.dist_attr import OpDistAttr
@@ -17,9 +17,9 @@ from autopar.resharding.routing import SAME_STATUS
 from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.compile import compile_all
 from autopar.runtime.dispatch import Executable, throttled
+from autopar.runtime.executable import JOIN, RUN, Buffer, Instruction, Script, Sizes
 from autopar.runtime.shards import assemble, from_shards, is_local, put, shards_of, unshared
 from autopar.runtime.transfers import Transfers
-from autopar.serving.script import JOIN, RUN, Buffer, Instruction, Script, Sizes
 
 
 class Resident:
@@ -176,4 +176,4 @@ def _transfer(source: Buffer, target: Buffer) -> Op:
         Value(source.shape, source.dtype),
         OpDistAttr(mesh, (source.attr,), (target.attr,)),
     )
-    return Op(names.TRANSFER, (value,), (value.like(),), {"func": SAME_STATUS}, dist_attr=dist)
+    return Op(primitives.TRANSFER, (value,), (value.like(),), {"func": SAME_STATUS}, dist_attr=dist)

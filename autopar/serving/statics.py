@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.api import trees
 from autopar.ir.origin import is_users
 from autopar.ir.program import is_key
+from autopar.tracing import trees
 
 _ADDRESS, _DEEPEST_TEXT, _DEEPEST = re.compile(r" at 0x\w+"), 3, 10
 _STOCK = "builtins", "flax.nnx"

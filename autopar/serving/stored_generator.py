@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from autopar.errors import ExportError
+from autopar.runtime.executable import Script, Sizes
 from autopar.serving import dimensions
 from autopar.serving.artifact import Artifact, Writer
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH, Decoder
 from autopar.serving.generator import Generator
-from autopar.serving.script import Script, Sizes
 from autopar.serving.symbols import refusing_branches, symbols_for
 
 GENERATOR = "generator"

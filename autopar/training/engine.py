@@ -17,13 +17,13 @@ from autopar.errors import ArgumentError, require_count
 from autopar.ir.program import Program
 from autopar.layout.mesh import ProcessMesh
 from autopar.layout.pin import Layout
-from autopar.planner.choice import Choice
+from autopar.options.choice import Choice
+from autopar.options.strategy import Strategy, as_strategy
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import gather
 from autopar.runtime.shards import unshared
-from autopar.runtime.stored import StoredArray
-from autopar.strategy import Strategy, as_strategy
-from autopar.training import evaluation, feed, steps
+from autopar.stored_array import StoredArray
+from autopar.training import evaluation, prefetch, steps
 from autopar.training.finite import NonFinite
 from autopar.training.loop import Callback, History, Loop
 from autopar.training.position import Position
@@ -254,7 +254,7 @@ def _checked(state: Any) -> TrainState:
 
 
 def _check_fit(batches: Any, callbacks: Any, **counts: int | None) -> None:
-    feed.require_batches(batches)
+    prefetch.require_batches(batches)
     for name, count in counts.items():
         if count is not None:
             require_count(name, count, ArgumentError)

@@ -10,7 +10,7 @@ import numpy as np
 
 from autopar.errors import ArgumentError, BatchError, unknown_name
 from autopar.runtime.arrays import gather
-from autopar.training import feed
+from autopar.training import prefetch
 from autopar.training.loop import number
 from autopar.training.position import Position, read
 
@@ -60,10 +60,10 @@ def _joined(path: Any, *parts: np.ndarray) -> np.ndarray:
 
 def _results(forward: Forward, batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
     """Each batch's size and result, once the next batch is under way."""
-    feed.require_batches(batches)
+    prefetch.require_batches(batches)
     pending: list[tuple[int, Any]] = []
-    with contextlib.closing(feed.ReadAhead(read(batches, Position(), 1))) as reader:
+    with contextlib.closing(prefetch.ReadAhead(read(batches, Position(), 1))) as reader:
         for i, (batch, _) in enumerate(reader.items()):
-            earlier, pending = pending, [(feed.count_examples(batch), forward(batch, i))]
+            earlier, pending = pending, [(prefetch.count_examples(batch), forward(batch, i))]
             yield from earlier
     yield from pending

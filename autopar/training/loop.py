@@ -14,7 +14,7 @@ import jax
 
 from autopar.errors import NonFiniteError
 from autopar.runtime.arrays import gather
-from autopar.training import feed
+from autopar.training import prefetch
 from autopar.training.finite import NonFinite
 from autopar.training.position import Fed, Position, read, rereads
 from autopar.training.progress import Progress
@@ -68,7 +68,7 @@ class Loop:
         first = self.state.step
         left = None if steps is None else max(steps - first, 0)
         items = read(batches, start, epochs, is_saved=bool(self.folder))
-        reader = feed.ReadAhead(itertools.islice(items, left))
+        reader = prefetch.ReadAhead(itertools.islice(items, left))
         progress = Progress(first, _last_step(batches, first, start, steps, epochs), log_every)
         with contextlib.closing(reader), Stopping() as stopping:
             try:
@@ -107,7 +107,7 @@ class Loop:
                 self.folder.require_writable()
             # The devices are still on earlier steps, so this transfer runs beside them.
             self.state, metrics = self.step(self.state, self.place(self.state, fed.batch))
-            self._unread.append((self.state.step, scalars(metrics), feed.size_of(fed.batch)))
+            self._unread.append((self.state.step, scalars(metrics), prefetch.size_of(fed.batch)))
             self._read_metrics(progress, _MOST_UNREAD)
             answers = [callback(self.state, metrics) for callback in self.callbacks]
             if self.folder:

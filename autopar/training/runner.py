@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.api import trees
 from autopar.api.parallelize import Step, parallelize
-from autopar.api.planned import PlannedStep
 from autopar.layout.mesh import require_devices
 from autopar.layout.pin import Layout
+from autopar.options.strategy import Auto, Recompute, Strategy
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer
-from autopar.strategy import Auto, Recompute, Strategy
-from autopar.training.feed import size_of
+from autopar.step.compiled import PlannedStep
+from autopar.tracing import trees
+from autopar.training.prefetch import size_of
 from autopar.training.state import TrainState
 
 _MOST_FORWARD_STEPS = 4

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api import trees
 from autopar.errors import ArgumentError, unknown_name
+from autopar.tracing import trees
 
 _PARAMS = "params"
 OVERWRITTEN = "_overwrite_with_gradient"

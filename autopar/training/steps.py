@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api import trees
+from autopar.api.amp import mixed, scaled
 from autopar.api.build import built
 from autopar.errors import ArgumentError
-from autopar.strategy import Amp, GradientMerge, Strategy
-from autopar.training.mixed import mixed, scaled
+from autopar.options.strategy import Amp, GradientMerge, Strategy
+from autopar.tracing import trees
 from autopar.training.state import OVERWRITTEN, Collections, Graph, Skeleton
 
 

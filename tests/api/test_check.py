@@ -4,8 +4,8 @@ import optax
 import pytest
 
 import autopar as ap
+from autopar.compiler.spmd import lower
 from autopar.ir import control_flow
-from autopar.spmd import partition
 from tests.oracle import mlp, mlp_apply, parallel, sgd_step
 
 PARAMS, BATCH = mlp()
@@ -37,7 +37,7 @@ def test_a_right_step_passes_and_nothing_is_donated():
 
 
 def test_a_wrong_gradient_is_named(monkeypatch):
-    monkeypatch.setitem(partition.COMBINE, "sum", lambda total, term: total + 1.001 * term)
+    monkeypatch.setitem(lower.COMBINE, "sum", lambda total, term: total + 1.001 * term)
     with pytest.raises(ap.MismatchError, match=r"gradient of params.layers.\d.\w: 1.00e-03"):
         ap.check(parallel(adam_step, 2, dp=2), *arguments())
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import autopar as ap
-from autopar.passes import blockwise
+from autopar.rewrites.attention import blockwise
 from tests.compiling import start_devices
 from tests.fuzz.cases import make_case
 from tests.oracle import ROOT, assert_replicas_agree

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from autopar.ir.canonicalize import simplify
 from autopar.ir.evaluate import evaluate
 from autopar.ir.program import Value
-from autopar.ir.simplify import simplify
 from autopar.ir.trace import trace
 from autopar.ir.verify import verify
 from tests.oracle import assert_same, normal

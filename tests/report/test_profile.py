@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar import waiting
-from autopar.runtime.stopwatch import Observation, infer_spans
+from autopar.runtime.job_timer import Observation, infer_spans
 from tests.oracle import assert_same, mlp, normal, parallel, sgd_step
 
 ARGS = mlp()

@@ -5,7 +5,7 @@ import pytest
 import autopar as ap
 from autopar.schedules.greedy import Costs
 from autopar.schedules.modes import fastest
-from autopar.schedules.simulator import peak_live, simulate, validate
+from autopar.schedules.schedule import peak_live, simulate, validate
 from tests.oracle import paragraphs
 
 RECORDED = dict(paragraphs(Path(__file__).with_name("recorded.txt")))

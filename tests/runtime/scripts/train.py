@@ -8,8 +8,8 @@ import optax
 
 import autopar as ap
 from models.llama import Llama, LlamaConfig
+from tests.compiler.stages import test_layer_scans
 from tests.oracle import assert_same, training
-from tests.pipeline import test_layer_scans
 
 ap.simulate_devices(4)
 model = Llama(

@@ -1,0 +1,114 @@
+"""Checks the options of `parallelize` against each other, before there are any arguments."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from autopar.api.build import for_parallelize
+from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
+from autopar.ir.program import Program
+from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh
+from autopar.layout.pin import Layout
+from autopar.options.choice import Choice, sections_of
+from autopar.options.strategy import Strategy, as_strategy
+from autopar.planner.weights import after
+from autopar.tracing.batch import splits_batch
+from autopar.tracing.request import Request
+from autopar.tracing.shardings import check_shardings, stand_in_mesh
+from autopar.tracing.signature import Signature
+
+
+def make_request(
+    fn: Callable[..., Any],
+    mesh: Any,
+    strategy: Any,
+    shardings: Mapping[str, Layout],
+    passes: Sequence[Callable[[Program], Program]],
+    choice: Choice | str | os.PathLike[str] | None,
+) -> Request:
+    if callable(passes) or not all(map(callable, passes)):
+        raise ArgumentError(f"passes must be a list of functions, but is {passes!r}.")
+    if choice is not None and not isinstance(choice, Choice | str | os.PathLike):
+        raise ArgumentError(f"choice must be an ap.Choice or a file's path, but is {choice!r}.")
+    own = stand_in_mesh(shardings) if mesh is None else as_mesh(mesh)
+    strategy = as_strategy(strategy)
+    fn, build = for_parallelize(fn, strategy.build)
+    strategy = dataclasses.replace(strategy, build=build)
+    request = Request(fn, own, strategy, shardings, tuple(passes), mesh is None)
+    _refuse_others_options(request.strategy)
+    check_shardings(shardings, own)
+    if choice is not None:
+        request = _following(request, choice if isinstance(choice, Choice) else Choice.load(choice))
+        check_shardings(request.shardings, request.mesh)
+    auto = request.strategy.auto
+    if request.is_open and auto.enable is False:
+        raise MeshError(
+            "With Auto(enable=False), parallelize needs a mesh, such as ap.make_mesh(dp=8)."
+        )
+    if (
+        not request.is_open
+        and auto.enable is not False
+        and auto.devices not in (None, request.mesh.size)
+    ):
+        raise MeshError(
+            f"Auto.devices is {auto.devices}, but the mesh {request.mesh} has {request.mesh.size}. "
+            "Give just one of them."
+        )
+    return request
+
+
+def _refuse_others_options(strategy: Strategy) -> None:
+    if strategy.amp.enable:
+        raise StrategyError(
+            "Strategy.amp needs ap.Engine, since a finished step has taken its gradient already. "
+            "In your own step, wrap the loss: "
+            f'jax.value_and_grad(ap.amp(loss_fn, dtype="{strategy.amp.dtype}")).'
+        )
+    if strategy.pipeline.generation_batch_size > 1:
+        raise StrategyError(
+            "Pipeline.generation_batch_size is for ap.Generator. A step takes micro_batch_size."
+        )
+    if (merge := strategy.gradient_merge).enable:
+        raise StrategyError(
+            "Strategy.gradient_merge needs ap.Engine, which keeps the gradients between calls. In "
+            "your own step, wrap the optimizer: "
+            f"optax.MultiSteps(tx, {merge.k_steps}, use_grad_mean={merge.avg})."
+        )
+
+
+def _following(request: Request, choice: Choice) -> Request:
+    """What the user gave beside a choice must agree with it."""
+    if not request.is_open and request.mesh != choice.mesh:
+        raise MeshError(f"The mesh is {request.mesh!r}, but the choice is for {choice.mesh!r}.")
+    sections = sections_of(choice.strategy)
+    if "executor" in (own := request.strategy.pipeline)._given:  # The planner does not choose it.
+        sections["pipeline"] = dataclasses.replace(sections["pipeline"], executor=own.executor)
+    for name, chosen in sections.items():
+        given = getattr(request.strategy, name)
+        fields = {*given._given, *(["level"] if name == "recompute" and given.enable else [])}
+        for field in sorted(fields):
+            if (own := getattr(given, field)) not in (None, getattr(chosen, field)):
+                raise StrategyError(
+                    f"strategy.{name}.{field} is {own!r}, but in the choice it is "
+                    f"{getattr(chosen, field)!r}. Change one of them, or leave it out of strategy."
+                )
+    strategy = Strategy(**sections)
+    return request.with_choice(
+        Choice(choice.mesh, strategy, after(request.shardings, choice.shardings))
+    )
+
+
+def check_axes(request: Request, signature: Signature) -> None:
+    mesh, strategy = request.mesh, request.strategy
+    needs_batch = splits_batch(mesh, strategy.pipeline) or mesh.axis_size(SEQUENCE_AXIS) > 1
+    if needs_batch and not signature.has_batch:
+        raise BatchError(
+            f"The mesh {mesh} or the strategy splits the batch, but the function has no parameter "
+            "named `batch`. Say which arguments hold examples with batch_argnums or batch_argnames."
+        )
+    if strategy.sharding.enable and FSDP_AXIS not in mesh.dim_names:
+        raise StrategyError(
+            f"Strategy.sharding splits the state over the axis fsdp, which the mesh {mesh} lacks. "
+            "Name the data-parallel axis fsdp, as in ap.make_mesh(fsdp=8)."
+        )

@@ -1,0 +1,116 @@
+"""The two passes over a step's attention: one fuses it, and one fits its kernel to a device."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+
+import jax
+
+from autopar.cost.ops import inner_work, local_shapes
+from autopar.cost.oversized import oversized, tile_sizes
+from autopar.ir import primitives
+from autopar.ir.canonicalize import simplify
+from autopar.ir.edit import prune
+from autopar.ir.paired_scans import at_every_depth
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.rescans import keep_across_rescans
+from autopar.options.strategy import Strategy, hardware_for
+from autopar.rewrites.attention.blockwise import PORTABLE
+from autopar.rewrites.attention.forms import Band
+from autopar.rewrites.attention.kernel_choice import Target, target_for
+from autopar.rewrites.attention.kernels import Half, with_kernel
+from autopar.rewrites.attention.match_backward import fuse_halves, is_forward_matmul
+from autopar.rewrites.build import ATTENTION, Rewrite, attention_options, record
+
+
+def simplified(program: Program, strategy: Strategy, pieces: int = 1) -> Program:
+    """The program simplified, with its attention fused, and with no very large value stacked.
+
+    A device is expected to hold one of so many `pieces` of each value.
+    """
+    build, hardware = strategy.build, hardware_for(strategy)
+    fuses = build.enable is not False and build.fuse_dot_product_attention is not False
+    sizes = tile_sizes(build, hardware)
+
+    def fuse(body: Program) -> Program:
+        body = fuse_halves(body, target=target_for(hardware), **attention_options(build))
+        return keep_across_rescans(body, _forward_meaning)
+
+    def for_tiles(body: Program) -> list[Value]:
+        """Stacked by a scan, these would be beyond the reach of tiles.
+
+        Whether tiles pay is not known yet, so they must be twice as far from their sources.
+        """
+        found = oversized(body, (), 2 * sizes.ratio) if sizes else ()
+        return [v for v in found if sizes and v.nbytes >= pieces * sizes.least_bytes]
+
+    program = simplify(program, keep=is_forward_matmul)
+    return prune(at_every_depth(program, fuse if fuses else lambda body: body, for_tiles))
+
+
+def _is_half(op: Op) -> bool:
+    return op.name == primitives.BLACK_BOX and isinstance(op.params["box"].fn, Half)
+
+
+def _is_forward_half(op: Op) -> bool:
+    return _is_half(op) and op.params["box"].fn.wanted is None
+
+
+def _forward_meaning(op: Op) -> Hashable | None:
+    """What a forward half computes, whichever kernel it has."""
+    if not _is_forward_half(op):
+        return None
+    attention = op.params["box"].fn.attention
+    return attention.before, attention.after, attention.precisions
+
+
+def choose_kernels(program: Program, strategy: Strategy) -> Program:
+    """Gives each attention the kernel for a device's share of it, and reports that."""
+    target, reported = target_for(hardware_for(strategy)), set[object]()
+
+    def visit(op: Op) -> Op:
+        if op.regions:
+            regions = tuple(r.with_ops(map(visit, r.ops)) for r in op.regions)
+            return op if regions == op.regions else op.replace(regions=regions)
+        if not _is_half(op):
+            return op
+        op = _for_device(op, target)
+        is_first = op.origin not in reported and not op.origin.is_recomputed
+        if is_first and _is_forward_half(op):
+            reported.add(op.origin)
+            record(_rewrite(op))
+        return op
+
+    return program.with_ops(map(visit, program.ops))
+
+
+def _local(op: Op) -> list[jax.ShapeDtypeStruct]:
+    pairs = zip(local_shapes(op)[0], op.inputs, strict=True)
+    return [jax.ShapeDtypeStruct(shape, value.dtype) for shape, value in pairs]
+
+
+def _for_device(op: Op, target: Target) -> Op:
+    box, arrays, unfit = op.params["box"], _local(op), None
+    attention, whole = box.fn.attention, op.inputs[0].shape
+    if any(size % piece for size, piece in zip(whole, arrays[0].shape, strict=True)):
+        unfit = "the devices' shares are uneven"
+    elif whole[-2] != arrays[0].shape[-2] and attention.form.band != Band():
+        unfit = "the devices share the queries of a mask by position"
+    half = Half(with_kernel(attention, arrays, target, unfit), box.fn.wanted)
+    return op.replace(params={"box": dataclasses.replace(box, fn=half)})
+
+
+def _rewrite(op: Op) -> Rewrite:
+    attention, (q, k, *_) = op.params["box"].fn.attention, _local(op)
+    kernel, lengths = attention.kernel, [value.shape[-2] for value in op.inputs[:2]]
+    name = (
+        f"the portable kernel in blocks of {attention.block}"
+        if kernel.name == PORTABLE
+        else kernel.name
+    )
+    what = f"attention over {lengths[0]} x {lengths[1]} positions, with {name} ({kernel.why})"
+    batch = map(max, q.shape[:-2], k.shape[:-2])
+    scores = 4 * math.prod(batch) * q.shape[-2] * k.shape[-2]
+    return Rewrite(
+        ATTENTION, what, op.source, op.struct_name, max(scores - inner_work(op).scratch, 0)
+    )

@@ -1,0 +1,106 @@
+"""Marks the values that lie in the host's memory, and fetches them where they are read.
+
+This is the last pass, so all the others see only values on devices.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from autopar.ir import primitives
+from autopar.ir.edit import rewrite
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import Site
+from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
+
+
+def keep_on_host(program: Program, inputs: Collection[int], outputs: Collection[int]) -> Program:
+    """The laid-out program with these of its inputs and outputs in the host's memory."""
+    if not (inputs or outputs or has_offloads(program)):
+        return program
+    return _Placer(program, inputs).finish([i in outputs for i in range(len(program.outputs))])
+
+
+def has_offloads(program: Program) -> bool:
+    return any(op.name == primitives.OFFLOAD for op in program.walk())
+
+
+def without_offloads(program: Program) -> Program:
+    """The single program keeps all its values on the devices."""
+    if not has_offloads(program):
+        return program
+    return rewrite(program, lambda op, _: op.inputs if op.name == primitives.OFFLOAD else None)
+
+
+def _on_host(value: Value) -> Value:
+    return dataclasses.replace(value.like(), is_on_host=True)
+
+
+class _Placer:
+    """Rebuilds one program or region."""
+
+    def __init__(self, program: Program, inputs: Collection[int]) -> None:
+        self._program, self._ops = program, list[Op]()
+        self._hosted = {v: _on_host(v) for i, v in enumerate(program.inputs) if i in inputs}
+        self._fetched: dict[tuple[Value, Site], Value] = {}
+        for op in program.ops:
+            self._add(op)
+
+    def finish(self, on_host: Sequence[bool | None], site: Site | None = None) -> Program:
+        """`on_host` says where each output must be. With None, it stays where it is."""
+        program, outputs = self._program, []
+        for value, is_wanted in zip(program.outputs, on_host, strict=True):
+            at = site or program.producers[value].site
+            if is_wanted is False:
+                outputs.append(self._on_device(value, at))
+            elif is_wanted and value not in self._hosted:
+                outputs.append(self._move(primitives.OFFLOAD, value, value, _on_host(value), at))
+            else:
+                outputs.append(self._hosted.get(value, value))
+        inputs = tuple(self._hosted.get(value, value) for value in program.inputs)
+        return program.replace(inputs=inputs, ops=tuple(self._ops), outputs=tuple(outputs))
+
+    def _add(self, op: Op) -> None:
+        stay = {i for i in self._may_stay(op) if op.inputs[i] in self._hosted}
+        sites = op.operand_sites(op.site)
+        inputs = tuple(
+            self._hosted[value] if i in stay else self._on_device(value, sites[i])
+            for i, value in enumerate(op.inputs)
+        )
+        regions, is_hosted = (
+            op.regions,
+            [op.name == primitives.OFFLOAD or bool(stay)] * len(op.outputs),
+        )
+        if regions:
+            regions = tuple(self._region(op, region, stay) for region in regions)
+            is_hosted = [value.is_on_host for value in regions[0].outputs]
+        self._hosted |= {v: _on_host(v) for v, x in zip(op.outputs, is_hosted, strict=True) if x}
+        outputs = tuple(self._hosted.get(value, value) for value in op.outputs)
+        self._ops.append(op.replace(inputs=inputs, outputs=outputs, regions=regions))
+
+    def _may_stay(self, op: Op) -> Sequence[int]:
+        """A scan fetches a layer at a time, and a stage's share of a stack is not moved at all."""
+        if op.name == "scan":
+            return range(op.carries.stop, len(op.inputs))
+        return [0] if op.name == primitives.RESTACK and len(op.inputs) == 1 else []
+
+    @staticmethod
+    def _region(op: Op, region: Program, stay: Collection[int]) -> Program:
+        fixed = len(op.carries) if op.name == "scan" else len(region.outputs)
+        on_host = [False if j < fixed else None for j in range(len(region.outputs))]
+        return _Placer(region, stay).finish(on_host, Site(stage=op.site.stage))
+
+    def _on_device(self, value: Value, site: Site) -> Value:
+        if value not in self._hosted:
+            return value
+        if (value, site) not in self._fetched:
+            fetched = self._move(primitives.FETCH, value, self._hosted[value], value.like(), site)
+            self._fetched[value, site] = fetched
+        return self._fetched[value, site]
+
+    def _move(self, name: str, value: Value, source: Value, result: Value, site: Site) -> Value:
+        attr: TensorDistAttr = self._program.attrs[value]
+        op = Op(
+            name, (source,), (result,), site=site, dist_attr=OpDistAttr(attr.mesh, (attr,), (attr,))
+        )
+        self._ops.append(op)
+        return result

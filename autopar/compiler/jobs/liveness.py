@@ -1,0 +1,101 @@
+"""Which buffer holds each value, when it dies, and which result takes over its memory."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from autopar.compiler.jobs.programs import JobProgram
+from autopar.ir import primitives
+from autopar.ir.program import Program, Value
+
+
+class Buffer(NamedTuple):
+    """A value on its stage: of one micro-batch, or with 0 there, of the whole step."""
+
+    value: Value
+    micro_batch: int = 0
+
+
+class Buffers:
+    """The buffers of a step.
+
+    Args:
+        program: The whole program.
+        reads: In order, the values that each job or transfer reads, with its micro-batch.
+        kept: The values that must outlive the step, or that the executor provides.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        reads: Iterable[tuple[Sequence[Value], int]],
+        kept: Collection[Value],
+    ) -> None:
+        merges = [op for op in program.ops if op.name in primitives.MERGES]
+        self._totals = {op.inputs[1]: op.outputs[0] for op in merges}
+        self._varying = {v for op in program.ops if op.site.in_loop for v in op.outputs}
+        self._varying.difference_update(self._totals.values())
+        self._shared = {
+            op.outputs[0]: op.inputs for op in program.ops if op.name == primitives.RESTACK
+        }
+        # A restacked value keeps the memory of its operands in use.
+        self._last_read = {
+            buffer: i
+            for i, (values, micro_batch) in enumerate(reads)
+            for buffer in self.of(self._with_shared(values), micro_batch)
+            if buffer.value not in kept
+        }
+
+    def _with_shared(self, values: Iterable[Value]) -> list[Value]:
+        found = list(values)
+        for value in found if self._shared else ():
+            found += self._shared.get(value, ())
+        return found
+
+    def owned(self, dying: Collection[Value]) -> set[Value]:
+        """Those of the dying values whose memory nothing else uses."""
+        return {value for value in dying if all(v in dying for v in self._with_shared([value]))}
+
+    def of(self, values: Iterable[Value], micro_batch: int) -> tuple[Buffer, ...]:
+        """The buffers that hold `values` while this micro-batch runs."""
+        return tuple(
+            Buffer(self._totals.get(v, v), micro_batch if v in self._varying else 0) for v in values
+        )
+
+    def dying(self, values: Iterable[Value], micro_batch: int, position: int) -> tuple[Buffer, ...]:
+        """Those of the buffers that are last read at this position of `reads`."""
+        buffers = dict.fromkeys(self.of(self._with_shared(values), micro_batch))
+        return tuple(buffer for buffer in buffers if self._last_read.get(buffer) == position)
+
+
+def with_donations(
+    job: JobProgram, dying: Collection[Value], successors: Mapping[Value, Value]
+) -> JobProgram:
+    """Pairs inputs that die in a job with outputs of their type, their own successors first."""
+    program, attrs = job.program, job.program.attrs
+    outputs = set(program.outputs)
+
+    def kind(value: Value) -> Hashable:
+        return value.shape, value.dtype, value.is_on_host, attrs[value]
+
+    reused = {op.outputs[0]: op.inputs[1] for op in program.ops if op.name in primitives.MERGES}
+    dying = [value for value in program.inputs if value in dying]
+    for old in dying:
+        if (new := successors.get(old)) and new in outputs and new.is_on_host == old.is_on_host:
+            reused[new] = old
+    spare, taken = collections.defaultdict(list), set(reused.values())
+    for value in dying:
+        if value not in taken:
+            spare[kind(value)].append(value)
+    for value in program.outputs:
+        if value not in reused and (same := spare[kind(value)]):
+            reused[value] = same.pop(0)
+    # JAX pairs donated inputs with outputs in order, so the pairs go first on both sides.
+    inputs = tuple(dict.fromkeys([*reused.values(), *program.inputs]))
+    ordered = program.replace(
+        inputs=inputs,
+        outputs=tuple(dict.fromkeys([*reused, *program.outputs])),
+        input_attrs=tuple(attrs[value] for value in inputs),
+    )
+    return dataclasses.replace(job, program=ordered, donated=len(reused))

@@ -1,0 +1,94 @@
+"""The memory that a device of each stage holds while the jobs run."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.jobs.liveness import Buffer
+from autopar.compiler.jobs.programs import JobProgram
+from autopar.cost.memory import MEMORY_PARTS, temporary_bytes
+from autopar.cost.ops import local_bytes
+from autopar.ir import primitives
+from autopar.ir.program import Value
+from autopar.layout.mesh import ProcessMesh
+from autopar.options.hardware import Hardware
+
+
+def bytes_by_stage(execution: Execution, value: Value) -> np.ndarray:
+    """What a value takes on the first device of each stage."""
+    attr = execution.program.attrs[value]
+    return local_bytes(value, attr) * _stages_within(attr.mesh, execution.stages)
+
+
+@functools.lru_cache(maxsize=256)
+def _stages_within(mesh: ProcessMesh, stages: tuple[ProcessMesh, ...]) -> np.ndarray:
+    return np.array([stage.process_ids[0] in mesh.process_ids for stage in stages], np.int64)
+
+
+def temporaries_on(hardware: Hardware) -> Callable[[JobProgram], int]:
+    return lambda job: temporary_bytes(job.program, on_cpu=hardware.at_once is not None)
+
+
+def peak_bytes(execution: Execution, hardware: Hardware) -> list[int]:
+    """The most that a device of each stage holds."""
+    return peak_parts(execution, temporaries_on(hardware)).sum(0).tolist()
+
+
+def peak_parts(execution: Execution, temporaries: Callable[[JobProgram], int]) -> np.ndarray:
+    """The bytes of each of the `MEMORY_PARTS` on a device of each stage, at that stage's peak."""
+    return functools.reduce(
+        lambda peaks, held: np.where(held.sum(0) > peaks.sum(0), held, peaks),
+        held_parts(execution, temporaries),
+    )
+
+
+def held_parts(
+    execution: Execution, temporaries: Callable[[JobProgram], int]
+) -> Iterator[np.ndarray]:
+    """The same at the start, during each instruction, and at the end."""
+    program, stages = execution.program, execution.stages
+    shared = {op.outputs[0] for op in program.ops if op.name == primitives.RESTACK}
+    ends = {*program.inputs, *program.outputs}
+
+    @functools.cache
+    def size(value: Value) -> tuple[tuple[int, ProcessMesh], int]:
+        op, attr = program.producers.get(value), program.attrs[value]
+        is_activation = op and op.site.in_loop and op.name not in primitives.MERGES
+        name = "arguments" if value in ends else "activations" if is_activation else "gradients"
+        part = MEMORY_PARTS.index(name)
+        return (part, attr.mesh), 0 if value in shared else local_bytes(value, attr)
+
+    held, live = np.zeros((len(MEMORY_PARTS), len(stages)), np.int64), set[Buffer]()
+
+    def count(buffers: Iterable[Buffer], sign: int) -> None:
+        sums: dict[tuple[int, ProcessMesh], int] = collections.defaultdict(int)
+        for key, nbytes in (size(buffer.value) for buffer in buffers):
+            sums[key] += nbytes
+        for (part, mesh), nbytes in sums.items():
+            held[part] += sign * nbytes * _stages_within(mesh, stages)
+
+    def allocate(buffers: Iterable[Buffer]) -> None:
+        count(new := set(buffers) - live, 1)
+        live.update(new)
+
+    def free(buffers: Iterable[Buffer]) -> None:
+        count(old := live.intersection(buffers), -1)
+        live.difference_update(old)
+
+    allocate(Buffer(value) for values in execution.arguments for value in values)
+    yield held.copy()
+    scratch = {
+        job: temporaries(job) * _stages_within(execution.meshes[job.site.stage], stages)
+        for job in execution.jobs
+        if job.program.ops
+    }
+    for step in execution.instructions:
+        donated, held[-1] = (0, 0) if step.is_transfer else (step.job.donated, scratch[step.job])
+        free(step.inputs[:donated])
+        allocate(step.outputs)
+        yield held.copy()
+        free(step.frees)
+    yield held

@@ -1,0 +1,159 @@
+"""Groups the ops of a laid-out program into job programs, each compiled once for one stage."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from autopar.cost.ops import local_bytes, work
+from autopar.ir import primitives
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.site import JobKind, Site
+from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Duration
+
+JOB_KINDS = {
+    FORWARD: (JobKind.FORWARD,),
+    INPUT_GRAD: (JobKind.BACKWARD,),
+    WEIGHT_GRAD: (JobKind.WEIGHTS,),
+    BACKWARD: (JobKind.BACKWARD, JobKind.WEIGHTS),
+}
+"""The programs that each kind of job runs, where they exist."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class JobProgram:
+    """What one stage runs between two transfers.
+
+    Attributes:
+        name: Such as `stage0.forward`, or `stage0.update2` for the stage's second of that kind.
+            Those of the whole mesh begin with `stacks`.
+        round: Outside the loops, the jobs of a round need nothing from each other.
+        ops: All its ops, with the transfers that follow it and the micro-batch number.
+        program: The part that is compiled. Its inputs and outputs are values of the whole program.
+        donated: How many of its first inputs give their memory to its first outputs.
+    """
+
+    name: str
+    site: Site
+    round: int
+    ops: tuple[Op, ...]
+    program: Program
+    donated: int = 0
+
+    @functools.cached_property
+    def transfers(self) -> list[Op]:
+        return [op for op in self.ops if op.name in primitives.TRANSFERS]
+
+    def label(self, micro_batch: int) -> str:
+        """Its name in traces."""
+        return f"{self.name} {micro_batch}" if self.site.in_loop else self.name
+
+
+def make_jobs(program: Program, stages: int) -> list[JobProgram]:
+    """The job programs, in an order in which they can run."""
+    rounds = _rounds_left(program)
+    groups = collections.defaultdict(list)
+    for op in program.ops:
+        groups[op.site, rounds[op]].append(op)
+    exported = set(program.outputs)
+    for ops in groups.values():
+        made_here = {value for op in ops for value in op.outputs}
+        for op in ops:
+            exported.update(
+                v for v in op.inputs if op.name in primitives.TRANSFERS or v not in made_here
+            )
+
+    jobs, seen = [], collections.Counter[str]()
+    has_loop = any(site.in_loop for site, _ in groups)
+    for key in sorted(groups, key=lambda key: _turn(*key)):
+        site, ops = key[0], groups[key]
+        compiled = _compiled_part(program, ops, exported)
+        owner = f"stage{site.stage}" if site.stage < stages else "stacks"
+        name = f"{owner}.{_kind_name(site, has_loop)}"
+        seen[name] += bool(compiled.ops)
+        name += str(seen[name]) if seen[name] > 1 else ""
+        jobs.append(JobProgram(name, site, -key[1], tuple(ops), compiled))
+    return jobs
+
+
+def by_round(jobs: Iterable[JobProgram]) -> Iterator[tuple[tuple[int, int], list[JobProgram]]]:
+    """Each phase and round with its jobs, which must be in the order of `make_jobs`."""
+    groups = itertools.groupby(jobs, lambda job: (job.site.phase, job.round))
+    return ((key, list(group)) for key, group in groups)
+
+
+def _turn(site: Site, rounds_left: int) -> tuple[int, ...]:
+    return site.phase, -rounds_left, site.kind, site.turn, site.stage
+
+
+def _kind_name(site: Site, has_loop: bool) -> str:
+    if site.in_loop:
+        return site.kind.name.lower()
+    return "update" if site.phase else "prepare" if has_loop else "step"
+
+
+def _rounds_left(program: Program) -> dict[Op, int]:
+    """How many rounds of transfers follow each op in its phase.
+
+    An op outside the loops runs as late as it can, so that little is held between jobs.
+    """
+    rounds: dict[Op, int] = {}
+    needed_with: dict[tuple[Value, int], int] = {}
+    for op in reversed(program.ops):
+        phase = op.site.phase
+        waits = [needed_with[v, phase] for v in op.outputs if (v, phase) in needed_with]
+        rounds[op] = (
+            0 if op.site.in_loop or not waits else max(waits) + (op.name in primitives.TRANSFERS)
+        )
+        for value in op.inputs:
+            needed_with[value, phase] = max(needed_with.get((value, phase), 0), rounds[op])
+    return rounds
+
+
+def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) -> Program:
+    ops = tuple(
+        op for op in group if op.name not in (*primitives.TRANSFERS, primitives.MICRO_BATCH)
+    )
+    made = dict.fromkeys(value for op in ops for value in op.outputs)
+    used = dict.fromkeys(value for op in ops for value in op.inputs)
+    inputs = tuple(v for v in used if v not in made and not isinstance(v, Constant))
+    outputs = tuple(value for value in made if value in exported)
+    return Program(inputs, ops, outputs, tuple(whole.attrs[value] for value in inputs))
+
+
+def fuse_jobs(program: Program, segment: int) -> Program:
+    """Moves the forward ops of a segment into its backward job, where nothing need be kept."""
+    backward = {op.site for op in program.ops if op.site.is_backward and op.site.segment == segment}
+    fused = {site.in_job(JobKind.FORWARD): site for site in backward}
+    ops = [op.replace(site=fused[op.site]) if op.site in fused else op for op in program.ops]
+    return program.with_ops(ops)
+
+
+Spans = dict[tuple[JobProgram, int], tuple[float, float]]
+"""For a job and its micro-batch, the seconds at which it starts and ends."""
+
+
+def durations(program: Program) -> Duration:
+    """The work of each job on one device. None is 0, so that jobs have an order in time."""
+    totals: collections.Counter[tuple[int, JobKind]] = collections.Counter()
+    for op in program.ops:
+        if op.site.in_loop:
+            totals[op.site.segment, op.site.kind] += work(op)
+    return lambda job: 1 + sum(totals[job.segment, kind] for kind in JOB_KINDS[job.kind])
+
+
+def activation_bytes(program: Program, segments: int) -> list[int]:
+    """What each segment keeps of one micro-batch between its jobs, on one device."""
+    kept = {
+        (op.site.segment, value)
+        for op in program.ops
+        if op.site.is_backward
+        for value in op.inputs
+        if (made := program.producers.get(value)) and made.name != primitives.MICRO_BATCH
+        if made.site.phase == op.site.phase and made.site.kind < op.site.kind
+    }
+    sizes = [1] * segments
+    for segment, value in kept:
+        sizes[segment] += local_bytes(value, program.attrs[value])
+    return sizes

@@ -1,0 +1,101 @@
+"""Splits backward jobs in two: what earlier segments wait for, and the weights' gradients."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from autopar.ir import primitives
+from autopar.ir.dataflow import ancestors
+from autopar.ir.origin import Role
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.scans import ScanParts
+from autopar.ir.site import JobKind, Site
+
+
+def split_backward(program: Program, segments: Collection[int]) -> Program:
+    """Moves ops to their segment's job for the weights. No op is done twice."""
+    awaited, late = _awaited(program) if segments else set(), set[Op]()
+    for ops in _backward_jobs(program, segments):
+        early = ancestors(ops, lambda op: _is_urgent(op, awaited))
+        made = {value: op for op in ops for value in op.outputs}
+        for op in ops:
+            sources = {made[value] for value in op.inputs if value in made}
+            if sources and sources <= early and _saves_memory(op):
+                early.add(op)
+        late.update(op for op in ops if op not in early)
+    ops = [
+        op.replace(site=op.site.in_job(JobKind.WEIGHTS)) if op in late else op for op in program.ops
+    ]
+    return program.with_ops(ops)
+
+
+def split_backward_scans(program: Program, segments: Collection[int]) -> Program:
+    """Makes two scans of each that would hold both halves of backward."""
+    awaited, parts = _awaited(program) if segments else set(), dict[Op, Sequence[Op]]()
+    for ops in _backward_jobs(program, segments):
+        parts |= _split_scans(ops, {value for op in ops for value in op.outputs} & awaited)
+    return program.with_ops(new for op in program.ops for new in parts.get(op, [op]))
+
+
+def _backward_jobs(program: Program, segments: Collection[int]) -> list[list[Op]]:
+    jobs: dict[Site, list[Op]] = collections.defaultdict(list)
+    for op in program.ops:
+        if op.site.is_backward and op.site.segment in segments:
+            jobs[op.site].append(op)
+    return list(jobs.values())
+
+
+def _awaited(program: Program) -> set[Value]:
+    """The values that are sent, or that another job of their loop reads."""
+    return {
+        value
+        for op in program.ops
+        if op.site.in_loop
+        for value in op.inputs
+        if op.name == primitives.TRANSFER or program.producers.get(value, op).site != op.site
+    }
+
+
+def _is_urgent(op: Op, awaited: set[Value]) -> bool:
+    is_forward = op.role is Role.FORWARD and primitives.is_heavy(op)  # In a fused job.
+    return is_forward or op.name == primitives.TRANSFER or not awaited.isdisjoint(op.outputs)
+
+
+def _saves_memory(op: Op) -> bool:
+    """Done at once, the gradient of a bias or a norm keeps no activation waiting."""
+    shrinks = sum(v.size for v in op.outputs) < sum(v.size for v in op.inputs if v.ndim)
+    return op.name in primitives.MERGES or (shrinks and not primitives.is_heavy(op))
+
+
+def _split_scans(ops: Sequence[Op], needed: set[Value]) -> dict[Op, Sequence[Op]]:
+    """The halves of each scan that has both kinds of result. Adds to `needed` all that it needs."""
+    parts: dict[Op, Sequence[Op]] = {}
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs):
+            parts[op] = _split_scan(op, needed) if op.name == "scan" else [op]
+            needed.update(parts[op][0].inputs)
+    return parts
+
+
+def _split_scan(op: Op, needed: set[Value]) -> list[Op]:
+    scan = ScanParts.of(op)
+    results = [*scan.finals, *scan.ys]
+    ops, early = _early_part(scan, {inner for outer, inner in results if outer in needed})
+    # Only what follows from a matmul is worth putting off.
+    matmuls = [o for o in ops if primitives.is_heavy(o) and early.isdisjoint(o.outputs)]
+    scan = dataclasses.replace(scan, ops=ops)
+    return scan.split(op, scan.dependents(v for o in matmuls for v in o.outputs))
+
+
+def _early_part(scan: ScanParts, wanted: set[Value]) -> tuple[list[Op], set[Value]]:
+    """The body with its own scans split, and the values that `wanted` needs in any trip."""
+    while True:
+        needed = set(wanted)
+        parts = _split_scans(scan.ops, needed)
+        carried = {
+            o.inner for i, o in zip(scan.inits, scan.finals, strict=True) if i.inner in needed
+        }
+        if carried <= wanted:
+            ops = [new for op in scan.ops for new in parts.get(op, [op])]
+            return ops, needed
+        wanted = wanted | carried

@@ -1,0 +1,141 @@
+"""Tidies the sums over micro-batches: one accumulator per gradient, in float32 at least."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.ir import primitives
+from autopar.ir.canonicalize import can_swap, swapped
+from autopar.ir.dataflow import use_counts
+from autopar.ir.edit import Builder, clone, prune, rewrite
+from autopar.ir.program import Op, Program, Value
+from autopar.layout.attrs import attr_of
+from autopar.layout.dist_attr import OpDistAttr
+from autopar.resharding.shards import neutral
+from autopar.rules.registry import rule_for
+
+_MOVABLE = frozenset(
+    {"add", "add_any", "convert_element_type", "reduce_sum", "reshape", "squeeze", "transpose"}
+)
+
+
+def tidy_accumulators(program: Program, are_scattered: bool) -> Program:
+    """Moves linear ops on accumulated sums into the loop, then widens low-precision sums.
+
+    Sums that `are_scattered` over `fsdp` keep the order of their dimensions, which suits that.
+    """
+    program = prune(_merge(program))
+    return rewrite(_hoist(program if are_scattered else _narrow_first(program)), _widen)
+
+
+def _is_sum(op: Op) -> bool:
+    return op.name == primitives.ACCUMULATE and op.params["kind"] == "sum"
+
+
+def _merge(program: Program) -> Program:
+    """A weight used many times on one stage would otherwise keep an accumulator for each use."""
+    counts = use_counts(program)
+    sums: dict[Value, Op] = {}  # The accumulators that have a single user.
+
+    def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
+        if _is_sum(op) and counts[op.outputs[0]] == 1:
+            sums[op.outputs[0]] = op
+        if op.name not in _MOVABLE or not all(value in sums for value in op.inputs):
+            return None
+        parts, rule = [sums[value] for value in op.inputs], rule_for(op)
+        if (
+            not rule
+            or not rule.linear_in
+            or len({(p.site.phase, p.site.segment) for p in parts}) > 1
+        ):
+            return None
+        site = max(part.site for part in parts)
+        term = builder.add(clone(op, [part.inputs[0] for part in parts], site=site))
+        total = parts[0].replace(inputs=term, outputs=op.outputs, site=site)
+        if counts[op.outputs[0]] == 1:
+            sums[op.outputs[0]] = total
+        return builder.add(total)
+
+    return rewrite(program, rewriter)
+
+
+def _narrow_first(program: Program) -> Program:
+    """Sums a weight's gradient transposed, if that puts the smaller operand of its matmul first.
+
+    XLA:CPU transposes the first operand for each micro-batch, and the sum needs that only once.
+    """
+    counts = use_counts(program)
+    sums = {op.inputs[0]: op for op in program.ops if _is_sum(op) and counts[op.inputs[0]] == 1}
+    builder, done = Builder(), set[Op]()
+    for op in program.ops:
+        total = sums.get(op.outputs[0]) if op.name == "dot_general" else None
+        if total and op.outputs[0].ndim == 2 and _starts_large(op):
+            term = builder.add(swapped(op))
+            found = builder.add(total.replace(inputs=term, outputs=(term[0].like(),)))
+            builder.call(jnp.transpose, found, total.replace(site=total.site.after_loop()))
+            builder.ops[-1] = builder.ops[-1].replace(outputs=total.outputs)
+            done.add(total)
+        elif op not in done:
+            builder.add(op)
+    return program.with_ops(builder.ops)
+
+
+def _starts_large(dot: Op) -> bool:
+    (first, second), summed = dot.inputs, dot.params["dimension_numbers"][0][0]
+    return can_swap(dot) and first.ndim == len(summed) + 1 and first.size > second.size
+
+
+def _hoist(program: Program) -> Program:
+    """Puts each merge right after its term. The optimizer's order differs between like stages."""
+    counts, terms, hoisted = use_counts(program), set[Value](), set[Op]()
+    for op in reversed(program.ops):
+        is_term = op.name in _MOVABLE and op.outputs[0] in terms and counts[op.outputs[0]] == 1
+        if op.name in primitives.MERGES or (is_term and op.site.in_loop):
+            hoisted.add(op)
+            terms.update(op.inputs)
+    position: dict[Op, int] = {}
+    for i, op in enumerate(program.ops):
+        made = [position[program.producers[v]] for v in op.inputs if v in program.producers]
+        position[op] = max(made) if op in hoisted and made else i
+    return program.with_ops(sorted(program.ops, key=position.__getitem__))
+
+
+def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
+    dtype = op.outputs[0].dtype
+    if not _is_sum(op) or not jnp.issubdtype(dtype, np.floating) or dtype.itemsize >= 4:
+        return None
+    term = builder.call(lambda x: x.astype(np.float32), op.inputs)
+    total = builder.add(op.replace(inputs=(term,), outputs=(term.like(),)))
+    after = op.site.after_loop()
+    return [builder.call(lambda x: x.astype(dtype), total, op.replace(site=after))]
+
+
+def add_running_results(program: Program) -> Program:
+    """Gives each merge of a laid-out program the operands that `names.MERGES` describes."""
+
+    def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
+        if op.name not in primitives.MERGES:
+            return None
+        (total,), (attr,), mesh, kind = (
+            op.outputs,
+            op.dist.results,
+            op.dist.mesh,
+            op.params.get("kind"),
+        )
+        start = {"value": neutral(kind, total.dtype) if kind in ("max", "min") else 0}
+        sources = {
+            attr: Op(primitives.FULL, (), (total.like(),), start, site=op.site.before_loop())
+        }
+        if op.name == primitives.COLLECT:
+            sources[attr_of(mesh, 0)] = Op(
+                primitives.MICRO_BATCH, (), (primitives.counter(),), site=op.site
+            )
+        inputs = op.inputs
+        for layout, source in sources.items():
+            dist = OpDistAttr(mesh, (), (layout,))
+            inputs += builder.add(source.replace(origin=op.origin, dist_attr=dist))
+        dist = OpDistAttr(mesh, (*op.dist.operands, *sources), op.dist.results)
+        return builder.add(op.replace(inputs=inputs, dist_attr=dist))
+
+    return rewrite(program, rewriter)

@@ -1,0 +1,163 @@
+"""Rewrites ops to run on one micro-batch: the reshards and the partitioning of the time axis."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from autopar.compiler.spmd.partial_sums import AxisLayout
+from autopar.ir import primitives
+from autopar.ir.edit import Builder, substitute
+from autopar.ir.origin import Origin
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import Site
+from autopar.layout.placements import SUM, Entry, Partial, Shape, Split, with_dim
+from autopar.rules.factor_map import factor_map
+from autopar.rules.registry import rule_for
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeAxis:
+    """How each value of a program is divided among `count` micro-batches."""
+
+    layout: AxisLayout
+    count: int
+    zeros: set[Value]
+
+    def wanted(self, user: Op | Program) -> list[Entry]:
+        used = user.inputs if isinstance(user, Op) else user.outputs
+        return [self.layout.wanted.get((user, i)) for i in range(len(used))]
+
+    def made(self, values: Sequence[Value]) -> list[Entry]:
+        return [self.layout.made.get(value) for value in values]
+
+    def piece(self, value: Value) -> Value:
+        """A new value with the type of one micro-batch's share of `value`."""
+        entry = self.layout.made.get(value)
+        if not isinstance(entry, Split):
+            return value.like()
+        return value.like(with_dim(value.shape, entry.dim, value.shape[entry.dim] // self.count))
+
+    def obstacle(self, op: Op) -> Op | None:
+        """The first op in `op`'s regions that needs, or leaves, other micro-batches' values."""
+        for region in op.regions:
+            for inner in self.hindered(region):
+                return self.obstacle(inner) or inner
+            # A masked loop leaves finished examples alone, so each micro-batch may stop early.
+            stops_alone = op.params.get("masked") and region is op.regions[-1]
+            if not stops_alone and not self._has_what_it_wants(region, region.outputs):
+                return op
+        return None
+
+    def hindered(self, region: Program) -> Iterator[Op]:
+        """The ops of a region that are such obstacles, or hold one."""
+        for op in region.ops:
+            if self.obstacle(op) or not self._has_what_it_wants(op, op.inputs):
+                yield op
+
+    def unfinished(self, region: Program) -> list[Value]:
+        """The outputs of a region that lack other micro-batches' values."""
+        found = zip(region.outputs, self.made(region.outputs), self.wanted(region), strict=True)
+        return [value for value, made, wanted in found if made not in (None, wanted)]
+
+    def _has_what_it_wants(self, user: Op | Program, values: Sequence[Value]) -> bool:
+        pairs = zip(self.made(values), self.wanted(user), strict=True)
+        return all(made is None or made == wanted for made, wanted in pairs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Builds the ops of one loop or region. `index` is the number of the micro-batch."""
+
+    time: TimeAxis
+    builder: Builder
+    index: Value
+    site: Site
+
+    def add(self, op: Op, pieces: Sequence[Value]) -> tuple[Value, ...]:
+        """Adds `op` at the size of a micro-batch."""
+        outputs = tuple(map(self.time.piece, op.outputs))
+        params = op.params
+        if rule := rule_for(op):
+            shapes = [[value.shape for value in values] for values in (pieces, outputs)]
+            params = factor_map(rule).resized(params, *shapes)
+        op = op.replace(inputs=tuple(pieces), outputs=outputs, params=params, site=self.site)
+        if op.regions:
+            regions = [self._region(region, op.origin) for region in op.regions]
+            op = with_first_operand(op, self.index, regions)
+        return self.builder.add(op)
+
+    def divide(self, whole: Value, entry: Entry, origin: Origin, is_zero: bool) -> Value:
+        """This micro-batch's share of a value that is the same for all: a slice, or a term."""
+        if entry is None or (isinstance(entry, Partial) and (is_zero or entry != SUM)):
+            return whole
+        if isinstance(entry, Partial):
+            return self._call(_first_only, [whole, self.index], origin, self.site)
+        dim, outer, count = entry.dim, entry.outer, self.time.count
+        rest = whole.shape[dim] // (outer * count)
+        stacked = with_dim(whole.shape, dim, outer, count, rest)
+
+        def take(x: jax.Array, index: jax.Array) -> jax.Array:
+            row = lax.dynamic_index_in_dim(x.reshape(stacked), index, dim + 1)
+            return row.reshape(with_dim(whole.shape, dim, outer * rest))
+
+        return self._call(take, [whole, self.index], origin, self.site)
+
+    def merge(self, piece: Value, entry: Entry, whole: Value, origin: Origin) -> Value:
+        """The whole value after the loop, from each micro-batch's share."""
+        if not isinstance(entry, Split):
+            kind = entry.reduce_type if entry else "last"
+            op = Op(primitives.ACCUMULATE, (piece,), (whole.like(),), {"kind": kind})
+            return self.builder.add(op.replace(origin=origin, site=self.site))[0]
+        dim, outer, rest = entry.dim, entry.outer, piece.shape[entry.dim] // entry.outer
+        rows = self._reshape(piece, with_dim(piece.shape, dim, outer, rest), origin, self.site)
+        stack = piece.like(with_dim(piece.shape, dim, outer, self.time.count, rest))
+        op = Op(
+            primitives.COLLECT, (rows,), (stack,), {"dim": dim + 1}, origin=origin, site=self.site
+        )
+        return self._reshape(self.builder.add(op)[0], whole.shape, origin, self.site.after_loop())
+
+    def _reshape(self, value: Value, shape: Shape, origin: Origin, site: Site) -> Value:
+        return self._call(lambda x: x.reshape(shape), [value], origin, site)
+
+    def _call(
+        self, fn: Callable[..., Any], inputs: list[Value], origin: Origin, site: Site
+    ) -> Value:
+        return self.builder.call(
+            fn, inputs, Op(primitives.IDENTITY, (), (), origin=origin, site=site)
+        )
+
+    def _region(self, region: Program, origin: Origin) -> Program:
+        inner = Loop(self.time, Builder(), self.index.like(), Site())
+        env = {value: self.time.piece(value) for value in region.inputs}
+
+        def pieces(user: Op | Program, values: Sequence[Value], origin: Origin) -> list[Value]:
+            found = zip(values, substitute(values, env), self.time.wanted(user), strict=True)
+            return [
+                piece
+                if self.time.layout.made.get(value)
+                else inner.divide(piece, wanted, origin, value in self.time.zeros)
+                for value, piece, wanted in found
+            ]
+
+        for op in region.ops:
+            results = inner.add(op, pieces(op, op.inputs, op.origin))
+            env.update(zip(op.outputs, results, strict=True))
+        outputs = tuple(pieces(region, region.outputs, origin))
+        inputs = (inner.index, *substitute(region.inputs, env))
+        return Program(inputs, tuple(inner.builder.ops), outputs)
+
+
+def with_first_operand(op: Op, value: Value, regions: Sequence[Program]) -> Op:
+    """A `scan`, `while` or `cond` with one more operand, for `regions` that take it first."""
+    params = dict(op.params)
+    if op.name != "cond":
+        params["num_consts"] += 1
+    return op.replace(inputs=(value, *op.inputs), params=params, regions=tuple(regions))
+
+
+def _first_only(x: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.where(index == 0, x, jnp.zeros_like(x))

@@ -1,0 +1,129 @@
+"""Moves what needs the whole batch out of a `scan` or `cond`, so that it can run after the loop.
+
+That is a metric such as each layer's `std`, or anything that is not linear in a sum over the batch:
+a cast or a quotient of each micro-batch's term would not add up to that of the sum.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+import jax
+
+from autopar.compiler.microbatch.builder import TimeAxis
+from autopar.ir import primitives
+from autopar.ir.conds import Branch, branches_of, cond_like
+from autopar.ir.dataflow import dependents
+from autopar.ir.edit import Builder, prune, substitute
+from autopar.ir.evaluate import evaluate
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.scans import ScanParts
+from autopar.layout.placements import Split
+from autopar.rules.registry import rule_for
+
+
+def put_off(program: Program, axis_of: Callable[[Program], TimeAxis]) -> tuple[Program, TimeAxis]:
+    """Works from the innermost regions out. It gives the new program's time axis too."""
+    time = axis_of(program)
+    for depth in reversed(range(_depth(program))):
+        if (changed := _at_depth(program, time, depth)) is not program:
+            program, time = changed, axis_of(changed)
+    return program, time
+
+
+def _depth(program: Program) -> int:
+    return max((1 + _depth(region) for op in program.ops for region in op.regions), default=0)
+
+
+def _at_depth(program: Program, time: TimeAxis, depth: int) -> Program:
+    ops: list[Op] = []
+    used = {*program.outputs, *(value for op in program.ops for value in op.inputs)}
+    for op in program.ops:
+        if not op.regions or not time.obstacle(op):
+            ops.append(op)
+        elif depth:
+            regions = tuple(_at_depth(region, time, depth - 1) for region in op.regions)
+            ops.append(op if regions == op.regions else op.replace(regions=regions))
+        elif op.name == "scan":
+            ops += _split_scan(op, time, used)
+        else:  # A `while` has no stacks to hand its values over in.
+            ops += _split_cond(op, time) if op.name == "cond" else [op]
+    return program.with_ops(ops)
+
+
+def _waiting(region: Program, time: TimeAxis) -> list[Value]:
+    return [*(v for op in time.hindered(region) for v in op.outputs), *time.unfinished(region)]
+
+
+def _reads_examples(ops: Iterable[Op], time: TimeAxis) -> bool:
+    return any(isinstance(entry, Split) for op in ops for entry in time.made(op.inputs))
+
+
+def _needs_model(ops: Iterable[Op], late: set[Value], time: TimeAxis) -> bool:
+    """Whether a matmul would have to wait for the whole batch's activations."""
+    return _reads_examples(
+        (op for op in ops if primitives.is_heavy(op) and op.outputs[0] in late), time
+    )
+
+
+def _split_scan(op: Op, time: TimeAxis, used: set[Value]) -> list[Op]:
+    # JAX stacks residuals for a metric too, which no backward pass reads.
+    scan = ScanParts.of(op)
+    ys = [pair for pair in scan.ys if pair.outer in used]
+    body = prune(Program((), tuple(scan.ops), tuple(inner for _, inner in (*scan.finals, *ys))))
+    scan = dataclasses.replace(scan, ops=body.ops, ys=ys)
+    late = scan.dependents(_waiting(op.regions[0], time))
+    if _needs_model(scan.ops, late, time):
+        return [op]
+    if (halves := scan.split(op, late)) == [op]:
+        return [scan.build(op)]
+    *first, second = halves
+    if _reads_examples((inner for inner in scan.ops if inner.outputs[0] in late), time):
+        return halves
+    # As plain ops on stacks, the gradients' casts run on the stages that hold their layers.
+    rest = ScanParts.of(second)
+    in_turn = rest.dependents(inner for _, inner in rest.inits)
+    return [*first, *(x for half in rest.split(second, in_turn) for x in _vectorized(half))]
+
+
+def _vectorized(scan: Op) -> list[Op]:
+    """A scan without carries, as ops on its whole stacks. Their layouts follow by propagation."""
+    (body,), count = scan.regions, scan.params["num_consts"]
+    is_known = all(
+        op.regions or (rule_for(op) and op.name != primitives.BLACK_BOX) for op in body.walk()
+    )
+    if scan.carries or not is_known:
+        return [scan]
+    axes = [None] * count + [0] * (len(scan.inputs) - count)
+    mapped = jax.vmap(lambda *xs: evaluate(body, xs), axes, 0, None, scan.params["length"])
+    builder = Builder(scan)
+    results = builder.call_all(mapped, scan.inputs)
+    pairs = zip(results, scan.outputs, strict=True)
+    return [
+        *builder.ops,
+        *(Op(primitives.IDENTITY, (x,), (y,), origin=scan.origin) for x, y in pairs),
+    ]
+
+
+def _split_cond(op: Op, time: TimeAxis) -> list[Op]:
+    """The first `cond` hands each branch's values to the second, and zeros for the others'."""
+    late = {v for region in op.regions for v in dependents(region, _waiting(region, time))}
+    branches, everything = branches_of(op), range(len(op.outputs))
+    later = [j for j in everything if any(branch.results[j] in late for branch in branches)]
+    if not later or _needs_model(op.inner_ops(), late, time):
+        return [op]
+    earlier, handed = [j for j in everything if j not in later], list[list[Value]]()
+    for ops, results in branches:
+        read = [v for inner in ops if inner.outputs[0] in late for v in inner.inputs]
+        early = {value for inner in ops for value in inner.outputs} - late
+        handed.append(
+            [v for v in dict.fromkeys([*read, *(results[j] for j in later)]) if v in early]
+        )
+    stash = {value: value.like() for values in handed for value in values}
+    firsts, seconds = [], []
+    for (ops, results), own in zip(branches, handed, strict=True):
+        given = [value if value in own else None for value in stash]
+        firsts.append(Branch(ops, [*(results[j] for j in earlier), *given]))
+        rest = [x.replace(inputs=substitute(x.inputs, stash)) for x in ops if x.outputs[0] in late]
+        seconds.append(Branch(rest, [x and stash.get(x, x) for x in (results[j] for j in later)]))
+    first = cond_like(op, firsts, [*(op.outputs[j] for j in earlier), *stash.values()])
+    return [first] * bool(first.outputs) + [cond_like(op, seconds, [op.outputs[j] for j in later])]

@@ -1,0 +1,156 @@
+"""Decides which ops run in a loop over micro-batches, and refuses steps that couple examples.
+
+From the first matmul on, values are confined to their loop: the rest of the step sees them only
+merged, once the loop is over. Work before that, such as the token count that divides the loss, is
+cheap enough to be done on the whole batch as well. Each pass through the model has its own loop,
+and may read the merged activations of an earlier one.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from autopar.compiler.microbatch.builder import TimeAxis
+from autopar.errors import CouplingError
+from autopar.ir import primitives
+from autopar.ir.dataflow import ancestors
+from autopar.ir.origin import Role
+from autopar.ir.program import Op, Program, Value
+from autopar.layout.placements import Partial, Split
+from autopar.rules.registry import rule_for
+
+
+@dataclasses.dataclass(frozen=True)
+class Phases:
+    """Where the ops can run. An op may be in both.
+
+    Attributes:
+        looped: The number of the loop in which an op runs on each micro-batch.
+        whole: The number of loops after which an op runs once.
+    """
+
+    looped: dict[Op, int]
+    whole: dict[Op, int]
+
+
+class _Wait(NamedTuple):
+    """A whole value exists only after so many `loops`, because of `op`."""
+
+    loops: int
+    op: Op
+
+
+def find_phases(program: Program, time: TimeAxis) -> Phases:
+    """Raises `CouplingError` if a matmul of the model would have to run on merged activations."""
+    finder = _Finder(program, time)
+    for op in program.ops:
+        finder.add(op)
+    return finder.phases
+
+
+class _Finder:
+    def __init__(self, program: Program, time: TimeAxis) -> None:
+        self.program, self.time, self.phases = program, time, Phases({}, {})
+        self.confined: dict[Value, int] = {}  # To the loop of this number.
+        self.waits: dict[Value, _Wait] = {}
+        self.coupled: dict[Value, str] = {}  # Made from merged activations, for this reason.
+        self.feeds_matmul = ancestors(program.ops, primitives.is_heavy)
+        # Beside a gradient, other work is a metric, which may take its time on the whole batch.
+        self.model = ancestors(program.ops, lambda op: op.role is Role.BACKWARD) or {*program.ops}
+        self.first_loop = 0  # That of the current pass through the model.
+        self.backward_loop: int | None = None  # The last one in which that pass went backward.
+
+    def add(self, op: Op) -> None:
+        made = self.time.made(op.outputs)
+        is_split = any(self.time.wanted(op) + made)
+        if self.backward_loop is not None and is_split and self._starts_pass(op):
+            self.first_loop, self.backward_loop = self.backward_loop + 1, None
+        is_in_pass = is_split and (op.role is not Role.OTHER or op in self.feeds_matmul)
+        number = self._loop_for(op, self.first_loop if is_in_pass else 0)
+        is_deep = any(v in self.confined for v in op.inputs) or (
+            is_split and primitives.is_heavy(op)
+        )
+        if number is not None and is_deep:
+            self.phases.looped[op] = number
+            self.confined.update(dict.fromkeys(op.outputs, number))
+            self.backward_loop = number if op.role is Role.BACKWARD else self.backward_loop
+            return
+        if number is not None and any(isinstance(entry, Split) for entry in made):
+            self.phases.looped[op] = number
+        self._add_whole(op)
+
+    def _starts_pass(self, op: Op) -> bool:
+        if op.role is not Role.OTHER:
+            return op.role is Role.FORWARD
+        is_fresh = primitives.is_heavy(op) and not any(
+            value in self.confined for value in op.inputs
+        )
+        waited = max((self.waits[v].loops for v in op.inputs if v in self.waits), default=0)
+        return is_fresh or (op in self.feeds_matmul and waited > self.first_loop)
+
+    def _loop_for(self, op: Op, earliest: int) -> int | None:
+        """The loop in which `op` could run, if any. It reads those before `earliest` merged."""
+        first_possible = max(
+            [earliest, *(self.waits[v].loops for v in op.inputs if v in self.waits)]
+        )
+        inside = {v: n for v in op.inputs if (n := self.confined.get(v, -1)) >= earliest}
+        numbers = set(inside.values()) or {first_possible}
+        needs_finished_loop = len(numbers) > 1 or min(numbers) < first_possible
+        needs_other_examples = any(
+            (value in inside or self._is_activation(value))
+            and self.time.layout.made.get(value) not in (None, wanted)
+            for value, wanted in zip(op.inputs, self.time.wanted(op), strict=True)
+        )
+        is_coupled = any(value in self.coupled for value in op.inputs)
+        if needs_finished_loop or needs_other_examples or is_coupled or self.time.obstacle(op):
+            return None
+        return min(numbers)
+
+    def _add_whole(self, op: Op) -> None:
+        waits = [wait for value in op.inputs if (wait := self._wait_for(value, op))]
+        if waits:
+            self.waits.update(dict.fromkeys(op.outputs, max(waits, key=lambda wait: wait.loops)))
+        self.phases.whole[op] = max((wait.loops for wait in waits), default=0)
+        reason = self._coupling(op, waits)
+        if reason and primitives.is_heavy(op) and op in self.model:
+            raise CouplingError(
+                reason,
+                f"Splitting the step into {self.time.count} micro-batches would change "
+                "its numbers. Use accumulate_steps=1, which is exact on any mesh, or "
+                "Pipeline(exact=False), which averages the loss over the micro-batches.",
+            )
+        if reason:  # A scalar holds no examples: a logged statistic may steer the optimizer.
+            self.coupled.update((value, reason) for value in op.outputs if value.size > 1)
+
+    def _wait_for(self, value: Value, user: Op) -> _Wait | None:
+        if value not in self.confined:
+            return self.waits.get(value)
+        cause = user if self._is_activation(value) else self.program.producers[value]
+        return _Wait(self.confined[value] + 1, cause)
+
+    def _is_activation(self, value: Value) -> bool:
+        return value in self.confined and isinstance(self.time.layout.made.get(value), Split)
+
+    def _coupling(self, op: Op, waits: list[_Wait]) -> str | None:
+        """Why `op`, which runs whole, works on merged activations, if it does."""
+        if inherited := [self.coupled[value] for value in op.inputs if value in self.coupled]:
+            return inherited[0]
+        numbers = [self.confined[value] for value in op.inputs if self._is_activation(value)]
+        inner = (o for o in op.inner_ops() if o.name in primitives.MATMULS)
+        if not numbers and not any(any(self.time.wanted(matmul)) for matmul in inner):
+            return None
+        if awaited := [
+            w.op for w in waits if w.op is not op and w.loops > min(numbers or [w.loops])
+        ]:
+            return (
+                f"{awaited[0].source}: {awaited[0].name} combines the whole batch, and its result "
+                f"goes back into each example at {op.source} ({op.name})."
+            )
+        op = self.time.obstacle(op) or op
+        if not op.regions and rule_for(op) is None:
+            return (
+                f"{op.source}: autopar has no rule that says how {op.name} can be split. If it "
+                'treats examples apart, wrap it, as in ap.with_rule(fn, "b d -> b d", whole="d").'
+            )
+        if any(isinstance(entry, Partial) for entry in self.time.made(op.inputs)):
+            return f"{op.source}: {op.name} needs a reduction over the whole batch."
+        return f"{op.source}: {op.name} works across examples, so it needs them all."

@@ -1,0 +1,130 @@
+"""Splits a step in time: a loop over micro-batches, and what runs once before and after it.
+
+Micro-batching is one more mesh axis, propagated by the same rules. Only its reshards differ: the
+micro-batches' values can be merged once the loop is over, but not while it runs.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.compiler.microbatch.builder import Loop, TimeAxis
+from autopar.compiler.microbatch.defer import put_off
+from autopar.compiler.microbatch.loops import Phases, find_phases
+from autopar.compiler.spmd.graph import Graph
+from autopar.compiler.spmd.partial_sums import settle_in_regions
+from autopar.compiler.spmd.propagate import Axis, Propagation
+from autopar.ir import primitives
+from autopar.ir.dataflow import ancestors, dependents, draws, use_counts
+from autopar.ir.edit import Builder, prune
+from autopar.ir.origin import Origin, Role
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import Site
+from autopar.layout.placements import Entry, Split
+
+
+def split_in_time(program: Program, batch: Sequence[Value], count: int, replicas: int) -> Program:
+    """Gives each op its phase. Micro-batch j is the j-th slice of every replica's rows."""
+    program, time = put_off(program, lambda x: time_axis(Graph(x), batch, count, replicas))
+    return prune(_Rewriter(program, time, find_phases(program, time)).run())
+
+
+def time_axis(graph: Graph, batch: Sequence[Value], count: int, replicas: int) -> TimeAxis:
+    """How `count` micro-batches divide each value. This adds the batch's links to `graph`."""
+    seeds = {graph.link([], [value]): Split(0, replicas) for value in batch}
+    spreading = Propagation(graph, Axis(None, count), taken={}, flowing=())
+    spreading.pin(seeds)
+    spreading.spread_examples(seeds)
+    spreading.undo_needless()
+    # Accumulators are merged once stages are known, or a tied gradient would cross every cut.
+    return TimeAxis(settle_in_regions(graph, spreading.choices), count, graph.zeros)
+
+
+def loop_once(program: Program, data: Sequence[Value]) -> Program:
+    """Puts each pass through the model in a loop of one micro-batch. Nothing is refused."""
+    data = [*data, *draws(program, {value.shape[:1] for value in data})]
+    flowing, activations = dependents(program, data), set(data)
+    model = ancestors(program.ops, lambda op: op.role is not Role.OTHER or primitives.is_heavy(op))
+    ops, phases = [], dict[Value, int]()
+    loop, went_backward = Site.in_loop_number(0).phase, False
+    for op in program.ops:
+        ready = Site(max((phases.get(value, 0) for value in op.inputs), default=0))
+        is_model = op.role is not Role.OTHER or not program.has_gradient
+        is_model |= op in model and not activations.isdisjoint(op.inputs)
+        if is_model and not flowing.isdisjoint(op.inputs):
+            if ready.phase > loop or (went_backward and op.role is Role.FORWARD):
+                loop, went_backward = max(loop + 2, ready.phase | 1), False
+            went_backward |= op.role is Role.BACKWARD
+            activations.update(op.outputs if op.role is not Role.BACKWARD else ())
+            ops.append(op.replace(site=Site(loop)))
+        else:
+            ops.append(op.replace(site=ready.after_loop()))
+        phases.update(dict.fromkeys(op.outputs, ops[-1].site.phase))
+    return program.replace(ops=tuple(ops))
+
+
+def keep_losses(program: Program) -> Program:
+    """Adds the losses that the step drops as outputs. Cuts need the whole forward pass."""
+    used = use_counts(program)
+    dropped = [
+        value
+        for op in program.ops
+        if op.role is Role.FORWARD
+        for value in op.outputs
+        if not used[value] and not value.ndim and jnp.issubdtype(value.dtype, np.floating)
+    ]
+    return program.replace(outputs=(*program.outputs, *dropped))
+
+
+class _Rewriter:
+    """Adds each op whole, or in its loop, or both ways; pruning then keeps what is used."""
+
+    def __init__(self, program: Program, time: TimeAxis, phases: Phases) -> None:
+        self.program, self.time, self.phases = program, time, phases
+        self.builder = Builder()
+        self.loops: dict[int, Loop] = {}
+        self.pieces: dict[tuple[Value, int, Entry], Value] = {}
+        self.merged: dict[Value, Value] = {}
+
+    def run(self) -> Program:
+        for op in self.program.ops:
+            if op in self.phases.whole:
+                site = Site.after_loops(self.phases.whole[op])
+                self.builder.add(op.replace(inputs=tuple(map(self._whole, op.inputs)), site=site))
+            if op in self.phases.looped:
+                self._add_to_loop(op, self.phases.looped[op])
+        outputs = tuple(map(self._whole, self.program.outputs))
+        return self.program.replace(ops=tuple(self.builder.ops), outputs=outputs)
+
+    def _whole(self, value: Value) -> Value:
+        op = self.program.producers.get(value)
+        if op is None or op in self.phases.whole:
+            return value
+        if value not in self.merged:
+            number, entry = self.phases.looped[op], self.time.layout.made.get(value)
+            piece = self.pieces[value, number, entry]
+            self.merged[value] = self.loops[number].merge(piece, entry, value, op.origin)
+        return self.merged[value]
+
+    def _add_to_loop(self, op: Op, number: int) -> None:
+        if number not in self.loops:
+            site = Site.in_loop_number(number)
+            counter = Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=site)
+            (index,) = self.builder.add(counter.replace(origin=op.origin))
+            self.loops[number] = Loop(self.time, self.builder, index, site)
+        operands = zip(op.inputs, self.time.wanted(op), strict=True)
+        pieces = [self._piece(value, number, entry, op.origin) for value, entry in operands]
+        results = self.loops[number].add(op, pieces)
+        for value, entry, piece in zip(
+            op.outputs, self.time.made(op.outputs), results, strict=True
+        ):
+            self.pieces[value, number, entry] = piece
+
+    def _piece(self, value: Value, number: int, entry: Entry, origin: Origin) -> Value:
+        key = value, number, entry
+        if key not in self.pieces:
+            whole = self.pieces.get((value, number, None)) or self._whole(value)
+            is_zero = value in self.time.zeros
+            self.pieces[key] = self.loops[number].divide(whole, entry, origin, is_zero)
+        return self.pieces[key]

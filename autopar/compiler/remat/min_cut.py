@@ -1,0 +1,120 @@
+"""Trades memory for cheap work: which values to keep, and how to get the others back."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from autopar.ir import primitives
+from autopar.ir.edit import Builder, clone, substitute
+from autopar.ir.origin import Role
+from autopar.ir.program import Op, Value
+from autopar.ir.site import Site
+from autopar.resharding.search import Move
+
+# Each kept array costs dispatch time and an allocation, whatever its size.
+_ARRAY_OVERHEAD_BYTES = 1024
+_SOURCE, _SINK, _UNLIMITED = 0, 1, 2**30
+
+Forward = Mapping[Value, Op | None]
+"""The values that cost memory to keep, each with its op if that may be repeated. Weights cost
+nothing to read again."""
+
+
+class Recomputer:
+    """Makes forward values again from those that were `kept`, each of them once.
+
+    With `is_fenced` the copies are backward ops, which XLA can neither start early nor merge with
+    the forward ones.
+    """
+
+    def __init__(self, forward: Forward, kept: Collection[Value], is_fenced: bool = False) -> None:
+        self.forward, self.kept, self.copies = forward, kept, dict[Value, Value]()
+        self.is_fenced, self.fences = is_fenced, dict[Value, Value]()
+
+    def get(self, values: Sequence[Value], builder: Builder, site: Site) -> tuple[Value, ...]:
+        pending = list(reversed(values))
+        while pending:
+            op = self._missing(pending[-1])
+            operands = [value for value in op.inputs if self._missing(value)] if op else []
+            if op and not operands:
+                copy = clone(op, substitute(op.inputs, self.copies), site=site)
+                builder.add(self._fenced(copy, builder) if self.is_fenced else copy)
+                self.copies.update(zip(op.outputs, copy.outputs, strict=True))
+            if operands:
+                pending += reversed(operands)
+            else:
+                pending.pop()
+        return substitute(values, self.copies)
+
+    def _fenced(self, op: Op, builder: Builder) -> Op:
+        origin = dataclasses.replace(op.origin, role=Role.BACKWARD, is_recomputed=True)
+        for value in op.inputs:
+            if value in self.kept and value not in self.fences and value.size > 1:
+                fence = Op(primitives.FENCE, (value,), (value.like(),), {"lag": 0}, origin=origin)
+                (self.fences[value],) = builder.add(fence.replace(site=op.site))
+        return op.replace(inputs=substitute(op.inputs, self.fences), origin=origin)
+
+    def _missing(self, value: Value) -> Op | None:
+        return None if value in self.kept or value in self.copies else self.forward.get(value)
+
+
+def is_cheap(op: Op) -> bool:
+    if op.name == primitives.RESHARD:
+        return not Move.of(op).sent(op.inputs[0].shape)
+    return op.name in primitives.CHEAP
+
+
+def minimum_cut(
+    forward: Forward,
+    needed: Collection[Value],
+    size: Callable[[Value], int],
+    price: Callable[[Op], float] | None = None,
+) -> set[Value]:
+    """The fewest bytes from which the ops of `forward` can give all that is `needed`.
+
+    Repeating an op counts as its `price` in bytes.
+    """
+    from scipy import sparse
+
+    if not needed:
+        return set()
+    # A value is an edge from node 2i to node 2i + 1, and cutting that edge keeps the value.
+    node: dict[Value, int] = collections.defaultdict(lambda: 2 * len(node) + 2)
+    links = {(node[value] + 1, _SINK) for value in needed}
+    pending = list(node)
+    while pending:
+        value = pending.pop()
+        if (op := forward[value]) is None:
+            links.add((_SOURCE, node[value]))
+            continue
+        for operand in op.inputs:
+            if operand in forward:
+                pending += [] if operand in node else [operand]
+                links.add((node[operand] + 1, node[value]))
+    sizes = np.array([size(v) + _ARRAY_OVERHEAD_BYTES for v in node])
+    prices = {
+        n: cost for v, n in node.items() if price and (op := forward[v]) and (cost := price(op))
+    }
+    unit = max(1, 2 * sizes.sum() / _UNLIMITED)  # The solver counts in int32.
+    units = np.ceil(np.concatenate([sizes, [*prices.values()]]) / unit).clip(None, _UNLIMITED)
+    edges = [*((n, n + 1) for n in node.values()), *((_SOURCE, n) for n in prices), *links]
+    capacities = np.concatenate([units, np.full(len(links), _UNLIMITED)]).astype(np.int32)
+    count = 2 * len(node) + 2
+    graph = sparse.csr_array((capacities, np.array(edges, np.int32).T), shape=(count, count))
+    spare = (graph - sparse.csgraph.maximum_flow(graph, _SOURCE, _SINK).flow) > 0
+    # Of all the minimum cuts, the one nearest the sink recomputes least.
+    late = set(sparse.csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False))
+    return {value for value, n in node.items() if n not in late and n + 1 in late}
+
+
+def ops_between(forward: Forward, kept: Collection[Value], needed: Iterable[Value]) -> set[Op]:
+    """The ops that give what is `needed` from what is `kept`."""
+    found, pending = set(), list(needed)
+    while pending:
+        value = pending.pop()
+        if value not in kept and (op := forward.get(value)) and op not in found:
+            found.add(op)
+            pending += op.inputs
+    return found

@@ -1,0 +1,104 @@
+"""Repeats the least work that spares each stage a given share of what it could do without.
+
+The residual cut is given a price in bytes for each FLOP that is repeated. The lower a stage's
+price, the less it keeps, so bisection finds the highest one that will do.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.compiler.remat import residuals
+from autopar.compiler.remat.min_cut import Forward, is_cheap, minimum_cut, ops_between
+from autopar.compiler.remat.policy import Repeats
+from autopar.cost.ops import work
+from autopar.ir import primitives
+from autopar.ir.program import Op, Program, Value
+
+# The prices to search, as powers of 2.
+_LOWEST, _HIGHEST, _BISECTIONS = -27.0, 5.0, 16
+# Equal layers would all give way at one price, so the later cost up to this much more.
+_TILT = 0.1
+# With no more matmuls than this, as in a scan's body, each gets a try at being kept after all.
+_FEW = 16
+
+
+class _Problem(NamedTuple):
+    """A loop's forward ops or a scan's body, which runs so many `times`."""
+
+    forward: Forward
+    needed: Sequence[Value]
+    stages: Mapping[Value, int]
+    times: int
+    costs: Mapping[Op, float]
+
+    def kept(self, prices: np.ndarray, spared: Collection[Op]) -> set[Value]:
+        def price(op: Op) -> float:
+            cost = np.inf if op in spared else self.costs.get(op, 0)
+            return cost * 2 ** prices[self.stages[op.outputs[0]]]
+
+        return minimum_cut(self.forward, self.needed, lambda value: value.nbytes, price)
+
+
+def _problem(
+    forward: Forward, needed: Sequence[Value], stages: Mapping[Value, int], times: int
+) -> _Problem:
+    ops = [op for op in dict.fromkeys(forward.values()) if op and not is_cheap(op)]
+    costs = {op: work(op) * (1 + _TILT * i / len(ops)) for i, op in enumerate(ops)}
+    return _Problem(forward, needed, stages, times, costs)
+
+
+def _of_scan(cut: residuals.ScanCut) -> _Problem:
+    stages = dict.fromkeys(cut.forward, cut.first.site.stage)
+    return _problem(cut.forward, cut.needed, stages, cut.first.params["length"])
+
+
+def _of_loop(program: Program, phase: int, repeats: Repeats) -> _Problem:
+    ops, needed = residuals.forward_and_needed(program, phase)
+    stages = {value: op.site.stage for op in ops for value in op.outputs}
+    return _problem(repeats.all(ops, needed), needed, stages, 1)
+
+
+def repeat_to_shares(program: Program, repeats: Repeats) -> Program:
+    """A stage's share runs from 0, which repeats no matmul, to 1, which repeats whole layers."""
+    scans, phases = list(residuals.scan_cuts(program, repeats)), residuals.with_backward(program)
+    problems = [*map(_of_scan, scans), *(_of_loop(program, phase, repeats) for phase in phases)]
+    # The last share is for ops on the whole mesh.
+    prices, spared = _prices(problems, np.array([*repeats.shares, 0]))
+    cuts = zip(scans, problems, strict=False)
+    program = residuals.restacked(program, [(c, p.kept(prices, spared)) for c, p in cuts])
+    for phase in phases:
+        problem = _of_loop(program, phase, repeats)
+        kept = problem.kept(prices, spared)
+        program = residuals.recomputed(program, phase, problem.forward, kept, is_fenced=True)
+    return program
+
+
+def _prices(problems: Sequence[_Problem], shares: np.ndarray) -> tuple[np.ndarray, set[Op]]:
+    """Each stage's price, and the ops that need not be repeated although they are worth that."""
+
+    def held(prices: np.ndarray, spared: Collection[Op] = ()) -> np.ndarray:
+        sums = np.zeros(len(shares))
+        for problem in problems:
+            for value in problem.kept(prices, spared):
+                sums[problem.stages[value]] += problem.times * value.nbytes
+        return sums
+
+    low, high = np.full(len(shares), _LOWEST), np.full(len(shares), _HIGHEST)
+    most = held(high)
+    target = most - shares * (most - held(low)) + 1
+    low = np.where(shares > 0, low, high)
+    for _ in range(_BISECTIONS):
+        fits = held(middle := (low + high) / 2) <= target
+        low, high = np.where(fits, middle, low), np.where(fits, high, middle)
+    spared: set[Op] = set()
+    for problem in problems:
+        repeated = ops_between(problem.forward, problem.kept(low, ()), problem.needed)
+        heavy = [op for op in problem.costs if op in repeated and primitives.is_heavy(op)]
+        for op in (
+            sorted(heavy, key=problem.costs.__getitem__, reverse=True) if len(heavy) <= _FEW else ()
+        ):
+            if (held(low, {*spared, op}) <= target).all():
+                spared.add(op)
+    return low, spared

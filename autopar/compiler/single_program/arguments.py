@@ -1,0 +1,118 @@
+"""The slots of a step's arguments and results. No rank holds another's weights."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.single_program.slots import Slot, Slots
+from autopar.ir.program import Value
+from autopar.layout.attrs import attr_of, on_mesh
+from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import ProcessMesh
+
+
+class Member(NamedTuple):
+    """One stage's part of one of the user's arrays."""
+
+    leaf: int
+    part: int
+    value: Value
+
+
+class Port(NamedTuple):
+    """An input or output of the single program.
+
+    Attributes:
+        whole: The layout of an array that all stages have, and that so has the slot to itself.
+        unused: The ranks that have no member. They hold padding, or a copy of a `whole` array.
+    """
+
+    slot: Slot
+    members: Sequence[Member]
+    whole: TensorDistAttr | None
+    unused: Sequence[int]
+
+
+class Ports:
+    """The ports of a step. The first `donated` inputs give their memory to the first outputs.
+
+    Attributes:
+        successors: For an input's slot, that of the results that replace its arrays.
+    """
+
+    def __init__(self, execution: Execution, mesh: ProcessMesh, slots: Slots) -> None:
+        boundary = execution.boundary
+        self._mesh, self._slots, self._wholes = mesh, slots, dict[Slot, TensorDistAttr]()
+        # Numbered in the order of their use, the weights of like stages get the same slots.
+        jobs = sorted(execution.jobs, key=lambda job: not job.site.in_loop)
+        leaf_of = {value: i for i, parts in enumerate(execution.arguments) for value in parts}
+        used = [leaf_of[v] for job in jobs for op in job.ops for v in op.inputs if v in leaf_of]
+        for i in dict.fromkeys([*used, *leaf_of.values()]):
+            leaf = boundary.leaves[i]
+            group = "in", leaf.path.split(".")[0], leaf.donated, i in boundary.replaces
+            self._place(execution.arguments[i], group, i, leaf.is_everywhere)
+        self.successors: dict[Slot, Slot] = {}
+        for j, (parts, old) in enumerate(zip(execution.results, boundary.replaces, strict=True)):
+            if old is None:
+                self._place(parts, "out", j, j in boundary.everywhere)
+            for new, value in zip(
+                parts, () if old is None else execution.arguments[old], strict=False
+            ):
+                slot = self._slot(value)
+                successor = dataclasses.replace(slot, purpose=("new", slot.purpose))
+                slots.put([new], self.successors.setdefault(slot, successor))
+                self._wholes |= {successor: self._wholes[slot]} if slot in self._wholes else {}
+
+        inputs, outputs = self._ports(execution.arguments), self._ports(execution.results)
+        donated = [s for s in self.successors if boundary.leaves[inputs[s].members[0].leaf].donated]
+        self.donated = len(donated)
+        self.inputs = [inputs[slot] for slot in dict.fromkeys([*donated, *inputs])]
+        self.outputs = [
+            outputs[s] for s in dict.fromkeys([*map(self.successors.get, donated), *outputs]) if s
+        ]
+
+    def _slot(self, value: Value) -> Slot:
+        slot = self._slots.places[value].slot
+        assert slot is not None
+        return slot
+
+    def _place(self, parts: Sequence[Value], group: Hashable, leaf: int, is_shared: bool) -> None:
+        slots = self._slots
+        by_stage: dict[Hashable, list[Value]] = collections.defaultdict(list)
+        alike: dict[TensorDistAttr, list[Value]] = collections.defaultdict(list)
+        for value in parts:
+            if whole := self._whole_layout(value, parts, is_shared):
+                alike[whole].append(value)
+            else:
+                by_stage[slots.attrs[value].mesh if slots.are_slices else value].append(value)
+        for i, (attr, values) in enumerate(alike.items()):
+            slots.put(values, slot := slots.new(values[0], (group, leaf, i), None))
+            self._wholes[slot] = attr
+        for values in by_stage.values():
+            slots.put(values, slots.new(values[0], group, *slots.ranks_of(values[0])))
+
+    def _whole_layout(
+        self, value: Value, parts: Sequence[Value], is_shared: bool
+    ) -> TensorDistAttr | None:
+        """The layout on the whole mesh, of a part that belongs to an ordinary array there."""
+        slots, attr = self._slots, self._slots.attrs[value]
+        if not slots.are_slices:
+            is_whole = is_shared and attr.is_replicated
+            return attr_of(self._mesh, value.ndim) if is_whole else None
+        staged = {ranks for part in parts if len(ranks := slots.ranks_of(part)) == 1}
+        is_whole = attr.mesh == self._mesh or len(staged) == len(slots.ranks)
+        return on_mesh(attr, self._mesh) if is_whole else None
+
+    def _ports(self, leaves: Sequence[Sequence[Value]]) -> dict[Slot, Port]:
+        members: dict[Slot, list[Member]] = {}
+        for leaf, parts in enumerate(leaves):
+            for part, value in enumerate(parts):
+                members.setdefault(self._slot(value), []).append(Member(leaf, part, value))
+        ports = {}
+        for slot, found in members.items():
+            used = {rank for member in found for rank in self._slots.ranks_of(member.value)}
+            unused = [rank for rank in range(len(self._slots.ranks)) if rank not in used]
+            ports[slot] = Port(slot, found, self._wholes.get(slot), unused)
+        return ports

@@ -1,0 +1,97 @@
+"""Runs a job on a stage that is no slice of the mesh, so that no mesh axis names its devices.
+
+The job is traced on the stage's own axes. Each collective then becomes one over the whole mesh,
+in groups that keep to the stage.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autopar.compiler.single_program.slots import Branch
+from autopar.compiler.single_program.verify import refuse_in_branch
+from autopar.compiler.spmd.lower import run_on_pieces
+from autopar.ir.evaluate import bind, evaluate
+from autopar.ir.program import Op
+from autopar.ir.trace import trace_on_axes
+from autopar.layout.mesh import ProcessMesh
+
+_REDUCTIONS = {"psum": lax.psum, "pmax": lax.pmax, "pmin": lax.pmin}
+_EXCHANGES = {"all_gather", "all_to_all", "axis_index", "reduce_scatter"}
+
+
+def embed(branch: Branch, mesh: ProcessMesh) -> Callable[[Sequence[Any]], list[Any]]:
+    """A branch as a function of its pieces. Call this outside `shard_map`, and that inside."""
+    program, stage = branch.program, branch.stages[0]
+    pieces = [v.like(program.attrs[v].local_shape(v.shape)) for v in program.inputs]
+    axes = list(zip(stage.dim_names, stage.shape, strict=True))
+    local = trace_on_axes(lambda *xs: run_on_pieces(program, xs), pieces, axes)
+
+    def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op.name == "ppermute":
+            refuse_in_branch(op.source, op.name, op.params["axis_name"])
+        if op.name in _REDUCTIONS or op.name in _EXCHANGES:
+            return _Groups(op, branch.stages, mesh).run(op, args)
+        return bind(op, args, apply)
+
+    return lambda given: evaluate(local, given, apply)
+
+
+class _Groups:
+    """The devices that meet in one collective, as positions in the whole mesh."""
+
+    def __init__(self, op: Op, stages: Sequence[ProcessMesh], mesh: ProcessMesh) -> None:
+        names = op.params.get("axis_name", op.params.get("axes"))
+        dims = [stages[0].dim_names.index(n) for n in np.atleast_1d(names).tolist()]
+        position = {device: i for i, device in enumerate(mesh.process_ids)}
+        grid = np.reshape(
+            [position[d] for stage in stages for d in stage.process_ids], (-1, *stages[0].shape)
+        )
+        grid = np.moveaxis(grid, [d + 1 for d in dims], range(-len(dims), 0))
+        rows = grid.reshape(-1, int(np.prod(grid.shape[-len(dims) :])))
+        if own := op.params.get("axis_index_groups"):
+            rows = rows[:, np.array(own)].reshape(-1, len(own[0]))
+        self.axes, self.size = mesh.dim_names, rows.shape[1]
+        self.places = np.zeros(mesh.size, np.int32)
+        self.places[rows] = np.arange(self.size)
+        # The groups must hold every device. The others never take the branch.
+        others = np.setdiff1d(np.arange(mesh.size), rows)
+        self.are_equal = len(others) % self.size == 0
+        self.groups = (
+            rows.tolist() + others.reshape(-1, self.size if self.are_equal else 1).tolist()
+        )
+
+    def run(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op.name in _REDUCTIONS:
+            return _REDUCTIONS[op.name](list(args), self.axes, axis_index_groups=self.groups)
+        if op.name == "axis_index":
+            return [self._index()]
+        if self.are_equal:
+            changes = {"axis_name": self.axes, "axis_index_groups": tuple(map(tuple, self.groups))}
+            return bind(op.replace(params={**op.params, **changes}), args)
+        return [self._by_sums(op, args[0]).reshape(op.outputs[0].shape)]
+
+    def _by_sums(self, op: Op, x: jax.Array) -> jax.Array:
+        """Only reductions take groups of unequal sizes."""
+        if op.name == "reduce_scatter":
+            total = lax.psum(x, self.axes, axis_index_groups=self.groups)
+            return self._own_share(total, op.params["scatter_dimension"])
+        # Adding -0.0 changes no number, while adding 0.0 would change -0.0.
+        blank = jnp.full((self.size, *x.shape), -0.0).astype(x.dtype)
+        placed = lax.dynamic_update_index_in_dim(blank, x, self._index(), 0)
+        pieces = lax.psum(placed, self.axes, axis_index_groups=self.groups).astype(x.dtype)
+        if op.name == "all_gather":
+            return jnp.moveaxis(pieces, 0, op.params["all_gather_dimension"])
+        shares = self._own_share(pieces, op.params["split_axis"] + 1)
+        return jnp.moveaxis(shares, 0, op.params["concat_axis"])
+
+    def _own_share(self, x: jax.Array, dim: int) -> jax.Array:
+        size = x.shape[dim] // self.size
+        return lax.dynamic_slice_in_dim(x, self._index() * size, size, dim)
+
+    def _index(self) -> jax.Array:
+        return jnp.asarray(self.places)[lax.axis_index(self.axes)]

@@ -1,0 +1,144 @@
+"""What each device computes in the single program. This runs inside `shard_map`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autopar.compiler.single_program.device_groups import embed
+from autopar.compiler.single_program.program import SingleProgram, Switch
+from autopar.compiler.single_program.slots import Branch, Place, Slot
+from autopar.compiler.single_program.tick_table import Channel, Loop
+from autopar.compiler.spmd.lower import run_on_pieces
+from autopar.ir import compat
+from autopar.ir.program import is_key
+from autopar.layout.mesh import ProcessMesh
+from autopar.resharding.routing import send_pieces
+
+_Arrays = dict[Slot, Any]
+_Row = Callable[[int], Any] | None
+"""In a loop, gives a column's entry for this rank and tick."""
+
+
+class Body:
+    """A single program as a function. Make it outside `shard_map`, and call it inside."""
+
+    def __init__(self, program: SingleProgram) -> None:
+        self._program, self._mesh = program, program.mesh
+        self._embedded = {b.program: embed(b, program.mesh) for b in program.branches if b.stages}
+
+    def __call__(self, inputs: Sequence[jax.Array], tables: Sequence[jax.Array]) -> list[jax.Array]:
+        """This device's outputs, from its inputs and its rank's rows of each loop's table."""
+        ports, rows = self._program.ports, iter(tables)
+        arrays: _Arrays = {port.slot: x for port, x in zip(ports.inputs, inputs, strict=True)}
+        # A rank that has only padding in a result's slot hands its padding on.
+        padded = (p.slot for p in ports.inputs if p.unused and p.slot in ports.successors)
+        arrays |= {ports.successors[slot]: arrays[slot] for slot in padded}
+        for part in self._program.parts:
+            if isinstance(part, Loop):
+                arrays |= self._run_loop(part, arrays, next(rows)[0])
+            elif isinstance(part, Channel):
+                _write(part.target, _send(part, arrays, None, self._mesh), arrays, None)
+            else:
+                self._run_switch(part, arrays)
+        outputs = [(arrays[port.slot], port.members[0].value.weak_type) for port in ports.outputs]
+        return [compat.weakly_typed(x) if is_weak and not x.ndim else x for x, is_weak in outputs]
+
+    def _run_switch(self, switch: Switch, arrays: _Arrays) -> None:
+        if set(switch.numbers) == {1}:
+            self._call(switch.branches[0], arrays, None)
+            return
+        written = _written(switch.branches)
+
+        def case(branch: Branch | None) -> list[Any]:
+            after = self._call(branch, dict(arrays), None) if branch else arrays
+            return [after[s] if s in after else jnp.zeros(s.shape, s.dtype) for s in written]
+
+        taken, numbers = np.unique(switch.numbers, return_inverse=True)
+        number = jnp.asarray(numbers)[lax.axis_index(self._program.rank_axes)]
+        cases = [functools.partial(case, (None, *switch.branches)[i]) for i in taken]
+        arrays.update(zip(written, lax.switch(number, cases), strict=True))
+
+    def _run_loop(self, loop: Loop, arrays: _Arrays, rows: jax.Array) -> _Arrays:
+        rings = {ring: jnp.zeros((n, *ring.shape), ring.dtype) for ring, n in loop.depths.items()}
+        written = _written([branch for _, branches in loop.switches for branch in branches])
+        carried = list(dict.fromkeys([*rings, *written]))
+
+        def tick(carry: list[jax.Array], entries: jax.Array) -> tuple[list[jax.Array], None]:
+            now, scalars = arrays | dict(zip(carried, carry, strict=True)), list(entries)
+
+            def row(column: int) -> jax.Array:
+                return scalars[loop.columns[column]]
+
+            # At the tick's end, a permute could start early, and make ranks wait between two jobs.
+            for channel in loop.channels:
+                _write(channel.target, _send(channel, now, row, self._mesh), now, row)
+            self._run_jobs(loop, now, row)
+            return [now[slot] for slot in carried], None
+
+        final, _ = lax.scan(tick, [rings[s] if s in rings else arrays[s] for s in carried], rows)
+        return dict(zip(carried, final, strict=True))
+
+    def _run_jobs(self, loop: Loop, arrays: _Arrays, row: Callable[[int], Any]) -> None:
+        """Runs the branches that are due in this tick.
+
+        XLA writes in place only in the last case of a switch, so each branch gets its own. Counting
+        those that ran puts the switches in an order, without which XLA would still copy.
+        """
+        taken = jnp.zeros((), np.int32)
+        for column, branches in loop.switches:
+            for number, branch in enumerate(branches, 1):
+
+                def case(runs: bool, taken: Any, branch: Branch = branch) -> tuple[Any, list[Any]]:
+                    after = self._call(branch, dict(arrays), row) if runs else arrays
+                    return taken + runs, [after[slot] for slot in _written([branch])]
+
+                is_due = (row(column) == number) & (taken < len(loop.switches))
+                cases = [functools.partial(case, runs) for runs in (False, True)]
+                taken, results = lax.switch(is_due.astype(np.int32), cases, taken)
+                arrays.update(zip(_written([branch]), results, strict=True))
+
+    def _call(self, branch: Branch, arrays: _Arrays, row: _Row) -> _Arrays:
+        run = self._embedded.get(branch.program) or functools.partial(run_on_pieces, branch.program)
+        # Like stages share a branch, so its name has no stage.
+        kinds = [op.site.kind.name.lower() for op in branch.program.ops[:1] if op.site.in_loop]
+        with jax.named_scope(kinds[0] if kinds else "once"):
+            results = run([_read(place, arrays, row) for place in branch.reads])
+        for place, x in zip(branch.writes, results, strict=True):
+            _write(place, x, arrays, row)
+        return arrays
+
+
+def _written(branches: Sequence[Branch]) -> list[Slot]:
+    return list(dict.fromkeys(p.slot for branch in branches for p in branch.writes if p.slot))
+
+
+def _position(place: Place, row: _Row) -> Any:
+    return row(place.column) if row and place.column is not None else place.position
+
+
+def _read(place: Place, arrays: _Arrays, row: _Row) -> Any:
+    position = _position(place, row)
+    if place.slot is None:  # The number of the micro-batch.
+        return position
+    x = arrays[place.slot]
+    return x if position is None else lax.dynamic_index_in_dim(x, position, keepdims=False)
+
+
+def _write(place: Place, x: Any, arrays: _Arrays, row: _Row) -> None:
+    assert place.slot is not None
+    x = x if is_key(place.slot.dtype) else jnp.asarray(x, place.slot.dtype)
+    if (position := _position(place, row)) is not None:
+        x = lax.dynamic_update_index_in_dim(arrays[place.slot], x, position, 0)
+    arrays[place.slot] = x
+
+
+def _send(channel: Channel, arrays: _Arrays, row: _Row, mesh: ProcessMesh) -> Any:
+    x = _read(channel.source, arrays, row)
+    is_empty = not math.prod(x.shape)  # Collectives refuse empty arrays.
+    return x if is_empty else send_pieces(x, channel.senders, mesh, channel.has_stayers)

@@ -1,0 +1,125 @@
+"""`SingleProgram`: an execution as parts that all the devices run together."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.jobs.programs import JobProgram, by_round
+from autopar.compiler.single_program.arguments import Port, Ports
+from autopar.compiler.single_program.slots import Branch, Branches, Place, Slots
+from autopar.compiler.single_program.tick_table import Channel, Loop, channel_key, make_loop
+from autopar.ir import primitives
+from autopar.ir.program import Op, Program
+from autopar.layout.mesh import ProcessMesh
+
+
+class Switch(NamedTuple):
+    """Work outside the loops. `numbers` has each rank's branch, counting from 1, or 0 for none."""
+
+    branches: Sequence[Branch]
+    numbers: Sequence[int]
+
+
+Part = Switch | Channel | Loop
+
+
+class SingleProgram:
+    """The slots and parts of a step. It needs no devices."""
+
+    def __init__(self, execution: Execution, mesh: ProcessMesh) -> None:
+        self.execution, self.mesh = execution, mesh
+        self._slots = Slots(execution, mesh)
+        self.ranks, self.rank_axes = self._slots.ranks, self._slots.axes
+        self.ports = Ports(execution, mesh, self._slots)
+        self._totals = {
+            op.inputs[1] for op in execution.program.ops if op.name in primitives.MERGES
+        }
+        self.parts: list[Part] = []
+        for key, jobs in by_round(execution.jobs):
+            if jobs[0].site.in_loop:
+                self.parts.append(make_loop(execution, self._slots, key[0]))
+                continue
+            self.parts += self._switches([job for job in jobs if job.program.ops], key)
+            self.parts += self._transfers([op for job in jobs for op in job.transfers], key)
+        self.parts += [self._to_idle(p) for p in self.ports.outputs if p.whole and p.unused]
+
+    @property
+    def branches(self) -> list[Branch]:
+        in_loops = (b for loop in self.loops for _, found in loop.switches for b in found)
+        return [*in_loops, *(b for p in self.parts if isinstance(p, Switch) for b in p.branches)]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [part for part in self.parts if isinstance(part, Loop)]
+
+    @property
+    def padding_bytes(self) -> int:
+        """The most that a device holds in the slots of arguments that its stage does not fill."""
+        ranks, ports = range(len(self._slots.ranks)), self.ports.inputs
+        return max(sum(p.slot.nbytes for p in ports if rank in p.unused) for rank in ranks)
+
+    def peak_parts(self, temporaries: Callable[[JobProgram], int]) -> list[int]:
+        """The bytes of arguments, other slots, rings and temporaries, if no slot is ever freed."""
+        ports = self.ports
+        ends = {port.slot for port in (*ports.inputs, *ports.outputs[ports.donated :])}
+        reused = {port.slot for port in ports.outputs[: ports.donated]}
+        depths = {ring: depth for loop in self.loops for ring, depth in loop.depths.items()}
+        others = {place.slot for place in self._slots.places.values()} - ends - reused - {*depths}
+        return [
+            sum(slot.nbytes for slot in ends),
+            sum(slot.nbytes for slot in others if slot),
+            sum(ring.nbytes * depth for ring, depth in depths.items()),
+            max(map(temporaries, self.execution.jobs), default=0),
+        ]
+
+    def _switches(self, jobs: Sequence[JobProgram], key: Hashable) -> Iterator[Switch]:
+        """A rank that runs two stages, as one placed by hand can, needs two switches."""
+        slots, rows = self._slots, list[dict[int, Branch]]()
+        for job in jobs:
+            ranks = slots.ranks_of(job.program.ops[0].dist.mesh)
+            for value in (v for v in job.program.outputs if v not in slots.places):
+                purpose = key, value in self._totals, len(ranks)
+                slots.put([value], slots.new(value, purpose, *ranks))
+            reads, writes = (
+                [slots.places[value] for value in values]
+                for values in (job.program.inputs, job.program.outputs)
+            )
+            if (row := next((r for r in rows if r.keys().isdisjoint(ranks)), None)) is None:
+                rows.append(row := {})
+            row.update(dict.fromkeys(ranks, slots.branch(job.program, reads, writes)))
+        return (_switch([row.get(rank) for rank in range(len(slots.ranks))]) for row in rows)
+
+    def _to_idle(self, port: Port) -> Channel:
+        """An ordinary array must have its value on the devices of no stage too."""
+        sender = self._slots.attrs[port.members[0].value].mesh.process_ids[0]
+        senders = {device: sender for rank in port.unused for device in self.ranks[rank]}
+        return Channel(Place(port.slot), Place(port.slot), senders, True)
+
+    def _transfers(self, ops: Sequence[Op], key: Hashable) -> Iterator[Part]:
+        slots, channels = self._slots, dict[Hashable, Channel]()
+        for op in ops:
+            (result,), sources = op.outputs, [slots.places[value] for value in op.inputs]
+            if op.name == primitives.RESTACK:
+                yield from self._restack(op, sources)
+                continue
+            name = key, sources[0], channel_key(op, slots)
+            slots.put([result], slots.new(result, name, op))
+            Channel.add(channels, name, op, sources[0], slots.places[result])
+        yield from channels.values()
+
+    def _restack(self, op: Op, sources: Sequence[Place]) -> Iterator[Switch]:
+        slots, (result,) = self._slots, op.outputs
+        if len(set(sources)) == 1:
+            slots.places[result] = sources[0]
+            return
+        slots.put([result], slots.new(result, op, None))
+        copies = zip(op.inputs, sources, strict=True)
+        writes = (slots.places[result],)
+        yield _switch([Branch(Program((v,), (), (v,)), (place,), writes) for v, place in copies])
+
+
+def _switch(by_rank: Sequence[Branch | None]) -> Switch:
+    branches = Branches()
+    distinct = {id(branch): branch for branch in by_rank if branch}
+    numbers = {key: branches.number(branch) for key, branch in distinct.items()}
+    return Switch(branches.found, [numbers.get(id(branch), 0) for branch in by_rank])

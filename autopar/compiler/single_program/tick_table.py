@@ -1,0 +1,252 @@
+"""A loop over micro-batches as a table: for each rank and tick, its branches and their places.
+
+A value that lives within the loop has a position in a ring, which is as deep as the schedule needs.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.compiler.jobs.execution import Execution, Instruction
+from autopar.compiler.jobs.liveness import Buffer
+from autopar.compiler.jobs.programs import JobProgram
+from autopar.compiler.single_program.slots import Branch, Branches, Place, Slot, Slots
+from autopar.cost.ops import work
+from autopar.ir import primitives
+from autopar.ir.program import Op, Value
+from autopar.ir.site import JobKind
+from autopar.resharding.routing import SAME_STATUS, route
+
+
+class Channel(NamedTuple):
+    """One permute. `senders` has the device from which each receiving one gets its piece.
+
+    With `has_stayers`, some receivers may have their pieces already.
+    """
+
+    source: Place
+    target: Place
+    senders: dict[int, int]
+    has_stayers: bool
+
+    @staticmethod
+    def add(channels: dict[Hashable, "Channel"], key: Hashable, op: Op, *places: Place) -> None:
+        """Has the channel of this key, which may be new, make a transfer too."""
+        senders = route(op.dist.operands[0], op.dist.results[0])
+        stay = len(senders) < op.dist.results[0].mesh.size
+        channels.setdefault(key, Channel(places[0], places[1], {}, stay)).senders.update(senders)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """A scan over ticks.
+
+    Attributes:
+        switches: For each kind of job, the column that has its branch's number, and the branches.
+        depths: The positions of each ring. A rank that receives nothing writes to position 0.
+        table: By rank, tick and column.
+        columns: The column of the table for each that a place names, since many are equal.
+    """
+
+    switches: Sequence[tuple[int, Sequence[Branch]]]
+    channels: Sequence[Channel]
+    depths: dict[Slot, int]
+    table: np.ndarray
+    columns: Sequence[int]
+
+
+def make_loop(execution: Execution, slots: Slots, phase: int) -> Loop:
+    steps = [step for step in execution.instructions if step.job.site.phase == phase]
+    later = [op for op in execution.program.ops if op.site.phase > phase]
+    return _Builder(execution, slots, steps, {v for op in later for v in op.inputs}).build()
+
+
+def channel_key(op: Op, slots: Slots) -> Hashable:
+    """Transfers with equal keys never have a sender or a receiver in common."""
+    if op.params["func"] is not SAME_STATUS or not slots.apart:
+        return op
+    source, target = (slots.apart.index(slots.attrs[v].mesh) for v in (*op.inputs, *op.outputs))
+    return (target - source) % len(slots.apart)
+
+
+class _Builder:
+    def __init__(
+        self,
+        execution: Execution,
+        slots: Slots,
+        steps: list[Instruction],
+        outliving: Collection[Value],
+    ) -> None:
+        self.slots, self.steps, self.counters = slots, steps, execution.counters
+        self.ranks = [slots.ranks_of(stage) for stage in execution.stages]
+        self.ticks, self.kinds = assign_ticks(steps, self.ranks)
+        self.rings: dict[Value, Slot] = {}
+        for job, is_transfer in dict.fromkeys((step.job, step.is_transfer) for step in steps):
+            self._name_rings(job, is_transfer)
+        self.depths: dict[Slot, int] = {}
+        self.positions = self._allocate(outliving)
+        self.columns: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
+        self.cells: dict[tuple[int, int, int], int] = {}
+
+    def _name_rings(self, job: JobProgram, is_transfer: bool) -> None:
+        slots, (phase, _, kind, _) = self.slots, job.site
+        for op in job.transfers if is_transfer else ():
+            purpose = phase, kind, "received", channel_key(op, slots)
+            self.rings[op.outputs[0]] = slots.new(op.outputs[0], purpose, job)
+        sent = {op.inputs[0] for op in job.transfers}
+        for value in () if is_transfer else job.program.outputs:
+            if (op := job.program.producers[value]).name in primitives.MERGES:
+                slots.places[value] = slots.places[op.inputs[1]]
+            else:
+                self.rings[value] = slots.new(value, (phase, kind, value in sent), job)
+
+    def _time(self, step: Instruction) -> tuple[int, int]:
+        """A tick, and a moment in it. What a job sends moves at the start of the next tick."""
+        tick = self.ticks[step.job, step.micro_batch]
+        return (tick + 1, -1) if step.is_transfer else (tick, self.kinds.index(step.job.site.kind))
+
+    def _allocate(self, outliving: Collection[Value]) -> dict[Buffer, int]:
+        steps = sorted(self.steps, key=self._time)
+        last_read = {b: self._time(step) for step in steps for b in (*step.outputs, *step.inputs)}
+        positions: dict[Buffer, int] = {}
+        busy_until: dict[Hashable, tuple[int, int]] = {}  # By ring, rank and position.
+        for step in steps:
+            for buffer in (b for b in step.outputs if b.value in self.rings):
+                ring, ranks = self.rings[buffer.value], self.slots.ranks_of(buffer.value)
+                now = self._time(step)
+                positions[buffer] = at = next(
+                    i
+                    for i in itertools.count(int(step.is_transfer))
+                    if all(busy_until.get((ring, rank, i), (-1, 0)) < now for rank in ranks)
+                )
+                until = (len(steps) + 1, 0) if buffer.value in outliving else last_read[buffer]
+                busy_until.update({(ring, rank, at): until for rank in ranks})
+                self.depths[ring] = max(self.depths.get(ring, 0), at + 1)
+                if buffer.value in outliving:  # Only with one micro-batch.
+                    self.slots.places[buffer.value] = Place(ring, at)
+        return positions
+
+    def build(self) -> Loop:
+        branches = {kind: Branches() for kind in self.kinds}
+        numbers: dict[JobProgram, int] = {}
+        channels: dict[Hashable, Channel] = {}
+        for step in self.steps:
+            if step.is_transfer:
+                self._add_transfers(step, channels)
+                continue
+            job, kind, places = step.job, step.job.site.kind, self._places(step)
+            if job not in numbers:
+                numbers[job] = branches[kind].number(self.slots.branch(job.program, *places))
+            self._set(self.ranks[job.site.stage], step, kind, numbers[job])
+        switches = [(self.columns[kind], b.found) for kind, b in branches.items() if b.found]
+        shape = (
+            len(self.slots.ranks),
+            max(map(self._time, self.steps))[0] + 1,
+            max(len(self.columns), 1),
+        )
+        table = np.zeros(shape, np.uint32)
+        for cell, entry in self.cells.items():
+            table[cell] = entry
+        table, columns = np.unique(table, axis=2, return_inverse=True)
+        return Loop(switches, [*channels.values()], self.depths, table, columns.ravel().tolist())
+
+    def _places(self, step: Instruction) -> list[list[Place]]:
+        """What a job reads and writes. The places are the same in each turn, but not the cells."""
+        seen: collections.Counter[Hashable] = collections.Counter()
+        return [
+            [self._place(buffer, step, (step.job.site.kind, side), seen) for buffer in buffers]
+            for side, buffers in enumerate((step.inputs, step.outputs))
+        ]
+
+    def _add_transfers(self, step: Instruction, channels: dict[Hashable, Channel]) -> None:
+        for op, sent, received in zip(step.job.transfers, step.inputs, step.outputs, strict=True):
+            source = self.rings.get(sent.value) or self.slots.places[sent.value]
+            key = source, self.rings[received.value]
+            places = [
+                self._place(buffer, step, (key, side), collections.Counter())
+                for side, buffer in enumerate((sent, received))
+            ]
+            Channel.add(channels, key, op, *places)
+
+    def _place(
+        self, buffer: Buffer, step: Instruction, use: Hashable, seen: collections.Counter[Hashable]
+    ) -> Place:
+        value, ranks = buffer.value, self.slots.ranks_of(buffer.value)
+        if value in self.counters:
+            return Place(None, column=self._set(ranks, step, (use, "counter"), step.micro_batch))
+        if (ring := self.rings.get(value)) is None:
+            return self.slots.places[value]
+        if self.depths[ring] == 1:
+            return Place(ring, 0)
+        seen[use, ring] += 1
+        name = use, ring, seen[use, ring]
+        return Place(ring, column=self._set(ranks, step, name, self.positions[buffer]))
+
+    def _set(self, ranks: Sequence[int], step: Instruction, column: Hashable, entry: int) -> int:
+        for rank in ranks:
+            self.cells[rank, self._time(step)[0], self.columns[column]] = entry
+        return self.columns[column]
+
+
+Turn = tuple[JobProgram, int]
+"""A job on one micro-batch, with its transfers."""
+
+
+class Ticks(NamedTuple):
+    """The tick of each turn, and the order in which a tick runs the kinds of job."""
+
+    of: Mapping[Turn, int]
+    kinds: Sequence[JobKind]
+
+
+def assign_ticks(instructions: Sequence[Instruction], ranks: Sequence[Sequence[int]]) -> Ticks:
+    """Keeps each rank's order. `ranks` has the ranks of each stage.
+
+    A tick lasts as long as its slowest rank. If it holds a job of each kind, short jobs do not
+    wait for long ones, but transfers wait longer. Which is better depends on the schedule.
+    """
+    costs = {
+        step.job: sum(map(work, step.job.ops)) for step in {s.job: s for s in instructions}.values()
+    }
+
+    def length(ticks: Ticks) -> tuple[int, int]:
+        busy: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+        for (job, _), tick in ticks.of.items():
+            busy[tick].update(dict.fromkeys(ranks[job.site.stage], costs[job]))
+        return sum(max(loads.values()) for loads in busy.values()), len(busy)
+
+    forward, *backward = JobKind
+    orders = [
+        ((forward, *backward), False),
+        ((forward, *backward), True),
+        ((*backward, forward), True),
+    ]
+    return min(
+        (Ticks(_ticks(instructions, ranks, *order), order[0]) for order in orders), key=length
+    )
+
+
+def _ticks(
+    instructions: Sequence[Instruction],
+    ranks: Sequence[Sequence[int]],
+    kinds: Sequence[JobKind],
+    shares: bool,
+) -> dict[Turn, int]:
+    ticks: dict[Turn, int] = {}
+    arrives: dict[Buffer, int] = {}
+    last: dict[int, tuple[int, int]] = {}  # Each rank's latest tick, and kind of job.
+    for step in instructions:
+        turn, kind = (step.job, step.micro_batch), kinds.index(step.job.site.kind)
+        if turn not in ticks:
+            own = ranks[step.job.site.stage]
+            latest = (last.get(rank, (-1, kind)) for rank in own)
+            free = [tick + (not (shares and kind > earlier)) for tick, earlier in latest]
+            ticks[turn] = max([*free, *(arrives.get(buffer, 0) for buffer in step.inputs)])
+            last.update(dict.fromkeys(own, (ticks[turn], kind)))
+        if step.is_transfer:
+            arrives.update(dict.fromkeys(step.outputs, ticks[turn] + 1))
+    return ticks

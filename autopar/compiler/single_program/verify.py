@@ -1,0 +1,35 @@
+"""Checks a finished jaxpr for collectives that not all of their devices would reach."""
+
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from jax.extend.core import jaxprs_in_params
+
+from autopar.errors import ProgramError
+from autopar.ir import compat
+from autopar.ir.evaluate import REPLICATED_COND
+from autopar.ir.origin import Origin
+
+
+def verify_branches(jaxpr: Any, choosing: Collection[str], in_branch: bool = False) -> None:
+    """Raises if a branch holds a permute, or a collective all along an axis that chooses branches.
+
+    A permute waits for every device of the program. In a branch it hangs, or gives wrong values.
+    """
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        name, axes = eqn.primitive.name, eqn.params.get("axis_name", eqn.params.get("axes", ()))
+        crosses = any(axis in choosing for axis in (axes if isinstance(axes, tuple) else (axes,)))
+        crosses &= name != "axis_index" and not eqn.params.get("axis_index_groups")
+        if in_branch and (name == "ppermute" or crosses):
+            refuse_in_branch(Origin(tracebacks=(eqn.source_info.traceback,)).source, name, axes)
+        for inner in jaxprs_in_params(eqn.params):
+            scopes = [entry.name for entry, _ in compat.name_stack(eqn)]
+            diverges = name == "cond" and scopes[-1:] != [REPLICATED_COND]
+            verify_branches(inner, choosing, in_branch or diverges)
+
+
+def refuse_in_branch(source: str, name: str, axes: Any) -> NoReturn:
+    raise ProgramError(
+        f"{source}: {name} along {axes} would run in a branch of the single program, where it is "
+        'not safe. Use executor="jobs".'
+    )

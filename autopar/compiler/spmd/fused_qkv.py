@@ -1,0 +1,79 @@
+"""Lets a fused weight, such as that of q, k and v, move in place of its activations.
+
+The weight is stored in consecutive pieces, and its matmul follows it. But each device needs its
+share of every part. Where activations are the larger, the matmul takes that strided split instead.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from autopar.compiler.spmd.graph import Node
+from autopar.compiler.spmd.propagate import Axis, Choices, Propagation
+from autopar.ir import primitives
+from autopar.ir.program import Value
+from autopar.layout.placements import Split
+from autopar.rules.factor_map import FactorChoice
+
+# An activation moves for each micro-batch, and a weight once. Pipelines have at least this many.
+_MICRO_BATCHES = 4
+_MARGIN = 2  # A weight takes more collectives, with its bias and gradient.
+
+
+def take_strides(spreading: Propagation, taken: Mapping[Axis, Choices]) -> None:
+    """`taken` has the axes before this one, which make the activations smaller."""
+    choices = spreading.choices
+
+    def moved(values: Iterable[Value]) -> float:
+        total = 0.0
+        for value in values:
+            users = spreading.graph.neighbours.get(value, [])
+            layouts = [{e for v, e in _splits(n, choices.get(n)) if v is value} for n in users]
+            if len(set().union(*layouts)) > 1:
+                times = _MICRO_BATCHES if _is_in_loop(spreading, value) else 1
+                total += times * value.size / pieces(users[0], value)
+        return total
+
+    def pieces(node: Node, value: Value) -> int:
+        splits = ((axis, dict(_splits(node, own.get(node)))) for axis, own in taken.items())
+        return math.prod(axis.size for axis, found in splits if value in found)
+
+    for node in [node for node in choices if node.op and node.op.name in ("split", "concatenate")]:
+        for value, split in _splits(node, choices[node]):
+            if split.outer > 1 and (changes := _carried_on(spreading, value, split)):
+                touched = {v for changed in changes for v in changed.values}
+                before, old = moved(touched), {changed: choices[changed] for changed in changes}
+                choices.update(changes)
+                if _MARGIN * moved(touched) >= before:
+                    choices.update(old)
+
+
+def _splits(node: Node, choice: FactorChoice | None) -> Iterator[tuple[Value, Split]]:
+    for value, entry in zip(node.values, node.factors.entries(choice), strict=True):
+        if isinstance(entry, Split):
+            yield value, entry
+
+
+def _carried_on(spreading: Propagation, start: Value, wanted: Split) -> dict[Node, FactorChoice]:
+    """The choices that carry a strided split on, as far as the weights and finished gradients."""
+    found, pending = dict[Node, FactorChoice](), [(start, wanted)]
+    for value, split in pending:
+        for node in spreading.graph.neighbours.get(value, ()):
+            index, old = node.values.index(value), spreading.choices.get(node)
+            if node in found or node.factors.entries(old)[index] not in (split, Split(split.dim)):
+                continue
+            new = node.factors.project(index, split)
+            if not new or (new != old and not (node.op and spreading.can_change(node, new))):
+                return {}
+            found[node] = new
+            pending += [
+                (other, entry)
+                for other, entry in _splits(node, new)
+                if entry.outer > 1 and (other.shape == start.shape or _is_in_loop(spreading, other))
+            ]
+    return found
+
+
+def _is_in_loop(spreading: Propagation, value: Value) -> bool:
+    """Whether one micro-batch's job makes it, and it is no finished sum."""
+    op = spreading.graph.program.producers.get(value)
+    return op is not None and op.site.in_loop and op.name not in primitives.MERGES

@@ -1,0 +1,228 @@
+"""Gives every op its dist attr, and puts reshards wherever a value is wanted in another layout."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from autopar.compiler.spmd.layouts import Layouts, Port
+from autopar.ir import primitives
+from autopar.ir.origin import Origin
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.site import Site
+from autopar.layout.attrs import attr_of, entry_of, on_mesh, storable, with_entries
+from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
+from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, ProcessMesh, merge_meshes
+from autopar.layout.placements import Split
+from autopar.resharding.routing import SAME_STATUS
+from autopar.resharding.search import Move, find_moves
+
+# A weight's gather may start this many matmuls ahead, and so hide behind them.
+_PREFETCH = 3
+
+
+class Options(NamedTuple):
+    """How to lay a program out.
+
+    Attributes:
+        regathers: Whether FSDP drops each gathered weight, and gathers it again for backward.
+        in_branch: Whether each stage's ops will run in a branch that only its devices take.
+    """
+
+    fsdp_stage: int
+    regathers: bool
+    in_branch: bool
+
+
+def distribute(
+    program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh], options: Options
+) -> Program:
+    """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
+    layouts = Layouts(program, ports, meshes, options.fsdp_stage)
+    stage_of = {i: stage for port in ports for i, stage in port.inputs.items()}
+    input_attrs = [
+        storable(layouts.made(value, meshes[stage_of[i]]), value.shape)
+        for i, value in enumerate(program.inputs)
+    ]
+    inserter = _Inserter(layouts, program, input_attrs, options)
+    for op in program.ops:
+        inserter.add(op, op.site)
+    outputs = []
+    for i, value in enumerate(program.outputs):
+        op = program.producers[value]
+        wanted = storable(layouts.wanted((program, i), meshes[op.site.stage]), value.shape)
+        outputs.append(inserter.convert(value, wanted, op.origin, op.site))
+    return inserter.finish(outputs)
+
+
+class _Inserter:
+    """Rebuilds one program or region."""
+
+    def __init__(
+        self, layouts: Layouts, program: Program, attrs: Sequence[TensorDistAttr], options: Options
+    ) -> None:
+        self.layouts, self.program, self.options = layouts, program, options
+        self.ops: list[Op] = []
+        self.attrs = dict(zip(program.inputs, attrs, strict=True))
+        self.loop_of: dict[Value, int] = {}
+        self.pending_since: dict[Value, Origin] = {}  # The line to show for a reduction.
+        self.scattered: dict[tuple[Value, TensorDistAttr], Value] = {}
+        self.fences: dict[Hashable, Value] = {}
+        self.copies: dict[tuple[Value, TensorDistAttr, Hashable], list[tuple[Site, Value]]] = {}
+
+    def finish(self, outputs: Sequence[Value]) -> Program:
+        input_attrs = tuple(self.attrs[value] for value in self.program.inputs)
+        return Program(self.program.inputs, tuple(self.ops), tuple(outputs), input_attrs)
+
+    def add(self, op: Op, site: Site) -> None:
+        if op.name == primitives.TRANSFER:
+            self._transfer(op)
+            return
+        if op.name == primitives.RESTACK:
+            self._restack(op)
+            return
+        layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
+        operands = tuple([layouts.wanted((op, i), mesh) for i in range(len(op.inputs))])
+        inputs = tuple(
+            [self.convert(v, a, op.origin, site) for v, a in zip(op.inputs, operands, strict=True)]
+        )
+        dist = OpDistAttr(mesh, operands, tuple([layouts.made(v, mesh) for v in op.outputs]))
+        regions = tuple(self._region(region, op.origin, site) for region in op.regions)
+        self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
+        if op.name == "convert_element_type" and FSDP_AXIS in dist.results[0].partial:
+            self._scatter_now(op, site)
+
+    def _scatter_now(self, cast: Op, site: Site) -> None:
+        """A widened gradient is scattered here, or it would wait whole for the optimizer."""
+        (value,), mesh = cast.outputs, self.layouts.meshes[site.stage]
+        for node in self.layouts.graph.neighbours[value]:
+            for use in (u for u, v in zip(node.uses, node.operands, strict=True) if v is value):
+                wanted = self.layouts.wanted(use, mesh)
+                if isinstance(entry_of(wanted, FSDP_AXIS), Split):
+                    self.scattered[value, wanted] = self.convert(value, wanted, cast.origin, site)
+
+    def _transfer(self, op: Op) -> None:
+        """Makes the moves up to the other stage. There, each user makes those that remain."""
+        layouts, (value,), (result,), to = self.layouts, op.inputs, op.outputs, op.params["to"]
+        here, there = layouts.meshes[op.site.stage], layouts.meshes[to]
+        user = next(node for node in layouts.graph.neighbours[result] if result in node.operands)
+        is_asked_for = user.op is not None and user.op.name == primitives.ANNOTATE
+        sent = layouts.wanted((op, 0), here)
+        move = Move(SAME_STATUS, sent, on_mesh(sent, there))
+        if here != there and (
+            is_asked_for or (here.dim_names, here.shape) != (there.dim_names, there.shape)
+        ):
+            goal = layouts.wanted(user.uses[user.operands.index(result)], there)
+            moves = find_moves(self.attrs[value], goal, value.shape, self.options.in_branch)
+            move = next(move for move in moves if move.dst.mesh == there)
+        ready = self.convert(value, move.src, op.origin, op.site)
+        self._move(move, ready, result, op.origin, op.site, to=to)
+
+    def _restack(self, op: Op) -> None:
+        layouts, by_stage = self.layouts, {PIPELINE_AXIS: Split(op.params["dim"])}
+        whole, sites = layouts.meshes[-1], op.operand_sites(op.site)
+
+        def split(attr: TensorDistAttr) -> TensorDistAttr:
+            return with_entries(attr, by_stage) if attr.mesh == whole else attr
+
+        operands = tuple(
+            split(layouts.wanted((op, i), layouts.meshes[site.stage]))
+            for i, site in enumerate(sites)
+        )
+        inputs = tuple(
+            self.convert(value, attr, op.origin, site)
+            for value, attr, site in zip(op.inputs, operands, sites, strict=True)
+        )
+        result = split(layouts.made(op.outputs[0], layouts.meshes[op.site.stage]))
+        self._append(op.replace(inputs=inputs, dist_attr=OpDistAttr(whole, operands, (result,))))
+
+    def _region(self, region: Program, origin: Origin, site: Site) -> Program:
+        layouts, mesh, site = self.layouts, self.layouts.meshes[site.stage], Site(stage=site.stage)
+        attrs = [layouts.made(value, mesh) for value in region.inputs]
+        inner = _Inserter(layouts, region, attrs, self.options._replace(regathers=False))
+        for op in region.ops:
+            inner.add(op, site)
+        outputs = []
+        for i, value in enumerate(region.outputs):
+            made_by = region.producers[value].origin if value in region.producers else origin
+            outputs.append(inner.convert(value, layouts.wanted((region, i), mesh), made_by, site))
+        return inner.finish(outputs)
+
+    def convert(self, value: Value, wanted: TensorDistAttr, origin: Origin, site: Site) -> Value:
+        """`value` in the `wanted` layout, for an op at `site`."""
+        given = (
+            attr_of(wanted.mesh, value.ndim) if isinstance(value, Constant) else self.attrs[value]
+        )
+        if given is wanted or given == wanted:
+            return value
+        if (value, wanted) in self.scattered:
+            return self.scattered[value, wanted]
+        if value in self.layouts.graph.zeros:  # Zeros are zeros in any layout.
+            dist = OpDistAttr(wanted.mesh, (), (wanted,))
+            zeros = Op(primitives.FULL, (), (value.like(),), {"value": 0}, dist_attr=dist)
+            return self._append(zeros.replace(origin=origin, site=site))
+        moves = find_moves(given, wanted, value.shape, self.options.in_branch)
+        if value in self.pending_since:
+            origin = dataclasses.replace(self.pending_since[value], checkpoint=origin.checkpoint)
+        if self._gathers_weight(value, wanted):  # No job keeps a gathered copy for another.
+            value = self._fenced(value, origin, site) if self.options.regathers else value
+            return self._follow(moves, value, origin, site, site)
+        if site.in_loop and self.loop_of.get(value) != site.phase:
+            # The value is the same for every micro-batch, so it need travel only once.
+            sent = [i for i, m in enumerate(moves) if m.sent(value.shape)]
+            once = sent[-1] + 1 if sent else 0
+            value = self._follow(moves[:once], value, origin, site.before_loop())
+            moves = moves[once:]
+        return self._follow(moves, value, origin, site)
+
+    def _gathers_weight(self, value: Value, wanted: TensorDistAttr) -> bool:
+        given = self.attrs.get(value)
+        if given is None or given is wanted or value in self.layouts.flowing:
+            return False
+        return isinstance(entry_of(given, FSDP_AXIS), Split) and not entry_of(wanted, FSDP_AXIS)
+
+    def _fenced(self, value: Value, origin: Origin, site: Site) -> Value:
+        """Each pass gets its own copy of a weight's piece, and not until it is nearly needed."""
+        key, attr = (value, site, origin.role), self.attrs[value]
+        if key not in self.fences:
+            dist = OpDistAttr(attr.mesh, (attr,), (attr,))
+            fence = Op(
+                primitives.FENCE, (value,), (value.like(),), {"lag": _PREFETCH}, dist_attr=dist
+            )
+            self.fences[key] = self._append(fence.replace(origin=origin, site=site))
+        return self.fences[key]
+
+    def _follow(
+        self,
+        moves: Sequence[Move],
+        value: Value,
+        origin: Origin,
+        site: Site,
+        scope: Hashable = None,
+    ) -> Value:
+        for move in moves:
+            copies = self.copies.setdefault((value, move.dst, scope), [])
+            shared = next((copy for made_at, copy in copies if made_at.reaches(site)), None)
+            if shared is None:
+                shared = self._move(move, value, value.like(), origin, site)
+                copies.append((site, shared))
+            value = shared
+        return value
+
+    def _move(
+        self, move: Move, value: Value, result: Value, origin: Origin, site: Site, **params: int
+    ) -> Value:
+        dist = OpDistAttr(merge_meshes([move.src.mesh, move.dst.mesh]), (move.src,), (move.dst,))
+        name = primitives.TRANSFER if params else primitives.RESHARD
+        op = Op(name, (value,), (result,), {"func": move.func, **params}, dist_attr=dist)
+        return self._append(op.replace(origin=origin, site=site))
+
+    def _append(self, op: Op) -> Value:
+        self.ops.append(op)
+        self.attrs.update(zip(op.outputs, op.dist.results, strict=True))
+        for value, attr in zip(op.outputs, op.dist.results, strict=True):
+            if attr.partial:
+                earlier = (self.pending_since[v] for v in op.inputs if v in self.pending_since)
+                self.pending_since[value] = next(earlier, op.origin)
+        if op.site.in_loop and op.name not in primitives.MERGES:
+            self.loop_of.update(dict.fromkeys(op.outputs, op.site.phase))
+        return op.outputs[0]

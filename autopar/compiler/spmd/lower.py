@@ -1,0 +1,96 @@
+"""Runs a laid-out program on one device's pieces, inside `shard_map`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from autopar.compiler.spmd.lower_gather import look_up_in_piece
+from autopar.compiler.spmd.user_shard_map import emulate_shard_map
+from autopar.errors import ProgramError
+from autopar.ir import primitives
+from autopar.ir.evaluate import bind, evaluate
+from autopar.ir.program import Op, Program
+from autopar.layout.attrs import padded_dims
+from autopar.layout.placements import Shape
+from autopar.resharding.lowering import lower_move
+from autopar.resharding.search import Move
+from autopar.resharding.shards import fill_padding
+from autopar.rules.factor_map import FactorMap, factor_map
+from autopar.rules.indexing import indexed_dims
+from autopar.rules.registry import rule_for
+
+COMBINE: dict[str, Any] = {
+    "sum": jnp.add,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "last": lambda _, new: new,
+}
+
+
+def run_on_pieces(program: Program, pieces: Sequence[Any]) -> list[Any]:
+    """This device's pieces of the outputs, from its pieces of the inputs."""
+    return evaluate(program, pieces, _apply)
+
+
+def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    dist = op.dist
+    shapes = [attr.local_shape(v.shape) for v, attr in zip(op.outputs, dist.results, strict=True)]
+    match op.name:
+        case "shard_map":
+            return emulate_shard_map(op, args)
+        case primitives.FULL:
+            dtype = op.outputs[0].dtype
+            value = op.params["value"]
+            return [jnp.full(shapes[0], value, dtype) if value else jnp.zeros(shapes[0], dtype)]
+        case primitives.RESTACK:  # In one device's program, it has only that device's share.
+            return args
+        case primitives.OFFLOAD:
+            return [jax.device_put(args[0], jax.memory.Space.Host)]
+        case primitives.FETCH:
+            return [jax.device_put(args[0], jax.memory.Space.Device)]
+        case primitives.LOCAL:
+            return op.params["fn"](*args)
+        case primitives.RESHARD:
+            return [lower_move(Move.of(op), args[0], op.outputs[0].shape)]
+        case primitives.ACCUMULATE:
+            term, total = args
+            return [COMBINE[op.params["kind"]](total, term)]
+        case primitives.COLLECT:
+            part, parts, index = args
+            return [lax.dynamic_update_index_in_dim(parts, part, index, op.params["dim"])]
+    if (
+        op.regions
+        or op.primitive is None
+        or all(a.is_replicated for a in (*dist.operands, *dist.results))
+    ):
+        return bind(op, args, _apply)
+    results = _apply_split(op, args, shapes)
+    if [jnp.shape(result) for result in results] != shapes:
+        raise ProgramError(
+            f"{op.source}: by its rule, {op.name} should give pieces of shapes {shapes}, but it "
+            f"gave {[jnp.shape(result) for result in results]}. The rule may need a `resize`."
+        )
+    return results
+
+
+def _apply_split(op: Op, args: Sequence[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
+    rule = rule_for(op)
+    assert rule is not None
+    factors = factor_map(rule)
+    local = op.replace(params=factors.resized(op.params, [jnp.shape(x) for x in args], shapes))
+    pieces = [_hide_padding(op, factors, i, arg) for i, arg in enumerate(args)]
+    if any(op.dist.operands[0].dims_mapping[dim] for dim in indexed_dims(op)):
+        return [look_up_in_piece(local, pieces)]
+    return bind(local, pieces)
+
+
+def _hide_padding(op: Op, factors: FactorMap, index: int, piece: Any) -> Any:
+    """Keeps the padding of the dimensions that an op reduces over out of its result."""
+    attr, shape, kind = op.dist.operands[index], op.inputs[index].shape, factors.rule.reduce
+    for dim in padded_dims(attr, shape):
+        if kind and factors.reduces(factors.tensors[index][dim][0]):
+            piece = fill_padding(piece, attr.dims_mapping[dim], dim, shape[dim], kind)
+    return piece

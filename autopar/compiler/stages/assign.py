@@ -1,0 +1,141 @@
+"""Copies each op to the stages that need it, with transfers where a value changes stage."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from autopar.compiler.spmd.layouts import Port
+from autopar.compiler.stages.conds import open_branches
+from autopar.compiler.stages.cuts import Segments, cut_forward, place_loops
+from autopar.compiler.stages.manual import find_targets, place_by_hand, refuse_other_cuts
+from autopar.compiler.stages.placement import Demands, Scope, find_homes
+from autopar.errors import StrategyError
+from autopar.ir import primitives
+from autopar.ir.boundary import Boundary, is_small
+from autopar.ir.edit import clone
+from autopar.ir.origin import Origin
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.site import Site
+from autopar.layout.mesh import ProcessMesh, stage_meshes
+from autopar.layout.pin import Pin
+from autopar.options.strategy import Pipeline
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """The stages' meshes, and where the user's arrays are among a program's inputs and outputs."""
+
+    meshes: tuple[ProcessMesh, ...]
+    """If there are stacks of layers, the whole mesh comes last, to hold them."""
+    placement: tuple[int, ...]
+    """The stage of each segment."""
+    arguments: tuple[Port, ...]
+    results: tuple[Port, ...]
+    """A result that replaces an argument has its port. An unused argument's port is empty."""
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        used = [port for port in self.arguments if port.inputs]
+        return (*used, *(port for port in self.results if not port.inputs))
+
+
+def assign_stages(
+    program: Program,
+    boundary: Boundary,
+    mesh: ProcessMesh,
+    placement: Sequence[int],
+    options: Pipeline,
+) -> tuple[Program, Stages]:
+    """Cuts the loops, and places everything else by who needs it."""
+    program = program.replace(outputs=program.outputs[: len(boundary.replaces)])
+    meshes = stage_meshes(mesh)
+    if len(meshes) > 1 or find_targets(program, mesh):
+        program = open_branches(program)
+    if targets := find_targets(program, mesh):
+        refuse_other_cuts(targets, options)
+        meshes, by_hand = place_by_hand(program, boundary, mesh, targets)
+        cut = Segments(program, tuple(range(len(meshes))), by_hand)
+    elif max(placement) + 1 != len(meshes):
+        raise StrategyError(
+            f"The schedule has {max(placement) + 1} ranks, but the mesh {mesh} has "
+            f"pp={len(meshes)}. They must be equal."
+        )
+    else:
+        cut = cut_forward(program, boundary, meshes, placement, options)
+    anchors = {op: stage for op, stage in cut.segment_of.items() if not op.site.in_loop}
+    program, sites = place_loops(cut, boundary)
+    if restacks := {op: op.site.stage for op in program.ops if op.name == primitives.RESTACK}:
+        meshes, anchors = (*meshes, mesh), anchors | restacks
+    program, homes = find_homes(program, boundary.weights(program), sites, anchors)
+    demands = Demands(program, boundary, sites, homes, cut.placement)
+
+    copies = _Copies(program, demands)
+    outputs = [
+        {copies.output(value, Site(demands.end, stage)): stage for stage in sorted(held)}
+        for value, held in zip(program.outputs, demands.output_stages, strict=True)
+    ]
+    replacing = dict(zip(boundary.replaces, outputs, strict=True))
+    arguments = [
+        Port(copies.positions[value], replacing.get(i, {}), leaf.pin, leaf.holds_examples)
+        for i, (value, leaf) in enumerate(zip(program.inputs, boundary.leaves, strict=True))
+    ]
+    whole = {
+        j: Pin(((),) * v.ndim) for j in boundary.everywhere if is_small(v := program.outputs[j])
+    }
+    results = [
+        Port({}, held, whole.get(j)) if old is None else arguments[old]
+        for j, (old, held) in enumerate(zip(boundary.replaces, outputs, strict=True))
+    ]
+    staged = Program(tuple(copies.inputs), tuple(copies.ops), tuple(copies.outputs))
+    return staged, Stages(meshes, cut.placement, tuple(arguments), tuple(results))
+
+
+class _Copies:
+    """Builds the staged program. `positions` gives each input's copies, and their stages."""
+
+    def __init__(self, program: Program, demands: Demands) -> None:
+        self.program, self.demands = program, demands
+        self.inputs: list[Value] = []
+        self.ops: list[Op] = []
+        self.outputs: list[Value] = []
+        self.positions: dict[Value, dict[int, int]] = collections.defaultdict(dict)
+        self.copies: dict[tuple[Value, Scope], Value] = {}
+        for value, holders in demands.holders.items():
+            for stage in sorted(holders):
+                self.positions[value][len(self.inputs)] = stage
+                self.inputs.append(value.like())
+                self.copies[value, Scope(stage)] = self.inputs[-1]
+        for op in program.ops:
+            self._add(op)
+
+    def output(self, value: Value, site: Site) -> int:
+        """Adds an output and gives its position. It gets an op, and so a buffer, of its own."""
+        op = self.program.producers.get(value)
+        origin = dataclasses.replace(op.origin, checkpoint=None) if op else Origin()
+        self.outputs.append(self._pass_on(primitives.IDENTITY, value, site, origin))
+        return len(self.outputs) - 1
+
+    def _add(self, op: Op) -> None:
+        runs = self.demands.runs.get(op, {})
+        for scope, site in runs.items():
+            inputs = map(self._find, op.inputs, op.operand_sites(site))
+            self.ops.append(clone(op, list(inputs), site=site))
+            for value, copy in zip(op.outputs, self.ops[-1].outputs, strict=True):
+                self.copies[value, scope] = copy
+        for value in op.outputs:
+            for to, stage in self.demands.sends.get(value, {}).items():
+                site = runs[Scope(stage)]
+                site = site.after_loop() if op.name in primitives.MERGES else site
+                sent = self._pass_on(primitives.TRANSFER, value, site, op.origin, to=to)
+                self.copies[value, Scope(to)] = sent
+
+    def _pass_on(self, name: str, value: Value, site: Site, origin: Origin, **params: int) -> Value:
+        inputs, outputs = (self._find(value, site),), (value.like(),)
+        self.ops.append(Op(name, inputs, outputs, params, origin=origin, site=site))
+        return outputs[0]
+
+    def _find(self, value: Value, site: Site) -> Value:
+        if isinstance(value, Constant):
+            return value
+        in_this_loop = self.copies.get((value, Scope(site.stage, site.phase)))
+        return in_this_loop or self.copies[value, Scope(site.stage)]

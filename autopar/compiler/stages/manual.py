@@ -1,0 +1,114 @@
+"""Stages that the user places, by moving values to sub-meshes with `shard_tensor` or `reshard`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from autopar.errors import LayoutError, StrategyError, unknown_name
+from autopar.ir import primitives
+from autopar.ir.boundary import Boundary
+from autopar.ir.origin import Role
+from autopar.ir.program import Op, Program, Value
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, as_stage_mesh, stage_meshes
+from autopar.layout.pin import Pin
+from autopar.options.strategy import Pipeline
+
+Targets = Mapping[Op, ProcessMesh]
+
+
+class HandStages(NamedTuple):
+    """The mesh of each stage, and the stage of each op that follows from the user's moves."""
+
+    meshes: tuple[ProcessMesh, ...]
+    stage_of: Mapping[Op, int]
+
+
+def find_targets(program: Program, mesh: ProcessMesh) -> Targets:
+    """The mesh that each annotation moves its value to. Empty unless one names a sub-mesh."""
+    targets: dict[Op, ProcessMesh] = {}
+    for outer in program.ops:
+        for op in (outer, *outer.inner_ops()):
+            target = _target(op, mesh) if op.name == primitives.ANNOTATE else None
+            if not target or op.role is Role.BACKWARD:
+                continue
+            if targets.setdefault(outer, target) != target:
+                raise LayoutError(
+                    f"{op.source}: this moves a value to {target!r} inside a {outer.name} that "
+                    f"runs on {targets[outer]!r}. Move it between two {outer.name}s instead."
+                )
+    return targets if set(targets.values()) - {mesh} else {}
+
+
+def _target(op: Op, mesh: ProcessMesh) -> ProcessMesh | None:
+    """Checks an annotation. One that spans the stages gives a layout, but names no stage."""
+    pin: Pin = op.params["pin"]
+    if pin.mesh is None and (unknown := sorted(pin.axes - set(mesh.dim_names))):
+        raise LayoutError(f"{op.source}: {unknown_name('mesh axis', unknown[0], mesh.dim_names)}")
+    if pin.mesh and (foreign := sorted(set(pin.mesh.process_ids) - set(mesh.process_ids))):
+        raise LayoutError(
+            f"{op.source}: {pin.mesh!r} has device {foreign[0]}, which the step's mesh {mesh!r} "
+            "lacks. Give parallelize a mesh that holds all the devices."
+        )
+    if PIPELINE_AXIS in pin.axes and (pin.mesh or mesh).axis_size(PIPELINE_AXIS) > 1:
+        raise LayoutError(
+            f"{op.source}: pp holds stages, so it cannot split a tensor. To choose a stage, move "
+            "the value to that stage's sub-mesh, such as mesh.select(pp=1)."
+        )
+    return pin.mesh and as_stage_mesh(pin.mesh, mesh)
+
+
+def refuse_other_cuts(targets: Targets, options: Pipeline) -> None:
+    if options.cuts or options.vpp_seg_method or options.vpp_degree > 1:
+        raise StrategyError(
+            f"{next(iter(targets)).source}: this places stages by hand, so cuts, vpp_seg_method "
+            "and vpp_degree cannot. Leave them out, or name no sub-mesh."
+        )
+
+
+def place_by_hand(
+    program: Program, boundary: Boundary, mesh: ProcessMesh, targets: Targets
+) -> HandStages:
+    """An op runs on the latest stage that any of its operands has reached."""
+    meshes = _in_model_order(program, boundary, mesh, targets)
+    reached: dict[Value, int] = {}
+    stage_of: dict[Op, int] = {}
+    for op in program.ops:
+        stage = max((reached[value] for value in op.inputs if value in reached), default=None)
+        if op in targets:
+            earliest = (stage or 0) if op.site.in_loop else 0
+            if targets[op] not in meshes[earliest:]:  # Going back to a mesh starts a new stage.
+                meshes.append(targets[op])
+            stage = meshes.index(targets[op], earliest)
+        if stage is None or op.role is Role.BACKWARD:
+            continue
+        if op.site.in_loop or op in targets:
+            stage_of[op] = stage
+        if op in stage_of or op.site.phase == 0:
+            reached.update(dict.fromkeys(op.outputs, stage))
+    return HandStages(tuple(meshes), stage_of)
+
+
+def _in_model_order(
+    program: Program, boundary: Boundary, mesh: ProcessMesh, targets: Targets
+) -> list[ProcessMesh]:
+    """The meshes as the matmuls meet them. The labels may well be placed before the inputs."""
+    order: dict[ProcessMesh, None] = {}
+    upstream: dict[Value, dict[ProcessMesh, None]] = {}
+    for op in program.ops:
+        met = {found: None for value in op.inputs for found in upstream.get(value, ())}
+        met |= {targets[op]: None} if op in targets else {}
+        upstream.update(dict.fromkeys(op.outputs, met))
+        if op.site.in_loop and primitives.is_heavy(op):
+            order |= met or ({} if order else {_first_mesh(program, boundary, mesh, op): None})
+    return list(order | dict.fromkeys(targets.values()))
+
+
+def _first_mesh(program: Program, boundary: Boundary, mesh: ProcessMesh, op: Op) -> ProcessMesh:
+    """Where a first matmul runs that no annotation precedes: where its weight lies, if anywhere."""
+    pins = {value: leaf.pin for value, leaf in zip(program.inputs, boundary.leaves, strict=True)}
+    for value in op.inputs:
+        while (producer := program.producers.get(value)) and len(producer.inputs) == 1:
+            (value,) = producer.inputs
+        pin = pins.get(value)
+        if pin and pin.mesh and set(pin.mesh.process_ids) < set(mesh.process_ids):
+            return as_stage_mesh(pin.mesh, mesh) or stage_meshes(mesh)[0]
+    return stage_meshes(mesh)[0]

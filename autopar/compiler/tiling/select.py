@@ -1,0 +1,162 @@
+"""Decides which regions to tile, along which index, and in tiles of what size."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from autopar.compiler.tiling.dims import TileDim
+from autopar.compiler.tiling.groups import Flow, Loop, Region, loops_of, region_around
+from autopar.compiler.tiling.scans import runs_of, scans_for
+from autopar.cost.memory import temporary_bytes
+from autopar.cost.ops import matmul_flops
+from autopar.cost.oversized import TileSizes, oversized
+from autopar.ir.printing import type_text
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.replace import Merge, merged
+from autopar.rewrites.build import TILE, Rewrite, record
+
+# How many times its operands and results a region must hold: if no matmul is repeated, and if so.
+_GAIN, _GAIN_FOR_REPEATS = 1.5, 6
+# A tile is at least this share of the weights and sums that each trip reads and writes whole.
+_SHARE_OF_FIXED = 1 / 8
+_FEWEST_TILES = 4
+# To repeat less work, a tiling may save this much less than the leanest.
+_SLACK = 0.2
+# Beside a value that is worth tiling, so are those of this share of the least size, such as masks.
+_SHARE_OF_LEAST = 1 / 32
+
+
+class _Tiling(NamedTuple):
+    merges: list[Merge]
+    tiles: int
+    held: int
+    saved: int
+    repeated_flops: int
+
+
+def tile_large_values(program: Program, flowing: Collection[Value], sizes: TileSizes) -> Program:
+    """The laid-out program with loops over tiles, in the bodies of its own loops too.
+
+    `flowing` has the values that depend on the batch.
+    """
+    program = program.with_ops(
+        op.replace(regions=tuple(tile_large_values(r, flowing, sizes) for r in op.regions))
+        if op.regions
+        else op
+        for op in program.ops
+    )
+    flow = Flow(program)
+    large = [
+        value
+        for value in oversized(program, flowing, sizes.ratio, flow.size)
+        if flow.nbytes(value) >= _SHARE_OF_LEAST * sizes.least_bytes
+    ]
+    seeds = [v for v in large if flow.nbytes(v) >= sizes.least_bytes / 2 and v in flow.stored]
+    known, tried = set(large), set[Value]()
+    for seed in sorted(seeds, key=flow.size, reverse=True):
+        if seed in tried or seed not in flow.program.producers:
+            continue
+        regions = list(_regions(flow, seed, known))
+        tried.update(value for region in regions for value in region.wide)
+        if tilings := [t for region in regions if (t := _tiling(flow, region, sizes))]:
+            best = _best(tilings, sizes)
+            _report(flow, seed, best)
+            flow = Flow(merged(flow.program, best.merges)[0])
+    return flow.program
+
+
+def _regions(flow: Flow, seed: Value, large: Collection[Value]) -> Iterator[Region]:
+    """One for each dimension of the seed, and of the other shapes that it is given on the way."""
+    pending, shapes = [seed], {seed.shape}
+    seen: set[tuple[Value, TileDim]] = set()
+    while pending:
+        value = pending.pop()
+        for dim, length in enumerate(flow.program.attrs[value].local_shape(value.shape)):
+            if length < 2 or (value, at := TileDim(dim, 1, length)) in seen:
+                continue
+            region = region_around(flow, value, at, large)
+            if seed in region.wide:
+                yield region
+            for op, dims in region.dims.items():
+                seen.update((v, d) for v, d in zip(op.outputs, dims.results, strict=True) if d)
+            users = (op for wide in region.wide for op, _ in flow.uses[wide])
+            for op in users:
+                if op.name == "reshape" and op not in region.dims:
+                    pending += [v for v in op.outputs if v.shape not in shapes]
+                    shapes.add(op.outputs[0].shape)
+            sources = (flow.program.producers.get(edge) for edge in region.edges)
+            for op in filter(None, sources):
+                if op.name == "reshape":
+                    pending += [v for v in op.inputs if v.shape not in shapes and v in large]
+                    shapes.add(op.inputs[0].shape)
+
+
+def _tiling(flow: Flow, region: Region, sizes: TileSizes) -> _Tiling | None:
+    """The loops for a region, if they pay."""
+    if not _may_pay(flow, region, sizes):
+        return None
+    loops = loops_of(flow, region)
+    steps = [_tile_size(flow, region, loop, sizes) for loop in loops]
+    merges = [Merge("", x.own, scans_for(x, n)) for x, n in zip(loops, steps, strict=True)]
+    old = sorted({op for loop in loops for op in loop.ops}, key=flow.position.__getitem__)
+    results = [value for loop in loops for value in loop.results]
+    before = _held(flow, old, results)
+    after = _held(flow, [op for merge in merges for op in merge.new], results)
+    flops = sum(matmul_flops(op) for loop in loops for op in loop.ops)
+    repeated = flops - sum(map(matmul_flops, old))
+    ends = {value for loop in loops for value, at in loop.operands if at}
+    ends.update(value for loop in loops for value, at in loop.results.items() if at)
+    gain = (_GAIN_FOR_REPEATS if repeated else _GAIN) * sum(map(flow.nbytes, ends))
+    pays = before >= max(gain, _GAIN * after, sizes.least_bytes)
+    count = max(
+        (sum(run.count for run in runs_of(x, n)) for x, n in zip(loops, steps, strict=True)),
+        default=0,
+    )
+    is_taken = count > 1 and (pays or sizes.is_forced)
+    return _Tiling(merges, count, after, max(before - after, 0), repeated) if is_taken else None
+
+
+def _may_pay(flow: Flow, region: Region, sizes: TileSizes) -> bool:
+    """A quick test, which most weights' gradients fail: more must stay inside than cross."""
+    leaving = {value for value in region.wide if flow.is_read_outside(value, region.dims)}
+    inside = sum(flow.nbytes(v) for v in region.wide if v in flow.stored and v not in leaving)
+    crossing = sum(map(flow.nbytes, (*leaving, *region.edges)))
+    return inside > 0 and (sizes.is_forced or inside >= max(crossing, sizes.least_bytes))
+
+
+def _tile_size(flow: Flow, region: Region, loop: Loop, sizes: TileSizes) -> int:
+    """How many positions of the tiled index a tile should have."""
+    widest, longest = 1.0, 1
+    for op, dims in loop.ops.items():
+        for value, at in zip(op.outputs, dims.results, strict=True):
+            widest = max(widest, flow.nbytes(value) / at.length if at else 0)
+        longest = max(longest, dims.extent.length)
+    fixed = sum(flow.nbytes(value) for value, at in loop.operands if at is None)
+    # Each sum is read and written, in float32.
+    fixed += 2 * 4 * sum(flow.size(value) for value, at in loop.results.items() if at is None)
+    size = max(sizes.tile_bytes, _SHARE_OF_FIXED * fixed) / widest
+    return min(2 ** max(round(math.log2(size)), 0), -(-longest // _FEWEST_TILES))
+
+
+def _held(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
+    """The most bytes that some ops hold at once, besides what enters and leaves them."""
+    made = {value for op in ops for value in op.outputs}
+    read = (v for op in ops for v in op.inputs if v not in made and not isinstance(v, Constant))
+    inputs = tuple(dict.fromkeys(read))
+    attrs = tuple(flow.program.attrs[value] for value in inputs)
+    return temporary_bytes(Program(inputs, tuple(ops), tuple(results), attrs), on_cpu=False)
+
+
+def _best(tilings: Sequence[_Tiling], sizes: TileSizes) -> _Tiling:
+    """Of those that save nearly the most, the one that repeats least, in the fewest loops."""
+    leanest = max(tilings, key=lambda tiling: tiling.saved)
+    slack = max(leanest.held, sizes.least_bytes, _SLACK * leanest.saved)
+    lean = (tiling for tiling in tilings if tiling.saved >= leanest.saved - slack)
+    return min(lean, key=lambda t: (t.repeated_flops, len(t.merges), -t.saved))
+
+
+def _report(flow: Flow, seed: Value, tiling: _Tiling) -> None:
+    op = tiling.merges[0].new[0]
+    piece = seed.like(flow.program.attrs[seed].local_shape(seed.shape))
+    what = f"{type_text(piece)} in {tiling.tiles} tiles"
+    record(Rewrite(TILE, what, op.source, op.struct_name, tiling.saved))

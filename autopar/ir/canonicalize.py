@@ -1,0 +1,205 @@
+"""Respells the few ops that would split badly, or run slowly, as JAX writes them."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from autopar.ir import cudnn, primitives
+from autopar.ir.dataflow import use_counts
+from autopar.ir.edit import Builder, clone, prune, rewrite
+from autopar.ir.program import Constant, Op, Program, Value
+
+# Normalising an index takes about five ops. A bound keeps the search short elsewhere.
+_DEEPEST_FOLD = 12
+
+
+def simplify(program: Program, keep: Callable[[Op], bool] | None = None) -> Program:
+    """Respells draws, iotas, `x[arange(n), i]`, barriers, gradients and cuDNN's attention.
+
+    Dead ops are dropped, but for those to `keep`.
+    """
+    program = prune(program, keep)
+    producers = {value: op for op in program.walk() for value in op.outputs}
+    counts = use_counts(program)
+
+    def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
+        if op.name == "random_bits":
+            return _count_random_bits(op, builder)
+        if op.name == "iota" and op.outputs[0].ndim > 1:  # So only a vector is ever made whole.
+            return [builder.call(functools.partial(_spread_iota, op), [])]
+        if op.name == "transpose" and counts[op.inputs[0]] == 1:
+            return _swap_operands(op, builder)
+        if op.name == "gather" or op.name in primitives.SCATTERS:
+            return _batch_arange_index(op, builder, producers)
+        if op.name in (cudnn.FORWARD, cudnn.BACKWARD):
+            return cudnn.as_black_box(op, builder)
+        if op.name == "optimization_barrier":
+            # One op can be split one way only, and the operands have nothing in common.
+            return [builder.add(clone(op, [v], outputs=(v.like(),)))[0] for v in op.inputs]
+        return None
+
+    return prune(rewrite(program, rewriter), keep)
+
+
+def _swap_operands(transpose: Op, builder: Builder) -> Sequence[Value] | None:
+    """JAX spells a weight's gradient as a transposed matmul, for which XLA may make a copy."""
+    dot = builder.ops[-1] if builder.ops else None
+    if not dot or dot.name != "dot_general" or dot.outputs != transpose.inputs:
+        return None
+    free = dot.inputs[0].ndim - len(dot.params["dimension_numbers"][0][0])
+    order = (*range(free, dot.outputs[0].ndim), *range(free))
+    if not can_swap(dot) or tuple(transpose.params["permutation"]) != order:
+        return None
+    return builder.add(swapped(dot))
+
+
+def can_swap(dot: Op) -> bool:
+    """Whether a matmul has no batch dimensions, and treats its two operands alike."""
+    precision = dot.params["precision"]
+    is_symmetric = precision is None or (isinstance(precision, tuple) and len({*precision}) == 1)
+    return is_symmetric and not dot.params["dimension_numbers"][1][0]
+
+
+def swapped(dot: Op) -> Op:
+    """The matmul with its operands in the other order, and so their dimensions in its result."""
+    ((left, right), batch), (result,) = dot.params["dimension_numbers"], dot.outputs
+    free = dot.inputs[0].ndim - len(left)
+    return dot.replace(
+        inputs=dot.inputs[::-1],
+        outputs=(result.like((*result.shape[free:], *result.shape[:free])),),
+        params={**dot.params, "dimension_numbers": ((right, left), batch)},
+    )
+
+
+def _spread_iota(op: Op) -> jax.Array:
+    (result,), dim = op.outputs, op.params["dimension"]
+    return lax.broadcast_in_dim(lax.iota(result.dtype, result.shape[dim]), result.shape, [dim])
+
+
+def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
+    """Spells threefry as a hash of each element's index, so that any slice can be drawn alone."""
+    key, result = op.inputs[0], op.outputs[0]
+    drawn = result.shape[key.ndim :]
+    if not (
+        primitives.is_threefry(key)
+        and op.origin.threefry_partitionable
+        and len(op.outputs) == 1
+        and result.shape == (*key.shape, *op.params["shape"])
+        and 1 < math.prod(drawn) < 2**32
+    ):
+        return None
+
+    def bits(key: jax.Array) -> jax.Array:
+        def spread(x: jax.Array, dims: Sequence[int]) -> jax.Array:
+            return lax.broadcast_in_dim(x, result.shape, dims)
+
+        index = zeros = jnp.zeros(result.shape, np.uint32)
+        for i, size in enumerate(drawn):
+            steps = lax.iota(np.uint32, size) * np.uint32(math.prod(drawn[i + 1 :]))
+            index += spread(steps, [key.ndim + i])
+        data = jax.random.key_data(key)
+        halves = (spread(lax.index_in_dim(data, i, -1, False), range(key.ndim)) for i in (0, 1))
+        high, low = threefry2x32_p.bind(*halves, zeros, index)
+        if result.dtype.itemsize == 8:
+            return high.astype(result.dtype) << 32 | low.astype(result.dtype)
+        return (high ^ low).astype(result.dtype)
+
+    return [builder.call(bits, [key])]
+
+
+def _batch_arange_index(
+    op: Op, builder: Builder, producers: Mapping[Value, Op]
+) -> Sequence[Value] | None:
+    """Turns an index column that counts along a dimension into a batching dimension."""
+    operand, indices = op.inputs[:2]
+    numbers = op.params["dimension_numbers"]
+    window, dropped, index_map, operand_batch, index_batch = numbers
+    if len(index_map) < 2:
+        return None
+    for column, dim in enumerate(index_map):
+        values = _fold_column(indices, column, producers) if dim in dropped else None
+        counted = None if values is None else _counted_dim(values, operand.shape[dim])
+        if counted is None or counted in index_batch:
+            continue
+        others = [i for i in range(len(index_map)) if i != column]
+        fewer = builder.call(
+            lambda x, others=others: jnp.concatenate(
+                [lax.slice_in_dim(x, i, i + 1, axis=-1) for i in others], -1
+            ),
+            [indices],
+        )
+        batch = sorted(zip((*operand_batch, dim), (*index_batch, counted), strict=True))
+        numbers = type(numbers)(
+            window,
+            tuple(d for d in dropped if d != dim),
+            tuple(index_map[i] for i in others),
+            *zip(*batch, strict=True),
+        )
+        hints = {"indices_are_sorted": False, "unique_indices": False}
+        params = {**op.params, **hints, "dimension_numbers": numbers}
+        return builder.add(clone(op, [operand, fewer, *op.inputs[2:]], params=params))
+    return None
+
+
+def _counted_dim(values: np.ndarray, size: int) -> int | None:
+    for dim, length in enumerate(values.shape):
+        if length == size and np.all(np.moveaxis(values, dim, -1) == np.arange(size)):
+            return dim
+    return None
+
+
+def _fold_column(indices: Value, column: int, producers: Mapping[Value, Op]) -> np.ndarray | None:
+    op = producers.get(indices)
+    if op and op.name == "concatenate" and op.params["dimension"] == indices.ndim - 1:
+        for part in op.inputs:
+            if column < part.shape[-1]:
+                return _fold_column(part, column, producers)
+            column -= part.shape[-1]
+    folded = _fold(indices, producers, _DEEPEST_FOLD)
+    return None if folded is None else folded[..., column]
+
+
+def _fold(value: Value, producers: Mapping[Value, Op], depth: int) -> np.ndarray | None:
+    """The contents of a value that index arithmetic computes from constants."""
+    if isinstance(value, Constant):
+        return np.asarray(value.data)
+    op = producers.get(value)
+    if op is None or op.name not in _FOLDS or depth == 0:
+        return None
+    args = []
+    for operand in op.inputs:
+        args.append(_fold(operand, producers, depth - 1))
+        if args[-1] is None:
+            return None
+    return np.broadcast_to(_FOLDS[op.name](op, *args), value.shape).astype(value.dtype)
+
+
+def _expand(op: Op, x: np.ndarray, dims: Sequence[int]) -> np.ndarray:
+    return np.expand_dims(x, [d for d in range(op.outputs[0].ndim) if d not in dims])
+
+
+def _fold_iota(op: Op) -> np.ndarray:
+    dim = op.params["dimension"]
+    return _expand(op, np.arange(op.outputs[0].shape[dim]), [dim])
+
+
+def _fold_reshape(op: Op, x: np.ndarray) -> np.ndarray:
+    return x.transpose(op.params["dimensions"] or range(x.ndim)).reshape(op.outputs[0].shape)
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": lambda op, x, y: x + y,
+    "broadcast_in_dim": lambda op, x: _expand(op, x, op.params["broadcast_dimensions"]),
+    "convert_element_type": lambda op, x: x,
+    "iota": _fold_iota,
+    "lt": lambda op, x, y: x < y,
+    "reshape": _fold_reshape,
+    "select_n": lambda op, which, *cases: np.choose(which.astype(int), cases),
+}

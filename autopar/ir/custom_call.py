@@ -1,0 +1,128 @@
+"""The primitive that calls a function at whatever shapes it is given, with declared factors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from autopar.ir.primitives import BLACK_BOX
+
+Labels = tuple[tuple[str, ...], ...]
+
+
+class Work(NamedTuple):
+    """What a black box costs a device.
+
+    Attributes:
+        share: Of its matmuls' FLOPs, the part that it does not skip.
+        moved: The bytes that it writes and reads back.
+        scratch: The bytes that it holds besides its operands and results.
+    """
+
+    share: float = 1.0
+    moved: int = 0
+    scratch: int = 0
+
+
+@runtime_checkable
+class KnowsItsWork(Protocol):
+    def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
+        """From each label's size on one device, and on all together."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BlackBox:
+    """A function from arrays to a list of arrays, with a label for each of their dimensions.
+
+    Attributes:
+        splits: The labels that may be split. A result that lacks one is a sum over it.
+        matmuls: For each of its matmuls, the label over which that does not loop, if any.
+        pads: Those of `splits` that may be split unevenly: see `Rule.can_pad`.
+    """
+
+    is_plain_data = True
+    fn: Callable[..., Sequence[Any]]
+    operands: Labels
+    results: Labels
+    splits: frozenset[str]
+    matmuls: tuple[str, ...] = ("",)
+    pads: frozenset[str] = frozenset()
+
+    def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """Each label's size, from the shapes of the operands and then the results."""
+        tensors = zip((*self.operands, *self.results), shapes, strict=True)
+        return {k: n for labels, shape in tensors for k, n in zip(labels, shape, strict=True)}
+
+
+black_box_p = Primitive(BLACK_BOX)
+black_box_p.multiple_results = True
+
+
+def _run(*args: Any, box: BlackBox) -> Sequence[Any]:
+    return box.fn(*args)
+
+
+def _result_types(*avals: Any, box: BlackBox) -> list[Any]:
+    structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    return [jax.core.ShapedArray(x.shape, x.dtype) for x in jax.eval_shape(box.fn, *structs)]
+
+
+def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: BlackBox) -> tuple[Any, Any]:
+    # No label of the user's has a space, and each level of mapping has more labels to count.
+    mapped = f"mapped {len(box.splits)}"
+    operands = tuple(
+        labels if dim is None else (*labels[:dim], mapped, *labels[dim:])
+        for labels, dim in zip(box.operands, dims, strict=True)
+    )
+    results = tuple((mapped, *labels) for labels in box.results)
+    fn, splits = jax.vmap(box.fn, tuple(dims)), box.splits | {mapped}
+    box = dataclasses.replace(box, fn=fn, operands=operands, results=results, splits=splits)
+    return black_box_p.bind(*args, box=box), [0] * len(results)
+
+
+black_box_p.def_impl(_run)
+black_box_p.def_abstract_eval(_result_types)
+mlir.register_lowering(black_box_p, mlir.lower_fun(_run, multiple_results=True))
+batching.primitive_batchers[black_box_p] = _vmap
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def call(box: BlackBox, *args: Any) -> list[Any]:
+    """The results of `box.fn`. Its gradient is a black box too, which runs `box.fn` again."""
+    return black_box_p.bind(*args, box=box)
+
+
+def _forward(box: BlackBox, *args: Any) -> tuple[list[Any], Any]:
+    return call(box, *args), args
+
+
+def _backward(box: BlackBox, args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    inputs, outputs = _inexact(args), _inexact(cotangents)
+
+    def pull_back(*operands: Any) -> list[Any]:
+        def differentiable(*floats: Any) -> list[Any]:
+            given = dict(enumerate(operands[: len(args)])) | dict(zip(inputs, floats, strict=True))
+            results = box.fn(*given.values())
+            return [results[i] for i in outputs]
+
+        _, vjp = jax.vjp(differentiable, *(operands[i] for i in inputs))
+        return list(vjp(list(operands[len(args) :])))
+
+    operands = (*box.operands, *(box.results[i] for i in outputs))
+    results = tuple(box.operands[i] for i in inputs)
+    gradient = dataclasses.replace(box, fn=pull_back, operands=operands, results=results)
+    found = call(gradient, *args, *(cotangents[i] for i in outputs))
+    return tuple(map(dict(zip(inputs, found, strict=True)).get, range(len(args))))
+
+
+def _inexact(arrays: Sequence[Any]) -> list[int]:
+    return [i for i, array in enumerate(arrays) if jnp.issubdtype(array.dtype, np.inexact)]
+
+
+call.defvjp(_forward, _backward)

@@ -1,0 +1,101 @@
+"""Finds the values that are equal because equal ops make them from equal operands."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable
+from typing import TypeGuard
+
+import numpy as np
+
+from autopar.ir import primitives
+from autopar.ir.origin import Role
+from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.ir.scans import ScanParts
+
+Meaning = Callable[[Op], Hashable | None]
+"""What decides an op's results besides its operands, or None if that is all of its params."""
+
+
+def find_twins(program: Program) -> dict[Value, Value]:
+    """For each forward or recomputed value that repeats an earlier one of its phase, that one."""
+    numbering, first, twins = _Numbering(), dict[Hashable, Value](), dict[Value, Value]()
+    for op in program.ops:
+        if op.role is not Role.BACKWARD or op.origin.is_recomputed:
+            numbering.add(op, op.site.stage)
+            for value in op.outputs:
+                original = first.setdefault((numbering.of(value), op.site.phase), value)
+                twins |= {} if original is value else {value: original}
+    return twins
+
+
+def first_equals(program: Program) -> dict[Value, Value]:
+    """For each value that repeats an earlier one, whatever their roles, the first such."""
+    numbering, first, found = _Numbering(), dict[int, Value](), dict[Value, Value]()
+    for op in program.ops:
+        numbering.add(op, 0)
+        for value in (*op.inputs, *op.outputs):
+            original = first.setdefault(numbering.of(value), value)
+            found |= {} if original is value else {value: original}
+    return found
+
+
+def signatures(program: Program, meaning: Meaning) -> dict[Op, Hashable]:
+    """For the ops at every depth, keys that are equal if one repeats the other.
+
+    Ops in the bodies of two scans repeat each other only if the scans' own keys are equal too.
+    """
+    numbering = _Numbering(meaning)
+    for op in program.ops:
+        numbering.add(op, 0)
+    return {op: numbering.scans.get(op, numbering.of(op.outputs[0])) for op in program.walk()}
+
+
+def _is_literal(value: Value, cast: Op) -> TypeGuard[Constant]:
+    return isinstance(value, Constant) and not value.ndim and value.dtype == cast.outputs[0].dtype
+
+
+class _Numbering:
+    def __init__(self, meaning: Meaning = lambda _: None) -> None:
+        self._meaning = meaning
+        self._numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
+        self._known: dict[Value, int] = {}
+        self._depth = 0
+        self.scans: dict[Op, Hashable] = {}
+
+    def of(self, value: Value) -> int:
+        if isinstance(value, Constant) and not is_key(value.dtype):
+            data = np.asarray(value.data, value.dtype).tobytes()
+            return self._numbers[value.shape, value.dtype, data]
+        return self._known[value] if value in self._known else self._numbers[value]
+
+    def add(self, op: Op, stage: int) -> None:
+        if op.name == "scan":
+            self._add_scan(op, stage)
+        elif op.name == "convert_element_type" and _is_literal(source := op.inputs[0], op):
+            # JAX folds the cast of a literal in one copy of an op, and not always in the other.
+            (result,) = op.outputs
+            self._known[result] = self.of(Constant((), result.dtype, data=source.data))
+        elif op.name == primitives.OFFLOAD:
+            self._known[op.outputs[0]] = self.of(op.inputs[0])
+        elif not op.regions:
+            params = self._meaning(op) or tuple(op.params.items())
+            key = op.name, params, tuple(map(self.of, op.inputs)), stage
+            with contextlib.suppress(TypeError):  # A param that cannot be compared.
+                self._known.update({v: self._numbers[key, i] for i, v in enumerate(op.outputs)})
+
+    def _add_scan(self, op: Op, stage: int) -> None:
+        """Two scans whose carries start and step alike end alike, whatever else they stack."""
+        scan, known, numbers = ScanParts.of(op), self._known, self._numbers
+        self._depth += 1
+        known.update({inner: self.of(outer) for outer, inner in scan.consts})
+        known.update({v: numbers["x", self._depth, self.of(outer)] for outer, v in scan.xs})
+        for i, (outer, inner) in enumerate(scan.inits):
+            known[inner] = numbers["carry", self._depth, i, self.of(outer)]
+        for inner_op in scan.ops:
+            self.add(inner_op, stage)
+        self._depth -= 1
+        carries = tuple(self.of(pair.inner) for pair in (*scan.inits, *scan.finals))
+        key = self.scans[op] = op.params["length"], op.params["reverse"], carries
+        known.update({outer: numbers[key, i] for i, (outer, _) in enumerate(scan.finals)})
+        known.update({outer: numbers[key, "y", self.of(inner)] for outer, inner in scan.ys})

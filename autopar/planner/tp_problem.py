@@ -1,0 +1,234 @@
+"""States the choice of a tensor-parallel axis's layouts as a `Problem`.
+
+Weights, matmuls and lookups lead: each has a variable, which repeated layers share. Any other op
+follows its largest operand. Splits start only at weights, so examples and sequences stay whole.
+"""
+
+import collections
+import math
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autopar.compiler.spmd.graph import Node
+from autopar.cost.ops import matmul_flops
+from autopar.cost.time import Link, matmul_seconds, memory_seconds
+from autopar.ir import primitives
+from autopar.ir.program import Op, Value
+from autopar.layout.placements import SUM, Entry, Split
+from autopar.options.hardware import Hardware
+from autopar.planner.analysis import Survey, sent_share
+from autopar.planner.solver import Problem
+from autopar.rules.factor_map import FactorChoice, FactorMap
+
+# The axis is there to split work: matmuls with this share of it must split, and their weights.
+_MUST_SPLIT = 0.02
+# A fused weight, such as that of q, k and v, has at most this many parts.
+_MOST_PARTS = 4
+# Only the weights' layouts go on to propagation, under which a matmul splits as its weight does.
+_MOVING_A_WEIGHT = 1000
+_LEADERS = primitives.MATMULS | {"gather", "scatter-add"}
+
+_Entries = tuple[Entry, ...]
+"""What the axis does with one tensor, under each option of a variable."""
+
+
+class _State(NamedTuple):
+    """How a value is made. `mass` is its size before any broadcast."""
+
+    variable: int
+    entries: _Entries
+    mass: int
+
+
+class LayoutProblem:
+    """Builds the problem for an axis of `devices`, beside `replicas` that share the batch.
+
+    Attributes:
+        weights: For each of the `free` inputs, its variable and its entry under each option.
+    """
+
+    def __init__(
+        self, survey: Survey, free: Sequence[int], devices: int, replicas: int, hardware: Hardware
+    ) -> None:
+        self._survey, self._devices, self._replicas = survey, devices, replicas
+        self._hardware, self._parts = hardware, _fused_parts(survey)
+        self._variables: dict[Hashable, int] = {}
+        self._own: list[np.ndarray] = []
+        self._seen: collections.Counter[Hashable] = collections.Counter()
+        self._states: dict[Value, _State | None] = {}
+        self._wants: dict[Node, tuple[int, Sequence[_Entries]]] = {}
+        self._followed: dict[Hashable, list[_Entries]] = {}
+        self._work: dict[int, float] = collections.defaultdict(float)
+        self._reads: dict[int, set[int]] = collections.defaultdict(set)
+        self.weights = {i: self._add_weight(i) for i in free}
+        links = [node for node in survey.graph.nodes if node.op is None and node.uses]
+        ports = set(survey.ports)
+        self._links = {v: node for node in links if node not in ports for v in node.results}
+        for op, node in survey.graph.node_of.items():
+            (self._lead if op.name in _LEADERS else self._follow)(node)
+        for value in self._links:
+            self._state(value)
+
+    def problem(self, link: Link) -> Problem:
+        own, total = [costs.copy() for costs in self._own], sum(self._work.values())
+        for variable, work in self._work.items():
+            for heavy in (variable, *self._reads[variable]) if work > _MUST_SPLIT * total else ():
+                own[heavy][0] = math.inf
+        pairs: dict[tuple[int, int], np.ndarray] = {}
+        for (u, made, v, wanted), (count, nbytes) in self._edges().items():
+            shares = np.array([[sent_share(a, b, self._devices) for b in wanted] for a in made])
+            costs = link.seconds(shares * nbytes, count * (shares > 0))
+            if u in self._reads.get(v, ()):
+                costs *= [[1 if _stays(a, b) else _MOVING_A_WEIGHT for b in wanted] for a in made]
+            if u == v:
+                own[u] += costs.diagonal()
+            elif costs.any():
+                key, costs = ((u, v), costs) if u < v else ((v, u), costs.T)
+                pairs[key] = pairs.get(key, 0) + costs
+        return Problem(own, pairs)
+
+    def _edges(self) -> dict[tuple[int, _Entries, int, _Entries], list[float]]:
+        """How often, and how many bytes, go from one variable's layouts to another's."""
+        edges: dict[Any, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
+        survey, shared = self._survey, set()
+        for node in survey.graph.nodes:
+            variable, wants = self._wants.get(node, (None, ()))
+            for i, (value, (user, _)) in enumerate(zip(node.operands, node.uses, strict=True)):
+                if (state := self._states.get(value)) is None or (node.op is None and not wants):
+                    continue
+                own = (
+                    (variable, wants[i])
+                    if wants
+                    else (state.variable, (None,) * len(state.entries))
+                )
+                if (value, own) not in shared and own != state[:2]:
+                    shared.add((value, own))
+                    edge = edges[state.variable, state.entries, *own]
+                    edge[0] += survey.times[user]
+                    edge[1] += survey.times[user] * value.nbytes * self._share(value)
+        return edges
+
+    def _share(self, *values: Value) -> float:
+        return 1 if self._survey.by_example.isdisjoint(values) else 1 / self._replicas
+
+    def _variable(self, key: Hashable, options: int) -> int:
+        if key not in self._variables:
+            self._variables[key] = len(self._own)
+            self._own.append(np.zeros(options))
+        return self._variables[key]
+
+    def _add_weight(self, index: int) -> tuple[int, _Entries]:
+        node, leaf = self._survey.ports[index], self._survey.boundary.leaves[index]
+        (value,), devices = node.results, self._devices
+        # Only a long dimension, such as a vocabulary, is worth padding.
+        dims = [d for d, n in enumerate(value.shape) if n % devices == 0 or n > 64 * devices]
+        entries = (None, *map(Split, dims))
+        variable = self._variable((re.sub(r"\d+", "", leaf.path), value.shape), len(entries))
+        # Where traffic is equal, this has a weight split, which saves memory.
+        self._own[variable][0] += 1e-3 * memory_seconds(self._hardware, value.nbytes)
+        self._states[value] = _State(variable, entries, value.size)
+        self._wants[node] = variable, [entries] * len(node.uses)
+        return variable, entries
+
+    def _state(self, value: Value) -> _State | None:
+        """`None` for a value that follows from no weight. Any piece of it is at hand."""
+        if value not in self._states and value in self._links:
+            self._states.update(dict.fromkeys(self._links[value].results))
+            self._follow(self._links[value])
+        return self._states.get(value)
+
+    def _lead(self, node: Node) -> None:
+        op, factors = node.op, node.factors
+        assert op is not None
+        offered: dict[FactorChoice | None, None] = {}
+        for i, state in enumerate(map(self._state, node.operands)):
+            for split in (e for e in (state.entries if state else ()) if isinstance(e, Split)):
+                size = node.operands[i].shape[split.dim]
+                for outer in (
+                    split.outer,
+                    *(self._parts.get(size, ()) if split.outer == 1 else ()),
+                ):
+                    offered[self._project(factors, i, Split(split.dim, outer))] = None
+        rows = sorted((factors.entries(choice) for choice in offered if choice), key=repr)
+        options = tuple(zip(factors.entries(None), *rows, strict=True))
+        place = op.struct_name, op.role, op.name, tuple(v.shape for v in node.values), options
+        self._seen[place] += 1
+        key = re.sub(r"_?\d+", "", op.struct_name), place[1:], self._seen[place]
+        variable = self._variable(key, 1 + len(rows))
+        if rows and op.name in primitives.MATMULS:
+            flops = self._survey.times[op] * matmul_flops(op) * self._share(*node.values)
+            seconds = matmul_seconds(self._hardware, op, flops)
+            self._own[variable][0] += seconds * (1 - 1 / self._devices)
+            if weights := [value for value in node.operands if value not in self._survey.flowing]:
+                self._work[variable] += seconds
+                states = filter(None, map(self._states.get, weights))
+                self._reads[variable].update(s.variable for s in states if any(s.entries))
+        self._record(node, variable, options, math.inf)
+
+    def _follow(self, node: Node) -> None:
+        # A carry's next value is made later, so a link follows its first operand.
+        states = [self._state(value) for value in node.operands[: None if node.op else 1]]
+        known = [(i, state) for i, state in enumerate(states) if state and any(state.entries)]
+        if not known or _is_closed(node.op):
+            return
+        index, state = max(known, key=lambda pair: pair[1].mass)
+        carried = self._carried(node, index) if SUM in state.entries else ()
+        key = node.factors, index, state.entries, carried
+        if key not in self._followed:
+            rows = [self._row(node, index, entry, carried) for entry in state.entries]
+            self._followed[key] = list(zip(*rows, strict=True))
+        self._record(node, state.variable, self._followed[key], state.mass)
+
+    def _row(self, node: Node, index: int, entry: Entry, carried: Sequence[int]) -> list[Entry]:
+        if entry == SUM and carried:
+            return [
+                SUM if i in carried or i >= len(node.uses) else None
+                for i in range(len(node.values))
+            ]
+        choice = self._project(node.factors, index, entry) if isinstance(entry, Split) else None
+        return node.factors.entries(choice)
+
+    def _carried(self, node: Node, index: int) -> tuple[int, ...]:
+        """The operands with which a partial sum passes through an op, as in `partial_sums.py`."""
+        graph = self._survey.graph
+        for group in (group for group in node.factors.rule.linear_in if index in group):
+            terms = [node.operands[i] for i in group if node.operands[i] not in graph.zeros]
+            states = [self._states.get(value) for value in terms]
+            are_sums = all(state and SUM in state.entries for state in states)
+            shrinks = sum(v.size for v in node.results) <= sum(v.size for v in terms)
+            if are_sums and shrinks and all(graph.use_counts[value] == 1 for value in terms):
+                return tuple(group)
+        return ()
+
+    def _project(self, factors: FactorMap, tensor: int, split: Split) -> FactorChoice | None:
+        choice = factors.project(tensor, split)
+        if choice is None or choice.factor.size % (choice.outer * self._devices) == 0:
+            return choice
+        is_long = choice.outer == 1 and choice.factor.size > 64 * self._devices
+        return choice if is_long and factors.can_pad(choice.factor) else None
+
+    def _record(self, node: Node, variable: int, options: Sequence[_Entries], mass: float) -> None:
+        self._wants[node] = variable, options[: len(node.uses)]
+        for value, entries in zip(node.results, options[len(node.uses) :], strict=True):
+            self._states[value] = _State(variable, entries, int(min(mass, value.size)))
+
+
+def _stays(made: Entry, wanted: Entry) -> bool:
+    return not isinstance(made, Split) or (isinstance(wanted, Split) and wanted.dim == made.dim)
+
+
+def _is_closed(op: Op | None) -> bool:
+    return op is not None and op.name == primitives.ANNOTATE and not op.params["pin"].is_open
+
+
+def _fused_parts(survey: Survey) -> dict[int, list[int]]:
+    """For the size of each dimension that the step takes apart into a few, how many."""
+    found = collections.defaultdict(set)
+    for op, node in survey.graph.node_of.items():
+        for dim in node.factors.tensors[0] if op.name in ("split", "reshape") else ():
+            if len(dim) > 1 and dim[0].size <= _MOST_PARTS:
+                found[math.prod(factor.size for factor in dim)].add(dim[0].size)
+    return {size: sorted(parts) for size, parts in found.items()}

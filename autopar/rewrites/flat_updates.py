@@ -1,0 +1,150 @@
+"""Small leaves that share an optimizer's update, in one flat buffer."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.ir import primitives
+from autopar.ir.origin import Role
+from autopar.ir.program import Constant, Op, Value
+from autopar.ir.replace import Merge
+from autopar.rewrites.buckets import flattened, from_gradients, unflattened
+from autopar.rewrites.formula import Formula, Term
+from autopar.rewrites.replay import fused
+from autopar.rewrites.uses import Graph
+
+# Beyond this size a kernel's launch matters less than a copy.
+_LARGEST_SMALL_LEAF = 1 << 14
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatUpdate:
+    """Runs one formula for `count` leaves. It takes the scalars, then each array of all leaves."""
+
+    is_plain_data = True
+
+    formula: Formula
+    is_scalar: tuple[bool, ...]
+    count: int
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        scalars, rest = iter(arrays), arrays[sum(self.is_scalar) :]
+        columns = (rest[i : i + self.count] for i in range(0, len(rest), self.count))
+        inputs = [
+            next(scalars) if is_scalar else flattened(next(columns)) for is_scalar in self.is_scalar
+        ]
+        like = rest[: self.count]
+        total = sum(x.size for x in like)
+        return [
+            x
+            for flat in self.formula(*inputs)
+            for x in unflattened(jnp.broadcast_to(flat, total), like)
+        ]
+
+
+Emit = Callable[[FlatUpdate, Sequence[Value], Sequence[Value], Op], Op]
+
+
+def flat_updates(graph: Graph, emit: Emit | None = None) -> Iterator[Merge]:
+    """Small leaves that go through the same elementwise ops do so together."""
+    gradients = from_gradients(graph)
+    numbering, groups = _Scalars(graph), collections.defaultdict(list)
+    for level, ops in _chains(graph):
+        if len(ops) > 1 and any(op.outputs[0] in gradients for op in ops):
+            formula, inputs, outputs = _as_formula(graph, ops, numbering)
+            kinds = tuple(v.dtype if v.ndim else numbering.key(v) for v in inputs)
+            if any(v.ndim for v in inputs) and outputs:
+                groups[level, _where(ops[0]), formula, kinds].append((ops, inputs, outputs))
+    for (_, _, formula, _), leaves in groups.items():
+        if len(leaves) > 1:
+            chains, read, made = zip(*leaves, strict=True)
+            update = FlatUpdate(formula, tuple(not v.ndim for v in read[0]), len(leaves))
+            operands = [v for v in read[0] if not v.ndim]
+            operands += [v for column in zip(*read, strict=True) for v in column if v.ndim]
+            results = list(itertools.chain(*zip(*made, strict=True)))
+            new = (emit or functools.partial(fused, "update"))(
+                update, operands, results, chains[-1][-1]
+            )
+            yield Merge(
+                f"the updates of {len(leaves)} small leaves", list(itertools.chain(*chains)), [new]
+            )
+
+
+def _where(op: Op) -> Hashable:
+    """Its job; and in a `shard_map`, the axes along which its result varies."""
+    equation = op.origin.equation
+    return op.site, equation and str(equation.outvars[0].aval.manual_axis_type)
+
+
+def _is_update(op: Op) -> bool:
+    if op.name not in primitives.ELEMENTWISE or op.primitive is None or op.role is not Role.OTHER:
+        return False
+    shape, size = op.outputs[0].shape, op.outputs[0].size
+    is_small = isinstance(size, int) and 0 < size <= _LARGEST_SMALL_LEAF and bool(shape)
+    return is_small and not op.site.in_loop and all(v.shape in ((), shape) for v in op.inputs)
+
+
+def _chains(graph: Graph) -> list[tuple[int, list[Op]]]:
+    """Connected elementwise ops, with the most other ops between them and the end.
+
+    Chains with the same number cannot need each other.
+    """
+    levels: dict[Op, int] = {}
+    chain_of: dict[Op, list[Op]] = {}
+    for op in reversed(graph.ops):
+        users = [user for value in op.outputs for user in graph.users[value] if user]
+        near = {u for u in users if u in chain_of and u.site == op.site and _is_update(op)}
+        levels[op] = max((levels[user] + (user not in near) for user in users), default=0)
+        if _is_update(op):
+            joined = {id(chain_of[u]): chain_of[u] for u in near if levels[u] == levels[op]}
+            chain = [op, *itertools.chain(*joined.values())]
+            chain_of.update(dict.fromkeys(chain, chain))
+    chains = {id(chain): chain for chain in reversed(chain_of.values())}
+    return [(levels[chain[0]], graph.in_order(chain)) for chain in chains.values()]
+
+
+class _Scalars:
+    """Tells which scalars are equal, though each leaf's update computes its own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._producers = graph.producers
+        self.key = functools.cache(self._key)
+
+    def source(self, value: Value) -> Value:
+        op = self._producers.get(value)
+        is_spread = op and op.name == "broadcast_in_dim" and not op.inputs[0].ndim
+        return op.inputs[0] if op and is_spread else value
+
+    def _key(self, value: Value) -> Hashable:
+        if isinstance(value, Constant) and isinstance(
+            value.data, int | float | np.generic | np.ndarray
+        ):
+            return value.dtype, repr(float(value.data))
+        op = self._producers.get(value)
+        if op and op.primitive and (op.name in primitives.ELEMENTWISE or op.name == "pvary"):
+            return op.name, str(op.params), op.site, *map(self.key, op.inputs)
+        return value
+
+
+def _as_formula(
+    graph: Graph, ops: Sequence[Op], scalars: _Scalars
+) -> tuple[Formula, list[Value], list[Value]]:
+    slots: dict[Hashable, int] = {}
+    inputs, steps = list[Value](), list[Term]()
+    for op in ops:
+        operands = []
+        for value in map(scalars.source, op.inputs):
+            if (key := value if value.ndim else scalars.key(value)) not in slots:
+                inputs.append(value)
+                slots[key] = -len(inputs)
+            operands.append(slots[key])
+        slots[op.outputs[0]] = len(steps)
+        steps.append(Term.of(op, operands))
+    outputs = graph.leaving(ops)
+    return Formula(tuple(steps), tuple(slots[value] for value in outputs)), inputs, outputs

@@ -1,0 +1,172 @@
+"""A small matcher. A pattern gives every way in which it fits the ops that compute a value.
+
+It looks through casts and broadcasts, so a pass that respells what it matched checks the shapes.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.ir.program import Op, Value
+from autopar.rewrites import read
+from autopar.rewrites.uses import Graph, is_cast, is_usual_float, keeps_order
+
+_COMMUTATIVE = frozenset({"add", "max", "mul"})
+
+
+class Match(NamedTuple):
+    """What the names in a pattern stand for, and the ops that it covers."""
+
+    bound: Mapping[str, Any] = {}
+    ops: tuple[Op, ...] = ()
+
+    def binding(self, name: str, value: Any) -> "Match":
+        return self._replace(bound={**self.bound, name: value})
+
+    def named(self, name: str) -> list[Op]:
+        return [op for op in self.ops if op.name == name]
+
+
+Pattern = Callable[[Graph, Value, Match], Iterator[Match]]
+
+
+def matches(graph: Graph, pattern: Pattern) -> Iterator[tuple[Op, Match]]:
+    """Each op at which the pattern ends. The last come first, and so the longest matches."""
+    for op in reversed(graph.ops):
+        if len(op.outputs) == 1 and is_usual_float(op.outputs[0]) and not _seen_through(graph, op):
+            yield from ((op, match) for match in pattern(graph, op.outputs[0], Match()))
+
+
+def _seen_through(graph: Graph, op: Op) -> Value | None:
+    if is_cast(op) or op.name == "broadcast_in_dim" or keeps_order(op):
+        return op.inputs[0]
+    if op.name == "select_n" and (which := graph.scalar(op.inputs[0])) is not None:
+        return op.inputs[1 + int(which)]
+    return None
+
+
+def uncast(graph: Graph, value: Value) -> Value:
+    while (op := graph.producers.get(value)) and is_cast(op):
+        value = op.inputs[0]
+    return value
+
+
+def node(name: str, *operands: Pattern, **params: Any) -> Pattern:
+    """An op with these operands, in either order if it is commutative, and these params."""
+
+    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+        while (op := graph.producers.get(value)) and (inner := _seen_through(graph, op)):
+            value, match = inner, match._replace(ops=(*match.ops, op))
+        if not op or op.name != name or len(op.inputs) != len(operands):
+            return
+        if all(op.params.get(key) == wanted for key, wanted in params.items()):
+            for inputs in (op.inputs, op.inputs[::-1])[: 1 + (name in _COMMUTATIVE)]:
+                yield from _all(
+                    graph,
+                    list(zip(operands, inputs, strict=True)),
+                    match._replace(ops=(*match.ops, op)),
+                )
+
+    return fit
+
+
+def _all(graph: Graph, pairs: list[tuple[Pattern, Value]], match: Match) -> Iterator[Match]:
+    if not pairs:
+        yield match
+        return
+    for found in pairs[0][0](graph, pairs[0][1], match):
+        yield from _all(graph, pairs[1:], found)
+
+
+def leaf(name: str) -> Pattern:
+    """Any value. Where the name comes again, it is the same one but for casts."""
+
+    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+        if name not in match.bound:
+            yield match.binding(name, value)
+        elif uncast(graph, match.bound[name]) is uncast(graph, value):
+            yield match
+
+    return fit
+
+
+def number(wanted: str | float) -> Pattern:
+    """A known number: this one as its dtype rounds it, or any, which gets the name."""
+
+    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+        if (found := graph.scalar(value)) is None or not is_usual_float(value):
+            return
+        if isinstance(wanted, str):
+            if match.bound.get(wanted, found) == found:
+                yield match.binding(wanted, found)
+        elif math.isclose(found, wanted, rel_tol=float(jnp.finfo(value.dtype).eps)):
+            yield match
+
+    return fit
+
+
+def either(*patterns: Pattern) -> Pattern:
+    return lambda graph, value, match: (m for p in patterns for m in p(graph, value, match))
+
+
+def labelled(name: str, label: Any, pattern: Pattern) -> Pattern:
+    """Notes which of several patterns it was."""
+    return lambda graph, value, match: pattern(graph, value, match.binding(name, label))
+
+
+def then(pattern: Pattern, name: str, further: Pattern) -> Pattern:
+    """`pattern`, whose leaf of this name also fits `further`."""
+
+    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+        for found in pattern(graph, value, match):
+            casts = tuple(
+                op
+                for inner in found.ops
+                for v in inner.inputs
+                for op in _casts(graph, v, found.bound[name])
+            )
+            yield from further(graph, found.bound[name], found._replace(ops=found.ops + casts))
+
+    return fit
+
+
+def _casts(graph: Graph, value: Value, of: Value) -> Iterator[Op]:
+    while (
+        uncast(graph, value) is uncast(graph, of)
+        and (op := graph.producers.get(value))
+        and is_cast(op)
+    ):
+        yield op
+        value = op.inputs[0]
+
+
+def apart(pattern: Pattern, accepts: Callable[[Match], Any] = bool) -> Pattern:
+    """`pattern` with names of its own, so that it can come twice. `accepts` sees just its match."""
+
+    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+        for found in filter(accepts, pattern(graph, value, Match())):
+            yield match._replace(ops=match.ops + found.ops)
+
+    return fit
+
+
+def spelled_as(fn: Callable[[Any], Any], operand: Pattern) -> Pattern:
+    """The ops with which this release of JAX computes an elementwise function."""
+    graph = Graph(read.read(jax.make_jaxpr(fn)(np.zeros(2, np.float32))))
+
+    def of(value: Value) -> Pattern:
+        if (known := graph.scalar(value)) is not None:
+            return number(known)
+        if (op := graph.producers.get(value)) is None:
+            return operand
+        if inner := _seen_through(graph, op):
+            return of(inner)
+        return node(
+            op.name, *map(of, op.inputs), **({"y": op.params["y"]} if "y" in op.params else {})
+        )
+
+    return of(graph.program.outputs[0])

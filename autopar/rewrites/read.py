@@ -1,0 +1,119 @@
+"""A jaxpr as a `Program` that can run again and still be differentiated.
+
+Jitted calls are inlined. Custom derivatives, control flow and fused ops stay whole.
+"""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal, jaxprs_in_params
+
+from autopar.ir import compat
+from autopar.ir.edit import prune
+from autopar.ir.origin import Origin
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.replace import has_effects
+from autopar.ops.operands import FLOATS
+
+FUSED = "autopar_"
+"""Starts the name of each jitted call that a pass made, so that no later pass looks inside."""
+
+
+def read(jaxpr: Any, opens_fused: bool = False) -> Program:
+    ops: list[Op] = []
+
+    def inline(jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(jaxpr)
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        env.update((v, _constant(v.aval, x)) for v, x in zip(jaxpr.constvars, consts, strict=True))
+        copies: dict[int, Any] = {}
+
+        def value(atom: Any) -> Value:
+            return _constant(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
+
+        for eqn in jaxpr.eqns:
+            operands, origin = tuple(map(value, eqn.invars)), _origin(eqn, caller, copies)
+            name = _name(eqn)
+            if name == "jit" or (opens_fused and name.startswith(FUSED)):
+                results = inline(eqn.params["jaxpr"], operands, origin)
+            else:
+                results = [_value(var.aval) for var in eqn.outvars]
+                ops.append(
+                    Op(name, operands, tuple(results), eqn.params, eqn.primitive, (), origin)
+                )
+            env.update(zip(eqn.outvars, results, strict=True))
+        return list(map(value, jaxpr.outvars))
+
+    inputs = tuple(_value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars)
+    outputs = inline(jaxpr, inputs, Origin(scopes=source_info_util.new_name_stack()))
+    return prune(Program(inputs, tuple(ops), tuple(outputs)), keep=has_effects)
+
+
+def _value(aval: Any) -> Value:
+    return Value(getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype("V")))
+
+
+def _constant(aval: Any, data: Any) -> Constant:
+    return Constant(aval.shape, aval.dtype, data=data)
+
+
+def _origin(eqn: Any, caller: Origin, copies: dict[int, Any]) -> Origin:
+    """Each call of a jitted function gets scopes of its own, by which layers are told apart."""
+    role, name, entries = caller.role, caller.struct_name, []
+    for entry, is_transform in compat.name_stack(eqn):
+        entries.append(copies.setdefault(id(entry), copy.copy(entry)))
+        role, name = (
+            (role.within(entry.name), name) if is_transform else (role, f"{name}{entry.name}/")
+        )
+    scopes = dataclasses.replace(caller.scopes, stack=(*caller.scopes.stack, *entries))
+    tracebacks = eqn.source_info.traceback, *caller.tracebacks
+    return Origin(role, name, tracebacks, equation=eqn, scopes=scopes)
+
+
+def _name(eqn: Any) -> str:
+    name = eqn.primitive.name
+    if name == "jit" and eqn.params["name"].startswith(FUSED):
+        return eqn.params["name"]
+    if name == "custom_jvp_call" and len(eqn.invars) == len(eqn.outvars) == 1:
+        rule = eqn.params["jvp_jaxpr_fun"].debug_info
+        is_stock = os.path.dirname(jax.__file__) + os.sep in (rule.func_src_info or "")
+        if is_stock and rule.func_name == "_softmax_jvp":  # Only newer releases of JAX have one.
+            return "softmax"
+        return "relu" if _is_relu(eqn) else name
+    return name
+
+
+def _is_relu(eqn: Any) -> bool:
+    """Compares the derivatives too: a user's own may hide behind the same name and values."""
+    aval, called = eqn.invars[0].aval, compat.open_jaxpr(eqn.params["call_jaxpr"])[0]
+    if called.debug_info.func_name != "relu" or aval.dtype.name not in FLOATS.values():
+        return False
+
+    def own(x: Any) -> Any:
+        return eqn.primitive.bind(x, **eqn.primitive.get_bind_params(eqn.params))[0]
+
+    def text(fn: Any) -> str:
+        return str(jax.make_jaxpr(lambda x, dx: jax.jvp(fn, [x], [dx]))(aval, aval))
+
+    return text(own) == text(jax.nn.relu)
+
+
+def gradient_in(jaxpr: Any) -> str | None:
+    """The user's line of an op of a backward pass, if there is one."""
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        if any(
+            is_transform and e.name == "transpose" for e, is_transform in compat.name_stack(eqn)
+        ):
+            return Origin(tracebacks=(eqn.source_info.traceback,)).source
+        if eqn.primitive.name == "custom_linear_solve":  # It holds its transpose, in case.
+            continue
+        for inner in jaxprs_in_params(eqn.params):
+            if found := gradient_in(inner):
+                return found
+    return None

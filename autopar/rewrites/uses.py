@@ -1,0 +1,103 @@
+"""What patterns ask of a program: who reads a value, and which values are known numbers."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.ir import primitives
+from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ops.operands import FLOATS
+
+
+class Graph:
+    """A program, with the questions that patterns ask of it."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.ops, self.producers = program, program.ops, program.producers
+        self.position = {op: i for i, op in enumerate(program.ops)}
+        self.users: dict[Value, list[Op | None]] = collections.defaultdict(list)
+        for op in program.ops:
+            for value in op.inputs:
+                self.users[value].append(op)
+        for value in program.outputs:
+            self.users[value].append(None)
+        self._scalars: dict[Value, Any] = {}
+        for op in program.ops:
+            self._fold(op)
+
+    def only_user(self, value: Value) -> Op | None:
+        return self.users[value][0] if len(self.users[value]) == 1 else None
+
+    def in_order(self, ops: Any) -> list[Op]:
+        return sorted({*ops}, key=self.position.__getitem__)
+
+    def leaving(self, ops: Sequence[Op]) -> list[Value]:
+        """The results of `ops` that something else reads."""
+        inside = {*ops}
+        return [
+            v
+            for op in self.in_order(ops)
+            for v in op.outputs
+            if not inside.issuperset(self.users[v])
+        ]
+
+    def scalar(self, value: Value) -> float | None:
+        """The number that fills `value`, if it is known now."""
+        if isinstance(value, Constant) and not value.ndim and _is_number(value):
+            return float(value.data)
+        return self._scalars.get(value)
+
+    def _fold(self, op: Op) -> None:
+        numbers = [self.scalar(value) for value in op.inputs]
+        if numbers and None not in numbers and op.name in _FOLDS:
+            self._scalars[op.outputs[0]] = float(
+                np.asarray(_FOLDS[op.name](*numbers)).astype(op.outputs[0].dtype)
+            )
+
+
+def _is_number(constant: Constant) -> bool:
+    is_real = jnp.issubdtype(constant.dtype, np.number) and not jnp.issubdtype(
+        constant.dtype, np.complexfloating
+    )
+    return (is_real or constant.dtype == bool) and not isinstance(constant.data, jax.core.Tracer)
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys([*primitives.VIEWS, "convert_element_type", "pvary"], lambda x: x),
+    "gt": np.greater,
+    "sqrt": np.sqrt,
+    "sub": np.subtract,
+}
+
+
+def is_cast(op: Op) -> bool:
+    """Between the usual floats. A cast to anything narrower is part of the model's maths."""
+    if op.name == "reduce_precision":  # `jax.checkpoint` rounds what it keeps to its own dtype.
+        limits = jnp.finfo(op.inputs[0].dtype)
+        return (op.params["exponent_bits"], op.params["mantissa_bits"]) == (
+            limits.nexp,
+            limits.nmant,
+        )
+    return op.name == "convert_element_type" and all(map(is_usual_float, (*op.inputs, *op.outputs)))
+
+
+def is_usual_float(value: Value) -> bool:
+    return value.dtype.name in FLOATS.values()
+
+
+def long_dims(shape: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def keeps_order(op: Op) -> bool:
+    """Whether the op only adds or drops dimensions of size 1."""
+    if op.name not in ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze") or (
+        op.params.get("dimensions") and op.name == "reshape"
+    ):
+        return False
+    dims = list(op.params.get("broadcast_dimensions", ()))
+    return long_dims(op.inputs[0].shape) == long_dims(op.outputs[0].shape) and dims == sorted(dims)

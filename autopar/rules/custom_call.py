@@ -1,0 +1,18 @@
+"""The rule of a function that `with_rule` describes."""
+
+from autopar.ir.custom_call import BlackBox
+from autopar.ir.primitives import BLACK_BOX
+from autopar.ir.program import Op
+from autopar.rules.registry import register_rule
+from autopar.rules.rule import Factor, Rule
+
+
+@register_rule(BLACK_BOX)
+def _declared(op: Op) -> Rule:
+    box: BlackBox = op.params["box"]
+    sizes = box.sizes([value.shape for value in (*op.inputs, *op.outputs)])
+    named = {label: Factor(sizes[label]) for label in box.splits}
+    operands, results = (
+        [[*map(named.get, labels)] for labels in side] for side in (box.operands, box.results)
+    )
+    return Rule(operands, results, reduce="sum", can_pad=[named[k] for k in box.pads])

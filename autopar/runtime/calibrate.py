@@ -1,0 +1,75 @@
+"""Describes the machine at hand, by its kind of device or by measuring it."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from autopar.ir import compat
+from autopar.layout.mesh import is_distributed
+from autopar.options.hardware import Hardware, this_machine
+from autopar.runtime.dispatch import wait_for_jobs
+from autopar.runtime.shards import from_all_processes
+
+_ROUNDS, _CHAIN = 5, 32
+
+
+def calibrate() -> Hardware:
+    """Measures this machine's devices and links for a few seconds, for `Auto(hardware=...)`.
+
+    With several processes, all must call this together, and each gets the same result.
+    """
+    like, local = this_machine(), jax.local_devices()
+    # Simulated devices take turns on the cores, and a description has the rates of one core.
+    turns = max(jax.device_count() / like.at_once, 1) if like.at_once else 1
+    side, elements = (1024, 1 << 21) if like.at_once else (8192, 1 << 26)
+    wait_for_jobs()
+
+    def seconds(fn: Any, devices: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> float:
+        return _seconds(fn, devices, shape, dtype) / turns
+
+    found = {
+        field: 2 * side**3 / seconds(lambda x: x @ x, local, (side, side), dtype)
+        for field, dtype in (("flops", jnp.bfloat16), ("float32_flops", np.float32))
+    }
+    found["memory_bandwidth"] = (
+        8 * elements / seconds(lambda x: x + 1, local, (elements,), np.float32)
+    )
+    firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    for link, devices in ("inside", local), ("between", firsts):
+        if (count := len(devices)) > 1:
+            latency = seconds(_chain_of_sums, devices, (1,), np.float32) / _CHAIN
+            whole = seconds(lambda x: jax.lax.psum(x, "all"), devices, (elements,), np.float32)
+            found[f"{link}_latency"] = latency / np.log2(count)
+            found[f"{link}_bandwidth"] = 8 * elements * (count - 1) / count / whole
+    rates = np.array(list(found.values()), np.float32)
+    rates = from_all_processes(rates)[0] if is_distributed() else rates
+    measured: dict[str, Any] = dict(zip(found, rates.tolist(), strict=True))
+    return dataclasses.replace(like, name=f"{like.name}, measured", efficiency=1.0, **measured)
+
+
+def _chain_of_sums(x: jax.Array) -> jax.Array:
+    """Long enough for the call's own time not to count."""
+    return jax.lax.fori_loop(0, _CHAIN, lambda _, x: jax.lax.psum(jnp.sin(x), "all"), x)
+
+
+def _seconds(
+    fn: Callable[[jax.Array], jax.Array], devices: Sequence[Any], shape: tuple[int, ...], dtype: Any
+) -> float:
+    """The best time for `fn` on all the devices at once, each with its own array of this shape."""
+    mesh, spec = Mesh(np.array(devices), ("all",)), PartitionSpec("all")
+    whole = (len(devices) * shape[0], *shape[1:])
+    with compat.no_ambient_mesh():
+        x = jax.jit(lambda: jnp.ones(whole, dtype), out_shardings=NamedSharding(mesh, spec))()
+        mapped = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        run, times = jax.jit(mapped, donate_argnums=0), []
+        for _ in range(1 + _ROUNDS):
+            start = time.perf_counter()
+            x = jax.block_until_ready(run(x))
+            times.append(time.perf_counter() - start)
+    return min(times[1:])

@@ -1,0 +1,47 @@
+"""Works out how a step could have more micro-batches, so that a plan advises only what works."""
+
+from autopar.compiler.attention import simplified
+from autopar.compiler.microbatch.split import split_in_time
+from autopar.compiler.passes import prepare
+from autopar.errors import CouplingError
+from autopar.ir.settings import is_wide, own_settings
+from autopar.limits import MOST_JOBS, MOST_SEGMENTS
+from autopar.tracing.request import Request
+from autopar.tracing.step import TracedStep
+
+
+def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> str | None:
+    """A sentence that says how to get about so many, or None if the step cannot have more.
+
+    `step` is the trace of the whole batch.
+    """
+    options, count = request.strategy.pipeline, step.micro_batches
+    batch = step.boundary.batch(step.traced.program)
+    sizes = {value.shape[0] if value.ndim else 0 for value in batch}
+    if len(sizes) != 1 or options.enable is False or not isinstance(options.schedule_mode, str):
+        return None
+    each = sizes.pop() // step.replicas
+    most = min(each, max(wanted, MOST_JOBS // MOST_SEGMENTS))
+    larger = [n for n in range(count + 1, most + 1) if each % n == 0]
+    if not larger:
+        if count == 1:  # With one example, nothing shows whether the examples interact.
+            return None
+        steps = "" if options.micro_batch_size else f" with accumulate_steps={wanted}"
+        return f"Use a batch of {wanted * each // count * step.replicas}{steps}"
+    best = next((n for n in larger if n >= wanted), larger[-1])
+    if options.exact and _is_coupled(request, step, best):
+        return None
+    if options.micro_batch_size and options.accumulate_steps == 1:
+        return f"Lower micro_batch_size from {options.micro_batch_size} to {each // best}"
+    alone = ", without micro_batch_size" if options.micro_batch_size else ""
+    return f"Raise accumulate_steps from {count} to {best}{alone}"
+
+
+def _is_coupled(request: Request, step: TracedStep, count: int) -> bool:
+    with own_settings(is_wide(step.traced.program)):
+        program = simplified(prepare(request, step), request.strategy, count * request.mesh.size)
+        try:
+            split_in_time(program, step.boundary.batch(program), count, step.replicas)
+        except CouplingError:
+            return True
+    return False

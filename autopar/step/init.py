@@ -1,0 +1,118 @@
+"""Creates a step's state directly in its layout: each stage computes only its own arrays."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.errors import ArgumentError
+from autopar.ir import primitives
+from autopar.ir.boundary import Boundary
+from autopar.ir.program import Op
+from autopar.layout.attrs import attr_of, entries_of
+from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, make_mesh, require_devices, stage_meshes
+from autopar.layout.pin import Pin
+from autopar.options.strategy import Sharding, Strategy
+from autopar.runtime.arrays import Placer, sharding_of, stand_in, with_sharding
+from autopar.step.compiled import PlannedStep
+from autopar.tracing import trees
+from autopar.tracing.call import Call
+from autopar.tracing.request import Request
+from autopar.tracing.signature import Signature
+from autopar.tracing.step import Result, TracedStep, trace_step
+
+
+def create_state(
+    make: Callable[..., Any],
+    examples: tuple[Any, ...],
+    source: Any,
+    plan_for: Callable[[Any], tuple[Call, PlannedStep]],
+) -> Any:
+    """See `Step.init`. `plan_for` plans the step for the state, whose leaves are only shapes."""
+    signature = Signature(make, batch=((), ()), static=((), ()), donate=((), ()))
+    given = (source,) if source is not None else examples if signature.needs_arguments else ()
+    # Without gradients every input would count as a weight for `fsdp` to split in its own way.
+    strategy = Strategy(sharding=Sharding(enable=False))
+    request = Request(make, make_mesh(one=1), strategy, {}, ())
+    with trees.tracking_objects():
+        call = Call(signature, given, {})
+        maker = trace_step(request, call)
+    if call.objects:
+        raise ArgumentError("make_args must create its NNX objects, and not be given them.")
+    on_host = maker.boundary.on_host
+    shapes = [
+        stand_in(value.struct(), i in on_host)
+        for i, value in enumerate(maker.traced.program.outputs)
+    ]
+    with trees.tracking_objects():
+        (outline,), _ = maker.result.structure.build(shapes, inner=True)
+    with trees.tracking_objects():
+        step_call, planned = plan_for(outline)
+    mesh = planned.request.mesh
+    require_devices(mesh)
+
+    found = dict(zip(map(id, step_call.leaves), planned.layouts, strict=False))
+    spare = stage_meshes(mesh)[-1]  # For what the step does not read.
+    layouts = [found.get(id(shape)) or [attr_of(spare, shape.ndim)] for shape in shapes]
+    parts: dict[tuple[int, TensorDistAttr], jax.Array] = {}
+    for stage in dict.fromkeys(attr.mesh for attrs in layouts for attr in attrs):
+        wanted = [
+            (i, attr) for i, attrs in enumerate(layouts) for attr in attrs if attr.mesh == stage
+        ]
+        parts.update(zip(wanted, _create_on(stage, request, maker, call, wanted), strict=True))
+    arrays = [
+        Placer(attrs, i in on_host).join([parts[i, attr] for attr in attrs])
+        for i, attrs in enumerate(layouts)
+    ]
+    with trees.tracking_objects():
+        return maker.result.structure.build(arrays, inner=True)[0][0]
+
+
+def _create_on(
+    mesh: ProcessMesh,
+    request: Request,
+    maker: TracedStep,
+    call: Call,
+    wanted: Sequence[tuple[int, TensorDistAttr]],
+) -> list[jax.Array]:
+    # Stacks of layers are split over `pp`, which here is to be an axis like any other.
+    axes = ["stacks" if axis == PIPELINE_AXIS else axis for axis in mesh.dim_names]
+    mesh, program = (
+        ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes),
+        maker.traced.program,
+    )
+    pins = [
+        Op(
+            primitives.ANNOTATE,
+            (value,),
+            (value.like(),),
+            {"pin": Pin.of(attr_of(mesh, attr.ndim, entries_of(attr)))},
+        )
+        for value, attr in ((program.outputs[i], attr) for i, attr in wanted)
+    ]
+    # The maker's own annotations would move values to other stages.
+    ops = [
+        op.replace(name=primitives.IDENTITY) if op.name == primitives.ANNOTATE else op
+        for op in program.ops
+    ]
+    program = program.replace(ops=(*ops, *pins), outputs=tuple(op.outputs[0] for op in pins))
+    on_host = frozenset(j for j, (i, _) in enumerate(wanted) if i in maker.boundary.on_host)
+    step = TracedStep(
+        traced=dataclasses.replace(maker.traced, program=program),
+        boundary=Boundary(
+            maker.boundary.leaves, (None,) * len(pins), is_pinned=True, on_host=on_host
+        ),
+        result=Result(maker.result.structure, (), ()),
+        micro_batches=1,
+        replicas=1,
+    )
+    planned = PlannedStep(dataclasses.replace(request, mesh=mesh), step, call.structure)
+    call.require_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
+    arrays = planned.run(call.leaves)[0]
+    return [
+        with_sharding(arrays[j], sharding_of(attr, j in on_host))
+        for j, (_, attr) in enumerate(wanted)
+    ]

@@ -1,0 +1,63 @@
+"""Times plans on the devices."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.errors import StrategyError
+from autopar.layout.mesh import is_distributed
+from autopar.report.plan import RunnerUp
+from autopar.report.profile import Profile, as_spans
+from autopar.report.units import seconds_text
+from autopar.runtime.job_timer import Stopwatch
+from autopar.runtime.jobs_executor import JobsExecutor
+from autopar.runtime.shards import from_all_processes, unshared
+from autopar.step.compiled import PlannedStep
+
+
+def keep_fastest(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int) -> PlannedStep:
+    """The plan that runs fastest, with the others as its runners-up."""
+    timed = sorted(zip(_time(plans, leaves, steps), plans, strict=True), key=lambda pair: pair[0])
+    (best, fastest), *others = timed
+    fastest.plan._losers[:] = (
+        RunnerUp(
+            p.plan.choice, p.plan.estimate, f"took {seconds_text(t)}, against {seconds_text(best)}"
+        )
+        for t, p in others
+    )
+    return fastest
+
+
+def _time(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int) -> list[float]:
+    """The best of some steps of each, on copies. The plans take turns, and each first warms up."""
+    best = np.full(len(plans), np.inf, np.float32)
+    for step in range(1 + steps):
+        for i, planned in enumerate(plans):
+            copies, start = _copies(planned, leaves), time.perf_counter()
+            jax.block_until_ready(planned.run(copies)[0])
+            best[i] = min(best[i], time.perf_counter() - start) if step else np.inf
+            del copies  # Or two plans' copies would be held at once.
+    # All the processes must pick the same plan.
+    return (from_all_processes(best).max(0) if is_distributed() else best).tolist()
+
+
+def profile(planned: PlannedStep, leaves: Sequence[Any]) -> Profile:
+    """The second of two steps on copies."""
+    if not isinstance(executor := planned.executor, JobsExecutor):
+        raise StrategyError(
+            "The single program has no separate jobs to time. Profile the step with "
+            'Pipeline(executor="jobs"), or trace it with jax.profiler.'
+        )
+    jax.block_until_ready(planned.run(_copies(planned, leaves))[0])
+    arguments = jax.block_until_ready(planned.split(_copies(planned, leaves)))
+    stopwatch = Stopwatch()
+    jax.block_until_ready(executor(arguments, stopwatch))
+    return Profile(planned.plan, tuple(as_spans(planned.execution, stopwatch.stop())))
+
+
+def _copies(planned: PlannedStep, leaves: Sequence[Any]) -> list[Any]:
+    pairs = zip(planned.place(leaves), leaves, strict=True)
+    return jax.block_until_ready([unshared(new) if new is old else new for new, old in pairs])

@@ -1,0 +1,105 @@
+"""Checks that the batch can be split as asked, and lays it out."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from autopar.errors import BatchError, StrategyError
+from autopar.ir.program import Value
+from autopar.layout.mesh import BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS, ProcessMesh
+from autopar.layout.pin import Pin
+from autopar.limits import MOST_JOBS
+from autopar.options.strategy import Pipeline
+
+_Arrays = Sequence[tuple[str, Value]]
+
+
+def example_axes(batch: _Arrays, mesh: ProcessMesh, micro_batches: int) -> tuple[str, ...]:
+    """The axes that split dimension 0. Outside the experts `ep` is one, if the batch divides."""
+    shares = micro_batches * mesh.axis_size(*BATCH_AXES, EXPERT_AXIS)
+    divides = all(value.ndim and value.shape[0] % shares == 0 for _, value in batch)
+    return tuple(a for a in mesh.dim_names if a in BATCH_AXES or (a == EXPERT_AXIS and divides))
+
+
+def split_examples(pin: Pin | None, value: Value, mesh: ProcessMesh, axes: Sequence[str]) -> Pin:
+    """The layout of a batch leaf: `axes` on dimension 0, `cp` on 1, and what `pin` asks besides."""
+    pin = pin or Pin(((),) * value.ndim, is_open=True)
+    by_role = [axes, [SEQUENCE_AXIS] if SEQUENCE_AXIS in mesh.dim_names else [], *[[]] * value.ndim]
+    dims = tuple(
+        (*(axis for axis in added if axis not in pin.axes and size not in (0, 1)), *asked)
+        for added, asked, size in zip(by_role, pin.dims_mapping, value.shape, strict=False)
+    )
+    return dataclasses.replace(pin, dims_mapping=dims)
+
+
+def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:
+    """How many micro-batches a step has. Raises if the batch cannot be split as asked."""
+    replicas = mesh.axis_size(*BATCH_AXES)
+    if not splits_batch(mesh, pipeline):
+        return 1
+    path, size = _batch_size(batch)
+    count, each = (pipeline.accumulate_steps, pipeline.micro_batch_size)
+    if pipeline.enable is False:
+        count, each = 1, None
+    on_replicas = f" on {replicas} data-parallel replicas" if replicas > 1 else ""
+    if each is not None:
+        if size % (each * replicas):
+            raise BatchError(
+                f"{path} has {size} examples, which cannot be split into micro-batches of {each}"
+                f"{on_replicas}. Use a batch that is a multiple of {each * replicas}."
+            )
+        if count > 1 and count * each * replicas != size:
+            raise StrategyError(
+                f"accumulate_steps={count} and micro_batch_size={each}{on_replicas} make "
+                f"{count * each * replicas} examples, but {path} has {size}. Give just one of them."
+            )
+        return size // (each * replicas)
+    if size % (count * replicas):
+        into = f"into {count} micro-batches{on_replicas}" if count > 1 else on_replicas.strip()
+        fitting = [n for n in range(1, min(size, MOST_JOBS) + 1) if size % (n * replicas) == 0]
+        other = (
+            f", or accumulate_steps={min(fitting, key=lambda n: abs(n - count))}" if fitting else ""
+        )
+        raise BatchError(
+            f"{path} has {size} examples, which cannot be split {into}. Use a batch that is a "
+            f"multiple of {count * replicas}{other}."
+        )
+    return int(count)
+
+
+def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:
+    """The count nearest to the pipeline's that divides the batch, or else 1."""
+    if not splits_batch(mesh, pipeline) or pipeline.enable is False:
+        return 1
+    (_, size), replicas = _batch_size(batch), mesh.axis_size(*BATCH_AXES)
+    each, mode = pipeline.micro_batch_size, pipeline.schedule_mode
+    most = -(-size // (each * replicas)) if each else pipeline.accumulate_steps
+    for count in range(min(most, size // replicas, MOST_JOBS), 1, -1):
+        if size % (count * replicas) == 0 and (
+            isinstance(mode, str) or count == mode.micro_batches
+        ):
+            return count
+    return 1
+
+
+def splits_batch(mesh: ProcessMesh, pipeline: Pipeline) -> bool:
+    asked = pipeline.accumulate_steps > 1 or pipeline.micro_batch_size is not None
+    return mesh.axis_size(*BATCH_AXES) > 1 or (asked and pipeline.enable is not False)
+
+
+def _batch_size(batch: _Arrays) -> tuple[str, int]:
+    if not batch:
+        raise BatchError("The batch holds no arrays, so there is nothing to split.")
+    remedy = "Pass what does not hold examples as another argument."
+    for path, value in batch:
+        if value.ndim == 0:
+            raise BatchError(f"{path} is a scalar, with no dimension 0 to split. {remedy}")
+    first, size = batch[0][0], batch[0][1].shape[0]
+    for path, value in batch:
+        if value.shape[0] != size:
+            raise BatchError(
+                f"{path} has {value.shape[0]} examples along dimension 0, but {first} has {size}. "
+                f"All the leaves of a batch must agree. {remedy}"
+            )
+    if size == 0:
+        raise BatchError(f"{first} has no examples. Pass a batch that is not empty.")
+    return first, size

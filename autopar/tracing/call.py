@@ -1,0 +1,114 @@
+"""One call of a step: its arguments as flat arrays."""
+
+import copy
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from autopar.errors import ArgumentError, UnsupportedError
+from autopar.ir import settings
+from autopar.ir.program import PINNED, Value
+from autopar.stored_array import StoredArray
+from autopar.tracing import trees
+from autopar.tracing.signature import Argument, Signature
+
+
+class Call:
+    """The arguments of a call, flattened. Create and use it within `trees.tracking_objects`."""
+
+    def __init__(self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]):
+        self.arguments = signature.describe(len(args), kwargs)
+        given = list(zip(self.arguments, (*args, *kwargs.values()), strict=True))
+        self.static = tuple(value if argument.is_static else None for argument, value in given)
+        self._tree = tuple(None if argument.is_static else value for argument, value in given)
+        self.leaves, self.structure, self.objects = trees.flatten(self._tree)
+        self.types = tuple(self._type(i) for i in range(len(self.leaves)))
+
+    @property
+    def key(self) -> Hashable:
+        """Calls with equal keys share a plan."""
+        for argument, value in zip(self.arguments, self.static, strict=True):
+            try:
+                hash(value)
+            except TypeError:
+                raise ArgumentError(
+                    f"{argument.name} is static, so it must be hashable, but it is a "
+                    f"{type(value).__name__}. Use a tuple or a frozen dataclass."
+                ) from None
+        static = tuple((type(value), value) for value in self.static)
+        return self.arguments, static, self.structure, self.types, settings.current()
+
+    def resized(self, shapes: Mapping[int, tuple[Any, ...]]) -> "Call":
+        """The same call for planning, with other shapes for some leaves. They may be symbolic."""
+        call = copy.copy(self)
+        call.types = tuple((shapes.get(i, old[0]), *old[1:]) for i, old in enumerate(self.types))
+        return call
+
+    def values(self) -> list[Value]:
+        return [Value(*leaf_type[:3]) for leaf_type in self.types]
+
+    @property
+    def on_host(self) -> list[int]:
+        """The leaves that are in the host's pinned memory."""
+        return [i for i, leaf_type in enumerate(self.types) if leaf_type[3]]
+
+    @functools.cached_property
+    def paths(self) -> trees.Paths:
+        names = [argument.name for argument in self.arguments]
+        return trees.find_paths(self._tree, names, self.structure, self.leaves)
+
+    def path(self, leaf: int) -> str:
+        return ".".join(self.paths.arrays[leaf])
+
+    def given(self, name: str) -> Any:
+        """The value of an argument, or `None` if it is static."""
+        return self._tree[[argument.name for argument in self.arguments].index(name)]
+
+    def owner(self, leaf: int) -> Argument:
+        """The argument that an array belongs to."""
+        return self.arguments[self.paths.owners[leaf] or 0]
+
+    def require_data(self, among: Sequence[int] | None = None) -> None:
+        """Raises unless each leaf has contents, before any of them is donated."""
+        for i in range(len(self.leaves)) if among is None else among:
+            leaf = self.leaves[i]
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise ArgumentError(
+                    f"{self.path(i)} is a ShapeDtypeStruct. Those serve step.plan and "
+                    "step.compile; running or placing needs arrays."
+                )
+            if isinstance(leaf, jax.Array) and leaf.is_deleted():
+                raise ArgumentError(
+                    f"{self.path(i)} has been deleted, most likely by donation to an earlier call. "
+                    "Pass what that call returned, or leave the argument out of donate_argnums."
+                )
+
+    def with_static(self, dynamic: Sequence[Any]) -> tuple[Any, ...]:
+        """All the arguments in order, given the others with `None` for each static one."""
+        values = zip(self.arguments, self.static, dynamic, strict=True)
+        return tuple(static if argument.is_static else value for argument, static, value in values)
+
+    def _type(self, i: int) -> tuple[Any, ...]:
+        leaf = self.leaves[i]
+        if isinstance(leaf, StoredArray):
+            return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False, False
+        if isinstance(leaf, jax.core.Tracer):
+            raise UnsupportedError(
+                f"{self.path(i)} is being traced by jax.jit, jax.grad or jax.vmap. Put "
+                "ap.parallelize outermost, with those transformations inside it."
+            )
+        try:
+            aval = jax.typeof(leaf)
+        except (TypeError, OverflowError):
+            raise ArgumentError(
+                f"{self.path(i)} is a {type(leaf).__name__} that JAX cannot take as an array. "
+                "Convert it, or move it to a static argument, as eqx.partition does for Equinox."
+            ) from None
+        if isinstance(leaf, jax.Ref):
+            raise UnsupportedError(
+                f"{self.path(i)} is a mutable reference. Pass an array, and return the new one."
+            )
+        memory_kind = getattr(getattr(leaf, "sharding", None), "memory_kind", None)
+        return aval.shape, aval.dtype, aval.weak_type, memory_kind == PINNED

@@ -1,0 +1,51 @@
+"""`Request`: what the user gave `parallelize`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from autopar.ir.boundary import Boundary
+from autopar.ir.program import Program
+from autopar.ir.trace import Traced
+from autopar.layout.mesh import ProcessMesh
+from autopar.layout.pin import Layout
+from autopar.options.choice import Choice, sections_of
+from autopar.options.strategy import SINGLE_PROGRAM, Strategy
+from autopar.tracing.call import Call
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the user gave `parallelize`.
+
+    With `is_open`, the mesh is a stand-in. With `takes_any_size`, a batch that does not divide
+    runs as fewer micro-batches, or as one that the replicas share unevenly. `edit` may change the
+    dtypes of the trace's inputs and capture more arrays, and `amend` correct its boundary.
+    """
+
+    fn: Callable[..., Any]
+    mesh: ProcessMesh
+    strategy: Strategy
+    shardings: Mapping[str, Layout]
+    passes: Sequence[Callable[[Program], Program]]
+    is_open: bool = False
+    takes_any_size: bool = False
+    edit: Callable[[Traced], Traced] | None = None
+    amend: Callable[[Boundary, Call], Boundary] | None = None
+
+    def with_choice(self, choice: Choice) -> "Request":
+        sections = sections_of(choice.strategy)
+        auto = dataclasses.replace(self.strategy.auto, fill_in=False)
+        strategy = dataclasses.replace(self.strategy, auto=auto, **sections)
+        return dataclasses.replace(
+            self, mesh=choice.mesh, strategy=strategy, shardings=choice.shardings, is_open=False
+        )
+
+    @property
+    def is_single_program(self) -> bool:
+        return self.strategy.pipeline.executor == SINGLE_PROGRAM
+
+    def as_single_program(self) -> "Request":
+        pipeline = self.strategy.pipeline._with(executor=SINGLE_PROGRAM)
+        strategy = dataclasses.replace(self.strategy, pipeline=pipeline)
+        return dataclasses.replace(self, strategy=strategy)

@@ -1,0 +1,131 @@
+"""Reads the `shardings` argument: patterns over leaf paths, and their layouts."""
+
+import dataclasses
+import difflib
+import fnmatch
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopar.errors import ArgumentError, LayoutError, MeshError
+from autopar.ir.program import Value
+from autopar.layout.mesh import PIPELINE_AXIS, ROLES, ProcessMesh, make_mesh
+from autopar.layout.pin import Layout, Pin, read_sharding
+from autopar.layout.placements import Shard
+
+
+def check_shardings(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> None:
+    """Raises if a layout is impossible on the mesh, whatever leaf it meets."""
+    if not isinstance(shardings, Mapping) or not all(isinstance(key, str) for key in shardings):
+        raise ArgumentError(
+            'shardings must map path patterns to layouts, as in {"*.up.kernel": P(None, "tp")}, '
+            f"but is {shardings!r}."
+        )
+    for pattern, sharding in shardings.items():
+        if not isinstance(sharding, PartitionSpec | list | tuple):
+            raise ArgumentError(
+                f"shardings[{pattern!r}] must be a PartitionSpec or a list of placements, but is "
+                f"{sharding!r}."
+            )
+        try:
+            attr = read_sharding(sharding, mesh, _least_ndim(sharding))
+            if attr.partial:
+                raise LayoutError("An argument holds whole values, so it cannot be Partial.")
+            if any(PIPELINE_AXIS in axes for axes in attr.dims_mapping):
+                raise LayoutError("pp holds stages, which get their weights without being told.")
+        except LayoutError as error:
+            raise LayoutError(f"shardings[{pattern!r}]: {error}") from None
+
+
+def named_axes(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> frozenset[str]:
+    """The axes of more than one device along which these layouts split something."""
+    attrs = (read_sharding(layout, mesh, _least_ndim(layout)) for layout in shardings.values())
+    return frozenset(axis for attr in attrs for axes in attr.dims_mapping for axis in axes)
+
+
+def stand_in_mesh(shardings: Any) -> ProcessMesh:
+    """A mesh on which to read `shardings` and trace the step, before the planner chooses one."""
+    named: dict[str, int] = {}
+    for pattern, layout in shardings.items() if isinstance(shardings, Mapping) else ():
+        if isinstance(layout, PartitionSpec):
+            named |= dict.fromkeys(sorted(Pin.of_spec(layout, len(layout)).axes, key=str), 2)
+        elif isinstance(layout, list | tuple):
+            raise MeshError(
+                f"shardings[{pattern!r}] has a placement for each axis of a mesh, but there is no "
+                "mesh. Give one, or use a PartitionSpec."
+            )
+    return make_mesh(**dict.fromkeys(ROLES, 1) | named)
+
+
+def _least_ndim(sharding: Layout) -> int:
+    if isinstance(sharding, PartitionSpec):
+        return len(sharding)
+    return max((max(p.dim + 1, -p.dim) for p in sharding if isinstance(p, Shard)), default=0)
+
+
+def match_shardings(
+    arrays: Sequence[tuple[str, Value]], shardings: Mapping[str, Layout], mesh: ProcessMesh
+) -> list[Pin | None]:
+    """The layout that the first matching pattern gives each array."""
+    pins: list[Pin | None] = [None] * len(arrays)
+    for pattern, sharding in shardings.items():
+        named = [i for i, (path, _) in enumerate(arrays) if fnmatch.fnmatchcase(path, pattern)]
+        fitting = [i for i in named if arrays[i][1].ndim >= _least_ndim(sharding)]
+        if named and not fitting:
+            path, value = arrays[named[0]]
+            raise LayoutError(
+                f"shardings[{pattern!r}] is for {_least_ndim(sharding)} dimensions, but the "
+                f"leaves that it names have fewer: {path} has shape {value.shape}. Shorten it."
+            )
+        if not named:
+            raise LayoutError(
+                f"The pattern {pattern!r} in shardings matches no leaf. The nearest paths are "
+                f"{', '.join(nearest_paths(pattern, [path for path, _ in arrays]))}. A path starts "
+                "with the argument's name, and * matches any text, dots included."
+            )
+        for i in fitting:
+            pins[i] = pins[i] or Pin.of(read_sharding(sharding, mesh, arrays[i][1].ndim))
+    return pins
+
+
+def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
+    text = pattern.replace("*", "")
+
+    def likeness(path: str) -> float:
+        compared = path[-len(text) :] if pattern.startswith("*") else path
+        return difflib.SequenceMatcher(None, text, compared).ratio()
+
+    return sorted(paths, key=likeness, reverse=True)[:3]
+
+
+def given_pin(leaf: Any, box: Any, ndim: int) -> Pin | None:
+    """What an argument says of its own layout. `box` is the Flax variable around it, if any."""
+    sharding = getattr(leaf, "sharding", None)
+    sharding = sharding if isinstance(sharding, NamedSharding) else None
+    lies_on = _own_mesh(sharding)
+    spec = _metadata(box) or (sharding.spec if sharding else ())
+    if len(spec) > ndim:  # Optimizer statistics of lower rank inherit their weight's metadata.
+        spec = ()
+    pin = Pin.of_spec(spec, ndim)
+    if not pin.axes and not lies_on:
+        return None
+    return dataclasses.replace(pin, mesh=lies_on, is_open=not pin.axes)
+
+
+def _own_mesh(sharding: NamedSharding | None) -> ProcessMesh | None:
+    if sharding is None or not isinstance(sharding.mesh, jax.sharding.Mesh):
+        return None
+    return ProcessMesh.from_jax(sharding.mesh) if sharding.device_set <= {*jax.devices()} else None
+
+
+def _metadata(box: Any) -> Any:
+    nnx, linen = (sys.modules.get(name) for name in ("flax.nnx", "flax.linen"))
+    if nnx and isinstance(box, nnx.Variable):
+        specs = jax.tree.leaves(nnx.get_partition_spec(box))
+        return specs[0] if len(specs) == 1 else None
+    if linen and isinstance(box, linen.LogicallyPartitioned):
+        return linen.logical_to_mesh_axes(box.names, box.rules)
+    return box.get_partition_spec() if linen and isinstance(box, linen.Partitioned) else None

@@ -1,0 +1,198 @@
+"""Traces the user's function for one call, and describes its arguments and results."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.dtypes import float0
+from jax.sharding import AbstractMesh, AxisType
+
+from autopar.errors import CouplingError, LayoutError, UnsupportedError
+from autopar.ir.boundary import Boundary, Leaf
+from autopar.ir.origin import line_of
+from autopar.ir.program import Value
+from autopar.ir.trace import Traced, trace
+from autopar.layout.mesh import ProcessMesh
+from autopar.rewrites.build import Rewrite, reporting
+from autopar.tracing import trees
+from autopar.tracing.aliasing import pair_outputs
+from autopar.tracing.batch import (
+    count_micro_batches,
+    example_axes,
+    fit_micro_batches,
+    split_examples,
+)
+from autopar.tracing.call import Call
+from autopar.tracing.request import Request
+from autopar.tracing.shardings import given_pin, match_shardings
+from autopar.tracing.trees import Path, Structure
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """How a program's outputs become what the user's function returned.
+
+    Attributes:
+        paths: The path of each output.
+        unchanged: For each array of the structure, the argument that it still is, or `None` if it
+            is the next output. NNX state that a step only reads is neither copied nor donated.
+        rewrites: What a build strategy matched while the function ran.
+        fetches_itself: Whether the function moves its arguments from the host's memory before it
+            mixes them with others, as `jax.jit` demands. If not, state goes back to where it was.
+    """
+
+    structure: Structure
+    paths: tuple[Path, ...]
+    unchanged: tuple[int | None, ...]
+    rewrites: tuple[Rewrite, ...] = ()
+    fetches_itself: bool = True
+
+    def leaves(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        fresh = iter(outputs)
+        return [next(fresh) if i is None else arguments[i] for i in self.unchanged]
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedStep:
+    """A step as one device would run it. `retrace` gives the same for one micro-batch."""
+
+    traced: Traced
+    boundary: Boundary
+    result: Result
+    micro_batches: int
+    replicas: int
+    retrace: Callable[[], "TracedStep"] | None = None
+
+
+def trace_step(
+    request: Request, call: Call, is_micro: bool = False, known: TracedStep | None = None
+) -> TracedStep:
+    """Checks the arguments, then traces the function, for the whole batch or one micro-batch.
+
+    A trace that is `known` from another request for this call is used again.
+    """
+    mesh, values = request.mesh, call.values()
+    arrays = [(call.path(i), value) for i, value in enumerate(values)]
+    batch = [array for i, array in enumerate(arrays) if call.owner(i).holds_examples]
+    counting = fit_micro_batches if request.takes_any_size else count_micro_batches
+    count = counting(batch, mesh, request.strategy.pipeline)
+    axes = example_axes(batch, mesh, count)
+    pins = match_shardings(arrays, request.shardings, mesh)
+
+    for i, value in enumerate(values if is_micro else ()):
+        if call.owner(i).holds_examples:
+            values[i] = value.like((value.shape[0] // count, *value.shape[1:]))
+    traced, result = (
+        (known.traced, known.result) if known else trace_call(request.fn, call, values, mesh)
+    )
+    traced = request.edit(traced) if request.edit and not known else traced
+    unchanged, on_host = set(result.unchanged), set(call.on_host)
+    leaves = []
+    state: dict[int, Path] = {}
+    for i, ((path, value), pin) in enumerate(zip(arrays, pins, strict=True)):
+        owner = call.owner(i)
+        if owner.holds_examples:
+            pin = split_examples(pin, value, mesh, axes)
+        else:
+            pin = pin or given_pin(call.leaves[i], call.paths.boxes[i], value.ndim)
+            state |= {} if i in unchanged else {i: call.paths.arrays[i]}
+        is_donated = owner.is_donated and i not in unchanged
+        leaves.append(Leaf(path, owner.holds_examples, is_donated, pin, is_on_host=i in on_host))
+    leaves += [Leaf(f"<closed over>.{i}", is_captured=True) for i in range(len(traced.captured))]
+    for keys, value in zip(result.paths, traced.program.outputs, strict=True):
+        if value.dtype == float0:
+            raise UnsupportedError(
+                f"{'.'.join(keys)} is the gradient of an integer, which holds no data. Leave it "
+                "out of the result."
+            )
+    replaces = pair_outputs(traced.program, leaves, state, result.paths)
+    hosted = traced.on_host
+    if not result.fetches_itself:
+        hosted |= {j for j, old in enumerate(replaces) if old in on_host}
+    boundary = Boundary(tuple(leaves), replaces, on_host=hosted)
+    boundary = request.amend(boundary, call) if request.amend else boundary
+    return TracedStep(
+        traced,
+        boundary,
+        result,
+        count,
+        mesh.axis_size(*axes),
+        lambda: _retrace(request, call, result),
+    )
+
+
+def _retrace(request: Request, call: Call, whole: Result) -> TracedStep:
+    problem = "exact=False traces the step for one micro-batch, and there"
+    try:
+        step = trace_step(request, call, is_micro=True)
+    except (TypeError, ValueError) as error:
+        raise CouplingError(
+            f"{line_of(error)}: {problem} it fails: {error} Take the batch size from the batch."
+        ) from error
+    if step.result.paths != whole.paths:
+        raise CouplingError(f"{problem} it returns another pytree. Return arrays of examples.")
+    return step
+
+
+def trace_call(
+    fn: Callable[..., Any], call: Call, values: Sequence[Value], mesh: ProcessMesh
+) -> tuple[Traced, Result]:
+    """Traces `fn` on the arguments of `call`, at the types of `values`."""
+    results = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        with trees.tracking_objects():
+            dynamic, objects = call.structure.build(leaves, inner=True)
+            given = list(zip(call.arguments, call.with_static(dynamic), strict=True))
+            args = [value for argument, value in given if not argument.is_keyword]
+            kwargs = {argument.name: value for argument, value in given if argument.is_keyword}
+            with reporting() as rewrites:
+                returned = (fn(*args, **kwargs),)
+            outputs, structure, _ = trees.flatten(returned, objects)
+        paths = trees.find_paths(returned, ["result"], structure, outputs, call.paths.objects)
+        nnx_state = range(call.structure.plain_count, len(leaves))
+        before = {(call.paths.arrays[i], id(leaves[i])): i for i in nnx_state}
+        unchanged = [before.get((p, id(x))) for p, x in zip(paths.arrays, outputs, strict=True)]
+        fresh = [i for i, same in enumerate(unchanged) if same is None]
+        results.append(
+            Result(
+                structure, tuple(paths.arrays[i] for i in fresh), tuple(unchanged), tuple(rewrites)
+            )
+        )
+        return [outputs[i] for i in fresh]
+
+    # Explicit axes would leak into the types. Without a mesh, Flax leaves its metadata alone, as
+    # under `jax.jit`; so the step's own mesh serves only a function that cannot do without.
+    ambient = jax.sharding.get_abstract_mesh()
+
+    def traced_with(on_host: Sequence[int]) -> Traced:
+        try:
+            return trace(flat, values, None if ambient.empty else _auto(ambient.shape), on_host)
+        except RuntimeError as error:
+            if "requires a non-empty mesh" not in str(error):
+                raise
+            return trace(flat, values, _auto(dict.fromkeys(mesh.dim_names, 1)), on_host)
+
+    with _naming_bad_specs():
+        if call.on_host:
+            with contextlib.suppress(TypeError, ValueError):  # Any other error comes again below.
+                return traced_with(call.on_host), results.pop()
+        traced = traced_with(())
+    return traced, dataclasses.replace(results.pop(), fetches_itself=not call.on_host)
+
+
+@contextlib.contextmanager
+def _naming_bad_specs() -> Iterator[None]:
+    """JAX checks a constraint's axes before autopar sees them."""
+    try:
+        yield
+    except Exception as error:
+        if not any(text in str(error) for text in ("not found in mesh", "has duplicate entries")):
+            raise
+        raise LayoutError(f"{line_of(error)}: {error}") from error
+
+
+def _auto(sizes: Mapping[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
