@@ -21,10 +21,12 @@ def _stacked_shapes(config: LlamaConfig) -> dict[str, Any]:
     return shapes | {"layers": jax.eval_shape(stack, *layers)}
 
 
-def _layers(config: LlamaConfig, stack: Any, x: jax.Array, pin: Any = lambda x: x) -> jax.Array:
+def _layers(
+    config: LlamaConfig, stack: Any, x: jax.Array, constraint: Any = lambda x: x
+) -> jax.Array:
     @partial(jax.checkpoint, prevent_cse=False)
     def layer(x: jax.Array, params: Any) -> tuple[jax.Array, None]:
-        return pin(Layer(config).apply({"params": params}, x)), None
+        return constraint(Layer(config).apply({"params": params}, x)), None
 
     return lax.scan(layer, x, stack)[0]
 
@@ -59,11 +61,13 @@ def _compile(loss_fn: Any, shapes: Any, spec_of: Any, mesh: Mesh, batch: Any, ro
 
 def fsdp(config: LlamaConfig, mesh: Mesh, batch: Any) -> jax.stages.Compiled:
     """A scan over rematerialised layers, with the activations pinned to the batch's split."""
-    pin = partial(lax.with_sharding_constraint, shardings=NamedSharding(mesh, P("fsdp")))
+    constraint = partial(lax.with_sharding_constraint, shardings=NamedSharding(mesh, P("fsdp")))
 
     def loss_fn(params: Any, batch: Any) -> jax.Array:
-        x = pin(params["embed"]["embedding"].astype(config.dtype)[batch["tokens"]])
-        return _loss(config, params, _layers(config, params["layers"], x, pin), batch["targets"])
+        x = constraint(params["embed"]["embedding"].astype(config.dtype)[batch["tokens"]])
+        return _loss(
+            config, params, _layers(config, params["layers"], x, constraint), batch["targets"]
+        )
 
     def spec_of(path: str, leaf: Any) -> P:
         return P(None, "fsdp") if "layers" in path else P("fsdp")

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from autopar.errors import ArgumentError, AutoparError, LayoutError, unknown_name
 from autopar.ir import custom_call
 from autopar.ir.annotation import annotate_p
-from autopar.ir.custom_call import BlackBox, Labels
+from autopar.ir.custom_call import CustomCall, Labels
 from autopar.ir.origin import users_line
 from autopar.layout.attrs import padded_dims
+from autopar.layout.constraint import Constraint, Layout, read_sharding
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, as_mesh, require_devices
-from autopar.layout.pin import Layout, Pin, read_sharding
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.shards import put, unshared
 
@@ -37,7 +37,7 @@ def shard_tensor(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Layo
         shape = _shape_of(x)
         attr = read_sharding(_checked(placements), as_mesh(mesh), len(shape))
         # Under a trace even a constant gives a tracer, and the array's own devices must not count.
-        marked = annotate_p.bind(x, pin=Pin.of(attr))
+        marked = annotate_p.bind(x, constraint=Constraint.of(attr))
         return marked if isinstance(marked, jax.core.Tracer) else _moved(x, attr, shape)
     except AutoparError as error:
         raise type(error)(f"{users_line()}: {error}") from None
@@ -138,7 +138,7 @@ def with_rule(fn: Callable[..., Any], rule: str, whole: str = "") -> Callable[..
         sizes = _match(rule, "argument", operands, arrays, {})
         shapes, tree = jax.tree.flatten(jax.eval_shape(lambda *xs: fn(*xs, **kwargs), *arrays))
         _match(rule, "result", results, shapes, sizes)
-        box = BlackBox(lambda *xs: jax.tree.leaves(fn(*xs, **kwargs)), operands, results, splits)
+        box = CustomCall(lambda *xs: jax.tree.leaves(fn(*xs, **kwargs)), operands, results, splits)
         return jax.tree.unflatten(tree, custom_call.call(box, *arrays))
 
     return declared

@@ -20,7 +20,7 @@ from autopar.ir.program import Constant, Program, Value, is_key
 from autopar.layout.mesh import is_distributed
 from autopar.runtime.arrays import gather
 from autopar.runtime.shards import from_all_processes
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 from autopar.tracing.step import TracedStep, trace_step
 
@@ -48,7 +48,7 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
         call.require_data()
         request = step._planned(call).request
         original = trace_step(request, call)
-        probing = PlannedStep(request, _probing(original), call.structure)
+        probing = CompiledStep(request, _probing(original), call.structure)
         traced, program = original.traced, original.traced.program
         if _has_only_fusions(original) and request.strategy.build.enable:
             unbuilt = dataclasses.replace(request, fn=request.fn.__wrapped__)  # type: ignore[attr-defined]
@@ -128,7 +128,7 @@ def _probing(step: TracedStep) -> TracedStep:
     gradients, retrace = _gradients(prune(step.traced.verbatim)), step.retrace
     program = step.traced.program.replace(outputs=(*step.traced.program.outputs, *gradients))
     leaves = tuple(dataclasses.replace(leaf, donated=False) for leaf in step.boundary.leaves)
-    boundary = Boundary(leaves, (*step.boundary.replaces, *[None] * len(gradients)))
+    boundary = Boundary(leaves, (*step.boundary.aliases, *[None] * len(gradients)))
     traced = dataclasses.replace(step.traced, program=program)
     return dataclasses.replace(
         step, traced=traced, boundary=boundary, retrace=retrace and (lambda: _probing(retrace()))
@@ -153,7 +153,7 @@ def _gradient_labels(
     model_reads = {v for op in program.ops if op.role is Role.FORWARD for v in op.inputs}
     updates = {
         value: boundary.leaves[old].path
-        for value, old in zip(program.outputs, boundary.replaces, strict=True)
+        for value, old in zip(program.outputs, boundary.aliases, strict=True)
         if old is not None and program.inputs[old] in model_reads
     }
     for user in reversed(program.ops):

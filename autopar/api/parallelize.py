@@ -11,15 +11,15 @@ import jax
 from autopar.api.validate import check_axes, make_request
 from autopar.errors import ArgumentError, require_count, require_function
 from autopar.ir.program import Program
+from autopar.layout.constraint import Layout
 from autopar.layout.mesh import ProcessMesh
-from autopar.layout.pin import Layout
 from autopar.options.choice import Choice
 from autopar.options.strategy import Strategy
 from autopar.planner.search import plan_call
 from autopar.report.plan import Plan
 from autopar.report.profile import Profile
 from autopar.step import init, packing
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 from autopar.step.tune import keep_fastest, profile
 from autopar.tracing import trees
 from autopar.tracing.call import Call
@@ -36,7 +36,7 @@ class Step:
     def __init__(self, request: Request, signature: Signature) -> None:
         functools.update_wrapper(self, request.fn, updated=())
         self._request, self._signature = request, signature
-        self._cache: dict[Hashable, PlannedStep] = {}
+        self._cache: dict[Hashable, CompiledStep] = {}
         self._packers: dict[Hashable, packing.Packer] = {}
         self._bound: tuple[Any, ...] = ()
 
@@ -113,7 +113,7 @@ class Step:
             source: A pytree of arrays to make the state from, such as `open_safetensors` gives.
         """
 
-        def plan_for(state: Any) -> tuple[Call, PlannedStep]:
+        def plan_for(state: Any) -> tuple[Call, CompiledStep]:
             args = (*(state if type(state) is tuple else (state,)), *example_args)
             call = self._call(args[: self._signature.most_positional(len(self._bound))], {})
             return call, self._planned(call)
@@ -171,7 +171,7 @@ class Step:
     def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return Call(self._signature, (*self._bound, *args), kwargs)
 
-    def _planned(self, call: Call) -> PlannedStep:
+    def _planned(self, call: Call) -> CompiledStep:
         key = call.key
         planned = self._cache.get(key)
         if planned and (placement := planned.other_placement(call.leaves)):

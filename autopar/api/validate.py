@@ -8,8 +8,8 @@ from typing import Any
 from autopar.api.build import for_parallelize
 from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
 from autopar.ir.program import Program
+from autopar.layout.constraint import Layout
 from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh
-from autopar.layout.pin import Layout
 from autopar.options.choice import Choice, sections_of
 from autopar.options.strategy import Strategy, as_strategy
 from autopar.planner.weights import after

@@ -9,7 +9,7 @@ import jax
 from autopar.cost.ops import inner_work, local_shapes
 from autopar.cost.oversized import oversized, tile_sizes
 from autopar.ir import primitives
-from autopar.ir.canonicalize import simplify
+from autopar.ir.canonicalize import canonicalize
 from autopar.ir.edit import prune
 from autopar.ir.paired_scans import at_every_depth
 from autopar.ir.program import Op, Program, Value
@@ -44,12 +44,12 @@ def simplified(program: Program, strategy: Strategy, pieces: int = 1) -> Program
         found = oversized(body, (), 2 * sizes.ratio) if sizes else ()
         return [v for v in found if sizes and v.nbytes >= pieces * sizes.least_bytes]
 
-    program = simplify(program, keep=is_forward_matmul)
+    program = canonicalize(program, keep=is_forward_matmul)
     return prune(at_every_depth(program, fuse if fuses else lambda body: body, for_tiles))
 
 
 def _is_half(op: Op) -> bool:
-    return op.name == primitives.BLACK_BOX and isinstance(op.params["box"].fn, Half)
+    return op.name == primitives.CUSTOM_CALL and isinstance(op.params["box"].fn, Half)
 
 
 def _is_forward_half(op: Op) -> bool:

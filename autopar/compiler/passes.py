@@ -11,14 +11,14 @@ from autopar.compiler.jobs.programs import fuse_jobs
 from autopar.compiler.jobs.scheduling import first_schedule, fit_to_stages, order_jobs
 from autopar.compiler.jobs.split_backward import split_backward, split_backward_scans
 from autopar.compiler.microbatch.accumulators import add_running_results, tidy_accumulators
-from autopar.compiler.microbatch.inexact import average_in_time
-from autopar.compiler.microbatch.split import keep_losses, loop_once, split_in_time
-from autopar.compiler.remat.policy import Repeats
-from autopar.compiler.remat.prices import repeat_to_shares
-from autopar.compiler.remat.residuals import choose_residuals, choose_scan_residuals, repeat_layers
+from autopar.compiler.microbatch.inexact import average_micro_batches
+from autopar.compiler.microbatch.split import keep_losses, loop_once, split_micro_batches
+from autopar.compiler.remat.policy import RematPolicy
+from autopar.compiler.remat.prices import remat_to_shares
+from autopar.compiler.remat.residuals import choose_residuals, choose_scan_residuals, remat_layers
 from autopar.compiler.spmd.buckets import coalesce
 from autopar.compiler.spmd.fsdp import regathers
-from autopar.compiler.spmd.insert_reshards import Options, distribute
+from autopar.compiler.spmd.insert_reshards import LayoutOptions, distribute
 from autopar.compiler.stages.assign import Stages, assign_stages
 from autopar.compiler.stages.manual import find_targets
 from autopar.compiler.tiling.select import tile_large_values
@@ -62,7 +62,7 @@ def _with_own_settings(half: Callable[..., T]) -> Callable[..., T]:
 
 @_with_own_settings
 def staged(
-    request: Request, step: TracedStep, repeats: Repeats, whole: TracedStep | None = None
+    request: Request, step: TracedStep, policy: RematPolicy, whole: TracedStep | None = None
 ) -> Staged:
     """The first half of the passes, which is the same for all shares of the level `"auto"`.
 
@@ -76,20 +76,22 @@ def staged(
 
     note(f"micro-batches and stages for {mesh}")
     program = prepare(request, step)
-    repeats.check(program)
+    policy.check(program)
     if request.is_single_program:
         program = without_offloads(program)
     if whole:
         programs = prune(program), prune(prepare(request, whole))
-        program = average_in_time(*programs, boundary, count, step.replicas)
+        program = average_micro_batches(*programs, boundary, count, step.replicas)
     program = verify(simplified(program, request.strategy, count * mesh.size))
     has_stages = len(schedule.placement) > 1 or find_targets(program, mesh)
     if count > 1 and not whole:
-        program = verify(split_in_time(program, boundary.batch(program), count, step.replicas))
-    elif count == 1 and (has_stages or repeats.has_matmuls):
+        program = verify(
+            split_micro_batches(program, boundary.batch(program), count, step.replicas)
+        )
+    elif count == 1 and (has_stages or policy.has_matmuls):
         program = verify(loop_once(program, boundary.data(program)))
     # A stage's share can only be met once there are stages.
-    early = Repeats(request.strategy.recompute) if repeats.shares else repeats
+    early = RematPolicy(request.strategy.recompute) if policy.shares else policy
     program = verify(choose_scan_residuals(program, early))
     program, stages = assign_stages(program, boundary, mesh, schedule.placement, options)
     schedule = fit_to_stages(schedule, options, program, stages.placement)
@@ -97,11 +99,11 @@ def staged(
 
 
 @_with_own_settings
-def finished(request: Request, step: TracedStep, half: Staged, repeats: Repeats) -> Execution:
+def finished(request: Request, step: TracedStep, half: Staged, policy: RematPolicy) -> Execution:
     """The second half, which gives the jobs that run the step."""
     (program, stages, boundary, schedule), mesh = half, request.mesh
     options = request.strategy.pipeline
-    program = (repeat_to_shares if any(repeats.shares) else repeat_layers)(program, repeats)
+    program = (remat_to_shares if any(policy.shares) else remat_layers)(program, policy)
     program = tidy_accumulators(program, mesh.axis_size(FSDP_AXIS) > 1)
     if options.schedule_mode == AUTO or can_fuse_last(schedule):
         program = fuse_jobs(program, len(stages.placement) - 1)
@@ -112,7 +114,7 @@ def finished(request: Request, step: TracedStep, half: Staged, repeats: Repeats)
     program = verify(distribute(program, stages.ports, stages.meshes, layout_options))
     program = verify(_tiled(choose_kernels(program, request.strategy), request, step, stages))
     note(f"jobs for {mesh}")
-    program = choose_residuals(split_backward(program, halved), repeats)
+    program = choose_residuals(split_backward(program, halved), policy)
     if request.strategy.build.enable and request.strategy.build.fuse_all_optimizer_ops:
         program = verify(coalesce(program))
     program = verify(add_running_results(program))
@@ -140,9 +142,9 @@ def _tiled(program: Program, request: Request, step: TracedStep, stages: Stages)
     return tile_large_values(program, dependents(program, batch), sizes)
 
 
-def _layout_options(request: Request, step: TracedStep, stages: Stages) -> Options:
+def _layout_options(request: Request, step: TracedStep, stages: Stages) -> LayoutOptions:
     sharding, state = request.strategy.sharding, step.boundary.weights(step.traced.program)
-    return Options(
+    return LayoutOptions(
         fsdp_stage=0 if sharding.enable is False else sharding.stage,
         regathers=regathers(sum(value.nbytes for value in state), memory_limit(request.strategy)),
         in_branch=request.is_single_program and stages.meshes != (request.mesh,),

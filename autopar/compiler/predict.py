@@ -11,7 +11,7 @@ from autopar.compiler.jobs.programs import JOB_KINDS, JobProgram, Spans, by_roun
 from autopar.compiler.single_program.program import SingleProgram
 from autopar.cost.fusion import stored_values
 from autopar.cost.memory import MEMORY_PARTS
-from autopar.cost.ops import inner_work, local_bytes, matmul_flops, repeats
+from autopar.cost.ops import inner_work, local_bytes, matmul_flops, trip_count
 from autopar.cost.time import (
     exposed,
     link_along,
@@ -108,13 +108,15 @@ def _ops(program: Program, hardware: Hardware, reread: int | None = None) -> Ite
         if op.regions:
             constants = op.params.get("num_consts", 0)
             sums = (np.sum([*_ops(r, hardware, constants)], axis=0) for r in op.regions)
-            yield _Seconds(*repeats(op) * max(sums, key=sum))
+            yield _Seconds(*trip_count(op) * max(sums, key=sum))
         elif op.name == primitives.RESHARD:
             yield _traffic(op, hardware)
         elif op.outputs[0] in stored:
             moved = 2 * sum(local_bytes(value, attrs[value]) for value in op.outputs)
             moved += inner_work(op).moved
-            flops = matmul_seconds(hardware, op, matmul_flops(op)) if primitives.is_heavy(op) else 0
+            flops = (
+                matmul_seconds(hardware, op, matmul_flops(op)) if primitives.has_matmul(op) else 0
+            )
             yield _Seconds(hardware.op_seconds + flops + memory_seconds(hardware, moved))
 
 

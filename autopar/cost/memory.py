@@ -72,7 +72,7 @@ def _kernels(program: Program, on_cpu: bool) -> list[_Kernel]:
             parts.append(add(op, signal, None))
         reads = frozenset().union(*parts)
         sources.update((v, add(op, reads, v) if v in stored else reads) for v in op.outputs)
-        matmuls += [sources[op.outputs[0]]] if primitives.is_heavy(op) else []
+        matmuls += [sources[op.outputs[0]]] if primitives.has_matmul(op) else []
     for kernel in frozenset().union(*(sources.get(value, ()) for value in program.outputs)):
         kernel.nbytes = 0
     return kernels
@@ -87,7 +87,7 @@ def _transposes_first(op: Op) -> bool:
 
 def _breadth_first(program: Program, kernels: Sequence[_Kernel]) -> list[list[_Kernel]]:
     """The all-reduces that no matmul waits for become one, which soon follows the last matmul."""
-    awaited = ancestors(program.ops, primitives.is_heavy)
+    awaited = ancestors(program.ops, primitives.has_matmul)
     merged = {k for k in kernels if k.op not in awaited and _is_all_reduce(k.op)}
     last = _ALL_REDUCE_DELAY + max(
         (kernel.depth for kernel in kernels if kernel.op in awaited), default=0

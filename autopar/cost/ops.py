@@ -19,7 +19,7 @@ def local_bytes(value: Value, attr: TensorDistAttr) -> int:
     )
 
 
-def repeats(op: Op) -> int:
+def trip_count(op: Op) -> int:
     """How often an op runs its regions. A `while` counts once, for want of a trip count."""
     return op.params["length"] if op.name == "scan" else 1
 
@@ -27,10 +27,12 @@ def repeats(op: Op) -> int:
 def matmul_flops(op: Op) -> int:
     """The FLOPs of the matmuls and convolutions in an op, on one device."""
     if op.regions:
-        return repeats(op) * max(sum(map(matmul_flops, region.ops)) for region in op.regions)
+        return trip_count(op) * max(sum(map(matmul_flops, region.ops)) for region in op.regions)
     if op.name not in primitives.MATMULS:
         return 0
-    if op.name == primitives.BLACK_BOX:  # For a user's, the guess is one loop over all its labels.
+    if (
+        op.name == primitives.CUSTOM_CALL
+    ):  # For a user's, the guess is one loop over all its labels.
         box, (operands, results) = op.params["box"], local_shapes(op)
         sizes = box.sizes([*operands, *results])
         loops = (math.prod(n for k, n in sizes.items() if k != but) for but in box.matmuls)
@@ -48,7 +50,7 @@ def matmul_flops(op: Op) -> int:
 
 def inner_work(op: Op) -> Work:
     """What a kernel of autopar's own says of itself."""
-    if op.name != primitives.BLACK_BOX or not isinstance(
+    if op.name != primitives.CUSTOM_CALL or not isinstance(
         (box := op.params["box"]).fn, KnowsItsWork
     ):
         return Work()
@@ -59,7 +61,7 @@ def inner_work(op: Op) -> Work:
 def work(op: Op) -> int:
     """The time that an op takes one device, in matmul FLOPs."""
     if op.regions:
-        return repeats(op) * max(sum(map(work, region.ops)) for region in op.regions)
+        return trip_count(op) * max(sum(map(work, region.ops)) for region in op.regions)
     if op.name in primitives.VIEWS:
         return 0
     return matmul_flops(op) or _FLOPS_PER_ELEMENT * sum(map(math.prod, local_shapes(op)[1]))

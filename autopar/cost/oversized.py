@@ -42,7 +42,7 @@ def tile_sizes(build: BuildStrategy, hardware: Hardware) -> TileSizes | None:
 
 def oversized(
     program: Program,
-    flowing: Collection[Value],
+    batch_dependent: Collection[Value],
     ratio: float,
     size: Callable[[Value], int] = lambda value: value.size,
 ) -> dict[Value, int]:
@@ -53,13 +53,13 @@ def oversized(
     """
     found: dict[Value, int] = {}
     for op in program.ops:
-        if op.regions or op.name in primitives.MERGES or op.name == primitives.BLACK_BOX:
+        if op.regions or op.name in primitives.MERGES or op.name == primitives.CUSTOM_CALL:
             continue
         if (
             op.name in primitives.RESHARDS and op.inputs[0] not in found
         ):  # Such as a gathered weight.
             continue
-        activations = [v for v in op.inputs if v in flowing and op.name == "dot_general"]
+        activations = [v for v in op.inputs if v in batch_dependent and op.name == "dot_general"]
         source = max([1, *(found.get(v) or size(v) for v in activations or op.inputs)])
         found.update((value, source) for value in op.outputs if size(value) >= ratio * source)
     return found

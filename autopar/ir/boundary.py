@@ -3,7 +3,7 @@
 import dataclasses
 
 from autopar.ir.program import Program, Value, is_key, is_weight
-from autopar.layout.pin import Pin
+from autopar.layout.constraint import Constraint
 
 _LARGEST_SMALL = 64
 """The most elements of a result that counts as a metric."""
@@ -20,7 +20,7 @@ class Leaf:
     path: str
     holds_examples: bool = False
     donated: bool = False
-    pin: Pin | None = None
+    constraint: Constraint | None = None
     is_everywhere: bool = False
     is_captured: bool = False
     is_on_host: bool = False
@@ -31,19 +31,19 @@ class Boundary:
     """A leaf for each input of a program, and for each output the input that it replaces.
 
     The other outputs that are `everywhere` end up on every stage, and the small ones whole.
-    With `is_pinned`, each output has been given the layout that it must keep. The outputs
+    With `is_constrained`, each output has been given the layout that it must keep. The outputs
     `on_host` end up in the host's memory.
     """
 
     leaves: tuple[Leaf, ...]
-    replaces: tuple[int | None, ...]
+    aliases: tuple[int | None, ...]
     everywhere: frozenset[int] = frozenset()
-    is_pinned: bool = False
+    is_constrained: bool = False
     on_host: frozenset[int] = frozenset()
 
     def shared(self, program: Program, with_arguments: bool) -> "Boundary":
         """The same with small results on every device, and perhaps all arguments but weights."""
-        if self.is_pinned:
+        if self.is_constrained:
             return self
         leaves = tuple(
             dataclasses.replace(leaf, is_everywhere=leaf.holds_examples or _has_no_rows(value))
@@ -51,7 +51,7 @@ class Boundary:
         )
         everywhere = frozenset(
             j
-            for j, (value, old) in enumerate(zip(program.outputs, self.replaces, strict=False))
+            for j, (value, old) in enumerate(zip(program.outputs, self.aliases, strict=False))
             if old is None and (is_small(value) or (with_arguments and _has_no_rows(value)))
         )
         leaves = leaves if with_arguments else self.leaves
@@ -65,7 +65,7 @@ class Boundary:
 
     def data(self, program: Program) -> list[Value]:
         """What flows through the model: the batch, or else all that the step does not replace."""
-        replaced = set(self.replaces)
+        replaced = set(self.aliases)
         return self.batch(program) or [v for i, v in enumerate(program.inputs) if i not in replaced]
 
     def weights(self, program: Program) -> list[Value]:

@@ -20,7 +20,7 @@ from autopar.ir.program import Constant, Op, Program, Value
 _DEEPEST_FOLD = 12
 
 
-def simplify(program: Program, keep: Callable[[Op], bool] | None = None) -> Program:
+def canonicalize(program: Program, keep: Callable[[Op], bool] | None = None) -> Program:
     """Respells draws, iotas, `x[arange(n), i]`, barriers, gradients and cuDNN's attention.
 
     Dead ops are dropped, but for those to `keep`.
@@ -39,7 +39,7 @@ def simplify(program: Program, keep: Callable[[Op], bool] | None = None) -> Prog
         if op.name == "gather" or op.name in primitives.SCATTERS:
             return _batch_arange_index(op, builder, producers)
         if op.name in (cudnn.FORWARD, cudnn.BACKWARD):
-            return cudnn.as_black_box(op, builder)
+            return cudnn.as_custom_call(op, builder)
         if op.name == "optimization_barrier":
             # One op can be split one way only, and the operands have nothing in common.
             return [builder.add(clone(op, [v], outputs=(v.like(),)))[0] for v in op.inputs]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from autopar.ir.custom_call import BlackBox, Work, black_box_p
+from autopar.ir.custom_call import CustomCall, Work, custom_call_p
 from autopar.ir.edit import Builder
 from autopar.ir.program import Op, Value
 
@@ -49,7 +49,7 @@ def _parted(x: Any, labels: Sequence[str], groups: int) -> Any:
     return x if at is None else x.reshape(*x.shape[:at], -1, groups, *x.shape[at + 1 :])
 
 
-def as_black_box(op: Op, builder: Builder) -> Sequence[Value] | None:
+def as_custom_call(op: Op, builder: Builder) -> Sequence[Value] | None:
     """The op as one that splits by example and head.
 
     Dropout's mask depends on the shapes, and offsets and pages on the whole batch. With those, and
@@ -76,12 +76,12 @@ def as_black_box(op: Op, builder: Builder) -> Sequence[Value] | None:
     results = ((out, statistics) if op.name == FORWARD else (q, k, v, of_bias))[: len(op.outputs)]
     call = _Call(op.primitive, tuple(op.params.items()), operands, results)
     loops = "de" if op.name == FORWARD else "ddeee"
-    box = BlackBox(call, operands, results, frozenset({"b", *both}), tuple(loops))
+    box = CustomCall(call, operands, results, frozenset({"b", *both}), tuple(loops))
     heads = 1 if is_heads_first else 2
     groups = op.inputs[0].shape[heads] // op.inputs[1].shape[heads]
 
     def boxed(*arrays: Any) -> list[Any]:
         parted = [_parted(x, ks, groups) for x, ks in zip(arrays, operands, strict=True)]
-        return [*map(_joined, black_box_p.bind(*parted, box=box), results)]
+        return [*map(_joined, custom_call_p.bind(*parted, box=box), results)]
 
     return builder.call_all(boxed, op.inputs)

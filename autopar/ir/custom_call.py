@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from autopar.ir.primitives import BLACK_BOX
+from autopar.ir.primitives import CUSTOM_CALL
 
 Labels = tuple[tuple[str, ...], ...]
 
@@ -37,7 +37,7 @@ class KnowsItsWork(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class BlackBox:
+class CustomCall:
     """A function from arrays to a list of arrays, with a label for each of their dimensions.
 
     Attributes:
@@ -60,20 +60,20 @@ class BlackBox:
         return {k: n for labels, shape in tensors for k, n in zip(labels, shape, strict=True)}
 
 
-black_box_p = Primitive(BLACK_BOX)
-black_box_p.multiple_results = True
+custom_call_p = Primitive(CUSTOM_CALL)
+custom_call_p.multiple_results = True
 
 
-def _run(*args: Any, box: BlackBox) -> Sequence[Any]:
+def _run(*args: Any, box: CustomCall) -> Sequence[Any]:
     return box.fn(*args)
 
 
-def _result_types(*avals: Any, box: BlackBox) -> list[Any]:
+def _result_types(*avals: Any, box: CustomCall) -> list[Any]:
     structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     return [jax.core.ShapedArray(x.shape, x.dtype) for x in jax.eval_shape(box.fn, *structs)]
 
 
-def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: BlackBox) -> tuple[Any, Any]:
+def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: CustomCall) -> tuple[Any, Any]:
     # No label of the user's has a space, and each level of mapping has more labels to count.
     mapped = f"mapped {len(box.splits)}"
     operands = tuple(
@@ -83,26 +83,26 @@ def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: BlackBox) -> 
     results = tuple((mapped, *labels) for labels in box.results)
     fn, splits = jax.vmap(box.fn, tuple(dims)), box.splits | {mapped}
     box = dataclasses.replace(box, fn=fn, operands=operands, results=results, splits=splits)
-    return black_box_p.bind(*args, box=box), [0] * len(results)
+    return custom_call_p.bind(*args, box=box), [0] * len(results)
 
 
-black_box_p.def_impl(_run)
-black_box_p.def_abstract_eval(_result_types)
-mlir.register_lowering(black_box_p, mlir.lower_fun(_run, multiple_results=True))
-batching.primitive_batchers[black_box_p] = _vmap
+custom_call_p.def_impl(_run)
+custom_call_p.def_abstract_eval(_result_types)
+mlir.register_lowering(custom_call_p, mlir.lower_fun(_run, multiple_results=True))
+batching.primitive_batchers[custom_call_p] = _vmap
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def call(box: BlackBox, *args: Any) -> list[Any]:
+def call(box: CustomCall, *args: Any) -> list[Any]:
     """The results of `box.fn`. Its gradient is a black box too, which runs `box.fn` again."""
-    return black_box_p.bind(*args, box=box)
+    return custom_call_p.bind(*args, box=box)
 
 
-def _forward(box: BlackBox, *args: Any) -> tuple[list[Any], Any]:
+def _forward(box: CustomCall, *args: Any) -> tuple[list[Any], Any]:
     return call(box, *args), args
 
 
-def _backward(box: BlackBox, args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+def _backward(box: CustomCall, args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
     inputs, outputs = _inexact(args), _inexact(cotangents)
 
     def pull_back(*operands: Any) -> list[Any]:

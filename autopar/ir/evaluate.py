@@ -61,7 +61,7 @@ class _Signals:
 
     def note(self, op: Op, results: Sequence[Any]) -> None:
         is_scatter = op.name == primitives.RESHARD and op.params["func"].kind == "reduce_scatter"
-        if is_scatter or primitives.is_heavy(op):
+        if is_scatter or primitives.has_matmul(op):
             floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
             found = self._scatters if is_scatter else self._matmuls
             found.extend([(len(self._matmuls), x) for x in floats[:1]])

@@ -129,7 +129,7 @@ class _Joined:
 def _light_ancestors(program: Program, values: Sequence[Value]) -> list[Op]:
     found, needed = collections.deque[Op](), set(values)
     for op in reversed(program.ops):
-        if not needed.isdisjoint(op.outputs) and not (op.regions or primitives.is_heavy(op)):
+        if not needed.isdisjoint(op.outputs) and not (op.regions or primitives.has_matmul(op)):
             found.appendleft(op)
             needed.update(op.inputs)
     return list(found)

@@ -8,7 +8,7 @@ ACCUMULATE = "accumulate"
 """Combines the micro-batches' values by `kind`: sum, max, min, or last if they are all equal."""
 ANNOTATE = "annotate"
 """The identity, with a `pin` for its operand and result."""
-BLACK_BOX = "with_rule"
+CUSTOM_CALL = "with_rule"
 COLLECT = "collect"
 """Stacks the micro-batches' values along a new dimension `dim`."""
 FENCE = "fence"
@@ -72,9 +72,9 @@ CHEAP = (
 """These cost about as much to compute again as to store and read back."""
 
 
-def is_heavy(op: Op) -> bool:
+def has_matmul(op: Op) -> bool:
     """Whether the op is, or holds, a matmul or convolution."""
-    return op.name in MATMULS or any(is_heavy(o) for region in op.regions for o in region.ops)
+    return op.name in MATMULS or any(has_matmul(o) for region in op.regions for o in region.ops)
 
 
 def is_threefry(key: Value) -> bool:

@@ -10,7 +10,7 @@ from autopar.ir.edit import prune
 from autopar.ir.program import Op, Program
 
 
-class Merge(NamedTuple):
+class Replacement(NamedTuple):
     """`new` defines those results of `old` that are still needed. `what` is for the report."""
 
     what: str
@@ -18,32 +18,41 @@ class Merge(NamedTuple):
     new: Sequence[Op]
 
 
-def merged(program: Program, merges: Iterable[Merge]) -> tuple[Program, list[Merge]]:
+def replaced(
+    program: Program, replacements: Iterable[Replacement]
+) -> tuple[Program, list[Replacement]]:
     """The program after the merges, and those that were made.
 
     One is declined if it shares an op with an earlier one, or would need its own result.
     """
     made, claimed = [], set[Op]()
-    for merge in merges:
-        if claimed.isdisjoint(merge.old):
-            made.append(merge)
-            claimed.update(merge.old)
+    for replacement in replacements:
+        if claimed.isdisjoint(replacement.old):
+            made.append(replacement)
+            claimed.update(replacement.old)
     while made:
         ops = _spliced(program.ops, made)
         if len(ordered := _in_order(ops)) == len(ops):
             return prune(program.replace(ops=tuple(ordered)), keep=has_effects), made
         done = set(ordered)
-        stuck = [merge for merge in made if not done.issuperset(merge.new)]
+        stuck = [replacement for replacement in made if not done.issuperset(replacement.new)]
         position = {op: i for i, op in enumerate(program.ops)}
-        made.remove(min(stuck, key=lambda merge: min(map(position.__getitem__, merge.old))))
+        made.remove(
+            min(stuck, key=lambda replacement: min(map(position.__getitem__, replacement.old)))
+        )
     return program, []
 
 
-def _spliced(ops: Sequence[Op], merges: Sequence[Merge]) -> list[Op]:
+def _spliced(ops: Sequence[Op], replacements: Sequence[Replacement]) -> list[Op]:
     """New ops stand where the last of the old did."""
     position = {op: i for i, op in enumerate(ops)}
-    last = {max(merge.old, key=position.__getitem__): merge.new for merge in merges}
-    redefined = {value for merge in merges for op in merge.new for value in op.outputs}
+    last = {
+        max(replacement.old, key=position.__getitem__): replacement.new
+        for replacement in replacements
+    }
+    redefined = {
+        value for replacement in replacements for op in replacement.new for value in op.outputs
+    }
     spliced = []
     for op in ops:
         if redefined.isdisjoint(op.outputs):

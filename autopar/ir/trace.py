@@ -17,7 +17,7 @@ from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.ir.settings import has_64_bits, own_settings
 from autopar.ir.struct_names import RECOMPUTATION, ScopeNamer
-from autopar.layout.pin import Pin
+from autopar.layout.constraint import Constraint
 
 # The step is already differentiated, so a custom derivative has nothing left to say.
 _CALLS = {
@@ -263,5 +263,5 @@ def _read_annotation(op: Op) -> Op:
     sharding = op.params[_CONSTRAINTS[op.name]]
     if not isinstance(sharding, NamedSharding):
         return op.replace(name=primitives.IDENTITY, params={}, primitive=None)
-    pin = Pin.of_spec(sharding.spec, op.inputs[0].ndim)
-    return op.replace(name=primitives.ANNOTATE, params={"pin": pin}, primitive=None)
+    constraint = Constraint.of_spec(sharding.spec, op.inputs[0].ndim)
+    return op.replace(name=primitives.ANNOTATE, params={"constraint": constraint}, primitive=None)

@@ -17,16 +17,16 @@ Meaning = Callable[[Op], Hashable | None]
 """What decides an op's results besides its operands, or None if that is all of its params."""
 
 
-def find_twins(program: Program) -> dict[Value, Value]:
+def find_duplicates(program: Program) -> dict[Value, Value]:
     """For each forward or recomputed value that repeats an earlier one of its phase, that one."""
-    numbering, first, twins = _Numbering(), dict[Hashable, Value](), dict[Value, Value]()
+    numbering, first, duplicates = _Numbering(), dict[Hashable, Value](), dict[Value, Value]()
     for op in program.ops:
         if op.role is not Role.BACKWARD or op.origin.is_recomputed:
             numbering.add(op, op.site.stage)
             for value in op.outputs:
                 original = first.setdefault((numbering.of(value), op.site.phase), value)
-                twins |= {} if original is value else {value: original}
-    return twins
+                duplicates |= {} if original is value else {value: original}
+    return duplicates
 
 
 def first_equals(program: Program) -> dict[Value, Value]:

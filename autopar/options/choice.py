@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from autopar.errors import AutoparError, StrategyError, unknown_name
+from autopar.layout.constraint import Layout, read_sharding
 from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, ProcessMesh, make_mesh
-from autopar.layout.pin import Layout, read_sharding
 from autopar.layout.placements import Replicate, Shard
 from autopar.options.strategy import Strategy, as_strategy, level_of
 from autopar.schedules.schedule import Schedule

@@ -11,7 +11,7 @@ from autopar.cost.memory import MEMORY_PARTS
 from autopar.cost.time import Link, exposed, link_among, memory_seconds, time_parts
 from autopar.layout.mesh import BATCH_AXES, FSDP_AXIS, PIPELINE_AXIS
 from autopar.planner.op_costs import OpCosts
-from autopar.planner.segment_costs import Costs
+from autopar.planner.segment_costs import SegmentCosts
 from autopar.schedules.modes import AUTO, make_schedule
 from autopar.schedules.schedule import (
     BACKWARD,
@@ -43,7 +43,7 @@ class Estimator:
 
     op_costs: OpCosts
     setting: Setting
-    costs: Costs
+    costs: SegmentCosts
     counts: np.ndarray
 
     def __post_init__(self) -> None:
@@ -126,7 +126,7 @@ class Estimator:
         compute, traffic = (
             x[0][:, None] * self._share + x[1][:, None] for x in (costs.compute, costs.traffic)
         )
-        passes = 1 + self.op_costs.survey.has_backward
+        passes = 1 + self.op_costs.analysis.has_backward
         compute[:passes] += memory_seconds(self._hardware, sizes["read"])
         sums = sizes["gradients"] / self._shards(2)
         compute[1] += memory_seconds(self._hardware, 3 * sums) * (self._count > 1)
@@ -148,7 +148,7 @@ class Estimator:
         for stage, nbytes in (1, sizes["gradients"]), (2, sizes["weights"]):
             reductions = reductions + self._gathering(FSDP_AXIS, nbytes) * (self._stage <= stage)
         is_one_job = (self._count == 1) & (self._ranks == 1)
-        reductions = reductions * self.op_costs.survey.has_backward
+        reductions = reductions * self.op_costs.analysis.has_backward
         return compute / shards, traffic + exposed(
             self._hardware, reductions, backward * is_one_job
         )
@@ -171,7 +171,7 @@ class Estimator:
             if isinstance(mode, Schedule)
             else make_schedule(mode, self._ranks, count, self.setting.degree)
         )
-        schedule = schedule if self.op_costs.survey.has_backward else forward_only(schedule)
+        schedule = schedule if self.op_costs.analysis.has_backward else forward_only(schedule)
         (forward, backward), late = seconds, self.costs.weight_grads * self._share[0]
         by_kind = {FORWARD: forward, BACKWARD: backward, INPUT_GRAD: backward - late}
         table = {kind: times.tolist() for kind, times in (by_kind | {WEIGHT_GRAD: late}).items()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from autopar.cost.time import Estimate
 from autopar.options.hardware import Hardware
-from autopar.planner.analysis import Survey
+from autopar.planner.analysis import Analysis
 from autopar.planner.ranking import Candidate
 from autopar.planner.space import Given
 from autopar.report.plan import Plan, RunnerUp
@@ -48,7 +48,7 @@ def _reason(own: Estimate, chosen: Estimate, target: float, is_rough: bool) -> s
 
 
 def nothing_fits(
-    least: Plan, limit: float, target: float, hardware: Hardware, survey: Survey
+    least: Plan, limit: float, target: float, hardware: Hardware, analysis: Analysis
 ) -> str:
     memory = least.estimate.memory
     parts = ", ".join(f"{part} {size_text(nbytes)}" for part, nbytes in memory.items())
@@ -56,12 +56,12 @@ def nothing_fits(
         "memory_limit" if least.strategy.auto.memory_limit else f"the memory of {hardware.name}"
     )
     largest = max(memory, key=memory.__getitem__)
-    leaves, replaced = survey.boundary.leaves, {*survey.boundary.replaces} - {None}
+    leaves, replaced = analysis.boundary.leaves, {*analysis.boundary.aliases} - {None}
     more = " Giving donate_argnums for the state would spare its second copy."
     more *= any(not leaf.donated for i, leaf in enumerate(leaves) if i in replaced)
-    if survey.coupling and least.schedule.micro_batches == 1:
+    if analysis.coupling and least.schedule.micro_batches == 1:
         more += (
-            f" Micro-batches would change the numbers. {survey.coupling} To average over them, "
+            f" Micro-batches would change the numbers. {analysis.coupling} To average over them, "
             "give accumulate_steps and exact=False."
         )
     return (
@@ -72,12 +72,12 @@ def nothing_fits(
     )
 
 
-def nothing_possible(survey: Survey, given: Given) -> str:
+def nothing_possible(analysis: Analysis, given: Given) -> str:
     meshes = (
         f"strategy on the mesh {given.mesh}" if given.mesh else f"mesh of {given.devices} devices"
     )
     return (
-        f"No {meshes} suits what was given and the batch of {survey.examples} "
+        f"No {meshes} suits what was given and the batch of {analysis.examples} "
         "examples. The replicas times the micro-batches must divide the batch, and cuts or a "
         "schedule must be for a number of stages that divides the devices. Leave more open."
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.compiler.remat.min_cut import minimum_cut, ops_between
-from autopar.compiler.remat.policy import Repeats
+from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.remat.residuals import scan_cuts
 from autopar.compiler.stages.cuts import forward_and_backward, forward_lines
 from autopar.cost.fusion import stored_values
@@ -20,7 +20,7 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op, Value
 from autopar.options.hardware import Hardware
 from autopar.options.strategy import Recompute, level_of
-from autopar.planner.analysis import Survey
+from autopar.planner.analysis import Analysis
 
 
 class Residuals(NamedTuple):
@@ -38,15 +38,15 @@ class OpCosts:
         is_tiled: Whether tiles should keep its result from being held whole.
     """
 
-    def __init__(self, survey: Survey, hardware: Hardware, tiles: TileSizes | None) -> None:
-        self.survey, self.hardware, self.spans = survey, hardware, Spans(survey)
-        program = survey.program
+    def __init__(self, analysis: Analysis, hardware: Hardware, tiles: TileSizes | None) -> None:
+        self.analysis, self.hardware, self.spans = analysis, hardware, Spans(analysis)
+        program = analysis.program
         walk = [(o, op) for op in program.ops for o in (op, *op.inner_ops())]
         self.ops = [op for op, _ in walk if not op.regions]
         self.where = self.spans.of(self.ops)
         self.in_loop = np.array([top.site.in_loop for op, top in walk if not op.regions], bool)
         self.is_backward = np.array([op.role is Role.BACKWARD for op in self.ops], bool)
-        self.times = np.array([survey.times[op] for op in self.ops], float)
+        self.times = np.array([analysis.times[op] for op in self.ops], float)
         programs = [program, *(region for op, _ in walk for region in op.regions)]
         stored = set().union(*map(stored_values, programs))
         self.stored = np.array(
@@ -61,24 +61,26 @@ class OpCosts:
                 for op in self.ops
             ]
         )
-        large = (oversized(p, survey.flowing, tiles.ratio) for p in programs) if tiles else ()
+        large = (
+            (oversized(p, analysis.batch_dependent, tiles.ratio) for p in programs) if tiles else ()
+        )
         self._tiled = {
             v
             for found in large
             for v in found
-            if tiles and v.nbytes >= tiles.least_bytes and v in survey.by_example
+            if tiles and v.nbytes >= tiles.least_bytes and v in analysis.by_example
         }
         self.is_tiled = np.array([op.outputs[0] in self._tiled for op in self.ops], bool)
         self.makes_examples = np.array(
-            [op.outputs[0] in survey.by_example for op in self.ops], bool
+            [op.outputs[0] in analysis.by_example for op in self.ops], bool
         )
         self.reads_examples = np.array(
-            [not survey.by_example.isdisjoint(op.inputs) for op in self.ops], bool
+            [not analysis.by_example.isdisjoint(op.inputs) for op in self.ops], bool
         )
         self.groups = self._groups()
         self.shards = functools.cache(self._shards)
         self.residuals = functools.cache(self._residuals)
-        self.batch_bytes = sum(value.nbytes for value in survey.boundary.batch(program))
+        self.batch_bytes = sum(value.nbytes for value in analysis.boundary.batch(program))
 
     def _shards(self, devices: int) -> float:
         """By how much `fsdp` shrinks the state. A leaf that no size divides stays whole."""
@@ -90,10 +92,10 @@ class OpCosts:
 
     def _groups(self) -> dict[str, dict[Value, float]]:
         """The values of each kind, with the multiple of their size that they take."""
-        survey, program, boundary = self.survey, self.survey.program, self.survey.boundary
+        analysis, program, boundary = self.analysis, self.analysis.program, self.analysis.boundary
         looped = {value for op in program.ops if op.site.in_loop for value in op.outputs}
-        state = [v for v in program.inputs if v not in survey.flowing]
-        of_state = dependents(program, state) - survey.flowing
+        state = [v for v in program.inputs if v not in analysis.batch_dependent]
+        of_state = dependents(program, state) - analysis.batch_dependent
         read = {v: 1.0 for op in program.ops if op.site.in_loop for v in op.inputs if v in of_state}
         after = [v for op in program.ops if not op.site.in_loop for v in op.inputs]
         gradients = {
@@ -101,15 +103,15 @@ class OpCosts:
             for v in (*after, *program.outputs)
             if v in looped
             and program.producers[v].role is Role.BACKWARD
-            and v not in survey.by_example
+            and v not in analysis.by_example
         }
         weights, copies = set(read), dict.fromkeys(state, 1.0)
         for op in reversed(program.ops):
             weights.update(op.inputs if op.outputs[0] in weights and not op.site.in_loop else ())
-        for value, old in zip(program.outputs, boundary.replaces, strict=False):
+        for value, old in zip(program.outputs, boundary.aliases, strict=False):
             if old is None or not boundary.leaves[old].donated:
                 same = value if old is None else program.inputs[old]
-                copies[same] = copies.get(same, 0) + (value not in survey.by_example)
+                copies[same] = copies.get(same, 0) + (value not in analysis.by_example)
         made = {value: program.producers.get(value) for value in read}
         return {
             "read": read,
@@ -120,12 +122,12 @@ class OpCosts:
         }
 
     def _residuals(self, recompute: Recompute) -> Residuals:
-        program, repeats = (
-            self.survey.program,
-            Repeats(recompute, [1.0] if level_of(recompute) == "auto" else []),
+        program, policy = (
+            self.analysis.program,
+            RematPolicy(recompute, [1.0] if level_of(recompute) == "auto" else []),
         )
         found, dropped = Residuals({}, set()), set[Value]()
-        for cut in scan_cuts(program, repeats):
+        for cut in scan_cuts(program, policy):
             kept = cut.fewest_bytes()
             found.kept.update(dict.fromkeys(kept, cut.first.params["length"]))
             found.repeated.update(ops_between(cut.forward, kept, cut.saved.values()))
@@ -136,7 +138,7 @@ class OpCosts:
             )
             made = {value for op in ops for value in op.outputs} - dropped
             if needed := [value for op in backward for value in op.inputs if value in made]:
-                forward = repeats.all(ops, needed)
+                forward = policy.all(ops, needed)
                 kept = minimum_cut(forward, needed, lambda value: value.nbytes)
                 found.kept.update(
                     dict.fromkeys((v for v in forward if v in kept and v not in self._tiled), 1)
@@ -156,13 +158,13 @@ class Spans:
         width: The bytes that cross a narrow cut, for the whole batch.
     """
 
-    def __init__(self, survey: Survey) -> None:
-        self.line = line = forward_lines(survey.program, survey.boundary)[1]
+    def __init__(self, analysis: Analysis) -> None:
+        self.line = line = forward_lines(analysis.program, analysis.boundary)[1]
         self._units, self._of = max(len(line.units), 1), dict[Op | Value, _Span]()
         for i, (op, trip) in enumerate(line.units):
             if not trip:
                 self._put(op, (i, i + (1 if trip is None else op.params["length"])))
-        ops = survey.program.ops
+        ops = analysis.program.ops
         self._pull_back(op for op in ops if not op.site.in_loop or op in self._of)
         held = set(self._of)
         for op in (op for op in ops if op not in held):
@@ -172,7 +174,7 @@ class Spans:
             elif known:
                 self._put(op, min(self._of[value] for value in known))
         self._pull_back(ops)
-        self._points = narrow_points(line.widths, line.heavy)
+        self._points = narrow_points(line.widths, line.matmuls)
         self.width = np.percentile(line.widths[self._points], 25) if len(self._points) else 0.0
 
     def _put(self, op: Op, span: _Span) -> None:

@@ -61,7 +61,9 @@ class Ranking:
         self._kinds = _numbered([_kind(family, count) for family, count in self._rows])
         self._is_open = np.ones(len(self._rows), bool)
         self._more_arguments = np.zeros(len(self._rows))
-        self._placings = _numbered([(f.setting.fsdp_stage, id(f.pins)) for f, _ in self._rows])
+        self._placings = _numbered(
+            [(f.setting.fsdp_stage, id(f.constraints)) for f, _ in self._rows]
+        )
         self._errors = np.full(self._peaks.shape, optimism)
         self._fitted: collections.Counter[int] = collections.Counter()
         self._parts = functools.cache(self._simulated)

@@ -9,7 +9,7 @@ import jax
 from autopar.compiler.attention import simplified
 from autopar.compiler.passes import prepare
 from autopar.compiler.remat.budget import HEADROOM
-from autopar.compiler.remat.policy import Repeats
+from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.stages.manual import find_targets
 from autopar.errors import CouplingError, LayoutError, MeshError, StrategyError
 from autopar.ir import primitives
@@ -26,11 +26,11 @@ from autopar.layout.mesh import (
 from autopar.options.hardware import Hardware
 from autopar.options.strategy import Recompute, Strategy, hardware_for, level_of, memory_limit
 from autopar.planner import weights
-from autopar.planner.analysis import Survey
+from autopar.planner.analysis import Analysis
 from autopar.planner.explain import nothing_fits, nothing_possible, runners_up
 from autopar.planner.ranking import Candidate, Ranking
 from autopar.planner.space import Given, Space
-from autopar.step.compiled import PlannedStep, check_memory
+from autopar.step.compiled import CompiledStep, check_memory
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
 from autopar.tracing.shardings import named_axes
@@ -43,7 +43,7 @@ _OPS_FOR_FINALISTS, _MOST_FINALISTS, _MOST_MISSES = 20_000, 4, 12
 _OPTIMISM = 0.7
 
 
-def plan_call(request: Request, call: Call, finalists: int = 0) -> list[PlannedStep]:
+def plan_call(request: Request, call: Call, finalists: int = 0) -> list[CompiledStep]:
     """Traces and plans a call. After the chosen plan come others that fit, the fastest first."""
     auto = request.strategy.auto
     is_search = request.is_open or (auto.fill_in and auto.enable is not False)
@@ -51,13 +51,13 @@ def plan_call(request: Request, call: Call, finalists: int = 0) -> list[PlannedS
         return (_search if is_search else _on_mesh)(request, call, finalists)
 
 
-def _on_mesh(request: Request, call: Call, finalists: int) -> list[PlannedStep]:
+def _on_mesh(request: Request, call: Call, finalists: int) -> list[CompiledStep]:
     """Takes the leaner layouts only if the others do not fit."""
-    step, found = trace_step(request, call), list[PlannedStep]()
+    step, found = trace_step(request, call), list[CompiledStep]()
     limit = memory_limit(request.strategy)
     for variant in _with_layouts(request, step):
         own = step if variant is request else trace_step(variant, call, known=step)
-        found.append(PlannedStep(variant, own, call.structure))
+        found.append(CompiledStep(variant, own, call.structure))
         if not finalists and (not limit or found[-1].plan.peak_bytes <= limit):
             return found[-1:]
     check_memory(min((planned.plan for planned in found), key=lambda plan: plan.peak_bytes))
@@ -69,55 +69,59 @@ def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
     mesh, leaves = request.mesh, step.boundary.leaves
     free = {axis for axis in (TENSOR_AXIS, EXPERT_AXIS) if mesh.axis_size(axis) > 1}
     free -= named_axes(request.shardings, mesh)
-    free -= {axis for x in leaves if x.pin and not x.holds_examples for axis in x.pin.axes}
+    free -= {
+        axis for x in leaves if x.constraint and not x.holds_examples for axis in x.constraint.axes
+    }
     if (
         free
         and request.strategy.auto.enable is not False
         and not find_targets(step.traced.program, mesh)
     ):
         note("finding the weights' layouts")
-        survey = Survey(simplified(prepare(request, step), request.strategy), step.boundary)
-        free -= survey.pinned_axes
+        analysis = Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
+        free -= analysis.constrained_axes
         experts = (
-            weights.expert_layouts(survey, mesh.axis_size(EXPERT_AXIS))
+            weights.expert_layouts(analysis, mesh.axis_size(EXPERT_AXIS))
             if EXPERT_AXIS in free
             else {}
         )
         sizes = mesh.axis_size(TENSOR_AXIS), mesh.axis_size(*BATCH_AXES, EXPERT_AXIS)
         hardware = hardware_for(request.strategy)
-        for pins in (
-            weights.tensor_layouts(survey, *sizes, hardware) if TENSOR_AXIS in free else [{}]
+        for constraints in (
+            weights.tensor_layouts(analysis, *sizes, hardware) if TENSOR_AXIS in free else [{}]
         ):
-            found = weights.as_shardings(survey, weights.joined(experts, pins))
+            found = weights.as_shardings(analysis, weights.joined(experts, constraints))
             yield dataclasses.replace(request, shardings=weights.after(request.shardings, found))
     else:
         yield request
 
 
-def _search(request: Request, call: Call, finalists: int) -> list[PlannedStep]:
+def _search(request: Request, call: Call, finalists: int) -> list[CompiledStep]:
     strategy, hardware = request.strategy, hardware_for(request.strategy)
     step = _trace_unsplit(request, call)
     note("estimating the candidates")
-    survey = Survey(simplified(prepare(request, step), request.strategy), step.boundary)
-    Repeats(strategy.recompute).check(survey.program)
+    analysis = Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
+    RematPolicy(strategy.recompute).check(analysis.program)
     axes, limit = (
         named_axes(request.shardings, request.mesh),
         memory_limit(strategy) or hardware.memory_bytes,
     )
     target = limit * (1 - HEADROOM)
-    affordable = max(_OPS_FOR_FINALISTS // max(len(survey.graph.nodes), 1), 1)
+    affordable = max(_OPS_FOR_FINALISTS // max(len(analysis.graph.nodes), 1), 1)
     optimism = _OPTIMISM if affordable >= _MOST_FINALISTS else 1.0
-    for mesh in users_meshes(survey, strategy.auto.devices) if request.is_open else [request.mesh]:
+    for mesh in (
+        users_meshes(analysis, strategy.auto.devices) if request.is_open else [request.mesh]
+    ):
         devices = mesh.size if mesh else strategy.auto.devices or jax.device_count()
         given = Given(strategy, request.shardings, axes, mesh, devices)
-        if ranking := Ranking(space := Space(survey, given, hardware), target, optimism):
+        if ranking := Ranking(space := Space(analysis, given, hardware), target, optimism):
             break
     else:
-        raise StrategyError(nothing_possible(survey, given))
+        raise StrategyError(nothing_possible(analysis, given))
     finals = _Finals(request, call, step, ranking, limit, target, space.recompute)
     finals.run(finalists or min(affordable, _MOST_FINALISTS), min(2 * affordable, _MOST_MISSES))
     if not (fitting := finals.fitting()):
-        raise finals.error(hardware, survey)
+        raise finals.error(hardware, analysis)
     plans = [planned.plan for planned in (*fitting, *finals.made)]
     others = ranking.others(3)
     plans[0]._losers[:] = runners_up(plans, others, finals.refused, finals.target)
@@ -154,7 +158,7 @@ class _Finals:
         self._request, self._call, self._step, self._ranking = request, call, step, ranking
         self._limit, self.target = limit, target
         self._recompute = recompute
-        self.made: list[PlannedStep] = []
+        self.made: list[CompiledStep] = []
         self.refused: list[tuple[Candidate, StrategyError | CouplingError]] = []
 
     def run(self, wanted: int, misses: int) -> None:
@@ -170,18 +174,18 @@ class _Finals:
                 return
             self._plan(candidate)
 
-    def fitting(self) -> list[PlannedStep]:
+    def fitting(self) -> list[CompiledStep]:
         """The fastest first."""
         found = [planned for planned in self.made if planned.plan.peak_bytes <= self.target]
         return sorted(found, key=lambda planned: planned.plan.estimate.seconds)
 
-    def error(self, hardware: Hardware, survey: Survey) -> Exception:
+    def error(self, hardware: Hardware, analysis: Analysis) -> Exception:
         if not self.made:  # What is wrong with the user's cuts shows best where there are stages.
             return max(
                 self.refused, key=lambda pair: pair[0].choice.mesh.axis_size(PIPELINE_AXIS) > 1
             )[1]
         least = min((planned.plan for planned in self.made), key=lambda plan: plan.peak_bytes)
-        return StrategyError(nothing_fits(least, self._limit, self.target, hardware, survey))
+        return StrategyError(nothing_fits(least, self._limit, self.target, hardware, analysis))
 
     def _plan(self, candidate: Candidate) -> None:
         def at_level(recompute: Recompute) -> Request:
@@ -197,10 +201,10 @@ class _Finals:
         if not given._given & {"accumulate_steps", "micro_batch_size"}:
             step = dataclasses.replace(step, retrace=None)  # Only the user may ask for an average.
         try:
-            tries = [PlannedStep(request, step, self._call.structure)]
+            tries = [CompiledStep(request, step, self._call.structure)]
             if is_auto or (candidate.can_repeat and tries[0].plan.peak_bytes > self.target):
                 request = at_level(self._recompute(self.target))
-                tries.append(PlannedStep(request, step, self._call.structure, tries[0]))
+                tries.append(CompiledStep(request, step, self._call.structure, tries[0]))
         except (StrategyError, CouplingError) as error:
             self.refused.append((candidate, error))
             self._ranking.refuse(candidate, isinstance(error, CouplingError))
@@ -209,23 +213,29 @@ class _Finals:
         self._ranking.observe(candidate, [planned.plan._memory for planned in tries])
 
 
-def users_meshes(survey: Survey, devices: int | None) -> list[ProcessMesh | None]:
+def users_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh | None]:
     """The mesh that annotations name; or that on which the weights lie, and failing that, any."""
-    pins = [
-        (op, op.params["pin"]) for op in survey.program.walk() if op.name == primitives.ANNOTATE
+    constraints = [
+        (op, op.params["constraint"])
+        for op in analysis.program.walk()
+        if op.name == primitives.ANNOTATE
     ]
-    if named := {pin.mesh: op for op, pin in pins if pin.mesh}:
+    if named := {constraint.mesh: op for op, constraint in constraints if constraint.mesh}:
         if len(named) > 1:
             raise MeshError(
                 f"{list(named.values())[1].source}: the step's annotations name several meshes, so "
                 "parallelize needs a mesh that holds them all."
             )
         return list(named)
-    lying = {leaf.pin.mesh: None for leaf in survey.boundary.leaves if leaf.pin and leaf.pin.mesh}
+    lying = {
+        leaf.constraint.mesh: None
+        for leaf in analysis.boundary.leaves
+        if leaf.constraint and leaf.constraint.mesh
+    }
     whole = _joined(list(lying))
     if whole is None or whole.size != (devices or jax.device_count()):
         return [None]
-    is_in_use = {*whole.dim_names} <= {*ROLES} | survey.pinned_axes
+    is_in_use = {*whole.dim_names} <= {*ROLES} | analysis.constrained_axes
     return [whole, None] if is_in_use else [None]
 
 

@@ -26,26 +26,28 @@ class AxisEffects:
     """
 
     def __init__(self, op_costs: OpCosts, layout: AxisLayout) -> None:
-        self.pieces = {value for value, entry in layout.made.items() if isinstance(entry, Split)}
+        self.pieces = {
+            value for value, entry in layout.produced.items() if isinstance(entry, Split)
+        }
         self.splits_result = np.array([op.outputs[0] in self.pieces for op in op_costs.ops], bool)
         self.splits_work = self.splits_result.copy()
         self.moves: dict[tuple[Entry, Entry, bool], list[tuple[int, int]]] = {}
         self.gathered, shared = set[Value](), set()
         for position, op in enumerate(op_costs.ops):
             for i, value in enumerate(op.inputs):
-                made, wanted = layout.made.get(value), layout.wanted.get((op, i))
-                self.splits_work[position] |= isinstance(wanted, Split)
-                if made and made != wanted and (value, wanted) not in shared:
-                    shared.add((value, wanted))
-                    self.gathered.update([value] * (wanted is None))
+                produced, consumed = layout.produced.get(value), layout.consumed.get((op, i))
+                self.splits_work[position] |= isinstance(consumed, Split)
+                if produced and produced != consumed and (value, consumed) not in shared:
+                    shared.add((value, consumed))
+                    self.gathered.update([value] * (consumed is None))
                     moves = self.moves.setdefault(
-                        (made, wanted, value in op_costs.survey.by_example), []
+                        (produced, consumed, value in op_costs.analysis.by_example), []
                     )
                     moves.append((position, value.nbytes))
 
 
 @dataclasses.dataclass(frozen=True)
-class Costs:
+class SegmentCosts:
     """A device's costs if its replica had the whole batch. The last dimension is the segments.
 
     Attributes:
@@ -72,7 +74,7 @@ class ModelAxis(NamedTuple):
     effects: AxisEffects
 
 
-class Segments:
+class CostProfile:
     """The costs under one set of model axes and one setting of recomputation, for any cuts."""
 
     def __init__(self, op_costs: OpCosts, axes: Sequence[ModelAxis], recompute: Recompute) -> None:
@@ -103,7 +105,7 @@ class Segments:
         self._largest = [(op_costs.where, activations), (where, self._pieces(read) / layers)]
         self.costs = functools.cache(self._costs)
 
-    def _costs(self, segments: int) -> Costs:
+    def _costs(self, segments: int) -> SegmentCosts:
         cuts = self._op_costs.spans.cuts(segments)
         sums, sizes = (
             {name: np.diff(before[..., cuts]) for name, before in found.items()}
@@ -113,7 +115,7 @@ class Segments:
         for row, ((start, end), nbytes) in zip(largest, self._largest, strict=True):
             for unit in (start, (start + end) // 2, end - 1):
                 np.maximum.at(row, np.searchsorted(cuts[1:-1], unit, side="right"), nbytes)
-        return Costs(**sums, sizes=sizes, largest=largest)
+        return SegmentCosts(**sums, sizes=sizes, largest=largest)
 
     def _divisor(self, are_split: Sequence[Sequence[bool] | np.ndarray]) -> np.ndarray:
         sizes = (np.where(split, a.size, 1) for a, split in zip(self._axes, are_split, strict=True))
@@ -155,9 +157,9 @@ class Segments:
         hardware, found = self._op_costs.hardware, np.zeros((3, len(self._op_costs.ops)))
         for size, effects in self._axes:
             link = link_among(hardware, size, min(size, hardware.devices_per_host))
-            for (made, wanted, shrinks), moves in effects.moves.items():
+            for (produced, consumed, shrinks), moves in effects.moves.items():
                 positions, nbytes = np.array(moves).T
-                seconds = link.seconds(nbytes * sent_share(made, wanted, size), 0)
+                seconds = link.seconds(nbytes * sent_share(produced, consumed, size), 0)
                 in_loop = shrinks & self._op_costs.in_loop[positions]
                 np.add.at(found[0], positions, seconds * in_loop)
                 np.add.at(found[1], positions, link.latency * in_loop)

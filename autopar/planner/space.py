@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.cost.oversized import tile_sizes
-from autopar.ir.primitives import is_heavy
+from autopar.ir.primitives import has_matmul
+from autopar.layout.constraint import Constraint, Layout
 from autopar.layout.mesh import (
     BATCH_AXES,
     EXPERT_AXIS,
@@ -20,15 +21,14 @@ from autopar.layout.mesh import (
     by_traffic,
     make_mesh,
 )
-from autopar.layout.pin import Layout, Pin
 from autopar.options.choice import Choice
 from autopar.options.hardware import Hardware
 from autopar.options.strategy import Recompute, Sharding, Strategy, level_of
 from autopar.planner import weights
-from autopar.planner.analysis import Survey
+from autopar.planner.analysis import Analysis
 from autopar.planner.estimates import Estimator, Setting
 from autopar.planner.op_costs import OpCosts
-from autopar.planner.segment_costs import AxisEffects, ModelAxis, Segments
+from autopar.planner.segment_costs import AxisEffects, CostProfile, ModelAxis
 from autopar.schedules.schedule import Schedule
 
 # A plan lists every job, so their number bounds the time that planning takes.
@@ -55,25 +55,25 @@ class Family(NamedTuple):
     """
 
     setting: Setting
-    pins: tuple[tuple[int, Pin], ...]
-    segments: Sequence[Segments]
+    constraints: tuple[tuple[int, Constraint], ...]
+    segments: Sequence[CostProfile]
     counts: np.ndarray
 
 
 class Space:
     """Lists the candidates, and turns one into a `Choice`."""
 
-    def __init__(self, survey: Survey, given: Given, hardware: Hardware) -> None:
-        self._survey, self._given = survey, given
+    def __init__(self, analysis: Analysis, given: Given, hardware: Hardware) -> None:
+        self._analysis, self._given = analysis, given
         tiles = tile_sizes(given.strategy.build, hardware)
-        self.op_costs, self._pipeline = OpCosts(survey, hardware, tiles), given.strategy.pipeline
-        self._named = (survey.pinned_axes | given.axes) - {PIPELINE_AXIS}
+        self.op_costs, self._pipeline = OpCosts(analysis, hardware, tiles), given.strategy.pipeline
+        self._named = (analysis.constrained_axes | given.axes) - {PIPELINE_AXIS}
         self._effects: dict[Any, AxisEffects] = {}
         self._variants = functools.cache(self._find_variants)
         self._tensor = functools.cache(
-            lambda n: weights.tensor_layouts(survey, n, given.devices // n, hardware)
+            lambda n: weights.tensor_layouts(analysis, n, given.devices // n, hardware)
         )
-        self._experts = functools.cache(lambda n: weights.expert_layouts(survey, n))
+        self._experts = functools.cache(lambda n: weights.expert_layouts(analysis, n))
         self._counts_for = functools.cache(self._counts)
 
     def families(self) -> Iterator[Family]:
@@ -121,7 +121,7 @@ class Space:
         )
         recompute = self.recompute(budget) if budget else strategy.recompute
         strategy = Strategy(pipeline=pipeline, sharding=sharding, recompute=recompute)
-        found = weights.as_shardings(self._survey, dict(family.pins))
+        found = weights.as_shardings(self._analysis, dict(family.constraints))
         mesh = self._given.mesh or make_mesh(**sizes)
         return Choice(mesh, strategy, weights.after(self._given.shardings, found))
 
@@ -148,7 +148,7 @@ class Space:
         sharding = self._given.strategy.sharding
         if sizes.get(FSDP_AXIS, 1) == 1 or sharding.enable is False:
             return [0]
-        is_fixed = "stage" in sharding._given or not self._survey.has_backward
+        is_fixed = "stage" in sharding._given or not self._analysis.has_backward
         return [sharding.stage] if is_fixed else [1, 2, 3]
 
     def _orders(self, sizes: Mapping[str, int]) -> Iterator[tuple[Any, int, np.ndarray]]:
@@ -157,7 +157,7 @@ class Space:
         mode, given = pipeline.schedule_mode, pipeline._given
         degrees = [pipeline.vpp_degree] if "vpp_degree" in given else list(_DEGREES)
         orders = [(mode, pipeline.vpp_degree)]
-        if "schedule_mode" not in given and ranks > 1 and self._survey.has_backward:
+        if "schedule_mode" not in given and ranks > 1 and self._analysis.has_backward:
             orders += [("ZBH1", 1), *(("VPP", degree) for degree in degrees if degree > 1)]
         elif mode == "VPP" and ranks > 1:
             orders = [(mode, degree) for degree in degrees]
@@ -167,13 +167,13 @@ class Space:
             counts = self._counts_for(replicas, sizes.get(EXPERT_AXIS, 1), segments)
             if "schedule_mode" not in given and mode != "1F1B":
                 counts = counts[counts % ranks == 0]
-            is_possible = segments <= max(len(self.op_costs.spans.line.heavy), 1)
+            is_possible = segments <= max(len(self.op_costs.spans.line.matmuls), 1)
             is_possible &= not isinstance(mode, Schedule) or len(mode.ranks) == ranks
             if is_possible and len(pipeline.cuts) in (0, segments - 1) and len(counts):
                 yield mode, degree, counts
 
     def _counts(self, replicas: int, experts: int, segments: int) -> np.ndarray:
-        pipeline, (rows, rest) = self._pipeline, divmod(self._survey.examples, replicas)
+        pipeline, (rows, rest) = self._pipeline, divmod(self._analysis.examples, replicas)
         fixed = "accumulate_steps" in pipeline._given or isinstance(
             pipeline.schedule_mode, Schedule
         )
@@ -184,7 +184,7 @@ class Space:
             counts = [n for n in counts if n * pipeline.micro_batch_size == rows]
         if fixed and (pipeline.accumulate_steps > 1 or not pipeline.micro_batch_size):
             counts = [n for n in counts if n == pipeline.accumulate_steps]
-        elif self._survey.coupling and not pipeline.micro_batch_size:
+        elif self._analysis.coupling and not pipeline.micro_batch_size:
             counts = counts[:1]
         elif not pipeline.micro_batch_size:
             counts = [n for n in counts if 2 * n * segments <= _MOST_JOBS]
@@ -192,17 +192,19 @@ class Space:
 
     def _find_variants(
         self, model: tuple[tuple[str, int], ...]
-    ) -> list[tuple[Any, list[Segments]]]:
+    ) -> list[tuple[Any, list[CostProfile]]]:
         """For these axes of the model: each set of layouts, with its costs."""
         sizes = dict(model)
         free = sizes.keys() - self._named
         experts = self._experts(sizes[EXPERT_AXIS]) if EXPERT_AXIS in free else {}
         tensors = self._tensor(sizes[TENSOR_AXIS]) if TENSOR_AXIS in free else [{}]
         found = []
-        for pins in (weights.joined(experts, tensor) for tensor in tensors):
-            axes = [ModelAxis(size, self._effect(name, size, pins)) for name, size in model]
-            frozen = tuple(sorted(pins.items()))
-            found.append((frozen, [Segments(self.op_costs, axes, level) for level in self._levels]))
+        for constraints in (weights.joined(experts, tensor) for tensor in tensors):
+            axes = [ModelAxis(size, self._effect(name, size, constraints)) for name, size in model]
+            frozen = tuple(sorted(constraints.items()))
+            found.append(
+                (frozen, [CostProfile(self.op_costs, axes, level) for level in self._levels])
+            )
         return found
 
     @functools.cached_property
@@ -212,14 +214,14 @@ class Space:
         if given.enable is not None and level_of(given) != "auto":
             return [given]
         cheap, lean = Recompute(level="cheap"), given if given.enable else Recompute(level="auto")
-        return [cheap, lean][: 1 + any(map(is_heavy, self.op_costs.residuals(lean).repeated))]
+        return [cheap, lean][: 1 + any(map(has_matmul, self.op_costs.residuals(lean).repeated))]
 
-    def _effect(self, axis: str, size: int, pins: weights.Pins) -> AxisEffects:
-        own = tuple((i, pin.only([axis])) for i, pin in sorted(pins.items()))
+    def _effect(self, axis: str, size: int, constraints: weights.Constraints) -> AxisEffects:
+        own = tuple((i, constraint.only([axis])) for i, constraint in sorted(constraints.items()))
         key = axis, own, size if axis in self._named else None
         if key not in self._effects:
             self._effects[key] = AxisEffects(
-                self.op_costs, self._survey.spread(axis, size, dict(own))
+                self.op_costs, self._analysis.propagate(axis, size, dict(own))
             )
         return self._effects[key]
 

@@ -19,7 +19,7 @@ from autopar.ir import primitives
 from autopar.ir.program import Op, Value
 from autopar.layout.placements import SUM, Entry, Split
 from autopar.options.hardware import Hardware
-from autopar.planner.analysis import Survey, sent_share
+from autopar.planner.analysis import Analysis, sent_share
 from autopar.planner.solver import Problem
 from autopar.rules.factor_map import FactorChoice, FactorMap
 
@@ -51,10 +51,15 @@ class LayoutProblem:
     """
 
     def __init__(
-        self, survey: Survey, free: Sequence[int], devices: int, replicas: int, hardware: Hardware
+        self,
+        analysis: Analysis,
+        free: Sequence[int],
+        devices: int,
+        replicas: int,
+        hardware: Hardware,
     ) -> None:
-        self._survey, self._devices, self._replicas = survey, devices, replicas
-        self._hardware, self._parts = hardware, _fused_parts(survey)
+        self._analysis, self._devices, self._replicas = analysis, devices, replicas
+        self._hardware, self._parts = hardware, _fused_parts(analysis)
         self._variables: dict[Hashable, int] = {}
         self._own: list[np.ndarray] = []
         self._seen: collections.Counter[Hashable] = collections.Counter()
@@ -64,10 +69,10 @@ class LayoutProblem:
         self._work: dict[int, float] = collections.defaultdict(float)
         self._reads: dict[int, set[int]] = collections.defaultdict(set)
         self.weights = {i: self._add_weight(i) for i in free}
-        links = [node for node in survey.graph.nodes if node.op is None and node.uses]
-        ports = set(survey.ports)
+        links = [node for node in analysis.graph.nodes if node.op is None and node.uses]
+        ports = set(analysis.ports)
         self._links = {v: node for node in links if node not in ports for v in node.results}
-        for op, node in survey.graph.node_of.items():
+        for op, node in analysis.graph.node_of.items():
             (self._lead if op.name in _LEADERS else self._follow)(node)
         for value in self._links:
             self._state(value)
@@ -93,8 +98,8 @@ class LayoutProblem:
     def _edges(self) -> dict[tuple[int, _Entries, int, _Entries], list[float]]:
         """How often, and how many bytes, go from one variable's layouts to another's."""
         edges: dict[Any, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
-        survey, shared = self._survey, set()
-        for node in survey.graph.nodes:
+        analysis, shared = self._analysis, set()
+        for node in analysis.graph.nodes:
             variable, wants = self._wants.get(node, (None, ()))
             for i, (value, (user, _)) in enumerate(zip(node.operands, node.uses, strict=True)):
                 if (state := self._states.get(value)) is None or (node.op is None and not wants):
@@ -107,12 +112,12 @@ class LayoutProblem:
                 if (value, own) not in shared and own != state[:2]:
                     shared.add((value, own))
                     edge = edges[state.variable, state.entries, *own]
-                    edge[0] += survey.times[user]
-                    edge[1] += survey.times[user] * value.nbytes * self._share(value)
+                    edge[0] += analysis.times[user]
+                    edge[1] += analysis.times[user] * value.nbytes * self._share(value)
         return edges
 
     def _share(self, *values: Value) -> float:
-        return 1 if self._survey.by_example.isdisjoint(values) else 1 / self._replicas
+        return 1 if self._analysis.by_example.isdisjoint(values) else 1 / self._replicas
 
     def _variable(self, key: Hashable, options: int) -> int:
         if key not in self._variables:
@@ -121,7 +126,7 @@ class LayoutProblem:
         return self._variables[key]
 
     def _add_weight(self, index: int) -> tuple[int, _Entries]:
-        node, leaf = self._survey.ports[index], self._survey.boundary.leaves[index]
+        node, leaf = self._analysis.ports[index], self._analysis.boundary.leaves[index]
         (value,), devices = node.results, self._devices
         # Only a long dimension, such as a vocabulary, is worth padding.
         dims = [d for d, n in enumerate(value.shape) if n % devices == 0 or n > 64 * devices]
@@ -159,10 +164,12 @@ class LayoutProblem:
         key = re.sub(r"_?\d+", "", op.struct_name), place[1:], self._seen[place]
         variable = self._variable(key, 1 + len(rows))
         if rows and op.name in primitives.MATMULS:
-            flops = self._survey.times[op] * matmul_flops(op) * self._share(*node.values)
+            flops = self._analysis.times[op] * matmul_flops(op) * self._share(*node.values)
             seconds = matmul_seconds(self._hardware, op, flops)
             self._own[variable][0] += seconds * (1 - 1 / self._devices)
-            if weights := [value for value in node.operands if value not in self._survey.flowing]:
+            if weights := [
+                value for value in node.operands if value not in self._analysis.batch_dependent
+            ]:
                 self._work[variable] += seconds
                 states = filter(None, map(self._states.get, weights))
                 self._reads[variable].update(s.variable for s in states if any(s.entries))
@@ -193,7 +200,7 @@ class LayoutProblem:
 
     def _carried(self, node: Node, index: int) -> tuple[int, ...]:
         """The operands with which a partial sum passes through an op, as in `partial_sums.py`."""
-        graph = self._survey.graph
+        graph = self._analysis.graph
         for group in (group for group in node.factors.rule.linear_in if index in group):
             terms = [node.operands[i] for i in group if node.operands[i] not in graph.zeros]
             states = [self._states.get(value) for value in terms]
@@ -221,13 +228,13 @@ def _stays(made: Entry, wanted: Entry) -> bool:
 
 
 def _is_closed(op: Op | None) -> bool:
-    return op is not None and op.name == primitives.ANNOTATE and not op.params["pin"].is_open
+    return op is not None and op.name == primitives.ANNOTATE and not op.params["constraint"].is_open
 
 
-def _fused_parts(survey: Survey) -> dict[int, list[int]]:
+def _fused_parts(analysis: Analysis) -> dict[int, list[int]]:
     """For the size of each dimension that the step takes apart into a few, how many."""
     found = collections.defaultdict(set)
-    for op, node in survey.graph.node_of.items():
+    for op, node in analysis.graph.node_of.items():
         for dim in node.factors.tensors[0] if op.name in ("split", "reshape") else ():
             if len(dim) > 1 and dim[0].size <= _MOST_PARTS:
                 found[math.prod(factor.size for factor in dim)].add(dim[0].size)

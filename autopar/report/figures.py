@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import durations
-from autopar.cost.ops import repeats
+from autopar.cost.ops import trip_count
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program
 from autopar.layout.mesh import PIPELINE_AXIS
@@ -48,7 +48,7 @@ def collectives(execution: Execution) -> list[Collective]:
     def within(op: Op, times: int, stage: int) -> Iterator[Collective]:
         for region in op.regions:
             for inner in region.ops:
-                yield from within(inner, times * repeats(op), stage)
+                yield from within(inner, times * trip_count(op), stage)
         if op.name not in primitives.RESHARDS:
             return
         move, (value,) = Move.of(op), op.inputs

@@ -21,7 +21,7 @@ def stage_layers(execution: Execution) -> list[str]:
     ops = [
         op
         for op in execution.program.ops
-        if (primitives.is_heavy(op) or op.name == "gather") and op.role is not Role.BACKWARD
+        if (primitives.has_matmul(op) or op.name == "gather") and op.role is not Role.BACKWARD
         if not op.origin.is_recomputed
     ]
     ops = [op for op in ops if op.role is Role.FORWARD] or ops

@@ -17,9 +17,9 @@ from autopar.cost.time import Estimate
 from autopar.ir.printing import type_text
 from autopar.ir.program import Value
 from autopar.layout.attrs import across_stages
+from autopar.layout.constraint import Layout
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
-from autopar.layout.pin import Layout
 from autopar.options.choice import Choice, sections_of
 from autopar.options.hardware import Hardware
 from autopar.options.strategy import SINGLE_PROGRAM, Strategy, hardware_for

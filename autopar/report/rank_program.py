@@ -9,7 +9,7 @@ import jax
 
 from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import by_round
-from autopar.compiler.spmd.lower import run_on_pieces
+from autopar.compiler.spmd.lower import run_on_shards
 from autopar.errors import MeshError
 from autopar.ir import compat, primitives
 from autopar.ir.printing import program_text
@@ -62,7 +62,7 @@ class RankProgram:
                 "sizes, so its ops form no single jaxpr. Read step.compile(...) instead."
             )
         with own_settings(is_wide(program)), compat.no_ambient_mesh():
-            return jax.make_jaxpr(lambda *xs: run_on_pieces(local, xs), axis_env=axes)(*pieces)
+            return jax.make_jaxpr(lambda *xs: run_on_shards(local, xs), axis_env=axes)(*pieces)
 
     def __repr__(self) -> str:
         return program_text(self._program)

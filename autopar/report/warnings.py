@@ -57,7 +57,7 @@ def find_warnings(
     leaves = zip(execution.arguments, execution.boundary.leaves, strict=True)
     inputs = [v for vs, leaf in leaves if leaf.holds_examples for v in vs]
     batch = dependents(program, [*inputs, *draws(program, {value.shape[:1] for value in inputs})])
-    heavy = [op for op in program.ops if op.outputs[0] in batch and primitives.is_heavy(op)]
+    heavy = [op for op in program.ops if op.outputs[0] in batch and primitives.has_matmul(op)]
     has_gradient = any(op.role is Role.BACKWARD for op in heavy)
     model = [op for op in heavy if op.role is Role.FORWARD or not has_gradient]
     if execution.micro_batches > 1 and (op := next((o for o in model if not o.site.in_loop), None)):

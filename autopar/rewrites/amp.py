@@ -15,7 +15,7 @@ from autopar.ir.program import Constant, Op, Program, Value
 from autopar.options.strategy import Amp
 from autopar.rewrites import read, replay
 
-_MATMULS = primitives.MATMULS - {primitives.BLACK_BOX}
+_MATMULS = primitives.MATMULS - {primitives.CUSTOM_CALL}
 _MOVES = (
     primitives.VIEWS | primitives.RESIZING | {"dynamic_slice", "name", "rev", "sharding_constraint"}
 )

@@ -13,10 +13,10 @@ from autopar.ir import primitives
 from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.replace import Merge
+from autopar.ir.replace import Replacement
 from autopar.rewrites import replay
 from autopar.rewrites.replay import fused
-from autopar.rewrites.uses import Graph
+from autopar.rewrites.uses import Uses
 
 # Beyond these sizes a collective's latency matters less than a copy.
 _LARGEST_MEMBER_BYTES, _BUCKET_BYTES = 4 << 20, 32 << 20
@@ -29,7 +29,7 @@ def buckets(
     urgent: set[Value] = set()
     for op in reversed(program.ops):
         is_model = op.role is not Role.OTHER and (
-            primitives.is_heavy(op) or op.name in ("remat2", "scan")
+            primitives.has_matmul(op) or op.name in ("remat2", "scan")
         )
         if is_model or (not urgent.isdisjoint(op.outputs) and op.name not in primitives.MERGES):
             urgent.update(op.inputs)
@@ -51,7 +51,7 @@ def buckets(
     return [bucket for found in groups.values() for bucket in found if len(bucket) > 1]
 
 
-def summed_gradients(graph: Graph) -> Iterator[Merge]:
+def summed_gradients(graph: Uses) -> Iterator[Replacement]:
     """In a user's own `shard_map`, the gradients' `psum`s share buckets."""
     gradients = from_gradients(graph)
 
@@ -73,7 +73,9 @@ def summed_gradients(graph: Graph) -> Iterator[Merge]:
             [op.outputs[0] for op in bucket],
             bucket[-1],
         )
-        yield Merge(f"{len(bucket)} gradients in one collective", [own[op] for op in bucket], [new])
+        yield Replacement(
+            f"{len(bucket)} gradients in one collective", [own[op] for op in bucket], [new]
+        )
 
 
 def _as_backward(op: Op) -> Op:
@@ -93,7 +95,7 @@ def unflattened(flat: Any, like: Sequence[Any]) -> list[Any]:
     return [part.reshape(x.shape) for part, x in parts]
 
 
-def from_gradients(graph: Graph) -> set[Value]:
+def from_gradients(graph: Uses) -> set[Value]:
     """What backward makes, and all that follows from it."""
     made = [value for op in graph.ops if op.role is Role.BACKWARD for value in op.outputs]
     return dependents(graph.program, made)

@@ -10,15 +10,15 @@ from typing import Any
 from jax.extend.core import jaxpr_as_fun
 
 from autopar.errors import StrategyError
-from autopar.ir.replace import Merge, merged
+from autopar.ir.replace import Replacement, replaced
 from autopar.options.strategy import BuildStrategy
 from autopar.rewrites import convolutions, dense, read, replay, sync_batch_norm
 from autopar.rewrites.attention import match
 from autopar.rewrites.buckets import summed_gradients
 from autopar.rewrites.flat_updates import flat_updates
-from autopar.rewrites.uses import Graph
+from autopar.rewrites.uses import Uses
 
-Pass = tuple[str, Callable[[Graph], Iterator[Merge]]]
+Pass = tuple[str, Callable[[Uses], Iterator[Replacement]]]
 # Unless it is asked for, attention is fused from this many scores for each head on.
 _SCORES_WORTH_FUSING = 1024 * 1024
 ATTENTION, TILE = "fuse_dot_product_attention", "tile"
@@ -66,9 +66,9 @@ def record(rewrite: Rewrite) -> None:
     _report.get([]).append(rewrite)
 
 
-def report(flag: str, merges: Sequence[Merge], order: Any) -> None:
+def report(flag: str, replacements: Sequence[Replacement], order: Any) -> None:
     for op, what in sorted(
-        ((min(m.old, key=order.get), m.what) for m in merges), key=lambda pair: order[pair[0]]
+        ((min(m.old, key=order.get), m.what) for m in replacements), key=lambda pair: order[pair[0]]
     ):
         record(Rewrite(flag, what, op.source, op.struct_name))
 
@@ -136,21 +136,21 @@ def run_built(
     return _run(jaxpr, args, passes)
 
 
-def _is_explicit(merge: Merge) -> bool:
+def _is_explicit(replacement: Replacement) -> bool:
     """With explicit axes, each new op would have to name its result's sharding."""
-    atoms = (atom for op in merge.old for atom in op.origin.equation.invars)
+    atoms = (atom for op in replacement.old for atom in op.origin.equation.invars)
     return any(any(atom.aval.sharding.spec) for atom in atoms)
 
 
 def _run(jaxpr: Any, args: Sequence[Any], passes: Sequence[Pass]) -> list[Any]:
-    graph = Graph(read.read(jaxpr))
+    graph = Uses(read.read(jaxpr))
     for flag, find in passes:
-        program, made = merged(
+        program, made = replaced(
             graph.program,
             (m for m in find(graph) if flag == "sync_batch_norm" or not _is_explicit(m)),
         )
         report(flag, made, graph.position)
-        graph = Graph(program) if made else graph
+        graph = Uses(program) if made else graph
     inside = functools.partial(_run, passes=passes)
     ops = [
         replay.with_bodies(op, inside) if passes and replay.has_bodies(op) else op

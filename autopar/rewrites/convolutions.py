@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from autopar.ir.program import Op, Value
-from autopar.ir.replace import Merge
+from autopar.ir.replace import Replacement
 from autopar.rewrites import layer_patterns, replay
 from autopar.rewrites.layer_patterns import STANDARDISED, batch_norm_axes, relu
 from autopar.rewrites.patterns import Match, Pattern, apart, either, leaf, matches, node, then
 from autopar.rewrites.replay import fused, region
-from autopar.rewrites.uses import Graph, is_cast, is_usual_float, long_dims
+from autopar.rewrites.uses import Uses, is_cast, is_usual_float, long_dims
 
 _CONV = "conv_general_dilated"
 _ARITHMETIC: dict[str, Any] = {
@@ -35,13 +35,13 @@ def _is_vector(match: Match) -> bool:
 
 
 def _norm(operand: Pattern | None = None) -> Pattern:
-    def checked(graph: Graph, value: Any, match: Match) -> Iterator[Match]:
+    def checked(graph: Uses, value: Any, match: Match) -> Iterator[Match]:
         return filter(batch_norm_axes, STANDARDISED(graph, value, match))
 
     return apart(then(checked, "x", operand) if operand else checked)
 
 
-def _sealed(graph: Graph, pattern: Pattern) -> Iterator[tuple[list[Op], list[Value]]]:
+def _sealed(graph: Uses, pattern: Pattern) -> Iterator[tuple[list[Op], list[Value]]]:
     """The ops and results of each match. Its statistics may have other users, as running means."""
     for root, match in matches(graph, pattern):
         outputs = graph.leaving(match.ops)
@@ -49,22 +49,22 @@ def _sealed(graph: Graph, pattern: Pattern) -> Iterator[tuple[list[Op], list[Val
             yield graph.in_order(match.ops), outputs
 
 
-def _regions(graph: Graph, name: str, what: str, pattern: Pattern) -> Iterator[Merge]:
+def _regions(graph: Uses, name: str, what: str, pattern: Pattern) -> Iterator[Replacement]:
     for ops, outputs in _sealed(graph, pattern):
-        yield Merge(what, ops, [region(name, ops, outputs)])
+        yield Replacement(what, ops, [region(name, ops, outputs)])
 
 
-def norm_activations(graph: Graph) -> Iterator[Merge]:
+def norm_activations(graph: Uses) -> Iterator[Replacement]:
     return _regions(graph, "bn_act", "batch norm and relu", relu(_norm()))
 
 
-def norm_add_activations(graph: Graph) -> Iterator[Merge]:
+def norm_add_activations(graph: Uses) -> Iterator[Replacement]:
     return _regions(
         graph, "bn_add_act", "batch norm, add and relu", relu(node("add", _norm(), _ANY))
     )
 
 
-def residual_units(graph: Graph) -> Iterator[Merge]:
+def residual_units(graph: Uses) -> Iterator[Replacement]:
     """Up to three convolutions with their norms, and a shortcut that may have one too."""
     path = first = _norm(_conv(_ANY))
     for _ in range(2):
@@ -77,10 +77,12 @@ def residual_units(graph: Graph) -> Iterator[Merge]:
         for is_conv, group in itertools.groupby(ops, lambda op: op.name == _CONV):
             stretch = list(group)
             parts += stretch if is_conv else [region("bn_act", stretch, graph.leaving(stretch))]
-        yield Merge("a residual unit", ops, [region("resunit", parts, outputs, repeats=False)])
+        yield Replacement(
+            "a residual unit", ops, [region("resunit", parts, outputs, repeats=False)]
+        )
 
 
-def relu_depthwise_convs(graph: Graph) -> Iterator[Merge]:
+def relu_depthwise_convs(graph: Uses) -> Iterator[Replacement]:
     def is_depthwise(match: Match) -> bool:
         conv = match.ops[0]
         inputs = conv.inputs[1].shape[conv.params["dimension_numbers"].rhs_spec[1]]
@@ -90,7 +92,7 @@ def relu_depthwise_convs(graph: Graph) -> Iterator[Merge]:
     return _regions(graph, "relu_depthwise_conv", "relu and depthwise convolution", pattern)
 
 
-def folded_norms(graph: Graph) -> Iterator[Merge]:
+def folded_norms(graph: Uses) -> Iterator[Replacement]:
     """A batch norm with stored statistics scales and shifts each channel, as a kernel can."""
     for conv in (
         op for op in graph.ops if op.name == _CONV and all(map(is_usual_float, op.inputs))
@@ -104,7 +106,9 @@ def folded_norms(graph: Graph) -> Iterator[Merge]:
             steps = [(op.name, others[0]) for op, others in chain if others]
             run = functools.partial(_folded, conv, [name for name, _ in steps])
             new = fused("conv_bn", run, [*conv.inputs, *(v for _, v in steps)], [value], conv)
-            yield Merge("a stored batch norm, folded", [conv, *(op for op, _ in chain)], [new])
+            yield Replacement(
+                "a stored batch norm, folded", [conv, *(op for op, _ in chain)], [new]
+            )
 
 
 def _is_per_channel(op: Op, value: Any, channel: int) -> bool:

@@ -11,18 +11,18 @@ from jax import lax
 
 from autopar.ir import primitives
 from autopar.ir.program import Op, Value
-from autopar.ir.replace import Merge
+from autopar.ir.replace import Replacement
 from autopar.ops.fused import GATED, fused_bias_act, fused_layer_norm, fused_rms_norm
 from autopar.ops.operands import FLOATS
 from autopar.rewrites import layer_patterns
 from autopar.rewrites.patterns import Match, either, labelled, leaf, matches, node, then, uncast
 from autopar.rewrites.replay import fused, region
-from autopar.rewrites.uses import Graph, is_cast, is_usual_float, long_dims
+from autopar.rewrites.uses import Uses, is_cast, is_usual_float, long_dims
 
 _LINEAR = frozenset({"add", "convert_element_type", "copy", "neg", "sub"})
 
 
-def sibling_matmuls(graph: Graph) -> Iterator[Merge]:
+def sibling_matmuls(graph: Uses) -> Iterator[Replacement]:
     """Neighbouring matmuls of one input and like weights become one, over the stacked weights.
 
     Stacking keeps each weight's own split. Its copy pays only if there are more rows than columns.
@@ -43,10 +43,10 @@ def sibling_matmuls(graph: Graph) -> Iterator[Merge]:
             inputs = [dots[0].inputs[0], *(op.inputs[1] for op in dots)]
             run = functools.partial(_stacked_matmul, dots[0])
             new = fused("matmuls", run, inputs, [op.outputs[0] for op in dots], dots[0])
-            yield Merge(f"{len(dots)} matmuls of one input", dots, [new])
+            yield Replacement(f"{len(dots)} matmuls of one input", dots, [new])
 
 
-def _with_casts(graph: Graph, value: Value) -> Any:
+def _with_casts(graph: Uses, value: Value) -> Any:
     """Equal for values that are the same casts of one value."""
     op = graph.producers.get(value)
     return (_with_casts(graph, op.inputs[0]), value.dtype) if op and is_cast(op) else value
@@ -59,7 +59,7 @@ def _stacked_matmul(like: Op, x: Any, *weights: Any) -> Any:
     return jnp.unstack(y, axis=x.ndim - len(left))
 
 
-def gemm_epilogues(graph: Graph) -> Iterator[Merge]:
+def gemm_epilogues(graph: Uses) -> Iterator[Replacement]:
     """Of a matmul, a bias and an activation, the backward pass keeps only the matmul's result."""
     linear = node("add", node("dot_general", leaf("x"), leaf("w")), leaf("bias"))
     pattern = either(
@@ -70,10 +70,10 @@ def gemm_epilogues(graph: Graph) -> Iterator[Merge]:
         is_vector = len(long_dims(match.bound["bias"].shape)) <= 1
         if is_vector and graph.leaving(match.ops) == [*root.outputs]:
             new = region("gemm_epilogue", graph.in_order(match.ops), root.outputs)
-            yield Merge(f"matmul, bias and {match.bound['act']}", match.ops, [new])
+            yield Replacement(f"matmul, bias and {match.bound['act']}", match.ops, [new])
 
 
-def bias_activations(graph: Graph) -> Iterator[Merge]:
+def bias_activations(graph: Uses) -> Iterator[Replacement]:
     """An add and its activation, gated or not, become `fused_bias_act`."""
     total = node("add", leaf("x"), leaf("bias"))
     halves = node("split", total)
@@ -89,14 +89,14 @@ def bias_activations(graph: Graph) -> Iterator[Merge]:
         is_plain &= len(shapes) == 1 + ("value" in match.bound)
         if method and is_plain and graph.leaving(match.ops) == [*root.outputs]:
             run = functools.partial(_bias_act, method, root.outputs[0].dtype)
-            yield Merge(
+            yield Replacement(
                 f"add and {method}",
                 match.ops,
                 [fused("bias_act", run, [x, bias], root.outputs, root)],
             )
 
 
-def _method(graph: Graph, match: Match) -> str | None:
+def _method(graph: Uses, match: Match) -> str | None:
     (split,), halves = match.named("split"), (match.bound["h"], match.bound["value"])
     is_last = (
         split.params["axis"] == split.inputs[0].ndim - 1 and halves[0].shape == halves[1].shape
@@ -113,7 +113,7 @@ def _bias_act(method: str, dtype: Any, x: Any, other: Any) -> Any:
     return fused_bias_act(x, bias, act_method=method, compute_dtype=result)
 
 
-def residual_norms(graph: Graph) -> Iterator[Merge]:
+def residual_norms(graph: Uses) -> Iterator[Replacement]:
     """An add and the norm of its sum become `fused_layer_norm` or `fused_rms_norm`."""
     kinds = {"layer": layer_patterns.STANDARDISED, "RMS": layer_patterns.RMS_NORM}
     for root, match in matches(graph, either(*(labelled("kind", *pair) for pair in kinds.items()))):
@@ -149,7 +149,7 @@ def residual_norms(graph: Graph) -> Iterator[Merge]:
                 list(vectors),
             )
             new = fused("norm", run, [*add.inputs, *vectors.values()], [*root.outputs, h], root)
-            yield Merge(f"add and {match.bound['kind']} norm", [add, *match.ops], [new])
+            yield Replacement(f"add and {match.bound['kind']} norm", [add, *match.ops], [new])
 
 
 def _norm(
@@ -182,7 +182,7 @@ def _norm(
     return norm(h.astype("float32"))[0], h
 
 
-def elementwise_chains(graph: Graph) -> Iterator[Merge]:
+def elementwise_chains(graph: Uses) -> Iterator[Replacement]:
     """Each chain grows backwards, for as long as nothing else reads its values."""
     taken: set[Op] = set()
     for root in reversed(graph.ops):
@@ -203,7 +203,7 @@ def elementwise_chains(graph: Graph) -> Iterator[Merge]:
         steps = [op for op in ops if not is_cast(op)]
         if len(steps) > 1 and any(_keeps_residuals(graph, op) for op in steps):
             chain = graph.in_order(ops)
-            yield Merge(
+            yield Replacement(
                 f"{len(steps)} elementwise ops", chain, [region("chain", chain, root.outputs)]
             )
 
@@ -218,6 +218,6 @@ def _joins(op: Op, result: Value) -> bool:
     return _is_elementwise(op) and op.outputs[0].shape == result.shape
 
 
-def _keeps_residuals(graph: Graph, op: Op) -> bool:
+def _keeps_residuals(graph: Uses, op: Op) -> bool:
     is_scaling = op.name in ("div", "mul") and any(graph.scalar(v) is not None for v in op.inputs)
     return op.name not in _LINEAR and not is_scaling

@@ -13,11 +13,11 @@ import numpy as np
 from autopar.ir import primitives
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Value
-from autopar.ir.replace import Merge
+from autopar.ir.replace import Replacement
 from autopar.rewrites.buckets import flattened, from_gradients, unflattened
 from autopar.rewrites.formula import Formula, Term
 from autopar.rewrites.replay import fused
-from autopar.rewrites.uses import Graph
+from autopar.rewrites.uses import Uses
 
 # Beyond this size a kernel's launch matters less than a copy.
 _LARGEST_SMALL_LEAF = 1 << 14
@@ -51,7 +51,7 @@ class FlatUpdate:
 Emit = Callable[[FlatUpdate, Sequence[Value], Sequence[Value], Op], Op]
 
 
-def flat_updates(graph: Graph, emit: Emit | None = None) -> Iterator[Merge]:
+def flat_updates(graph: Uses, emit: Emit | None = None) -> Iterator[Replacement]:
     """Small leaves that go through the same elementwise ops do so together."""
     gradients = from_gradients(graph)
     numbering, groups = _Scalars(graph), collections.defaultdict(list)
@@ -71,7 +71,7 @@ def flat_updates(graph: Graph, emit: Emit | None = None) -> Iterator[Merge]:
             new = (emit or functools.partial(fused, "update"))(
                 update, operands, results, chains[-1][-1]
             )
-            yield Merge(
+            yield Replacement(
                 f"the updates of {len(leaves)} small leaves", list(itertools.chain(*chains)), [new]
             )
 
@@ -90,7 +90,7 @@ def _is_update(op: Op) -> bool:
     return is_small and not op.site.in_loop and all(v.shape in ((), shape) for v in op.inputs)
 
 
-def _chains(graph: Graph) -> list[tuple[int, list[Op]]]:
+def _chains(graph: Uses) -> list[tuple[int, list[Op]]]:
     """Connected elementwise ops, with the most other ops between them and the end.
 
     Chains with the same number cannot need each other.
@@ -112,7 +112,7 @@ def _chains(graph: Graph) -> list[tuple[int, list[Op]]]:
 class _Scalars:
     """Tells which scalars are equal, though each leaf's update computes its own."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Uses) -> None:
         self._producers = graph.producers
         self.key = functools.cache(self._key)
 
@@ -133,7 +133,7 @@ class _Scalars:
 
 
 def _as_formula(
-    graph: Graph, ops: Sequence[Op], scalars: _Scalars
+    graph: Uses, ops: Sequence[Op], scalars: _Scalars
 ) -> tuple[Formula, list[Value], list[Value]]:
     slots: dict[Hashable, int] = {}
     inputs, steps = list[Value](), list[Term]()

@@ -13,7 +13,7 @@ import numpy as np
 
 from autopar.ir.program import Op, Value
 from autopar.rewrites import read
-from autopar.rewrites.uses import Graph, is_cast, is_usual_float, keeps_order
+from autopar.rewrites.uses import Uses, is_cast, is_usual_float, keeps_order
 
 _COMMUTATIVE = frozenset({"add", "max", "mul"})
 
@@ -31,17 +31,17 @@ class Match(NamedTuple):
         return [op for op in self.ops if op.name == name]
 
 
-Pattern = Callable[[Graph, Value, Match], Iterator[Match]]
+Pattern = Callable[[Uses, Value, Match], Iterator[Match]]
 
 
-def matches(graph: Graph, pattern: Pattern) -> Iterator[tuple[Op, Match]]:
+def matches(graph: Uses, pattern: Pattern) -> Iterator[tuple[Op, Match]]:
     """Each op at which the pattern ends. The last come first, and so the longest matches."""
     for op in reversed(graph.ops):
         if len(op.outputs) == 1 and is_usual_float(op.outputs[0]) and not _seen_through(graph, op):
             yield from ((op, match) for match in pattern(graph, op.outputs[0], Match()))
 
 
-def _seen_through(graph: Graph, op: Op) -> Value | None:
+def _seen_through(graph: Uses, op: Op) -> Value | None:
     if is_cast(op) or op.name == "broadcast_in_dim" or keeps_order(op):
         return op.inputs[0]
     if op.name == "select_n" and (which := graph.scalar(op.inputs[0])) is not None:
@@ -49,7 +49,7 @@ def _seen_through(graph: Graph, op: Op) -> Value | None:
     return None
 
 
-def uncast(graph: Graph, value: Value) -> Value:
+def uncast(graph: Uses, value: Value) -> Value:
     while (op := graph.producers.get(value)) and is_cast(op):
         value = op.inputs[0]
     return value
@@ -58,7 +58,7 @@ def uncast(graph: Graph, value: Value) -> Value:
 def node(name: str, *operands: Pattern, **params: Any) -> Pattern:
     """An op with these operands, in either order if it is commutative, and these params."""
 
-    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+    def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         while (op := graph.producers.get(value)) and (inner := _seen_through(graph, op)):
             value, match = inner, match._replace(ops=(*match.ops, op))
         if not op or op.name != name or len(op.inputs) != len(operands):
@@ -74,7 +74,7 @@ def node(name: str, *operands: Pattern, **params: Any) -> Pattern:
     return fit
 
 
-def _all(graph: Graph, pairs: list[tuple[Pattern, Value]], match: Match) -> Iterator[Match]:
+def _all(graph: Uses, pairs: list[tuple[Pattern, Value]], match: Match) -> Iterator[Match]:
     if not pairs:
         yield match
         return
@@ -85,7 +85,7 @@ def _all(graph: Graph, pairs: list[tuple[Pattern, Value]], match: Match) -> Iter
 def leaf(name: str) -> Pattern:
     """Any value. Where the name comes again, it is the same one but for casts."""
 
-    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+    def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         if name not in match.bound:
             yield match.binding(name, value)
         elif uncast(graph, match.bound[name]) is uncast(graph, value):
@@ -97,7 +97,7 @@ def leaf(name: str) -> Pattern:
 def number(wanted: str | float) -> Pattern:
     """A known number: this one as its dtype rounds it, or any, which gets the name."""
 
-    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+    def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         if (found := graph.scalar(value)) is None or not is_usual_float(value):
             return
         if isinstance(wanted, str):
@@ -121,7 +121,7 @@ def labelled(name: str, label: Any, pattern: Pattern) -> Pattern:
 def then(pattern: Pattern, name: str, further: Pattern) -> Pattern:
     """`pattern`, whose leaf of this name also fits `further`."""
 
-    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+    def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         for found in pattern(graph, value, match):
             casts = tuple(
                 op
@@ -134,7 +134,7 @@ def then(pattern: Pattern, name: str, further: Pattern) -> Pattern:
     return fit
 
 
-def _casts(graph: Graph, value: Value, of: Value) -> Iterator[Op]:
+def _casts(graph: Uses, value: Value, of: Value) -> Iterator[Op]:
     while (
         uncast(graph, value) is uncast(graph, of)
         and (op := graph.producers.get(value))
@@ -147,7 +147,7 @@ def _casts(graph: Graph, value: Value, of: Value) -> Iterator[Op]:
 def apart(pattern: Pattern, accepts: Callable[[Match], Any] = bool) -> Pattern:
     """`pattern` with names of its own, so that it can come twice. `accepts` sees just its match."""
 
-    def fit(graph: Graph, value: Value, match: Match) -> Iterator[Match]:
+    def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         for found in filter(accepts, pattern(graph, value, Match())):
             yield match._replace(ops=match.ops + found.ops)
 
@@ -156,7 +156,7 @@ def apart(pattern: Pattern, accepts: Callable[[Match], Any] = bool) -> Pattern:
 
 def spelled_as(fn: Callable[[Any], Any], operand: Pattern) -> Pattern:
     """The ops with which this release of JAX computes an elementwise function."""
-    graph = Graph(read.read(jax.make_jaxpr(fn)(np.zeros(2, np.float32))))
+    graph = Uses(read.read(jax.make_jaxpr(fn)(np.zeros(2, np.float32))))
 
     def of(value: Value) -> Pattern:
         if (known := graph.scalar(value)) is not None:

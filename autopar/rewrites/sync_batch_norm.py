@@ -10,16 +10,16 @@ from jax import lax
 from autopar.errors import StrategyError
 from autopar.ir import compat
 from autopar.ir.program import Op
-from autopar.ir.replace import Merge
+from autopar.ir.replace import Replacement
 from autopar.rewrites import layer_patterns
 from autopar.rewrites.layer_patterns import STANDARDISED, batch_norm_axes
 from autopar.rewrites.patterns import matches
 from autopar.rewrites.read import FUSED
 from autopar.rewrites.replay import fused
-from autopar.rewrites.uses import Graph
+from autopar.rewrites.uses import Uses
 
 
-def sync_batch_norms(graph: Graph, axis: str | bool, is_optional: bool) -> Iterator[Merge]:
+def sync_batch_norms(graph: Uses, axis: str | bool, is_optional: bool) -> Iterator[Replacement]:
     """Each mean of a batch norm becomes the mean over all the devices along `axis`."""
     synced: set[Op] = set()
     for root, match in matches(graph, STANDARDISED):
@@ -37,7 +37,7 @@ def sync_batch_norms(graph: Graph, axis: str | bool, is_optional: bool) -> Itera
             ]
             # Each mean is merged alone, since the variance may need the first.
             for old, op in zip(means, new, strict=True):
-                yield Merge(f"a batch statistic, over {name}", [old], [op])
+                yield Replacement(f"a batch statistic, over {name}", [old], [op])
             synced.update(means)
     for op in graph.ops:
         if _centres_locally(graph, op, synced) and _bound_axis(axis, op, is_optional):
@@ -47,7 +47,7 @@ def sync_batch_norms(graph: Graph, axis: str | bool, is_optional: bool) -> Itera
             )
 
 
-def _centres_locally(graph: Graph, total: Op, synced: set[Op]) -> bool:
+def _centres_locally(graph: Uses, total: Op, synced: set[Op]) -> bool:
     """Whether a sum over all but the channels is subtracted with no collective between."""
     if total.name != "reduce_sum":
         return False
@@ -66,7 +66,7 @@ def _centres_locally(graph: Graph, total: Op, synced: set[Op]) -> bool:
     return False
 
 
-def _reads(graph: Graph, op: Op, sums: Any) -> bool:
+def _reads(graph: Uses, op: Op, sums: Any) -> bool:
     value = op.inputs[0]
     while value not in sums and len(graph.producers[value].inputs) == 1:
         value = graph.producers[value].inputs[0]

@@ -13,7 +13,7 @@ from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ops.operands import FLOATS
 
 
-class Graph:
+class Uses:
     """A program, with the questions that patterns ask of it."""
 
     def __init__(self, program: Program) -> None:

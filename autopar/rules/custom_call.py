@@ -1,15 +1,15 @@
 """The rule of a function that `with_rule` describes."""
 
-from autopar.ir.custom_call import BlackBox
-from autopar.ir.primitives import BLACK_BOX
+from autopar.ir.custom_call import CustomCall
+from autopar.ir.primitives import CUSTOM_CALL
 from autopar.ir.program import Op
 from autopar.rules.registry import register_rule
 from autopar.rules.rule import Factor, Rule
 
 
-@register_rule(BLACK_BOX)
+@register_rule(CUSTOM_CALL)
 def _declared(op: Op) -> Rule:
-    box: BlackBox = op.params["box"]
+    box: CustomCall = op.params["box"]
     sizes = box.sizes([value.shape for value in (*op.inputs, *op.outputs)])
     named = {label: Factor(sizes[label]) for label in box.splits}
     operands, results = (

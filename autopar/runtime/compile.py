@@ -12,14 +12,14 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from autopar.compiler.jobs.programs import JobProgram
-from autopar.compiler.spmd.lower import run_on_pieces
+from autopar.compiler.spmd.lower import run_on_shards
 from autopar.errors import StrategyError
 from autopar.ir import compat
 from autopar.ir.program import Value
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.dispatch import Executable
+from autopar.runtime.dispatch import CompiledJit
 from autopar.runtime.shards import is_local
 from autopar.waiting import note, waiting, without_collections
 
@@ -36,7 +36,7 @@ def buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
     )
 
 
-def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, Executable]:
+def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, CompiledJit]:
     """Each executable returns its job's outputs, then a flag that can be waited on.
 
     A process compiles only the jobs of the stages in which it has a device.
@@ -48,7 +48,7 @@ def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, Executable]:
         return jitted[job].lower(*map(buffer_type, job.program.inputs, job.program.input_attrs))
 
     compiled = compile_all(own, lower)
-    return {job: Executable(jitted[job], compiled[job]) for job in jobs if job in compiled}
+    return {job: CompiledJit(jitted[job], compiled[job]) for job in jobs if job in compiled}
 
 
 def compile_all(
@@ -83,7 +83,7 @@ def jit_job(job: JobProgram) -> Any:
 
     def run(*buffers: Any) -> tuple[Any, ...]:
         pieces = [x[0] if a.partial else x for x, a in zip(buffers, input_attrs, strict=True)]
-        results = zip(run_on_pieces(program, pieces), output_attrs, strict=True)
+        results = zip(run_on_shards(program, pieces), output_attrs, strict=True)
         outputs = [jnp.expand_dims(x, 0) if a.partial else x for x, a in results]
         return *outputs, np.True_
 
@@ -92,10 +92,10 @@ def jit_job(job: JobProgram) -> Any:
         [sharding_of(program.attrs[v], v.is_on_host) for v in side]
         for side in (program.inputs, program.outputs)
     )
-    return jit_on_pieces(run, ins, (*outs, flag), job.donated)
+    return jit_on_shards(run, ins, (*outs, flag), job.donated)
 
 
-def jit_on_pieces(
+def jit_on_shards(
     run: Callable[..., Any], ins: Sequence[Any], outs: Sequence[Any], donated: int = 0
 ) -> Any:
     """`run` as a function of each device's pieces, which donates its first inputs."""

@@ -22,7 +22,7 @@ def wait_for_jobs(left: int = 0) -> None:
         _in_flight.popleft().block_until_ready()
 
 
-class Executable(NamedTuple):
+class CompiledJit(NamedTuple):
     jitted: Any
     compiled: jax.stages.Compiled
 
@@ -34,7 +34,7 @@ class Executable(NamedTuple):
         return self.jitted if is_packed else self.compiled
 
 
-def throttled(executable: Executable) -> Callable[..., Sequence[jax.Array]]:
+def throttled(executable: CompiledJit) -> Callable[..., Sequence[jax.Array]]:
     """An executable whose last output is a flag, as a function that waits when many are queued."""
     function = executable.function
     if jax.default_backend() != "cpu":

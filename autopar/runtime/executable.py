@@ -18,7 +18,7 @@ Sizes = Mapping[str, int]
 """The size of each dynamic dimension, by its name."""
 
 
-class Buffer(NamedTuple):
+class BufferType(NamedTuple):
     """The type of an array. A size that is text is symbolic."""
 
     shape: tuple[Any, ...]
@@ -60,7 +60,7 @@ class Script:
     """
 
     sizes: Sizes
-    buffers: Sequence[Buffer]
+    buffers: Sequence[BufferType]
     arguments: Sequence[Sequence[int]]
     results: Sequence[Sequence[int]]
     donated: Sequence[int]
@@ -111,7 +111,7 @@ def from_json(
     ids = np.array(mesh.process_ids)
     meshes = [ProcessMesh(ids[at].reshape(shape), names) for names, shape, at in data["meshes"]]
     buffers = [
-        Buffer(tuple(shape), dtype_named(dtype), TensorDistAttr(meshes[i], dims))
+        BufferType(tuple(shape), dtype_named(dtype), TensorDistAttr(meshes[i], dims))
         for shape, dtype, i, dims in data["buffers"]
     ]
     instructions = [Instruction(k, (*a,), (*b,), *rest) for k, a, b, *rest in data["instructions"]]

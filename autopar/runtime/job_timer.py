@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from autopar.compiler.jobs.execution import Instruction
+from autopar.compiler.jobs.execution import JobCall
 from autopar.compiler.jobs.programs import Spans
 
 _UNLIMITED = (math.inf, 0)
 
 
-class Stopwatch:
+class JobTimer:
     """A thread for each stage waits for its jobs' flags, so only their ends are seen.
 
     A job is taken to start once it is dispatched, its devices are free, and its inputs are made.
@@ -23,11 +23,9 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._threads: dict[int, concurrent.futures.ThreadPoolExecutor] = {}
-        self._log: list[tuple[Instruction, float, concurrent.futures.Future[float] | None]] = []
+        self._log: list[tuple[JobCall, float, concurrent.futures.Future[float] | None]] = []
 
-    def run(
-        self, step: Instruction, run: Callable[..., Sequence[Any]], *arrays: Any
-    ) -> Sequence[Any]:
+    def run(self, step: JobCall, run: Callable[..., Sequence[Any]], *arrays: Any) -> Sequence[Any]:
         dispatched, results = time.perf_counter(), run(*arrays)
         if (stage := step.job.site.stage) not in self._threads:
             self._threads[stage] = concurrent.futures.ThreadPoolExecutor(1)
@@ -89,15 +87,15 @@ def infer_spans(observed: Sequence[Observation]) -> list[tuple[float, float]]:
     return spans
 
 
-def _devices(step: Instruction) -> Sequence[int]:
+def _devices(step: JobCall) -> Sequence[int]:
     return () if step.is_transfer else step.job.program.ops[0].dist.mesh.process_ids
 
 
-def _needs(step: Instruction) -> list[Hashable]:
+def _needs(step: JobCall) -> list[Hashable]:
     return [*step.inputs, *_devices(step)]
 
 
-def _makes(step: Instruction) -> list[Hashable]:
+def _makes(step: JobCall) -> list[Hashable]:
     return [*step.outputs, *_devices(step)]
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from autopar.compiler.jobs.execution import Execution, Instruction
+from autopar.compiler.jobs.execution import Execution, JobCall
 from autopar.compiler.jobs.liveness import Buffer
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.compile import buffer_type, compile_jobs
 from autopar.runtime.dispatch import throttled
-from autopar.runtime.job_timer import Stopwatch
+from autopar.runtime.job_timer import JobTimer
 from autopar.runtime.shards import assemble, put
 from autopar.runtime.transfers import Transfers
 
@@ -22,7 +22,7 @@ from autopar.runtime.transfers import Transfers
 class _Slotted(NamedTuple):
     """An instruction, with numbered slots for its buffers."""
 
-    instruction: Instruction
+    instruction: JobCall
     label: str
     run: Callable[..., Sequence[jax.Array]]
     inputs: list[int]
@@ -68,7 +68,7 @@ class JobsExecutor:
         return found | {f"transfer{i}": compiled for i, compiled in enumerate(routes)}
 
     def __call__(
-        self, arguments: list[Sequence[jax.Array]], stopwatch: Stopwatch | None = None
+        self, arguments: list[Sequence[jax.Array]], timer: JobTimer | None = None
     ) -> list[list[jax.Array]]:
         """Maps each argument's parts to each result's. Empties `arguments`, to let them go."""
         slots = self._start.copy()
@@ -76,7 +76,7 @@ class JobsExecutor:
             for slot, part in zip(held_in, arguments.pop(), strict=True):
                 slots[slot] = part
         for instruction, label, run, inputs, outputs, frees in self._calls:
-            run = functools.partial(stopwatch.run, instruction, run) if stopwatch else run
+            run = functools.partial(timer.run, instruction, run) if timer else run
             with jax.profiler.TraceAnnotation(label):
                 for slot, array in zip(outputs, run(*[slots[i] for i in inputs]), strict=False):
                     slots[slot] = array
@@ -91,7 +91,7 @@ class JobsExecutor:
     def _slots(self, buffers: Any) -> list[int]:
         return [self._slot[buffer] for buffer in buffers]
 
-    def _call(self, instruction: Instruction) -> _Slotted:
+    def _call(self, instruction: JobCall) -> _Slotted:
         run: Callable[..., Sequence[jax.Array]]
         if instruction.is_transfer:
             run = self._transfers[instruction.job]

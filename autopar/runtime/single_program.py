@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
-from autopar.compiler.single_program.arguments import Port
+from autopar.compiler.single_program.arguments import SlotArray
 from autopar.compiler.single_program.lower import Body
 from autopar.compiler.single_program.program import SingleProgram
 from autopar.compiler.single_program.verify import verify_branches
@@ -18,8 +18,8 @@ from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.attrs import attr_of
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.compile import buffer_type, compile_all, jit_on_pieces
-from autopar.runtime.dispatch import Executable, throttled
+from autopar.runtime.compile import buffer_type, compile_all, jit_on_shards
+from autopar.runtime.dispatch import CompiledJit, throttled
 from autopar.runtime.shards import assemble, from_shards, put, shards_of, unshared
 from autopar.waiting import without_collections
 
@@ -89,7 +89,7 @@ class SingleProgramExecutor:
             self._padding |= {index: padding} if keeps_padding else {}
         return assemble(wanted, [*parts, *padding])
 
-    def _unpack(self, port: Port, array: jax.Array) -> list[jax.Array]:
+    def _unpack(self, port: SlotArray, array: jax.Array) -> list[jax.Array]:
         """The part of each member of a slot, made of the slot's memory."""
         types, shards = self._part_types[port.slot], shards_of([array])
         return [array if t.sharding is array.sharding else from_shards(t, shards) for t in types]
@@ -109,7 +109,7 @@ class SingleProgramExecutor:
         devices = (jax.devices()[i] for rank in unused for i in self.program.ranks[rank])
         return [device for device in devices if device.process_index == jax.process_index()]
 
-    def _type(self, port: Port) -> jax.ShapeDtypeStruct:
+    def _type(self, port: SlotArray) -> jax.ShapeDtypeStruct:
         """A slot that ranks share lies along dimension 0, one device after another."""
         if port.whole:
             return buffer_type(port.members[0].value, port.whole)
@@ -139,7 +139,7 @@ class SingleProgramExecutor:
             *(t.sharding for t in self.output_types),
             NamedSharding(self._mesh, PartitionSpec()),
         )
-        return jit_on_pieces(single_program, ins, outs, self.ports.donated)
+        return jit_on_shards(single_program, ins, outs, self.ports.donated)
 
     @functools.cached_property
     def _traced(self) -> Any:
@@ -156,4 +156,4 @@ class SingleProgramExecutor:
 
     @functools.cached_property
     def _run(self) -> Any:
-        return throttled(Executable(self._jitted, self._compiled))
+        return throttled(CompiledJit(self._jitted, self._compiled))

@@ -17,8 +17,8 @@ from autopar.resharding.lowering import lower_move
 from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.compile import buffer_type, jit_on_pieces
-from autopar.runtime.dispatch import Executable, throttled
+from autopar.runtime.compile import buffer_type, jit_on_shards
+from autopar.runtime.dispatch import CompiledJit, throttled
 from autopar.runtime.shards import assemble, is_local
 
 _Carrier = Callable[[Sequence[Any]], Sequence[Any]]
@@ -99,9 +99,9 @@ class _Route:
             return *map(_moved, ops, buffers, self._targets), np.True_
 
         with compat.no_ambient_mesh():
-            jitted = jit_on_pieces(transfer, [merged] * len(ops), [merged] * (len(ops) + 1))
+            jitted = jit_on_shards(transfer, [merged] * len(ops), [merged] * (len(ops) + 1))
             self.compiled = jitted.lower(*self._pieces).compile()
-        self._run = throttled(Executable(jitted, self.compiled))
+        self._run = throttled(CompiledJit(jitted, self.compiled))
         self._receivers = [merged.addressable_devices - t.sharding.device_set for t in sources]
 
     @functools.cached_property

@@ -20,7 +20,7 @@ _Urgency = Callable[[Job, str], tuple[float, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Costs:
+class JobCosts:
     """What an order must reckon with.
 
     Attributes:
@@ -33,10 +33,10 @@ class Costs:
     limits: Sequence[float]
 
 
-def greedy_orders(placement: Sequence[int], count: int, costs: Costs) -> Iterator[Schedule]:
+def greedy_orders(placement: Sequence[int], count: int, costs: JobCosts) -> Iterator[Schedule]:
     """Several orders of `count` micro-batches, since no one rule of thumb is always the best."""
     for first, lag in itertools.product((None, INPUT_GRAD, FORWARD), (0, 1, len(placement))):
-        yield _Builder(placement, count, costs, _urgency(first, lag)).run()
+        yield _Scheduler(placement, count, costs, _urgency(first, lag)).run()
 
 
 def _urgency(first: str | None, lag: int) -> _Urgency:
@@ -50,8 +50,8 @@ def _urgency(first: str | None, lag: int) -> _Urgency:
     return urgency
 
 
-class _Builder:
-    def __init__(self, placement: Sequence[int], count: int, costs: Costs, urgency: _Urgency):
+class _Scheduler:
+    def __init__(self, placement: Sequence[int], count: int, costs: JobCosts, urgency: _Urgency):
         self.count, self.costs, self.urgency = count, costs, urgency
         ranks = range(max(placement) + 1)
         self.segments = [[s for s, r in enumerate(placement) if r == rank] for rank in ranks]

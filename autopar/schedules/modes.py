@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autopar.errors import StrategyError, canonical_mode, require_count
 from autopar.limits import MOST_JOBS, MOST_SEGMENTS, MOST_STAGES, require_at_most
-from autopar.schedules.greedy import Costs, greedy_orders
+from autopar.schedules.greedy import JobCosts, greedy_orders
 from autopar.schedules.schedule import (
     BACKWARD,
     FORWARD,
@@ -43,7 +43,7 @@ def make_schedule(mode: str, stages: int, micro_batches: int, vpp_degree: int = 
         return Schedule(tuple(ranks))
     # Every other chunk runs backwards, so that the last segment ends where the first begins.
     placement = [r for v in range(vpp_degree) for r in range(stages)[:: -1 if v % 2 else 1]]
-    costs = Costs(unit_duration, [1] * len(placement), [len(placement)] * stages)
+    costs = JobCosts(unit_duration, [1] * len(placement), [len(placement)] * stages)
     return fastest(placement, micro_batches, costs)
 
 
@@ -59,7 +59,7 @@ def check_degree(mode: str, vpp_degree: int) -> None:
         raise StrategyError("ZBVPP lays the model out as a V, so it needs vpp_degree=2.")
 
 
-def fastest(placement: Sequence[int], count: int, costs: Costs) -> Schedule:
+def fastest(placement: Sequence[int], count: int, costs: JobCosts) -> Schedule:
     """The shortest order found that keeps within the limits; of those, the leanest."""
     candidates = list(greedy_orders(placement, count, costs))
     if list(placement) == list(range(len(placement))):

@@ -258,10 +258,10 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 def _require_inside(folder: Path, files: Mapping[str, Any]) -> None:
     # A model hub's cache holds links to one folder of blobs, the manifest's among them.
-    homes = folder, (folder / MANIFEST).resolve().parent
+    owners = folder, (folder / MANIFEST).resolve().parent
     for name in files:
         is_plain = re.fullmatch(r"\w[\w.]*", name, re.ASCII)
-        if not is_plain or (folder / name).resolve().parent not in homes:
+        if not is_plain or (folder / name).resolve().parent not in owners:
             raise ExportError(
                 f"The manifest of {folder} points outside its folder, at {name!r}. Nothing was "
                 "read. An artifact's files must lie beside its manifest."

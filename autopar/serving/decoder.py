@@ -15,14 +15,14 @@ from autopar.errors import GenerationError, StrategyError
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Value
+from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh
-from autopar.layout.pin import Pin
 from autopar.options.strategy import Strategy
 from autopar.planner.search import plan_call
 from autopar.runtime.executable import Script
 from autopar.serving.from_plan import can_be_symbolic, plan_like, planned_script, symbolic_script
 from autopar.serving.quantize import Quantizer
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 from autopar.tracing.batch import example_axes
 from autopar.tracing.call import Call
@@ -83,7 +83,7 @@ class Decoder:
         self._request = dataclasses.replace(
             self._step._request, edit=self._quantizer, amend=self._with_cache
         )
-        self._first: PlannedStep | None = None
+        self._first: CompiledStep | None = None
         self.can_be_symbolic = can_be_symbolic(self._request)
 
     @property
@@ -102,7 +102,7 @@ class Decoder:
                 return dataclasses.replace(script, sizes=known)
             return planned_script(self.planned(sizes), sizes)
 
-    def planned(self, sizes: Mapping[str, int]) -> PlannedStep:
+    def planned(self, sizes: Mapping[str, int]) -> CompiledStep:
         """The first plan for single tokens says where the weights lie, for all."""
         if self._first is None:
             single = {name: sizes[name] for name in (BATCH, LENGTH)}
@@ -125,12 +125,13 @@ class Decoder:
             rows = [
                 d for d, sizes in enumerate(zip(a.shape, b.shape, strict=True)) if sizes == (1, 2)
             ]
-            pin = leaves[i].pin or Pin(((),) * a.ndim)
-            added = tuple(axis for axis in axes if axis not in pin.axes)
+            constraint = leaves[i].constraint or Constraint(((),) * a.ndim)
+            added = tuple(axis for axis in axes if axis not in constraint.axes)
             dims = tuple(
-                (added if rows == [d] else ()) + own for d, own in enumerate(pin.dims_mapping)
+                (added if rows == [d] else ()) + own
+                for d, own in enumerate(constraint.dims_mapping)
             )
-            leaves[i] = dataclasses.replace(leaves[i], pin=Pin(dims, is_open=True))
+            leaves[i] = dataclasses.replace(leaves[i], constraint=Constraint(dims, is_open=True))
         return Boundary(tuple(leaves), (*range(first, first + len(self._caches[0])), None))
 
     def _call(self, sizes: Mapping[str, Any]) -> Call:
@@ -181,7 +182,7 @@ def _require_all_positions(model: Any, max_length: int, narrow: Any, wide: Any) 
             )
 
 
-def _warn_of_travel(planned: PlannedStep, cache: Sequence[jax.ShapeDtypeStruct]) -> None:
+def _warn_of_travel(planned: CompiledStep, cache: Sequence[jax.ShapeDtypeStruct]) -> None:
     types = {(leaf.shape, leaf.dtype) for leaf in cache}
     sends = (op for op in planned.execution.program.ops if op.name == primitives.TRANSFER)
     if op := next((x for x in sends if (x.inputs[0].shape, x.inputs[0].dtype) in types), None):

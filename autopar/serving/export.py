@@ -31,7 +31,7 @@ from autopar.serving.statics import plain_fields, static_digest, static_fields, 
 from autopar.serving.stored_generator import export_generator
 from autopar.serving.symbols import BranchError, refusing_branches, symbols_for
 from autopar.serving.treedef_json import outline
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
@@ -275,7 +275,7 @@ def _require_buckets(example: _Example) -> None:
         )
 
 
-def _first_plan(request: Request, example: _Example, buckets: Buckets) -> PlannedStep:
+def _first_plan(request: Request, example: _Example, buckets: Buckets) -> CompiledStep:
     largest = dimensions.combinations(buckets)[0]
     with dimensions.naming_bucket(largest):
         planned = plan_call(request, example.at(largest))[0]
@@ -283,7 +283,7 @@ def _first_plan(request: Request, example: _Example, buckets: Buckets) -> Planne
     return planned
 
 
-def _bucketed(buckets: Buckets, first: PlannedStep, example: _Example) -> _Programs:
+def _bucketed(buckets: Buckets, first: CompiledStep, example: _Example) -> _Programs:
     largest, *others = dimensions.combinations(buckets)
     scripts = [planned_script(first, largest)]
     for sizes in others:

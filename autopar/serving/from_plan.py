@@ -13,14 +13,14 @@ from autopar.ir.edit import prune
 from autopar.ir.evaluate import evaluate
 from autopar.ir.program import Value
 from autopar.layout.attrs import across_stages, attr_of
+from autopar.layout.constraint import Constraint
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
-from autopar.layout.pin import Pin
 from autopar.options.strategy import memory_limit
 from autopar.runtime.compile import buffer_type, jit_job
-from autopar.runtime.executable import JOIN, RUN, SEND, Buffer, Instruction, Script, Sizes
+from autopar.runtime.executable import JOIN, RUN, SEND, BufferType, Instruction, Script, Sizes
 from autopar.runtime.single_program import SingleProgramExecutor
-from autopar.step.compiled import PlannedStep, check_memory
+from autopar.step.compiled import CompiledStep, check_memory
 from autopar.tracing.batch import splits_batch
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
@@ -28,7 +28,7 @@ from autopar.tracing.step import TracedStep, trace_step
 from autopar.waiting import waiting, without_collections
 
 
-def plan_like(first: PlannedStep, call: Call, dropped: int = 0) -> PlannedStep:
+def plan_like(first: CompiledStep, call: Call, dropped: int = 0) -> CompiledStep:
     """Plans a call at other shapes, so that its weights stay where `first` has them.
 
     The last `dropped` results count for the cuts, and are then not computed.
@@ -38,10 +38,10 @@ def plan_like(first: PlannedStep, call: Call, dropped: int = 0) -> PlannedStep:
         leaves = list(step.boundary.leaves)
         for i, attrs in enumerate(first.layouts[: len(call.leaves)]):
             if attrs and not leaves[i].holds_examples:
-                pin = Pin.of(across_stages(attrs))
-                leaves[i] = dataclasses.replace(leaves[i], pin=pin)
+                constraint = Constraint.of(across_stages(attrs))
+                leaves[i] = dataclasses.replace(leaves[i], constraint=constraint)
         boundary = dataclasses.replace(step.boundary, leaves=tuple(leaves))
-        planned = PlannedStep(
+        planned = CompiledStep(
             first.request, dataclasses.replace(step, boundary=boundary), call.structure
         )
     check_memory(planned.plan)
@@ -49,8 +49,8 @@ def plan_like(first: PlannedStep, call: Call, dropped: int = 0) -> PlannedStep:
 
 
 def _without_last(step: TracedStep, count: int) -> TracedStep:
-    replaces = step.boundary.replaces[: len(step.boundary.replaces) - count]
-    return dataclasses.replace(step, boundary=dataclasses.replace(step.boundary, replaces=replaces))
+    aliases = step.boundary.aliases[: len(step.boundary.aliases) - count]
+    return dataclasses.replace(step, boundary=dataclasses.replace(step.boundary, aliases=aliases))
 
 
 class _Writer:
@@ -58,7 +58,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.numbers: dict[Hashable, int] = {}
-        self.buffers: list[Buffer] = []
+        self.buffers: list[BufferType] = []
         self.instructions: list[Instruction] = []
         self.functions: list[Callable[..., Any]] = []
 
@@ -66,7 +66,7 @@ class _Writer:
         if name not in self.numbers:
             self.numbers[name] = len(self.buffers)
             attr = TensorDistAttr.from_spec(mesh, like.sharding.spec, len(like.shape))
-            self.buffers.append(Buffer(like.shape, like.dtype, attr))
+            self.buffers.append(BufferType(like.shape, like.dtype, attr))
         return self.numbers[name]
 
     def values(self, values: Iterable[Value], attrs: Mapping[Value, Any]) -> tuple[int, ...]:
@@ -81,7 +81,7 @@ class _Writer:
         self.functions.append(fn)
 
 
-def planned_script(planned: PlannedStep, sizes: Sizes) -> Script:
+def planned_script(planned: CompiledStep, sizes: Sizes) -> Script:
     """The script of a single program, or of jobs that have one micro-batch."""
     writer, execution = _Writer(), planned.execution
     arguments, results = (
@@ -162,9 +162,9 @@ def can_be_symbolic(request: Request) -> bool:
 def symbolic_script(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Script:
     """The script that runs a trace as it is, without its last `dropped` results."""
     boundary, program = _without_last(step, dropped).boundary, step.traced.program
-    program = prune(program.replace(outputs=program.outputs[: len(boundary.replaces)]))
+    program = prune(program.replace(outputs=program.outputs[: len(boundary.aliases)]))
     buffers = [
-        Buffer(
+        BufferType(
             tuple(n if isinstance(n, int) else str(n) for n in v.shape),
             v.dtype,
             attr_of(mesh, v.ndim),
@@ -174,7 +174,7 @@ def symbolic_script(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Sc
     count = len(program.inputs)
     reused = {
         old: count + j
-        for j, old in enumerate(boundary.replaces)
+        for j, old in enumerate(boundary.aliases)
         if old is not None and boundary.leaves[old].donated
     }
     inputs = tuple(dict.fromkeys([*reused, *range(count)]))

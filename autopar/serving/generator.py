@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from autopar.errors import ArgumentError, ExportError, GenerationError, require_count
+from autopar.layout.constraint import Layout
 from autopar.layout.mesh import (
     BATCH_AXES,
     PIPELINE_AXIS,
@@ -14,7 +15,6 @@ from autopar.layout.mesh import (
     make_mesh,
     require_devices,
 )
-from autopar.layout.pin import Layout
 from autopar.options.strategy import Strategy, as_strategy
 from autopar.report.plan import Plan
 from autopar.runtime.executable import Sizes

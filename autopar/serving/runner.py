@@ -16,8 +16,8 @@ from autopar.layout.mesh import merge_meshes
 from autopar.resharding.routing import SAME_STATUS
 from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.compile import compile_all
-from autopar.runtime.dispatch import Executable, throttled
-from autopar.runtime.executable import JOIN, RUN, Buffer, Instruction, Script, Sizes
+from autopar.runtime.dispatch import CompiledJit, throttled
+from autopar.runtime.executable import JOIN, RUN, BufferType, Instruction, Script, Sizes
 from autopar.runtime.shards import assemble, from_shards, is_local, put, shards_of, unshared
 from autopar.runtime.transfers import Transfers
 
@@ -115,7 +115,7 @@ class Runner:
 
     def _action(self, instruction: Instruction) -> Callable[..., Sequence[Any]]:
         if instruction in self.executables:
-            return throttled(Executable(self._jitted(instruction), self.executables[instruction]))
+            return throttled(CompiledJit(self._jitted(instruction), self.executables[instruction]))
         types = self._types(instruction.outputs)
         if instruction.kind == RUN:  # On the stage of another process, results have no shards here.
             return lambda *_: [assemble(like, []) for like in types]
@@ -151,7 +151,7 @@ def with_zeros(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
 
 
 def _sender(
-    ends: Sequence[tuple[Buffer, Buffer]], types: Sequence[Any]
+    ends: Sequence[tuple[BufferType, BufferType]], types: Sequence[Any]
 ) -> Callable[..., Sequence[Any]]:
     """Between like stages a send is a pipeline's transfer, which never blocks."""
     if any(
@@ -170,7 +170,7 @@ def _sender(
     return send
 
 
-def _transfer(source: Buffer, target: Buffer) -> Op:
+def _transfer(source: BufferType, target: BufferType) -> Op:
     mesh = merge_meshes([source.attr.mesh, target.attr.mesh])
     value, dist = (
         Value(source.shape, source.dtype),

@@ -1,7 +1,7 @@
 """Works out how a step could have more micro-batches, so that a plan advises only what works."""
 
 from autopar.compiler.attention import simplified
-from autopar.compiler.microbatch.split import split_in_time
+from autopar.compiler.microbatch.split import split_micro_batches
 from autopar.compiler.passes import prepare
 from autopar.errors import CouplingError
 from autopar.ir.settings import is_wide, own_settings
@@ -41,7 +41,7 @@ def _is_coupled(request: Request, step: TracedStep, count: int) -> bool:
     with own_settings(is_wide(step.traced.program)):
         program = simplified(prepare(request, step), request.strategy, count * request.mesh.size)
         try:
-            split_in_time(program, step.boundary.batch(program), count, step.replicas)
+            split_micro_batches(program, step.boundary.batch(program), count, step.replicas)
         except CouplingError:
             return True
     return False

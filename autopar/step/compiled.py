@@ -15,7 +15,7 @@ from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.memory import peak_parts, temporaries_on
 from autopar.compiler.passes import Staged, finished, staged
 from autopar.compiler.remat.budget import budget_of, fitted
-from autopar.compiler.remat.policy import Repeats
+from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.single_program.program import SingleProgram
 from autopar.errors import CouplingError, StrategyError
 from autopar.ir.edit import prune
@@ -50,7 +50,7 @@ class _Attempt(NamedTuple):
     single: SingleProgram | None
 
 
-class PlannedStep:
+class CompiledStep:
     """Runs a traced step on the mesh, from flat arrays to flat arrays."""
 
     def __init__(
@@ -58,7 +58,7 @@ class PlannedStep:
         request: Request,
         step: TracedStep,
         arguments: Structure,
-        cheap: "PlannedStep | None" = None,
+        cheap: "CompiledStep | None" = None,
     ) -> None:
         """`cheap` spares the level `"auto"` its first try: the same plan at the usual level."""
         self._attempt: _Attempt = cheap._attempt if cheap else _exact_or_averaged(request, step)
@@ -201,29 +201,29 @@ class PlannedStep:
 
 
 def _exact_or_averaged(request: Request, step: TracedStep) -> _Attempt:
-    repeats, whole, reason = Repeats(request.strategy.recompute), None, None
+    policy, whole, reason = RematPolicy(request.strategy.recompute), None, None
     try:
-        half = staged(request, step, repeats)
+        half = staged(request, step, policy)
     except CouplingError as error:
         if request.strategy.pipeline.exact or step.retrace is None:
             raise
         reason = error.reason
     if reason is not None and step.retrace:
         whole, step = step, step.retrace()
-        half = staged(request, step, repeats, whole)
+        half = staged(request, step, policy, whole)
     # The way to trace again holds the call's arrays, which the plan must not keep alive.
     step, whole = (
         dataclasses.replace(step, retrace=None),
         whole and dataclasses.replace(whole, retrace=None),
     )
-    return _Attempt(step, whole, reason, *_jobs(request, step, half, repeats))
+    return _Attempt(step, whole, reason, *_jobs(request, step, half, policy))
 
 
 def _jobs(
-    request: Request, step: TracedStep, half: Staged, repeats: Repeats
+    request: Request, step: TracedStep, half: Staged, policy: RematPolicy
 ) -> tuple[Execution, Sequence[Rewrite], SingleProgram | None]:
     with reporting() as rewrites:
-        execution = finished(request, step, half, repeats)
+        execution = finished(request, step, half, policy)
     single = SingleProgram(execution, request.mesh) if request.is_single_program else None
     return execution, rewrites, single
 
@@ -239,11 +239,13 @@ def _within_budget(request: Request, first: _Attempt) -> _Attempt:
 
     @functools.cache
     def half() -> Staged:
-        return staged(request, first.step, Repeats(request.strategy.recompute, [1]), first.whole)
+        return staged(
+            request, first.step, RematPolicy(request.strategy.recompute, [1]), first.whole
+        )
 
     def again(shares: Sequence[float]) -> _Attempt:
-        repeats = Repeats(request.strategy.recompute, shares)
-        return _Attempt(*first[:3], *_jobs(request, first.step, half(), repeats))
+        policy = RematPolicy(request.strategy.recompute, shares)
+        return _Attempt(*first[:3], *_jobs(request, first.step, half(), policy))
 
     return fitted(first, again, peaks, budget_of(request.strategy))
 

@@ -12,12 +12,12 @@ from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Op
 from autopar.layout.attrs import attr_of, entries_of
+from autopar.layout.constraint import Constraint
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, make_mesh, require_devices, stage_meshes
-from autopar.layout.pin import Pin
 from autopar.options.strategy import Sharding, Strategy
 from autopar.runtime.arrays import Placer, sharding_of, stand_in, with_sharding
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
@@ -29,7 +29,7 @@ def create_state(
     make: Callable[..., Any],
     examples: tuple[Any, ...],
     source: Any,
-    plan_for: Callable[[Any], tuple[Call, PlannedStep]],
+    plan_for: Callable[[Any], tuple[Call, CompiledStep]],
 ) -> Any:
     """See `Step.init`. `plan_for` plans the step for the state, whose leaves are only shapes."""
     signature = Signature(make, batch=((), ()), static=((), ()), donate=((), ()))
@@ -84,12 +84,12 @@ def _create_on(
         ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes),
         maker.traced.program,
     )
-    pins = [
+    constraints = [
         Op(
             primitives.ANNOTATE,
             (value,),
             (value.like(),),
-            {"pin": Pin.of(attr_of(mesh, attr.ndim, entries_of(attr)))},
+            {"constraint": Constraint.of(attr_of(mesh, attr.ndim, entries_of(attr)))},
         )
         for value, attr in ((program.outputs[i], attr) for i, attr in wanted)
     ]
@@ -98,18 +98,20 @@ def _create_on(
         op.replace(name=primitives.IDENTITY) if op.name == primitives.ANNOTATE else op
         for op in program.ops
     ]
-    program = program.replace(ops=(*ops, *pins), outputs=tuple(op.outputs[0] for op in pins))
+    program = program.replace(
+        ops=(*ops, *constraints), outputs=tuple(op.outputs[0] for op in constraints)
+    )
     on_host = frozenset(j for j, (i, _) in enumerate(wanted) if i in maker.boundary.on_host)
     step = TracedStep(
         traced=dataclasses.replace(maker.traced, program=program),
         boundary=Boundary(
-            maker.boundary.leaves, (None,) * len(pins), is_pinned=True, on_host=on_host
+            maker.boundary.leaves, (None,) * len(constraints), is_constrained=True, on_host=on_host
         ),
         result=Result(maker.result.structure, (), ()),
         micro_batches=1,
         replicas=1,
     )
-    planned = PlannedStep(dataclasses.replace(request, mesh=mesh), step, call.structure)
+    planned = CompiledStep(dataclasses.replace(request, mesh=mesh), step, call.structure)
     call.require_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
     arrays = planned.run(call.leaves)[0]
     return [

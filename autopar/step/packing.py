@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from autopar.compiler.single_program.arguments import Port
+from autopar.compiler.single_program.arguments import SlotArray
 from autopar.errors import ArgumentError
 from autopar.ir.trace import is_on_host
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.runtime.arrays import Placer, moved, sharding_of, stand_in
 from autopar.runtime.shards import assemble
 from autopar.runtime.single_program import SingleProgramExecutor
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 
 
@@ -66,7 +66,7 @@ def type_of(leaf: Any) -> Any:
 class Packer:
     """Converts between the user's arrays and the slots of one planned single program."""
 
-    def __init__(self, planned: PlannedStep) -> None:
+    def __init__(self, planned: CompiledStep) -> None:
         executor = planned.executor
         assert isinstance(executor, SingleProgramExecutor)
         self._planned, self._executor, ports = planned, executor, executor.ports
@@ -125,8 +125,8 @@ class Packer:
                 if p.members[0].leaf >= count
             }
 
-    def _labels(self, ports: Sequence[Port], on_host: Sequence[bool]) -> list[Label | None]:
-        found: list[list[tuple[int, Any, Port]]] = [[] for _ in on_host]
+    def _labels(self, ports: Sequence[SlotArray], on_host: Sequence[bool]) -> list[Label | None]:
+        found: list[list[tuple[int, Any, SlotArray]]] = [[] for _ in on_host]
         for port in ports:
             for leaf, part, value in port.members:
                 found[leaf].append((part, value, port))
@@ -135,8 +135,8 @@ class Packer:
             for parts, is_on_host in zip(found, on_host, strict=True)
         ]
 
-    def _label(self, parts: Sequence[tuple[int, Any, Port]], is_on_host: bool) -> Label:
-        def is_first(value: Any, port: Port) -> bool:
+    def _label(self, parts: Sequence[tuple[int, Any, SlotArray]], is_on_host: bool) -> Label:
+        def is_first(value: Any, port: SlotArray) -> bool:
             """Results come in another order than arguments, but their devices do not."""
             return (
                 value

@@ -12,13 +12,13 @@ from autopar.layout.mesh import is_distributed
 from autopar.report.plan import RunnerUp
 from autopar.report.profile import Profile, as_spans
 from autopar.report.units import seconds_text
-from autopar.runtime.job_timer import Stopwatch
+from autopar.runtime.job_timer import JobTimer
 from autopar.runtime.jobs_executor import JobsExecutor
 from autopar.runtime.shards import from_all_processes, unshared
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 
 
-def keep_fastest(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int) -> PlannedStep:
+def keep_fastest(plans: Sequence[CompiledStep], leaves: Sequence[Any], steps: int) -> CompiledStep:
     """The plan that runs fastest, with the others as its runners-up."""
     timed = sorted(zip(_time(plans, leaves, steps), plans, strict=True), key=lambda pair: pair[0])
     (best, fastest), *others = timed
@@ -31,7 +31,7 @@ def keep_fastest(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int
     return fastest
 
 
-def _time(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int) -> list[float]:
+def _time(plans: Sequence[CompiledStep], leaves: Sequence[Any], steps: int) -> list[float]:
     """The best of some steps of each, on copies. The plans take turns, and each first warms up."""
     best = np.full(len(plans), np.inf, np.float32)
     for step in range(1 + steps):
@@ -44,7 +44,7 @@ def _time(plans: Sequence[PlannedStep], leaves: Sequence[Any], steps: int) -> li
     return (from_all_processes(best).max(0) if is_distributed() else best).tolist()
 
 
-def profile(planned: PlannedStep, leaves: Sequence[Any]) -> Profile:
+def profile(planned: CompiledStep, leaves: Sequence[Any]) -> Profile:
     """The second of two steps on copies."""
     if not isinstance(executor := planned.executor, JobsExecutor):
         raise StrategyError(
@@ -53,11 +53,11 @@ def profile(planned: PlannedStep, leaves: Sequence[Any]) -> Profile:
         )
     jax.block_until_ready(planned.run(_copies(planned, leaves))[0])
     arguments = jax.block_until_ready(planned.split(_copies(planned, leaves)))
-    stopwatch = Stopwatch()
-    jax.block_until_ready(executor(arguments, stopwatch))
-    return Profile(planned.plan, tuple(as_spans(planned.execution, stopwatch.stop())))
+    timer = JobTimer()
+    jax.block_until_ready(executor(arguments, timer))
+    return Profile(planned.plan, tuple(as_spans(planned.execution, timer.stop())))
 
 
-def _copies(planned: PlannedStep, leaves: Sequence[Any]) -> list[Any]:
+def _copies(planned: CompiledStep, leaves: Sequence[Any]) -> list[Any]:
     pairs = zip(planned.place(leaves), leaves, strict=True)
     return jax.block_until_ready([unshared(new) if new is old else new for new, old in pairs])

@@ -10,7 +10,7 @@ from autopar.ir.program import Program, Value
 from autopar.tracing.trees import Path
 
 
-def pair_outputs(
+def alias_outputs(
     program: Program, leaves: Sequence[Leaf], state: Mapping[int, Path], results: Sequence[Path]
 ) -> tuple[int | None, ...]:
     """The input that each output replaces. `state` has the paths of those that could be."""
@@ -33,7 +33,7 @@ def _by_path(
 
     A wrong guess costs a transfer, never a wrong number.
     """
-    replaces: list[int | None] = [None] * len(outputs)
+    aliases: list[int | None] = [None] * len(outputs)
     free = dict(inputs)
     for length in range(max((len(path) for path, _ in outputs), default=0), -1, -1):
         waiting = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
@@ -43,7 +43,7 @@ def _by_path(
                 waiting[path[len(path) - length :], value.shape, value.dtype].append(i)
         for j, (path, value) in enumerate(outputs):
             candidates = waiting[path[len(path) - length :], value.shape, value.dtype]
-            if replaces[j] is None and len(path) >= length and candidates:
-                replaces[j] = old = candidates.popleft()
+            if aliases[j] is None and len(path) >= length and candidates:
+                aliases[j] = old = candidates.popleft()
                 del free[old]
-    return tuple(replaces)
+    return tuple(aliases)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from autopar.errors import BatchError, StrategyError
 from autopar.ir.program import Value
+from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS, ProcessMesh
-from autopar.layout.pin import Pin
 from autopar.limits import MOST_JOBS
 from autopar.options.strategy import Pipeline
 
@@ -20,15 +20,17 @@ def example_axes(batch: _Arrays, mesh: ProcessMesh, micro_batches: int) -> tuple
     return tuple(a for a in mesh.dim_names if a in BATCH_AXES or (a == EXPERT_AXIS and divides))
 
 
-def split_examples(pin: Pin | None, value: Value, mesh: ProcessMesh, axes: Sequence[str]) -> Pin:
+def split_examples(
+    constraint: Constraint | None, value: Value, mesh: ProcessMesh, axes: Sequence[str]
+) -> Constraint:
     """The layout of a batch leaf: `axes` on dimension 0, `cp` on 1, and what `pin` asks besides."""
-    pin = pin or Pin(((),) * value.ndim, is_open=True)
+    constraint = constraint or Constraint(((),) * value.ndim, is_open=True)
     by_role = [axes, [SEQUENCE_AXIS] if SEQUENCE_AXIS in mesh.dim_names else [], *[[]] * value.ndim]
     dims = tuple(
-        (*(axis for axis in added if axis not in pin.axes and size not in (0, 1)), *asked)
-        for added, asked, size in zip(by_role, pin.dims_mapping, value.shape, strict=False)
+        (*(axis for axis in added if axis not in constraint.axes and size not in (0, 1)), *asked)
+        for added, asked, size in zip(by_role, constraint.dims_mapping, value.shape, strict=False)
     )
-    return dataclasses.replace(pin, dims_mapping=dims)
+    return dataclasses.replace(constraint, dims_mapping=dims)
 
 
 def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:

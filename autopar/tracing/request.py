@@ -7,8 +7,8 @@ from typing import Any
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Program
 from autopar.ir.trace import Traced
+from autopar.layout.constraint import Layout
 from autopar.layout.mesh import ProcessMesh
-from autopar.layout.pin import Layout
 from autopar.options.choice import Choice, sections_of
 from autopar.options.strategy import SINGLE_PROGRAM, Strategy
 from autopar.tracing.call import Call

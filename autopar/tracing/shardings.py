@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.errors import ArgumentError, LayoutError, MeshError
 from autopar.ir.program import Value
+from autopar.layout.constraint import Constraint, Layout, read_sharding
 from autopar.layout.mesh import PIPELINE_AXIS, ROLES, ProcessMesh, make_mesh
-from autopar.layout.pin import Layout, Pin, read_sharding
 from autopar.layout.placements import Shard
 
 
@@ -51,7 +51,7 @@ def stand_in_mesh(shardings: Any) -> ProcessMesh:
     named: dict[str, int] = {}
     for pattern, layout in shardings.items() if isinstance(shardings, Mapping) else ():
         if isinstance(layout, PartitionSpec):
-            named |= dict.fromkeys(sorted(Pin.of_spec(layout, len(layout)).axes, key=str), 2)
+            named |= dict.fromkeys(sorted(Constraint.of_spec(layout, len(layout)).axes, key=str), 2)
         elif isinstance(layout, list | tuple):
             raise MeshError(
                 f"shardings[{pattern!r}] has a placement for each axis of a mesh, but there is no "
@@ -68,9 +68,9 @@ def _least_ndim(sharding: Layout) -> int:
 
 def match_shardings(
     arrays: Sequence[tuple[str, Value]], shardings: Mapping[str, Layout], mesh: ProcessMesh
-) -> list[Pin | None]:
+) -> list[Constraint | None]:
     """The layout that the first matching pattern gives each array."""
-    pins: list[Pin | None] = [None] * len(arrays)
+    constraints: list[Constraint | None] = [None] * len(arrays)
     for pattern, sharding in shardings.items():
         named = [i for i, (path, _) in enumerate(arrays) if fnmatch.fnmatchcase(path, pattern)]
         fitting = [i for i in named if arrays[i][1].ndim >= _least_ndim(sharding)]
@@ -87,8 +87,10 @@ def match_shardings(
                 "with the argument's name, and * matches any text, dots included."
             )
         for i in fitting:
-            pins[i] = pins[i] or Pin.of(read_sharding(sharding, mesh, arrays[i][1].ndim))
-    return pins
+            constraints[i] = constraints[i] or Constraint.of(
+                read_sharding(sharding, mesh, arrays[i][1].ndim)
+            )
+    return constraints
 
 
 def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
@@ -101,7 +103,7 @@ def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
     return sorted(paths, key=likeness, reverse=True)[:3]
 
 
-def given_pin(leaf: Any, box: Any, ndim: int) -> Pin | None:
+def given_constraint(leaf: Any, box: Any, ndim: int) -> Constraint | None:
     """What an argument says of its own layout. `box` is the Flax variable around it, if any."""
     sharding = getattr(leaf, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
@@ -109,10 +111,10 @@ def given_pin(leaf: Any, box: Any, ndim: int) -> Pin | None:
     spec = _metadata(box) or (sharding.spec if sharding else ())
     if len(spec) > ndim:  # Optimizer statistics of lower rank inherit their weight's metadata.
         spec = ()
-    pin = Pin.of_spec(spec, ndim)
-    if not pin.axes and not lies_on:
+    constraint = Constraint.of_spec(spec, ndim)
+    if not constraint.axes and not lies_on:
         return None
-    return dataclasses.replace(pin, mesh=lies_on, is_open=not pin.axes)
+    return dataclasses.replace(constraint, mesh=lies_on, is_open=not constraint.axes)
 
 
 def _own_mesh(sharding: NamedSharding | None) -> ProcessMesh | None:

@@ -17,7 +17,7 @@ from autopar.ir.trace import Traced, trace
 from autopar.layout.mesh import ProcessMesh
 from autopar.rewrites.build import Rewrite, reporting
 from autopar.tracing import trees
-from autopar.tracing.aliasing import pair_outputs
+from autopar.tracing.aliasing import alias_outputs
 from autopar.tracing.batch import (
     count_micro_batches,
     example_axes,
@@ -26,7 +26,7 @@ from autopar.tracing.batch import (
 )
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
-from autopar.tracing.shardings import given_pin, match_shardings
+from autopar.tracing.shardings import given_constraint, match_shardings
 from autopar.tracing.trees import Path, Structure
 
 
@@ -79,7 +79,7 @@ def trace_step(
     counting = fit_micro_batches if request.takes_any_size else count_micro_batches
     count = counting(batch, mesh, request.strategy.pipeline)
     axes = example_axes(batch, mesh, count)
-    pins = match_shardings(arrays, request.shardings, mesh)
+    constraints = match_shardings(arrays, request.shardings, mesh)
 
     for i, value in enumerate(values if is_micro else ()):
         if call.owner(i).holds_examples:
@@ -91,15 +91,19 @@ def trace_step(
     unchanged, on_host = set(result.unchanged), set(call.on_host)
     leaves = []
     state: dict[int, Path] = {}
-    for i, ((path, value), pin) in enumerate(zip(arrays, pins, strict=True)):
+    for i, ((path, value), constraint) in enumerate(zip(arrays, constraints, strict=True)):
         owner = call.owner(i)
         if owner.holds_examples:
-            pin = split_examples(pin, value, mesh, axes)
+            constraint = split_examples(constraint, value, mesh, axes)
         else:
-            pin = pin or given_pin(call.leaves[i], call.paths.boxes[i], value.ndim)
+            constraint = constraint or given_constraint(
+                call.leaves[i], call.paths.boxes[i], value.ndim
+            )
             state |= {} if i in unchanged else {i: call.paths.arrays[i]}
         is_donated = owner.is_donated and i not in unchanged
-        leaves.append(Leaf(path, owner.holds_examples, is_donated, pin, is_on_host=i in on_host))
+        leaves.append(
+            Leaf(path, owner.holds_examples, is_donated, constraint, is_on_host=i in on_host)
+        )
     leaves += [Leaf(f"<closed over>.{i}", is_captured=True) for i in range(len(traced.captured))]
     for keys, value in zip(result.paths, traced.program.outputs, strict=True):
         if value.dtype == float0:
@@ -107,11 +111,11 @@ def trace_step(
                 f"{'.'.join(keys)} is the gradient of an integer, which holds no data. Leave it "
                 "out of the result."
             )
-    replaces = pair_outputs(traced.program, leaves, state, result.paths)
+    aliases = alias_outputs(traced.program, leaves, state, result.paths)
     hosted = traced.on_host
     if not result.fetches_itself:
-        hosted |= {j for j, old in enumerate(replaces) if old in on_host}
-    boundary = Boundary(tuple(leaves), replaces, on_host=hosted)
+        hosted |= {j for j, old in enumerate(aliases) if old in on_host}
+    boundary = Boundary(tuple(leaves), aliases, on_host=hosted)
     boundary = request.amend(boundary, call) if request.amend else boundary
     return TracedStep(
         traced,

@@ -15,8 +15,8 @@ from autopar.checkpoints.folder import PathLike
 from autopar.cost.time import Estimate
 from autopar.errors import ArgumentError, require_count
 from autopar.ir.program import Program
+from autopar.layout.constraint import Layout
 from autopar.layout.mesh import ProcessMesh
-from autopar.layout.pin import Layout
 from autopar.options.choice import Choice
 from autopar.options.strategy import Strategy, as_strategy
 from autopar.report.plan import Plan
@@ -25,10 +25,10 @@ from autopar.runtime.shards import unshared
 from autopar.stored_array import StoredArray
 from autopar.training import evaluation, prefetch, steps
 from autopar.training.finite import NonFinite
-from autopar.training.loop import Callback, History, Loop
+from autopar.training.loop import Callback, FitLoop, History
 from autopar.training.position import Position
 from autopar.training.run_folder import RunFolder
-from autopar.training.runner import Runner
+from autopar.training.runner import EngineSteps
 from autopar.training.state import TrainState, take_apart
 
 _SAVE_EVERY, _KEEP = 1000, 3
@@ -79,7 +79,7 @@ class Engine:
         self._trainable, self._donate = trainable, donate
         step = steps.training_step(self._loss_fn, self._optimizer, self._strategy)
         options = {"mesh": mesh, "shardings": shardings, "passes": passes, "choice": choice}
-        self._runner = Runner(step, strategy, donate, **options)
+        self._runner = EngineSteps(step, strategy, donate, **options)
 
     def init(
         self, model: Any, batch: Any = None, *, source: Any = None, seed: int = 0
@@ -177,7 +177,7 @@ class Engine:
         with folder or contextlib.nullcontext():
             state, start = (folder and folder.resume(state, self._donate)) or (state, Position())
             options = callbacks, folder, save_every or _SAVE_EVERY, stop_on_nonfinite, at_first
-            loop = Loop(state, runner.step, runner.place, *options)
+            loop = FitLoop(state, runner.step, runner.place, *options)
             loop.run(batches, start, steps, epochs or (None if steps else 1), log_every)
         return loop.state, loop.history
 

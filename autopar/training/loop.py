@@ -43,7 +43,7 @@ class History(dict[str, list[Any]]):
 
 
 @dataclasses.dataclass
-class Loop:
+class FitLoop:
     """One call of `fit`. `state` is always the newest, since each step takes the one before."""
 
     state: TrainState

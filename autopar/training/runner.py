@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from autopar.api.parallelize import Step, parallelize
+from autopar.layout.constraint import Layout
 from autopar.layout.mesh import require_devices
-from autopar.layout.pin import Layout
 from autopar.options.strategy import Auto, Recompute, Strategy
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer
-from autopar.step.compiled import PlannedStep
+from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 from autopar.training.prefetch import size_of
 from autopar.training.state import TrainState
@@ -30,7 +30,7 @@ _AFTER_DIFFERENTIATION = (
 )
 
 
-class Runner:
+class EngineSteps:
     """The first plan for training decides the mesh and layouts of all the others."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Runner:
         self.train: Step = parallelize(
             train_step, strategy=strategy, donate_argnums=donated, **options
         )
-        self._first: PlannedStep | None = None
+        self._first: CompiledStep | None = None
         self._usual_size = 0
         self._placers: dict[Hashable, Any] = {}
         self._forward: dict[Hashable, Step] = {}
@@ -97,7 +97,7 @@ class Runner:
 
         return run
 
-    def _planned(self, state: TrainState, batch: Any) -> PlannedStep:
+    def _planned(self, state: TrainState, batch: Any) -> CompiledStep:
         step = self._training(batch)
         with trees.tracking_objects():
             return step._planned(step._call(_arguments(state, batch), {}))

@@ -85,7 +85,7 @@ class Collections:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Graph:
+class NnxSkeleton:
     """The skeleton of an NNX module, or of a pytree that holds some."""
 
     graph: Any
@@ -104,7 +104,7 @@ class Graph:
         )
 
 
-Skeleton = Tree | Collections | Graph
+Skeleton = Tree | Collections | NnxSkeleton
 
 
 def take_apart(model: Any, trainable: Any) -> tuple[Any, Any, Skeleton]:
@@ -112,7 +112,7 @@ def take_apart(model: Any, trainable: Any) -> tuple[Any, Any, Skeleton]:
     nnx = sys.modules.get("flax.nnx")
     if nnx and trees.find_objects(model):
         graph, params, rest = nnx.split(model, nnx.Param if trainable is None else trainable, ...)
-        parts: tuple[Any, Any, Skeleton] = params, rest, Graph(graph)
+        parts: tuple[Any, Any, Skeleton] = params, rest, NnxSkeleton(graph)
     elif isinstance(model, Mapping) and (trainable is not None or _PARAMS in model):
         parts = _by_collection(model, trainable)
     elif trainable is not None:

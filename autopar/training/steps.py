@@ -14,7 +14,7 @@ from autopar.api.build import built
 from autopar.errors import ArgumentError
 from autopar.options.strategy import Amp, GradientMerge, Strategy
 from autopar.tracing import trees
-from autopar.training.state import OVERWRITTEN, Collections, Graph, Skeleton
+from autopar.training.state import OVERWRITTEN, Collections, NnxSkeleton, Skeleton
 
 
 class UsersFunction:
@@ -126,7 +126,9 @@ def training_step(loss_fn: UsersFunction, optimizer: Any, strategy: Strategy) ->
         scales = _scales_in(model_state, skeleton)
         gradient = jax.grad(objective, (0, 1), has_aux=True)
         (grads, new_scales), (weights, rest, metrics) = gradient(params, scales)
-        weights = weights if isinstance(skeleton, Graph) else params  # NNX may change them itself.
+        weights = (
+            weights if isinstance(skeleton, NnxSkeleton) else params
+        )  # NNX may change them itself.
         trained_scales = _scales_in(grads, skeleton)
         grads = _overwritten(grads, jax.tree.map(jnp.zeros_like, trained_scales))
         extras = {"value": metrics["loss"]}
@@ -179,7 +181,7 @@ def forward_step(fn: UsersFunction, strategy: Strategy, is_loss: bool) -> Callab
     ) -> Any:
         def forward(params: Any, rest: Any, batch: Any, key: Any) -> Any:
             model = skeleton.join(params, rest)
-            for node in trees.find_objects(model) if isinstance(skeleton, Graph) else ():
+            for node in trees.find_objects(model) if isinstance(skeleton, NnxSkeleton) else ():
                 if hasattr(node, "eval"):
                     node.eval()
             result = fn(model, batch, key, False)

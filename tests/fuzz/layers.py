@@ -36,12 +36,12 @@ class Scope:
         return self.pick(jnp.tanh, jax.nn.gelu, jax.nn.silu, jax.nn.relu, jnp.sin, jax.nn.softplus)
 
 
-def layer(is_heavy=False, couples=False):
+def layer(has_matmul=False, couples=False):
     """A heavy layer has a matmul that can start a stage. A coupling one mixes the examples."""
 
     def register(fn):
         LAYERS[fn.__name__] = fn
-        HEAVY.update([fn.__name__] * is_heavy)
+        HEAVY.update([fn.__name__] * has_matmul)
         COUPLING.update([fn.__name__] * couples)
         return fn
 
@@ -52,24 +52,24 @@ def project(s, x, width=None):
     return x @ s.weight(x.shape[-1], width or s.pick(*WIDTHS))
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def dense(s, x):
     y = project(s, x)
     return s.activation()(y + s.weight(y.shape[-1]))
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def transposed(s, x):
     return jnp.einsum("btd,ed->tbe", x, s.weight(s.pick(*WIDTHS), x.shape[-1])).swapaxes(0, 1)
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def gated(s, x):
     a, b = jnp.split(project(s, x, 2 * s.pick(*WIDTHS)), 2, -1)
     return x + project(s, s.activation()(a) * b, x.shape[-1])
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def attention(s, x):
     heads, is_causal = s.pick(1, 2, 3, 4), s.pick(True, False)
     q, k, v = jnp.moveaxis(project(s, x, 6 * heads).reshape(*x.shape[:2], 3, heads, 2), 2, 0)
@@ -79,7 +79,7 @@ def attention(s, x):
     return x + project(s, mixed, x.shape[-1])
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def fusable_attention(s, x):
     heads, length, at = s.pick(1, 2, 3, 4), x.shape[1], jnp.arange(x.shape[1])
     shared, groups = s.pick(1, heads), (at // 2)[None] * (x[:, :1, 0] > 0)
@@ -105,7 +105,7 @@ def fusable_attention(s, x):
     return x + project(s, mixed.reshape(*x.shape[:2], -1), x.shape[-1])
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def flattened(s, x):
     if s.pick(True, False):
         return jnp.tanh(project(s, x.reshape(-1, x.shape[-1]))).reshape(*x.shape[:2], -1)
@@ -113,12 +113,12 @@ def flattened(s, x):
     return y.reshape(x.shape[1], len(x), -1).swapaxes(0, 1)
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def over_time(s, x):
     return x + jnp.tanh(project(s, x.swapaxes(1, 2), x.shape[1])).swapaxes(1, 2)
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def convolution(s, x):
     groups = s.pick(1, 2, x.shape[-1])
     groups = groups if x.shape[-1] % groups == 0 else 1
@@ -127,7 +127,7 @@ def convolution(s, x):
     return lax.conv_general_dilated(x, kernel, (1,), "SAME", None, (s.pick(1, 2),), **options)
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def experts(s, x):
     count, width = s.pick(2, 4), x.shape[-1]
     shares, chosen = lax.top_k(jax.nn.softmax(project(s, x, count)), s.pick(1, 2))
@@ -137,7 +137,7 @@ def experts(s, x):
     return x + jnp.einsum("ebth,ehd->btd", hidden, s.weight(count, 4, width))
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def scanned_layers(s, x):
     depth, width, act = s.pick(2, 3, 4), x.shape[-1], s.activation()
     keys, drops = jax.random.split(s.new_key(), depth), s.pick(True, False)
@@ -155,7 +155,7 @@ def scanned_layers(s, x):
     return x
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def scanned_statistics(s, x):
     """Ops that are not linear, on a sum whose terms are large, exact and cancel."""
     depth, width = s.pick(2, 3), x.shape[-1]
@@ -184,37 +184,37 @@ def scanned_statistics(s, x):
     return x
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def recurrent(s, x):
     w, inputs = s.weight(4, 4), project(s, x, 4).swapaxes(0, 1)
     step = lambda h, x: (jnp.tanh(h @ w + x),) * 2  # noqa: E731
     return lax.scan(step, jnp.zeros((len(x), 4)), inputs)[1].swapaxes(0, 1)
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def loop(s, x):
     w = s.weight(x.shape[-1], x.shape[-1])
     return lax.fori_loop(0, 2, lambda i, x: jnp.tanh(x @ w + i), project(s, x, x.shape[-1]))
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def branch(s, x):
     x, w = project(s, x, 4), s.weight(4, 4)
     return lax.cond(w[0, 0] > 0, lambda: jnp.tanh(x @ w), lambda: x * w[1])
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def wrapped(s, x):
     w, act = s.weight(x.shape[-1], s.pick(*WIDTHS)), s.activation()
     return s.pick(jax.jit, jax.checkpoint, jax.vmap)(lambda x: act(x @ w))(x)
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def skip(s, x):
     return jnp.tanh(project(s, jnp.concatenate([x, s.pick(*s.earlier)], -1)))
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def image(s, x):
     kernel, numbers = s.weight(2, 2, 1, 2), ("NHWC", "HWIO", "NHWC")
     y = lax.conv_general_dilated(x[..., None], kernel, (1, 2), "SAME", dimension_numbers=numbers)
@@ -222,7 +222,7 @@ def image(s, x):
     return lax.conv_transpose(y, s.weight(1, 2, 2, 1), (1, 2), "SAME")[..., 0]
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def inner_derivative(s, x):
     w, x = s.weight(4, 4), project(s, x, 4)
     energy = lambda x: jnp.tanh(x @ w)  # noqa: E731
@@ -231,21 +231,21 @@ def inner_derivative(s, x):
     return x - jax.grad(lambda x: energy(x).sum())(x)
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def nested(s, x):
     ws, x = s.weight(2, 2, 4, 4), project(s, x, 4)
     inner = lambda x, w: (lax.cond(w[0, 0] > 0, jnp.tanh, jnp.sin, x @ w), None)  # noqa: E731
     return lax.scan(lambda x, ws: lax.scan(inner, x, ws), x, ws)[0]
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def solved(s, x):
     y = project(s, x, 4)
     gram = jnp.einsum("btd,bte->bde", y, y) / 4 + jnp.eye(4)
     return s.pick(jnp.linalg.solve, lambda a, b: jnp.linalg.cholesky(a) @ b / 2)(gram, y.mT).mT
 
 
-@layer(is_heavy=True)
+@layer(has_matmul=True)
 def quantised(s, x):
     codes, y = s.weight(6, 4), project(s, x, 4)
     nearest = codes[(y @ codes.T + jnp.arange(6) * 1e-3).argmax(-1)]
@@ -253,8 +253,8 @@ def quantised(s, x):
     return y + lax.stop_gradient(nearest - y) / 2
 
 
-@layer(is_heavy=True)
-def twins(s, x):
+@layer(has_matmul=True)
+def duplicates(s, x):
     """Both views go through one matmul, as in guided diffusion."""
     a, b = jnp.split(jnp.tanh(project(s, jnp.concatenate([x, jnp.sin(x)]))), 2)
     return a - b / 2
@@ -262,7 +262,7 @@ def twins(s, x):
 
 @layer()
 def per_example(s, x):
-    def settle(row):
+    def place_reductions(row):
         halve = lambda scale: scale / 2  # noqa: E731
         top = lax.stop_gradient(jnp.abs(row).max())
         return row * lax.while_loop(lambda scale: scale * top > 1.234, halve, 1.0)
@@ -270,7 +270,7 @@ def per_example(s, x):
     segments = np.arange(x.shape[1]) // 2
     return jax.vmap(
         s.pick(
-            settle,
+            place_reductions,
             lambda row: lax.cond(row[0, 0] > 0.123, jnp.sin, jnp.tanh, row),
             lambda row: jax.ops.segment_sum(row, segments, len(row))[segments],
             lambda row: lax.map(jnp.sin, row),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from autopar.ir.canonicalize import simplify
+from autopar.ir.canonicalize import canonicalize
 from autopar.ir.evaluate import evaluate
 from autopar.ir.program import Value
 from autopar.ir.trace import trace
@@ -60,7 +60,7 @@ X, INDEX, KEY = normal(6, 5), np.array([4, 0, 2, 2, 1, 3], np.int32), jax.random
     ],
 )
 def test_a_simplified_program_gives_the_same_bits(fn, args):
-    program = verify(simplify(traced(fn, *args)))
+    program = verify(canonicalize(traced(fn, *args)))
     found = jax.jit(lambda *xs: evaluate(program, xs))(*args)
     assert_same(found, jax.tree.leaves(jax.jit(fn)(*args)), rtol=0)
 

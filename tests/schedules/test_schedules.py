@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import autopar as ap
-from autopar.schedules.greedy import Costs
+from autopar.schedules.greedy import JobCosts
 from autopar.schedules.modes import fastest
 from autopar.schedules.schedule import peak_live, simulate, validate
 from tests.oracle import paragraphs
@@ -41,7 +41,7 @@ def test_placements():
 def test_more_memory_buys_a_shorter_order():
     lengths = []
     for limit in (1, 2, 4):
-        costs = Costs(lambda job: 10 + job.segment % 2, [1] * 4, [limit] * 4)
+        costs = JobCosts(lambda job: 10 + job.segment % 2, [1] * 4, [limit] * 4)
         schedule = validate(fastest(range(4), 12, costs))
         assert max(peak_live(schedule)) <= limit
         lengths.append(simulate(schedule, costs.duration).length)

@@ -19,7 +19,7 @@ from autopar.schedules.schedule import Schedule, Timeline, simulate
 
 
 @dataclasses.dataclass(frozen=True)
-class Instruction:
+class JobCall:
     """Runs a job's program, or else the transfers that follow it. Then frees buffers."""
 
     job: JobProgram
@@ -46,7 +46,7 @@ class Execution:
     meshes: tuple[ProcessMesh, ...]
     schedule: Schedule
     jobs: tuple[JobProgram, ...]
-    instructions: tuple[Instruction, ...]
+    instructions: tuple[JobCall, ...]
     arguments: tuple[tuple[Value, ...], ...]
     results: tuple[tuple[Value, ...], ...]
     counters: frozenset[Value]
@@ -119,7 +119,7 @@ def unroll(
     for turn, freed in zip(turns, frees, strict=True):
         turn = turn._replace(job=donating[turn.job])
         inputs, outputs = (buffers.of(vs, turn.micro_batch) for vs in (turn.reads, turn.writes))
-        instructions.append(Instruction(*turn, inputs, outputs, freed))
+        instructions.append(JobCall(*turn, inputs, outputs, freed))
     return Execution(
         program=program,
         boundary=boundary,

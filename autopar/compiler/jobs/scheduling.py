@@ -12,7 +12,7 @@ from autopar.ir.boundary import Boundary
 from autopar.ir.program import Program
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
 from autopar.options.strategy import Pipeline, Strategy, hardware_for, memory_limit
-from autopar.schedules.greedy import Costs
+from autopar.schedules.greedy import JobCosts
 from autopar.schedules.modes import AUTO, fastest, make_schedule
 from autopar.schedules.schedule import Schedule, forward_only, peak_live, unit_duration
 
@@ -42,7 +42,7 @@ def fit_to_stages(
     if schedule.placement != tuple(placement):
         if not has_backward:
             sizes, limits = [1] * len(placement), [count * len(placement)] * (max(placement) + 1)
-            schedule = fastest(placement, count, Costs(unit_duration, sizes, limits))
+            schedule = fastest(placement, count, JobCosts(unit_duration, sizes, limits))
         elif isinstance(options.schedule_mode, Schedule):
             raise StrategyError(
                 f"The schedule puts its segments on the ranks {list(schedule.placement)}, but the "
@@ -70,7 +70,7 @@ def _by_costs(
     sizes = activation_bytes(program, len(placement))
     least = [sum(n for n, r in zip(sizes, placement, strict=True) if r == i) for i in range(ranks)]
     # With no limit, a rank holds as many micro-batches as the first one does under 1F1B.
-    costs = Costs(durations(program), sizes, [n * (count if limit else ranks) for n in least])
+    costs = JobCosts(durations(program), sizes, [n * (count if limit else ranks) for n in least])
     while True:
         execution = unroll(program, stages, boundary, fastest(placement, count, costs))
         if not limit:

@@ -57,14 +57,14 @@ def _awaited(program: Program) -> set[Value]:
 
 
 def _is_urgent(op: Op, awaited: set[Value]) -> bool:
-    is_forward = op.role is Role.FORWARD and primitives.is_heavy(op)  # In a fused job.
+    is_forward = op.role is Role.FORWARD and primitives.has_matmul(op)  # In a fused job.
     return is_forward or op.name == primitives.TRANSFER or not awaited.isdisjoint(op.outputs)
 
 
 def _saves_memory(op: Op) -> bool:
     """Done at once, the gradient of a bias or a norm keeps no activation waiting."""
     shrinks = sum(v.size for v in op.outputs) < sum(v.size for v in op.inputs if v.ndim)
-    return op.name in primitives.MERGES or (shrinks and not primitives.is_heavy(op))
+    return op.name in primitives.MERGES or (shrinks and not primitives.has_matmul(op))
 
 
 def _split_scans(ops: Sequence[Op], needed: set[Value]) -> dict[Op, Sequence[Op]]:
@@ -82,7 +82,7 @@ def _split_scan(op: Op, needed: set[Value]) -> list[Op]:
     results = [*scan.finals, *scan.ys]
     ops, early = _early_part(scan, {inner for outer, inner in results if outer in needed})
     # Only what follows from a matmul is worth putting off.
-    matmuls = [o for o in ops if primitives.is_heavy(o) and early.isdisjoint(o.outputs)]
+    matmuls = [o for o in ops if primitives.has_matmul(o) and early.isdisjoint(o.outputs)]
     scan = dataclasses.replace(scan, ops=ops)
     return scan.split(op, scan.dependents(v for o in matmuls for v in o.outputs))
 

@@ -96,8 +96,8 @@ def _hoist(program: Program) -> Program:
             terms.update(op.inputs)
     position: dict[Op, int] = {}
     for i, op in enumerate(program.ops):
-        made = [position[program.producers[v]] for v in op.inputs if v in program.producers]
-        position[op] = max(made) if op in hoisted and made else i
+        produced = [position[program.producers[v]] for v in op.inputs if v in program.producers]
+        position[op] = max(produced) if op in hoisted and produced else i
     return program.with_ops(sorted(program.ops, key=position.__getitem__))
 
 

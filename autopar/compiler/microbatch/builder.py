@@ -20,23 +20,23 @@ from autopar.rules.registry import rule_for
 
 
 @dataclasses.dataclass(frozen=True)
-class TimeAxis:
+class MicroBatchAxis:
     """How each value of a program is divided among `count` micro-batches."""
 
     layout: AxisLayout
     count: int
     zeros: set[Value]
 
-    def wanted(self, user: Op | Program) -> list[Entry]:
+    def consumed(self, user: Op | Program) -> list[Entry]:
         used = user.inputs if isinstance(user, Op) else user.outputs
-        return [self.layout.wanted.get((user, i)) for i in range(len(used))]
+        return [self.layout.consumed.get((user, i)) for i in range(len(used))]
 
-    def made(self, values: Sequence[Value]) -> list[Entry]:
-        return [self.layout.made.get(value) for value in values]
+    def produced(self, values: Sequence[Value]) -> list[Entry]:
+        return [self.layout.produced.get(value) for value in values]
 
     def piece(self, value: Value) -> Value:
         """A new value with the type of one micro-batch's share of `value`."""
-        entry = self.layout.made.get(value)
+        entry = self.layout.produced.get(value)
         if not isinstance(entry, Split):
             return value.like()
         return value.like(with_dim(value.shape, entry.dim, value.shape[entry.dim] // self.count))
@@ -60,26 +60,28 @@ class TimeAxis:
 
     def unfinished(self, region: Program) -> list[Value]:
         """The outputs of a region that lack other micro-batches' values."""
-        found = zip(region.outputs, self.made(region.outputs), self.wanted(region), strict=True)
-        return [value for value, made, wanted in found if made not in (None, wanted)]
+        found = zip(
+            region.outputs, self.produced(region.outputs), self.consumed(region), strict=True
+        )
+        return [value for value, produced, consumed in found if produced not in (None, consumed)]
 
     def _has_what_it_wants(self, user: Op | Program, values: Sequence[Value]) -> bool:
-        pairs = zip(self.made(values), self.wanted(user), strict=True)
-        return all(made is None or made == wanted for made, wanted in pairs)
+        pairs = zip(self.produced(values), self.consumed(user), strict=True)
+        return all(produced is None or produced == consumed for produced, consumed in pairs)
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class LoopBuilder:
     """Builds the ops of one loop or region. `index` is the number of the micro-batch."""
 
-    time: TimeAxis
+    axis: MicroBatchAxis
     builder: Builder
     index: Value
     site: Site
 
     def add(self, op: Op, pieces: Sequence[Value]) -> tuple[Value, ...]:
         """Adds `op` at the size of a micro-batch."""
-        outputs = tuple(map(self.time.piece, op.outputs))
+        outputs = tuple(map(self.axis.piece, op.outputs))
         params = op.params
         if rule := rule_for(op):
             shapes = [[value.shape for value in values] for values in (pieces, outputs)]
@@ -96,7 +98,7 @@ class Loop:
             return whole
         if isinstance(entry, Partial):
             return self._call(_first_only, [whole, self.index], origin, self.site)
-        dim, outer, count = entry.dim, entry.outer, self.time.count
+        dim, outer, count = entry.dim, entry.outer, self.axis.count
         rest = whole.shape[dim] // (outer * count)
         stacked = with_dim(whole.shape, dim, outer, count, rest)
 
@@ -114,7 +116,7 @@ class Loop:
             return self.builder.add(op.replace(origin=origin, site=self.site))[0]
         dim, outer, rest = entry.dim, entry.outer, piece.shape[entry.dim] // entry.outer
         rows = self._reshape(piece, with_dim(piece.shape, dim, outer, rest), origin, self.site)
-        stack = piece.like(with_dim(piece.shape, dim, outer, self.time.count, rest))
+        stack = piece.like(with_dim(piece.shape, dim, outer, self.axis.count, rest))
         op = Op(
             primitives.COLLECT, (rows,), (stack,), {"dim": dim + 1}, origin=origin, site=self.site
         )
@@ -131,16 +133,16 @@ class Loop:
         )
 
     def _region(self, region: Program, origin: Origin) -> Program:
-        inner = Loop(self.time, Builder(), self.index.like(), Site())
-        env = {value: self.time.piece(value) for value in region.inputs}
+        inner = LoopBuilder(self.axis, Builder(), self.index.like(), Site())
+        env = {value: self.axis.piece(value) for value in region.inputs}
 
         def pieces(user: Op | Program, values: Sequence[Value], origin: Origin) -> list[Value]:
-            found = zip(values, substitute(values, env), self.time.wanted(user), strict=True)
+            found = zip(values, substitute(values, env), self.axis.consumed(user), strict=True)
             return [
                 piece
-                if self.time.layout.made.get(value)
-                else inner.divide(piece, wanted, origin, value in self.time.zeros)
-                for value, piece, wanted in found
+                if self.axis.layout.produced.get(value)
+                else inner.divide(piece, consumed, origin, value in self.axis.zeros)
+                for value, piece, consumed in found
             ]
 
         for op in region.ops:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 import jax
 
-from autopar.compiler.microbatch.builder import TimeAxis
+from autopar.compiler.microbatch.builder import MicroBatchAxis
 from autopar.ir import primitives
 from autopar.ir.conds import Branch, branches_of, cond_like
 from autopar.ir.dataflow import dependents
@@ -21,63 +21,65 @@ from autopar.layout.placements import Split
 from autopar.rules.registry import rule_for
 
 
-def put_off(program: Program, axis_of: Callable[[Program], TimeAxis]) -> tuple[Program, TimeAxis]:
+def defer_whole_batch_ops(
+    program: Program, axis_of: Callable[[Program], MicroBatchAxis]
+) -> tuple[Program, MicroBatchAxis]:
     """Works from the innermost regions out. It gives the new program's time axis too."""
-    time = axis_of(program)
+    axis = axis_of(program)
     for depth in reversed(range(_depth(program))):
-        if (changed := _at_depth(program, time, depth)) is not program:
-            program, time = changed, axis_of(changed)
-    return program, time
+        if (changed := _at_depth(program, axis, depth)) is not program:
+            program, axis = changed, axis_of(changed)
+    return program, axis
 
 
 def _depth(program: Program) -> int:
     return max((1 + _depth(region) for op in program.ops for region in op.regions), default=0)
 
 
-def _at_depth(program: Program, time: TimeAxis, depth: int) -> Program:
+def _at_depth(program: Program, axis: MicroBatchAxis, depth: int) -> Program:
     ops: list[Op] = []
     used = {*program.outputs, *(value for op in program.ops for value in op.inputs)}
     for op in program.ops:
-        if not op.regions or not time.obstacle(op):
+        if not op.regions or not axis.obstacle(op):
             ops.append(op)
         elif depth:
-            regions = tuple(_at_depth(region, time, depth - 1) for region in op.regions)
+            regions = tuple(_at_depth(region, axis, depth - 1) for region in op.regions)
             ops.append(op if regions == op.regions else op.replace(regions=regions))
         elif op.name == "scan":
-            ops += _split_scan(op, time, used)
+            ops += _split_scan(op, axis, used)
         else:  # A `while` has no stacks to hand its values over in.
-            ops += _split_cond(op, time) if op.name == "cond" else [op]
+            ops += _split_cond(op, axis) if op.name == "cond" else [op]
     return program.with_ops(ops)
 
 
-def _waiting(region: Program, time: TimeAxis) -> list[Value]:
-    return [*(v for op in time.hindered(region) for v in op.outputs), *time.unfinished(region)]
+def _waiting(region: Program, axis: MicroBatchAxis) -> list[Value]:
+    return [*(v for op in axis.hindered(region) for v in op.outputs), *axis.unfinished(region)]
 
 
-def _reads_examples(ops: Iterable[Op], time: TimeAxis) -> bool:
-    return any(isinstance(entry, Split) for op in ops for entry in time.made(op.inputs))
+def _reads_examples(ops: Iterable[Op], axis: MicroBatchAxis) -> bool:
+    return any(isinstance(entry, Split) for op in ops for entry in axis.produced(op.inputs))
 
 
-def _needs_model(ops: Iterable[Op], late: set[Value], time: TimeAxis) -> bool:
+def _needs_model(ops: Iterable[Op], late: set[Value], axis: MicroBatchAxis) -> bool:
     """Whether a matmul would have to wait for the whole batch's activations."""
     return _reads_examples(
-        (op for op in ops if primitives.is_heavy(op) and op.outputs[0] in late), time
+        (op for op in ops if primitives.has_matmul(op) and op.outputs[0] in late), axis
     )
 
 
-def _split_scan(op: Op, time: TimeAxis, used: set[Value]) -> list[Op]:
+def _split_scan(op: Op, axis: MicroBatchAxis, used: set[Value]) -> list[Op]:
     # JAX stacks residuals for a metric too, which no backward pass reads.
     scan = ScanParts.of(op)
     ys = [pair for pair in scan.ys if pair.outer in used]
     body = prune(Program((), tuple(scan.ops), tuple(inner for _, inner in (*scan.finals, *ys))))
     scan = dataclasses.replace(scan, ops=body.ops, ys=ys)
-    late = scan.dependents(_waiting(op.regions[0], time))
-    if _needs_model(scan.ops, late, time):
+    late = scan.dependents(_waiting(op.regions[0], axis))
+    if _needs_model(scan.ops, late, axis):
         return [op]
     if (halves := scan.split(op, late)) == [op]:
         return [scan.build(op)]
     *first, second = halves
-    if _reads_examples((inner for inner in scan.ops if inner.outputs[0] in late), time):
+    if _reads_examples((inner for inner in scan.ops if inner.outputs[0] in late), axis):
         return halves
     # As plain ops on stacks, the gradients' casts run on the stages that hold their layers.
     rest = ScanParts.of(second)
@@ -89,7 +91,7 @@ def _vectorized(scan: Op) -> list[Op]:
     """A scan without carries, as ops on its whole stacks. Their layouts follow by propagation."""
     (body,), count = scan.regions, scan.params["num_consts"]
     is_known = all(
-        op.regions or (rule_for(op) and op.name != primitives.BLACK_BOX) for op in body.walk()
+        op.regions or (rule_for(op) and op.name != primitives.CUSTOM_CALL) for op in body.walk()
     )
     if scan.carries or not is_known:
         return [scan]
@@ -104,12 +106,12 @@ def _vectorized(scan: Op) -> list[Op]:
     ]
 
 
-def _split_cond(op: Op, time: TimeAxis) -> list[Op]:
+def _split_cond(op: Op, axis: MicroBatchAxis) -> list[Op]:
     """The first `cond` hands each branch's values to the second, and zeros for the others'."""
-    late = {v for region in op.regions for v in dependents(region, _waiting(region, time))}
+    late = {v for region in op.regions for v in dependents(region, _waiting(region, axis))}
     branches, everything = branches_of(op), range(len(op.outputs))
     later = [j for j in everything if any(branch.results[j] in late for branch in branches)]
-    if not later or _needs_model(op.inner_ops(), late, time):
+    if not later or _needs_model(op.inner_ops(), late, axis):
         return [op]
     earlier, handed = [j for j in everything if j not in later], list[list[Value]]()
     for ops, results in branches:

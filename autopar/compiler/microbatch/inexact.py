@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.compiler.microbatch.builder import Loop, TimeAxis, with_first_operand
+from autopar.compiler.microbatch.builder import LoopBuilder, MicroBatchAxis, with_first_operand
 from autopar.compiler.spmd.partial_sums import AxisLayout
 from autopar.errors import CouplingError
 from autopar.ir import primitives
@@ -37,21 +37,21 @@ _REDUCTIONS = {"reduce_sum": "sum", "dot_general": "sum", "reduce_max": "max", "
 _REDUCTIONS |= {"reduce_min": "min", "reduce_and": "min"}
 
 
-def average_in_time(
+def average_micro_batches(
     micro: Program, whole: Program, boundary: Boundary, count: int, replicas: int
 ) -> Program:
     """The step for the whole batch, from its traces at the two sizes."""
     batch = [i for i, leaf in enumerate(boundary.leaves) if leaf.holds_examples]
-    results = len(boundary.replaces)
+    results = len(boundary.aliases)
     pairs = zip(micro.outputs[:results], whole.outputs[:results], strict=True)
     grown = [j for j, (small, large) in enumerate(pairs) if small.shape != large.shape]
     builder, site = Builder(), Site.in_loop_number(0)
     (index,) = builder.add(Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=site))
-    loop = Loop(TimeAxis(AxisLayout({}, {}), count, set()), builder, index, site)
+    loop = LoopBuilder(MicroBatchAxis(AxisLayout({}, {}), count, set()), builder, index, site)
 
     micro = vary_draws(micro, whole, batch, index)
-    body = _Body(micro, [index, *(micro.inputs[i] for i in batch)], grown)
-    body.check_against(_Body(whole, [whole.inputs[i] for i in batch], grown))
+    body = _LoopBody(micro, [index, *(micro.inputs[i] for i in batch)], grown)
+    body.check_against(_LoopBody(whole, [whole.inputs[i] for i in batch], grown))
     inputs = tuple(whole.inputs[i] if i in batch else v for i, v in enumerate(micro.inputs))
     first = next(iter(body.ordered), Op(primitives.IDENTITY, (), ())).origin
     inside = {
@@ -77,7 +77,7 @@ def average_in_time(
     return prune(Program(inputs, tuple(builder.ops), tuple(outputs)))
 
 
-class _Body:
+class _LoopBody:
     """The ops that run for each micro-batch. `grown` has the outputs that hold examples."""
 
     def __init__(self, program: Program, roots: Sequence[Value], grown: Collection[int]) -> None:
@@ -113,10 +113,10 @@ class _Body:
                 counts.update(v for v in op.outputs if jnp.issubdtype(v.dtype, np.integer))
         return seeds
 
-    def check_against(self, whole: "_Body") -> None:
+    def check_against(self, whole: "_LoopBody") -> None:
         for op in self.ordered:
             is_model = op.role is Role.FORWARD or (
-                op.role is Role.OTHER and primitives.is_heavy(op)
+                op.role is Role.OTHER and primitives.has_matmul(op)
             )
             if is_model and op.outputs[0] in self.updated:
                 _refuse(op.source, "this runs the model again, on the result of a gradient")
@@ -145,9 +145,9 @@ class _Body:
         return found
 
 
-def _merged(loop: Loop, value: Value, program: Program) -> Value:
+def _merged(loop: LoopBuilder, value: Value, program: Program) -> Value:
     """A float's mean over the micro-batches, or an integer's own reduction."""
-    origin, count = _origin(value, program), loop.time.count
+    origin, count = _origin(value, program), loop.axis.count
     if jnp.issubdtype(value.dtype, np.inexact):
         like = Op(primitives.IDENTITY, (), (), origin=origin, site=loop.site)
         wide = jnp.promote_types(value.dtype if value.dtype.itemsize > 2 else "float32", "float32")
@@ -171,12 +171,14 @@ def _reduction(value: Value, program: Program) -> str | None:
     return kinds.pop() if keeps else None
 
 
-def _joined(loop: Loop, piece: Value, whole: Value, replicas: int, program: Program) -> Value:
+def _joined(
+    loop: LoopBuilder, piece: Value, whole: Value, replicas: int, program: Program
+) -> Value:
     """Per-example results, along the one dimension that grows with the batch."""
     origin, sizes = _origin(piece, program), list(zip(piece.shape, whole.shape, strict=False))
     dim, *others = [d for d, (small, large) in enumerate(sizes) if small != large] or [0]
     fits = piece.ndim == whole.ndim and not others and piece.shape[dim] % replicas == 0
-    if not fits or piece.shape[dim] * loop.time.count != whole.shape[dim]:
+    if not fits or piece.shape[dim] * loop.axis.count != whole.shape[dim]:
         _refuse(
             origin.source,
             f"this result has the shape {piece.shape} for a micro-batch, and no joining of those "

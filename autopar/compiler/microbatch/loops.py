@@ -9,7 +9,7 @@ and may read the merged activations of an earlier one.
 import dataclasses
 from typing import NamedTuple
 
-from autopar.compiler.microbatch.builder import TimeAxis
+from autopar.compiler.microbatch.builder import MicroBatchAxis
 from autopar.errors import CouplingError
 from autopar.ir import primitives
 from autopar.ir.dataflow import ancestors
@@ -39,49 +39,49 @@ class _Wait(NamedTuple):
     op: Op
 
 
-def find_phases(program: Program, time: TimeAxis) -> Phases:
+def find_phases(program: Program, axis: MicroBatchAxis) -> Phases:
     """Raises `CouplingError` if a matmul of the model would have to run on merged activations."""
-    finder = _Finder(program, time)
+    finder = _PhaseFinder(program, axis)
     for op in program.ops:
         finder.add(op)
     return finder.phases
 
 
-class _Finder:
-    def __init__(self, program: Program, time: TimeAxis) -> None:
-        self.program, self.time, self.phases = program, time, Phases({}, {})
+class _PhaseFinder:
+    def __init__(self, program: Program, axis: MicroBatchAxis) -> None:
+        self.program, self.axis, self.phases = program, axis, Phases({}, {})
         self.confined: dict[Value, int] = {}  # To the loop of this number.
         self.waits: dict[Value, _Wait] = {}
         self.coupled: dict[Value, str] = {}  # Made from merged activations, for this reason.
-        self.feeds_matmul = ancestors(program.ops, primitives.is_heavy)
+        self.feeds_matmul = ancestors(program.ops, primitives.has_matmul)
         # Beside a gradient, other work is a metric, which may take its time on the whole batch.
         self.model = ancestors(program.ops, lambda op: op.role is Role.BACKWARD) or {*program.ops}
         self.first_loop = 0  # That of the current pass through the model.
         self.backward_loop: int | None = None  # The last one in which that pass went backward.
 
     def add(self, op: Op) -> None:
-        made = self.time.made(op.outputs)
-        is_split = any(self.time.wanted(op) + made)
+        produced = self.axis.produced(op.outputs)
+        is_split = any(self.axis.consumed(op) + produced)
         if self.backward_loop is not None and is_split and self._starts_pass(op):
             self.first_loop, self.backward_loop = self.backward_loop + 1, None
         is_in_pass = is_split and (op.role is not Role.OTHER or op in self.feeds_matmul)
         number = self._loop_for(op, self.first_loop if is_in_pass else 0)
         is_deep = any(v in self.confined for v in op.inputs) or (
-            is_split and primitives.is_heavy(op)
+            is_split and primitives.has_matmul(op)
         )
         if number is not None and is_deep:
             self.phases.looped[op] = number
             self.confined.update(dict.fromkeys(op.outputs, number))
             self.backward_loop = number if op.role is Role.BACKWARD else self.backward_loop
             return
-        if number is not None and any(isinstance(entry, Split) for entry in made):
+        if number is not None and any(isinstance(entry, Split) for entry in produced):
             self.phases.looped[op] = number
         self._add_whole(op)
 
     def _starts_pass(self, op: Op) -> bool:
         if op.role is not Role.OTHER:
             return op.role is Role.FORWARD
-        is_fresh = primitives.is_heavy(op) and not any(
+        is_fresh = primitives.has_matmul(op) and not any(
             value in self.confined for value in op.inputs
         )
         waited = max((self.waits[v].loops for v in op.inputs if v in self.waits), default=0)
@@ -97,11 +97,11 @@ class _Finder:
         needs_finished_loop = len(numbers) > 1 or min(numbers) < first_possible
         needs_other_examples = any(
             (value in inside or self._is_activation(value))
-            and self.time.layout.made.get(value) not in (None, wanted)
-            for value, wanted in zip(op.inputs, self.time.wanted(op), strict=True)
+            and self.axis.layout.produced.get(value) not in (None, consumed)
+            for value, consumed in zip(op.inputs, self.axis.consumed(op), strict=True)
         )
         is_coupled = any(value in self.coupled for value in op.inputs)
-        if needs_finished_loop or needs_other_examples or is_coupled or self.time.obstacle(op):
+        if needs_finished_loop or needs_other_examples or is_coupled or self.axis.obstacle(op):
             return None
         return min(numbers)
 
@@ -111,10 +111,10 @@ class _Finder:
             self.waits.update(dict.fromkeys(op.outputs, max(waits, key=lambda wait: wait.loops)))
         self.phases.whole[op] = max((wait.loops for wait in waits), default=0)
         reason = self._coupling(op, waits)
-        if reason and primitives.is_heavy(op) and op in self.model:
+        if reason and primitives.has_matmul(op) and op in self.model:
             raise CouplingError(
                 reason,
-                f"Splitting the step into {self.time.count} micro-batches would change "
+                f"Splitting the step into {self.axis.count} micro-batches would change "
                 "its numbers. Use accumulate_steps=1, which is exact on any mesh, or "
                 "Pipeline(exact=False), which averages the loss over the micro-batches.",
             )
@@ -128,7 +128,7 @@ class _Finder:
         return _Wait(self.confined[value] + 1, cause)
 
     def _is_activation(self, value: Value) -> bool:
-        return value in self.confined and isinstance(self.time.layout.made.get(value), Split)
+        return value in self.confined and isinstance(self.axis.layout.produced.get(value), Split)
 
     def _coupling(self, op: Op, waits: list[_Wait]) -> str | None:
         """Why `op`, which runs whole, works on merged activations, if it does."""
@@ -136,7 +136,7 @@ class _Finder:
             return inherited[0]
         numbers = [self.confined[value] for value in op.inputs if self._is_activation(value)]
         inner = (o for o in op.inner_ops() if o.name in primitives.MATMULS)
-        if not numbers and not any(any(self.time.wanted(matmul)) for matmul in inner):
+        if not numbers and not any(any(self.axis.consumed(matmul)) for matmul in inner):
             return None
         if awaited := [
             w.op for w in waits if w.op is not op and w.loops > min(numbers or [w.loops])
@@ -145,12 +145,12 @@ class _Finder:
                 f"{awaited[0].source}: {awaited[0].name} combines the whole batch, and its result "
                 f"goes back into each example at {op.source} ({op.name})."
             )
-        op = self.time.obstacle(op) or op
+        op = self.axis.obstacle(op) or op
         if not op.regions and rule_for(op) is None:
             return (
                 f"{op.source}: autopar has no rule that says how {op.name} can be split. If it "
                 'treats examples apart, wrap it, as in ap.with_rule(fn, "b d -> b d", whole="d").'
             )
-        if any(isinstance(entry, Partial) for entry in self.time.made(op.inputs)):
+        if any(isinstance(entry, Partial) for entry in self.axis.produced(op.inputs)):
             return f"{op.source}: {op.name} needs a reduction over the whole batch."
         return f"{op.source}: {op.name} works across examples, so it needs them all."

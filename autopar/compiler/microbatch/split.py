@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.compiler.microbatch.builder import Loop, TimeAxis
-from autopar.compiler.microbatch.defer import put_off
+from autopar.compiler.microbatch.builder import LoopBuilder, MicroBatchAxis
+from autopar.compiler.microbatch.defer import defer_whole_batch_ops
 from autopar.compiler.microbatch.loops import Phases, find_phases
-from autopar.compiler.spmd.graph import Graph
-from autopar.compiler.spmd.partial_sums import settle_in_regions
+from autopar.compiler.spmd.graph import LayoutGraph
+from autopar.compiler.spmd.partial_sums import place_micro_batch_reductions
 from autopar.compiler.spmd.propagate import Axis, Propagation
 from autopar.ir import primitives
 from autopar.ir.dataflow import ancestors, dependents, draws, use_counts
@@ -24,35 +24,45 @@ from autopar.ir.site import Site
 from autopar.layout.placements import Entry, Split
 
 
-def split_in_time(program: Program, batch: Sequence[Value], count: int, replicas: int) -> Program:
+def split_micro_batches(
+    program: Program, batch: Sequence[Value], count: int, replicas: int
+) -> Program:
     """Gives each op its phase. Micro-batch j is the j-th slice of every replica's rows."""
-    program, time = put_off(program, lambda x: time_axis(Graph(x), batch, count, replicas))
-    return prune(_Rewriter(program, time, find_phases(program, time)).run())
+    program, axis = defer_whole_batch_ops(
+        program, lambda x: micro_batch_axis(LayoutGraph(x), batch, count, replicas)
+    )
+    return prune(_Rewriter(program, axis, find_phases(program, axis)).run())
 
 
-def time_axis(graph: Graph, batch: Sequence[Value], count: int, replicas: int) -> TimeAxis:
+def micro_batch_axis(
+    graph: LayoutGraph, batch: Sequence[Value], count: int, replicas: int
+) -> MicroBatchAxis:
     """How `count` micro-batches divide each value. This adds the batch's links to `graph`."""
     seeds = {graph.link([], [value]): Split(0, replicas) for value in batch}
-    spreading = Propagation(graph, Axis(None, count), taken={}, flowing=())
-    spreading.pin(seeds)
-    spreading.spread_examples(seeds)
-    spreading.undo_needless()
+    propagation = Propagation(graph, Axis(None, count), taken={}, batch_dependent=())
+    propagation.constrain(seeds)
+    propagation.propagate_batch(seeds)
+    propagation.undo_needless()
     # Accumulators are merged once stages are known, or a tied gradient would cross every cut.
-    return TimeAxis(settle_in_regions(graph, spreading.choices), count, graph.zeros)
+    return MicroBatchAxis(
+        place_micro_batch_reductions(graph, propagation.choices), count, graph.zeros
+    )
 
 
 def loop_once(program: Program, data: Sequence[Value]) -> Program:
     """Puts each pass through the model in a loop of one micro-batch. Nothing is refused."""
     data = [*data, *draws(program, {value.shape[:1] for value in data})]
-    flowing, activations = dependents(program, data), set(data)
-    model = ancestors(program.ops, lambda op: op.role is not Role.OTHER or primitives.is_heavy(op))
+    batch_dependent, activations = dependents(program, data), set(data)
+    model = ancestors(
+        program.ops, lambda op: op.role is not Role.OTHER or primitives.has_matmul(op)
+    )
     ops, phases = [], dict[Value, int]()
     loop, went_backward = Site.in_loop_number(0).phase, False
     for op in program.ops:
         ready = Site(max((phases.get(value, 0) for value in op.inputs), default=0))
         is_model = op.role is not Role.OTHER or not program.has_gradient
         is_model |= op in model and not activations.isdisjoint(op.inputs)
-        if is_model and not flowing.isdisjoint(op.inputs):
+        if is_model and not batch_dependent.isdisjoint(op.inputs):
             if ready.phase > loop or (went_backward and op.role is Role.FORWARD):
                 loop, went_backward = max(loop + 2, ready.phase | 1), False
             went_backward |= op.role is Role.BACKWARD
@@ -80,10 +90,10 @@ def keep_losses(program: Program) -> Program:
 class _Rewriter:
     """Adds each op whole, or in its loop, or both ways; pruning then keeps what is used."""
 
-    def __init__(self, program: Program, time: TimeAxis, phases: Phases) -> None:
-        self.program, self.time, self.phases = program, time, phases
+    def __init__(self, program: Program, axis: MicroBatchAxis, phases: Phases) -> None:
+        self.program, self.axis, self.phases = program, axis, phases
         self.builder = Builder()
-        self.loops: dict[int, Loop] = {}
+        self.loops: dict[int, LoopBuilder] = {}
         self.pieces: dict[tuple[Value, int, Entry], Value] = {}
         self.merged: dict[Value, Value] = {}
 
@@ -102,7 +112,7 @@ class _Rewriter:
         if op is None or op in self.phases.whole:
             return value
         if value not in self.merged:
-            number, entry = self.phases.looped[op], self.time.layout.made.get(value)
+            number, entry = self.phases.looped[op], self.axis.layout.produced.get(value)
             piece = self.pieces[value, number, entry]
             self.merged[value] = self.loops[number].merge(piece, entry, value, op.origin)
         return self.merged[value]
@@ -112,12 +122,12 @@ class _Rewriter:
             site = Site.in_loop_number(number)
             counter = Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=site)
             (index,) = self.builder.add(counter.replace(origin=op.origin))
-            self.loops[number] = Loop(self.time, self.builder, index, site)
-        operands = zip(op.inputs, self.time.wanted(op), strict=True)
+            self.loops[number] = LoopBuilder(self.axis, self.builder, index, site)
+        operands = zip(op.inputs, self.axis.consumed(op), strict=True)
         pieces = [self._piece(value, number, entry, op.origin) for value, entry in operands]
         results = self.loops[number].add(op, pieces)
         for value, entry, piece in zip(
-            op.outputs, self.time.made(op.outputs), results, strict=True
+            op.outputs, self.axis.produced(op.outputs), results, strict=True
         ):
             self.pieces[value, number, entry] = piece
 
@@ -125,6 +135,6 @@ class _Rewriter:
         key = value, number, entry
         if key not in self.pieces:
             whole = self.pieces.get((value, number, None)) or self._whole(value)
-            is_zero = value in self.time.zeros
+            is_zero = value in self.axis.zeros
             self.pieces[key] = self.loops[number].divide(whole, entry, origin, is_zero)
         return self.pieces[key]

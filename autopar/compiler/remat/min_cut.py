@@ -22,7 +22,7 @@ Forward = Mapping[Value, Op | None]
 nothing to read again."""
 
 
-class Recomputer:
+class Rematerializer:
     """Makes forward values again from those that were `kept`, each of them once.
 
     With `is_fenced` the copies are backward ops, which XLA can neither start early nor merge with

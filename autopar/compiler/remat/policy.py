@@ -19,7 +19,7 @@ from autopar.options.strategy import Recompute, level_of
 _NEVER = primitives.MERGES | primitives.TRANSFERS | {primitives.OFFLOAD}
 
 
-class Repeats:
+class RematPolicy:
     """The setting of the residual cut.
 
     At the level `"auto"`, `shares` has how much each stage is to do without: see `budget.py`.
@@ -56,12 +56,12 @@ class Repeats:
         forward = dict(self.cheap(ops))
         if not self.has_matmuls:
             return forward
-        results = (value for op in ops if primitives.is_heavy(op) for value in op.outputs)
+        results = (value for op in ops if primitives.has_matmul(op) for value in op.outputs)
         activations = dependents(Program((), tuple(ops), ()), [*results, *(carries or ())])
         layers = self._layers(ops, needed, activations, carries is not None)
         is_free = self.level == "auto" and not self._patterns and not self._skipped
         for op in ops:
-            has_weights = primitives.is_heavy(op) and not activations.issuperset(op.inputs)
+            has_weights = primitives.has_matmul(op) and not activations.issuperset(op.inputs)
             is_allowed = op in layers and (self._has_layers or not has_weights)
             is_allowed |= is_free and not has_weights
             if is_allowed and not op.regions and op.name not in _NEVER:
@@ -82,7 +82,7 @@ class Repeats:
         self, ops: Sequence[Op], needed: Collection[Value], activations: set[Value], is_body: bool
     ) -> dict[Op, Hashable]:
         layers: dict[Op, Hashable] = {op: name for op in ops if (name := self._layer(op))}
-        if is_body and layers and self._skipped and any(map(primitives.is_heavy, layers)):
+        if is_body and layers and self._skipped and any(map(primitives.has_matmul, layers)):
             raise StrategyError(
                 f"{ops[0].source}: this is in a scan, whose layers no_recompute_segments cannot "
                 "tell apart. Leave it out."
@@ -109,7 +109,7 @@ def _find_layers(
     With k parts, k widths are kept and a k-th of the rest is live: k is the root of their ratio.
     """
     line = [op for op in ops if op.outputs[0] in activations and op.name not in primitives.MERGES]
-    heavy = [i for i, op in enumerate(line) if primitives.is_heavy(op)]
+    heavy = [i for i, op in enumerate(line) if primitives.has_matmul(op)]
     if len(heavy) < 2:
         return {}
     widths = crossing_bytes(line)

@@ -11,7 +11,7 @@ import numpy as np
 
 from autopar.compiler.remat import residuals
 from autopar.compiler.remat.min_cut import Forward, is_cheap, minimum_cut, ops_between
-from autopar.compiler.remat.policy import Repeats
+from autopar.compiler.remat.policy import RematPolicy
 from autopar.cost.ops import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
@@ -54,22 +54,22 @@ def _of_scan(cut: residuals.ScanCut) -> _Problem:
     return _problem(cut.forward, cut.needed, stages, cut.first.params["length"])
 
 
-def _of_loop(program: Program, phase: int, repeats: Repeats) -> _Problem:
+def _of_loop(program: Program, phase: int, policy: RematPolicy) -> _Problem:
     ops, needed = residuals.forward_and_needed(program, phase)
     stages = {value: op.site.stage for op in ops for value in op.outputs}
-    return _problem(repeats.all(ops, needed), needed, stages, 1)
+    return _problem(policy.all(ops, needed), needed, stages, 1)
 
 
-def repeat_to_shares(program: Program, repeats: Repeats) -> Program:
+def remat_to_shares(program: Program, policy: RematPolicy) -> Program:
     """A stage's share runs from 0, which repeats no matmul, to 1, which repeats whole layers."""
-    scans, phases = list(residuals.scan_cuts(program, repeats)), residuals.with_backward(program)
-    problems = [*map(_of_scan, scans), *(_of_loop(program, phase, repeats) for phase in phases)]
+    scans, phases = list(residuals.scan_cuts(program, policy)), residuals.with_backward(program)
+    problems = [*map(_of_scan, scans), *(_of_loop(program, phase, policy) for phase in phases)]
     # The last share is for ops on the whole mesh.
-    prices, spared = _prices(problems, np.array([*repeats.shares, 0]))
+    prices, spared = _prices(problems, np.array([*policy.shares, 0]))
     cuts = zip(scans, problems, strict=False)
     program = residuals.restacked(program, [(c, p.kept(prices, spared)) for c, p in cuts])
     for phase in phases:
-        problem = _of_loop(program, phase, repeats)
+        problem = _of_loop(program, phase, policy)
         kept = problem.kept(prices, spared)
         program = residuals.recomputed(program, phase, problem.forward, kept, is_fenced=True)
     return program
@@ -95,7 +95,7 @@ def _prices(problems: Sequence[_Problem], shares: np.ndarray) -> tuple[np.ndarra
     spared: set[Op] = set()
     for problem in problems:
         repeated = ops_between(problem.forward, problem.kept(low, ()), problem.needed)
-        heavy = [op for op in problem.costs if op in repeated and primitives.is_heavy(op)]
+        heavy = [op for op in problem.costs if op in repeated and primitives.has_matmul(op)]
         for op in (
             sorted(heavy, key=problem.costs.__getitem__, reverse=True) if len(heavy) <= _FEW else ()
         ):

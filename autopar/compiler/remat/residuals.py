@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from autopar.compiler.remat.min_cut import Forward, Recomputer, minimum_cut
-from autopar.compiler.remat.policy import Repeats
+from autopar.compiler.remat.min_cut import Forward, Rematerializer, minimum_cut
+from autopar.compiler.remat.policy import RematPolicy
 from autopar.cost.ops import local_bytes
 from autopar.ir import primitives
 from autopar.ir.dataflow import use_counts
@@ -17,22 +17,22 @@ from autopar.ir.scans import Pair, ScanParts, stacked
 from autopar.ir.site import JobKind, Site
 
 
-def repeat_layers(program: Program, repeats: Repeats) -> Program:
+def remat_layers(program: Program, policy: RematPolicy) -> Program:
     """Has backward repeat the matmuls that the level allows. Layouts are yet to be chosen."""
-    for phase in with_backward(program) if repeats.has_matmuls else ():
+    for phase in with_backward(program) if policy.has_matmuls else ():
         forward, needed = forward_and_needed(program, phase)
-        cut = repeats.all(forward, needed)
+        cut = policy.all(forward, needed)
         program = recomputed(program, phase, cut, minimum_cut(cut, needed, _nbytes), is_fenced=True)
     return program
 
 
-def choose_residuals(program: Program, repeats: Repeats) -> Program:
+def choose_residuals(program: Program, policy: RematPolicy) -> Program:
     """Keeps the fewest bytes from which cheap ops can give all that the backward jobs read."""
     attrs = program.attrs
     for phase in with_backward(program):
         forward, needed = forward_and_needed(program, phase)
         if needed:
-            cut = repeats.cheap(forward)
+            cut = policy.cheap(forward)
             kept = minimum_cut(cut, needed, lambda value: local_bytes(value, attrs[value]))
             program = recomputed(program, phase, cut, kept, is_fenced=False)
     return program
@@ -58,8 +58,8 @@ def recomputed(
     program: Program, phase: int, forward: Forward, kept: set[Value], is_fenced: bool
 ) -> Program:
     """Repeats each op just before its first use, so that its results are not held for long."""
-    recomputers: dict[Site, Recomputer] = collections.defaultdict(
-        lambda: Recomputer(forward, kept, is_fenced)
+    recomputers: dict[Site, Rematerializer] = collections.defaultdict(
+        lambda: Rematerializer(forward, kept, is_fenced)
     )
     builder = Builder()
     for op in program.ops:
@@ -89,7 +89,7 @@ class ScanCut(NamedTuple):
         return minimum_cut(self.forward, self.needed, _nbytes)
 
 
-def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
+def scan_cuts(program: Program, policy: RematPolicy) -> Iterator[ScanCut]:
     scans = [op for op in program.ops if op.name == "scan"]
     counts, paired = use_counts(program) if scans else {}, set[Op]()
     for second in (op for op in scans if op.role is Role.BACKWARD):
@@ -105,14 +105,14 @@ def scan_cuts(program: Program, repeats: Repeats) -> Iterator[ScanCut]:
                 scan = ScanParts.of(first)
                 saved = {outer: inner for outer, inner in scan.ys if outer in stacks}
                 forward: dict[Value, Op | None] = {inner: None for _, inner in scan.inits}
-                forward |= repeats.all(scan.ops, (), carries=list(forward))
+                forward |= policy.all(scan.ops, (), carries=list(forward))
                 yield ScanCut(first, second, saved, forward)
                 break
 
 
-def choose_scan_residuals(program: Program, repeats: Repeats) -> Program:
+def choose_scan_residuals(program: Program, policy: RematPolicy) -> Program:
     """The same inside each scan, where JAX would stack even the casts of weights."""
-    return restacked(program, [(cut, cut.fewest_bytes()) for cut in scan_cuts(program, repeats)])
+    return restacked(program, [(cut, cut.fewest_bytes()) for cut in scan_cuts(program, policy)])
 
 
 def restacked(program: Program, cuts: Iterable[tuple[ScanCut, set[Value]]]) -> Program:
@@ -127,7 +127,7 @@ def _restacked(cut: ScanCut, kept: set[Value]) -> dict[Op, Op]:
     first, second, saved, made = cut
     forward, backward = ScanParts.of(first), ScanParts.of(second)
     stacks, builder = [stacked(value, first) for value in made if value in kept], Builder()
-    found = Recomputer(made, kept).get(list(saved.values()), builder, Site())
+    found = Rematerializer(made, kept).get(list(saved.values()), builder, Site())
     new = dict(zip(saved, found, strict=True))
     env = {inner: new[outer] for outer, inner in backward.xs if outer in saved}
     builder.ops += [op.replace(inputs=substitute(op.inputs, env)) for op in backward.ops]

@@ -21,7 +21,7 @@ class Member(NamedTuple):
     value: Value
 
 
-class Port(NamedTuple):
+class SlotArray(NamedTuple):
     """An input or output of the single program.
 
     Attributes:
@@ -35,7 +35,7 @@ class Port(NamedTuple):
     unused: Sequence[int]
 
 
-class Ports:
+class SlotArrays:
     """The ports of a step. The first `donated` inputs give their memory to the first outputs.
 
     Attributes:
@@ -51,10 +51,10 @@ class Ports:
         used = [leaf_of[v] for job in jobs for op in job.ops for v in op.inputs if v in leaf_of]
         for i in dict.fromkeys([*used, *leaf_of.values()]):
             leaf = boundary.leaves[i]
-            group = "in", leaf.path.split(".")[0], leaf.donated, i in boundary.replaces
+            group = "in", leaf.path.split(".")[0], leaf.donated, i in boundary.aliases
             self._place(execution.arguments[i], group, i, leaf.is_everywhere)
         self.successors: dict[Slot, Slot] = {}
-        for j, (parts, old) in enumerate(zip(execution.results, boundary.replaces, strict=True)):
+        for j, (parts, old) in enumerate(zip(execution.results, boundary.aliases, strict=True)):
             if old is None:
                 self._place(parts, "out", j, j in boundary.everywhere)
             for new, value in zip(
@@ -105,7 +105,7 @@ class Ports:
         is_whole = attr.mesh == self._mesh or len(staged) == len(slots.ranks)
         return on_mesh(attr, self._mesh) if is_whole else None
 
-    def _ports(self, leaves: Sequence[Sequence[Value]]) -> dict[Slot, Port]:
+    def _ports(self, leaves: Sequence[Sequence[Value]]) -> dict[Slot, SlotArray]:
         members: dict[Slot, list[Member]] = {}
         for leaf, parts in enumerate(leaves):
             for part, value in enumerate(parts):
@@ -114,5 +114,5 @@ class Ports:
         for slot, found in members.items():
             used = {rank for member in found for rank in self._slots.ranks_of(member.value)}
             unused = [rank for rank in range(len(self._slots.ranks)) if rank not in used]
-            ports[slot] = Port(slot, found, self._wholes.get(slot), unused)
+            ports[slot] = SlotArray(slot, found, self._wholes.get(slot), unused)
         return ports

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.compiler.single_program.slots import Branch
+from autopar.compiler.single_program.slots import JobBranch
 from autopar.compiler.single_program.verify import refuse_in_branch
-from autopar.compiler.spmd.lower import run_on_pieces
+from autopar.compiler.spmd.lower import run_on_shards
 from autopar.ir.evaluate import bind, evaluate
 from autopar.ir.program import Op
 from autopar.ir.trace import trace_on_axes
@@ -24,12 +24,12 @@ _REDUCTIONS = {"psum": lax.psum, "pmax": lax.pmax, "pmin": lax.pmin}
 _EXCHANGES = {"all_gather", "all_to_all", "axis_index", "reduce_scatter"}
 
 
-def embed(branch: Branch, mesh: ProcessMesh) -> Callable[[Sequence[Any]], list[Any]]:
+def embed(branch: JobBranch, mesh: ProcessMesh) -> Callable[[Sequence[Any]], list[Any]]:
     """A branch as a function of its pieces. Call this outside `shard_map`, and that inside."""
     program, stage = branch.program, branch.stages[0]
     pieces = [v.like(program.attrs[v].local_shape(v.shape)) for v in program.inputs]
     axes = list(zip(stage.dim_names, stage.shape, strict=True))
-    local = trace_on_axes(lambda *xs: run_on_pieces(program, xs), pieces, axes)
+    local = trace_on_axes(lambda *xs: run_on_shards(program, xs), pieces, axes)
 
     def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op.name == "ppermute":

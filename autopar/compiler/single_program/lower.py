@@ -12,9 +12,9 @@ from jax import lax
 
 from autopar.compiler.single_program.device_groups import embed
 from autopar.compiler.single_program.program import SingleProgram, Switch
-from autopar.compiler.single_program.slots import Branch, Place, Slot
-from autopar.compiler.single_program.tick_table import Channel, Loop
-from autopar.compiler.spmd.lower import run_on_pieces
+from autopar.compiler.single_program.slots import JobBranch, Place, Slot
+from autopar.compiler.single_program.tick_table import Channel, TickLoop
+from autopar.compiler.spmd.lower import run_on_shards
 from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.mesh import ProcessMesh
@@ -40,7 +40,7 @@ class Body:
         padded = (p.slot for p in ports.inputs if p.unused and p.slot in ports.successors)
         arrays |= {ports.successors[slot]: arrays[slot] for slot in padded}
         for part in self._program.parts:
-            if isinstance(part, Loop):
+            if isinstance(part, TickLoop):
                 arrays |= self._run_loop(part, arrays, next(rows)[0])
             elif isinstance(part, Channel):
                 _write(part.target, _send(part, arrays, None, self._mesh), arrays, None)
@@ -55,7 +55,7 @@ class Body:
             return
         written = _written(switch.branches)
 
-        def case(branch: Branch | None) -> list[Any]:
+        def case(branch: JobBranch | None) -> list[Any]:
             after = self._call(branch, dict(arrays), None) if branch else arrays
             return [after[s] if s in after else jnp.zeros(s.shape, s.dtype) for s in written]
 
@@ -64,7 +64,7 @@ class Body:
         cases = [functools.partial(case, (None, *switch.branches)[i]) for i in taken]
         arrays.update(zip(written, lax.switch(number, cases), strict=True))
 
-    def _run_loop(self, loop: Loop, arrays: _Arrays, rows: jax.Array) -> _Arrays:
+    def _run_loop(self, loop: TickLoop, arrays: _Arrays, rows: jax.Array) -> _Arrays:
         rings = {ring: jnp.zeros((n, *ring.shape), ring.dtype) for ring, n in loop.depths.items()}
         written = _written([branch for _, branches in loop.switches for branch in branches])
         carried = list(dict.fromkeys([*rings, *written]))
@@ -84,7 +84,7 @@ class Body:
         final, _ = lax.scan(tick, [rings[s] if s in rings else arrays[s] for s in carried], rows)
         return dict(zip(carried, final, strict=True))
 
-    def _run_jobs(self, loop: Loop, arrays: _Arrays, row: Callable[[int], Any]) -> None:
+    def _run_jobs(self, loop: TickLoop, arrays: _Arrays, row: Callable[[int], Any]) -> None:
         """Runs the branches that are due in this tick.
 
         XLA writes in place only in the last case of a switch, so each branch gets its own. Counting
@@ -94,7 +94,9 @@ class Body:
         for column, branches in loop.switches:
             for number, branch in enumerate(branches, 1):
 
-                def case(runs: bool, taken: Any, branch: Branch = branch) -> tuple[Any, list[Any]]:
+                def case(
+                    runs: bool, taken: Any, branch: JobBranch = branch
+                ) -> tuple[Any, list[Any]]:
                     after = self._call(branch, dict(arrays), row) if runs else arrays
                     return taken + runs, [after[slot] for slot in _written([branch])]
 
@@ -103,8 +105,8 @@ class Body:
                 taken, results = lax.switch(is_due.astype(np.int32), cases, taken)
                 arrays.update(zip(_written([branch]), results, strict=True))
 
-    def _call(self, branch: Branch, arrays: _Arrays, row: _Row) -> _Arrays:
-        run = self._embedded.get(branch.program) or functools.partial(run_on_pieces, branch.program)
+    def _call(self, branch: JobBranch, arrays: _Arrays, row: _Row) -> _Arrays:
+        run = self._embedded.get(branch.program) or functools.partial(run_on_shards, branch.program)
         # Like stages share a branch, so its name has no stage.
         kinds = [op.site.kind.name.lower() for op in branch.program.ops[:1] if op.site.in_loop]
         with jax.named_scope(kinds[0] if kinds else "once"):
@@ -114,7 +116,7 @@ class Body:
         return arrays
 
 
-def _written(branches: Sequence[Branch]) -> list[Slot]:
+def _written(branches: Sequence[JobBranch]) -> list[Slot]:
     return list(dict.fromkeys(p.slot for branch in branches for p in branch.writes if p.slot))
 
 

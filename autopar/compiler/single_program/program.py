@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import JobProgram, by_round
-from autopar.compiler.single_program.arguments import Port, Ports
-from autopar.compiler.single_program.slots import Branch, Branches, Place, Slots
-from autopar.compiler.single_program.tick_table import Channel, Loop, channel_key, make_loop
+from autopar.compiler.single_program.arguments import SlotArray, SlotArrays
+from autopar.compiler.single_program.slots import Branches, JobBranch, Place, Slots
+from autopar.compiler.single_program.tick_table import Channel, TickLoop, channel_key, make_loop
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program
 from autopar.layout.mesh import ProcessMesh
@@ -16,11 +16,11 @@ from autopar.layout.mesh import ProcessMesh
 class Switch(NamedTuple):
     """Work outside the loops. `numbers` has each rank's branch, counting from 1, or 0 for none."""
 
-    branches: Sequence[Branch]
+    branches: Sequence[JobBranch]
     numbers: Sequence[int]
 
 
-Part = Switch | Channel | Loop
+Part = Switch | Channel | TickLoop
 
 
 class SingleProgram:
@@ -30,7 +30,7 @@ class SingleProgram:
         self.execution, self.mesh = execution, mesh
         self._slots = Slots(execution, mesh)
         self.ranks, self.rank_axes = self._slots.ranks, self._slots.axes
-        self.ports = Ports(execution, mesh, self._slots)
+        self.ports = SlotArrays(execution, mesh, self._slots)
         self._totals = {
             op.inputs[1] for op in execution.program.ops if op.name in primitives.MERGES
         }
@@ -44,13 +44,13 @@ class SingleProgram:
         self.parts += [self._to_idle(p) for p in self.ports.outputs if p.whole and p.unused]
 
     @property
-    def branches(self) -> list[Branch]:
+    def branches(self) -> list[JobBranch]:
         in_loops = (b for loop in self.loops for _, found in loop.switches for b in found)
         return [*in_loops, *(b for p in self.parts if isinstance(p, Switch) for b in p.branches)]
 
     @property
-    def loops(self) -> list[Loop]:
-        return [part for part in self.parts if isinstance(part, Loop)]
+    def loops(self) -> list[TickLoop]:
+        return [part for part in self.parts if isinstance(part, TickLoop)]
 
     @property
     def padding_bytes(self) -> int:
@@ -74,7 +74,7 @@ class SingleProgram:
 
     def _switches(self, jobs: Sequence[JobProgram], key: Hashable) -> Iterator[Switch]:
         """A rank that runs two stages, as one placed by hand can, needs two switches."""
-        slots, rows = self._slots, list[dict[int, Branch]]()
+        slots, rows = self._slots, list[dict[int, JobBranch]]()
         for job in jobs:
             ranks = slots.ranks_of(job.program.ops[0].dist.mesh)
             for value in (v for v in job.program.outputs if v not in slots.places):
@@ -89,7 +89,7 @@ class SingleProgram:
             row.update(dict.fromkeys(ranks, slots.branch(job.program, reads, writes)))
         return (_switch([row.get(rank) for rank in range(len(slots.ranks))]) for row in rows)
 
-    def _to_idle(self, port: Port) -> Channel:
+    def _to_idle(self, port: SlotArray) -> Channel:
         """An ordinary array must have its value on the devices of no stage too."""
         sender = self._slots.attrs[port.members[0].value].mesh.process_ids[0]
         senders = {device: sender for rank in port.unused for device in self.ranks[rank]}
@@ -115,10 +115,10 @@ class SingleProgram:
         slots.put([result], slots.new(result, op, None))
         copies = zip(op.inputs, sources, strict=True)
         writes = (slots.places[result],)
-        yield _switch([Branch(Program((v,), (), (v,)), (place,), writes) for v, place in copies])
+        yield _switch([JobBranch(Program((v,), (), (v,)), (place,), writes) for v, place in copies])
 
 
-def _switch(by_rank: Sequence[Branch | None]) -> Switch:
+def _switch(by_rank: Sequence[JobBranch | None]) -> Switch:
     branches = Branches()
     distinct = {id(branch): branch for branch in by_rank if branch}
     numbers = {key: branches.number(branch) for key, branch in distinct.items()}

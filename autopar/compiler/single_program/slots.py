@@ -36,7 +36,7 @@ class Place(NamedTuple):
     column: int | None = None
 
 
-class Branch(NamedTuple):
+class JobBranch(NamedTuple):
     """A job's program, with the places of its inputs and outputs.
 
     Attributes:
@@ -53,11 +53,11 @@ class Branches:
     """Numbers branches from 1, giving those that do the same one number. 0 is idle."""
 
     def __init__(self) -> None:
-        self.found: list[Branch] = []
+        self.found: list[JobBranch] = []
         self._alike: dict[Hashable, list[int]] = collections.defaultdict(list)
         self._digest = functools.cache(fingerprint)
 
-    def number(self, branch: Branch) -> int:
+    def number(self, branch: JobBranch) -> int:
         alike = self._alike[len(branch.program.ops), branch.reads, branch.writes]
         for i in alike:
             stages = tuple(dict.fromkeys([*self.found[i].stages, *branch.stages]))
@@ -117,6 +117,8 @@ class Slots:
     def put(self, values: Iterable[Value], slot: Slot) -> None:
         self.places.update(dict.fromkeys(values, Place(slot)))
 
-    def branch(self, program: Program, reads: Iterable[Place], writes: Iterable[Place]) -> Branch:
+    def branch(
+        self, program: Program, reads: Iterable[Place], writes: Iterable[Place]
+    ) -> JobBranch:
         stages = () if self.are_slices else (program.ops[0].dist.mesh,)
-        return Branch(program, tuple(reads), tuple(writes), stages)
+        return JobBranch(program, tuple(reads), tuple(writes), stages)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopar.compiler.jobs.execution import Execution, Instruction
+from autopar.compiler.jobs.execution import Execution, JobCall
 from autopar.compiler.jobs.liveness import Buffer
 from autopar.compiler.jobs.programs import JobProgram
-from autopar.compiler.single_program.slots import Branch, Branches, Place, Slot, Slots
+from autopar.compiler.single_program.slots import Branches, JobBranch, Place, Slot, Slots
 from autopar.cost.ops import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Value
@@ -42,7 +42,7 @@ class Channel(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class TickLoop:
     """A scan over ticks.
 
     Attributes:
@@ -52,17 +52,17 @@ class Loop:
         columns: The column of the table for each that a place names, since many are equal.
     """
 
-    switches: Sequence[tuple[int, Sequence[Branch]]]
+    switches: Sequence[tuple[int, Sequence[JobBranch]]]
     channels: Sequence[Channel]
     depths: dict[Slot, int]
     table: np.ndarray
     columns: Sequence[int]
 
 
-def make_loop(execution: Execution, slots: Slots, phase: int) -> Loop:
+def make_loop(execution: Execution, slots: Slots, phase: int) -> TickLoop:
     steps = [step for step in execution.instructions if step.job.site.phase == phase]
     later = [op for op in execution.program.ops if op.site.phase > phase]
-    return _Builder(execution, slots, steps, {v for op in later for v in op.inputs}).build()
+    return _TableBuilder(execution, slots, steps, {v for op in later for v in op.inputs}).build()
 
 
 def channel_key(op: Op, slots: Slots) -> Hashable:
@@ -73,12 +73,12 @@ def channel_key(op: Op, slots: Slots) -> Hashable:
     return (target - source) % len(slots.apart)
 
 
-class _Builder:
+class _TableBuilder:
     def __init__(
         self,
         execution: Execution,
         slots: Slots,
-        steps: list[Instruction],
+        steps: list[JobCall],
         outliving: Collection[Value],
     ) -> None:
         self.slots, self.steps, self.counters = slots, steps, execution.counters
@@ -104,7 +104,7 @@ class _Builder:
             else:
                 self.rings[value] = slots.new(value, (phase, kind, value in sent), job)
 
-    def _time(self, step: Instruction) -> tuple[int, int]:
+    def _time(self, step: JobCall) -> tuple[int, int]:
         """A tick, and a moment in it. What a job sends moves at the start of the next tick."""
         tick = self.ticks[step.job, step.micro_batch]
         return (tick + 1, -1) if step.is_transfer else (tick, self.kinds.index(step.job.site.kind))
@@ -130,7 +130,7 @@ class _Builder:
                     self.slots.places[buffer.value] = Place(ring, at)
         return positions
 
-    def build(self) -> Loop:
+    def build(self) -> TickLoop:
         branches = {kind: Branches() for kind in self.kinds}
         numbers: dict[JobProgram, int] = {}
         channels: dict[Hashable, Channel] = {}
@@ -152,9 +152,11 @@ class _Builder:
         for cell, entry in self.cells.items():
             table[cell] = entry
         table, columns = np.unique(table, axis=2, return_inverse=True)
-        return Loop(switches, [*channels.values()], self.depths, table, columns.ravel().tolist())
+        return TickLoop(
+            switches, [*channels.values()], self.depths, table, columns.ravel().tolist()
+        )
 
-    def _places(self, step: Instruction) -> list[list[Place]]:
+    def _places(self, step: JobCall) -> list[list[Place]]:
         """What a job reads and writes. The places are the same in each turn, but not the cells."""
         seen: collections.Counter[Hashable] = collections.Counter()
         return [
@@ -162,7 +164,7 @@ class _Builder:
             for side, buffers in enumerate((step.inputs, step.outputs))
         ]
 
-    def _add_transfers(self, step: Instruction, channels: dict[Hashable, Channel]) -> None:
+    def _add_transfers(self, step: JobCall, channels: dict[Hashable, Channel]) -> None:
         for op, sent, received in zip(step.job.transfers, step.inputs, step.outputs, strict=True):
             source = self.rings.get(sent.value) or self.slots.places[sent.value]
             key = source, self.rings[received.value]
@@ -173,7 +175,7 @@ class _Builder:
             Channel.add(channels, key, op, *places)
 
     def _place(
-        self, buffer: Buffer, step: Instruction, use: Hashable, seen: collections.Counter[Hashable]
+        self, buffer: Buffer, step: JobCall, use: Hashable, seen: collections.Counter[Hashable]
     ) -> Place:
         value, ranks = buffer.value, self.slots.ranks_of(buffer.value)
         if value in self.counters:
@@ -186,7 +188,7 @@ class _Builder:
         name = use, ring, seen[use, ring]
         return Place(ring, column=self._set(ranks, step, name, self.positions[buffer]))
 
-    def _set(self, ranks: Sequence[int], step: Instruction, column: Hashable, entry: int) -> int:
+    def _set(self, ranks: Sequence[int], step: JobCall, column: Hashable, entry: int) -> int:
         for rank in ranks:
             self.cells[rank, self._time(step)[0], self.columns[column]] = entry
         return self.columns[column]
@@ -203,7 +205,7 @@ class Ticks(NamedTuple):
     kinds: Sequence[JobKind]
 
 
-def assign_ticks(instructions: Sequence[Instruction], ranks: Sequence[Sequence[int]]) -> Ticks:
+def assign_ticks(instructions: Sequence[JobCall], ranks: Sequence[Sequence[int]]) -> Ticks:
     """Keeps each rank's order. `ranks` has the ranks of each stage.
 
     A tick lasts as long as its slowest rank. If it holds a job of each kind, short jobs do not
@@ -231,7 +233,7 @@ def assign_ticks(instructions: Sequence[Instruction], ranks: Sequence[Sequence[i
 
 
 def _ticks(
-    instructions: Sequence[Instruction],
+    instructions: Sequence[JobCall],
     ranks: Sequence[Sequence[int]],
     kinds: Sequence[JobKind],
     shares: bool,

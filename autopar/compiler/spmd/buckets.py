@@ -11,7 +11,7 @@ from jax import lax
 from autopar.cost.ops import local_bytes
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.replace import Merge, merged
+from autopar.ir.replace import Replacement, replaced
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.placements import Shape
@@ -19,18 +19,18 @@ from autopar.resharding.functions import Run, changed_axes
 from autopar.rewrites.buckets import buckets
 from autopar.rewrites.build import report
 from autopar.rewrites.flat_updates import flat_updates
-from autopar.rewrites.uses import Graph
+from autopar.rewrites.uses import Uses
 
 
 def coalesce(program: Program) -> Program:
     for find in (_bucketed, _flat):
-        graph = Graph(program)
-        program, made = merged(program, find(graph))
+        graph = Uses(program)
+        program, made = replaced(program, find(graph))
         report("fuse_all_optimizer_ops", made, graph.position)
     return program
 
 
-def _flat(graph: Graph) -> Iterator[Merge]:
+def _flat(graph: Uses) -> Iterator[Replacement]:
     attrs = graph.program.attrs
 
     def emit(fn: Any, inputs: Sequence[Value], outputs: Sequence[Value], like: Op) -> Op:
@@ -69,7 +69,7 @@ def _kind(op: Op) -> Any:
     return op.site, op.inputs[0].dtype, splitting, pending, run.axes if run else ()
 
 
-def _bucketed(graph: Graph) -> Iterator[Merge]:
+def _bucketed(graph: Uses) -> Iterator[Replacement]:
     """A bucket has a row for each device that it is scattered to, and the pieces side by side."""
     for ops in buckets(
         graph.program, _kind, lambda op: local_bytes(op.inputs[0], op.dist.operands[0])
@@ -102,7 +102,7 @@ def _bucketed(graph: Graph) -> Iterator[Merge]:
                 last,
             ),
         ]
-        yield Merge(f"{len(ops)} gradients in one collective", ops, new)
+        yield Replacement(f"{len(ops)} gradients in one collective", ops, new)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,38 +19,38 @@ def regathers(state_bytes: float, memory_limit: float | None) -> bool:
 
 
 def shard_state(
-    spreading: Propagation, ports: Sequence[Node], stage: int, taken: Mapping[Axis, Choices]
+    propagation: Propagation, ports: Sequence[Node], stage: int, taken: Mapping[Axis, Choices]
 ) -> None:
     """Stage 1 splits the optimizer's state, stage 2 the gradients too, and stage 3 the weights.
 
     Gathers and reduce-scatters then follow from the conflicts with the batch's own split.
     """
-    graph = spreading.graph
+    graph = propagation.graph
     weights, stacked = _read_by_model(graph.program)
     ports = [node for node in ports if is_weight(node.results[0])]
     of_weights = [node for node in ports if not weights.isdisjoint(node.results)]
     # What a loop reads whole in each trip is gathered before it, once.
-    spreading.pin(dict.fromkeys(graph.loop_inputs))
+    propagation.constrain(dict.fromkeys(graph.loop_inputs))
     if stage < 3:
-        spreading.pin(dict.fromkeys(of_weights))
+        propagation.constrain(dict.fromkeys(of_weights))
     if stage < 2:
         sums = [node for op, node in graph.node_of.items() if op.name == primitives.ACCUMULATE]
-        spreading.pin(dict.fromkeys(sums))
-    split_in_turn(spreading, (*of_weights, *ports), stacked, taken)
+        propagation.constrain(dict.fromkeys(sums))
+    split_in_turn(propagation, (*of_weights, *ports), stacked, taken)
 
 
 def split_in_turn(
-    spreading: Propagation,
+    propagation: Propagation,
     ports: Sequence[Node],
     stacked: set[Value],
     taken: Mapping[Axis, Choices],
 ) -> None:
     """Splits each port that is still open. A weight's statistics follow it before their turn."""
     for node in ports:
-        if node not in spreading.choices:
+        if node not in propagation.choices:
             is_stacked = not stacked.isdisjoint(node.results)
-            spreading.pin({node: _free_split(node, spreading.axis, taken, is_stacked)})
-            spreading.spread([node])
+            propagation.constrain({node: _free_split(node, propagation.axis, taken, is_stacked)})
+            propagation.propagate([node])
 
 
 def _read_by_model(program: Program) -> tuple[set[Value], set[Value]]:

@@ -19,17 +19,17 @@ _MICRO_BATCHES = 4
 _MARGIN = 2  # A weight takes more collectives, with its bias and gradient.
 
 
-def take_strides(spreading: Propagation, taken: Mapping[Axis, Choices]) -> None:
+def take_strides(propagation: Propagation, taken: Mapping[Axis, Choices]) -> None:
     """`taken` has the axes before this one, which make the activations smaller."""
-    choices = spreading.choices
+    choices = propagation.choices
 
     def moved(values: Iterable[Value]) -> float:
         total = 0.0
         for value in values:
-            users = spreading.graph.neighbours.get(value, [])
+            users = propagation.graph.neighbours.get(value, [])
             layouts = [{e for v, e in _splits(n, choices.get(n)) if v is value} for n in users]
             if len(set().union(*layouts)) > 1:
-                times = _MICRO_BATCHES if _is_in_loop(spreading, value) else 1
+                times = _MICRO_BATCHES if _is_in_loop(propagation, value) else 1
                 total += times * value.size / pieces(users[0], value)
         return total
 
@@ -39,7 +39,7 @@ def take_strides(spreading: Propagation, taken: Mapping[Axis, Choices]) -> None:
 
     for node in [node for node in choices if node.op and node.op.name in ("split", "concatenate")]:
         for value, split in _splits(node, choices[node]):
-            if split.outer > 1 and (changes := _carried_on(spreading, value, split)):
+            if split.outer > 1 and (changes := _carried_on(propagation, value, split)):
                 touched = {v for changed in changes for v in changed.values}
                 before, old = moved(touched), {changed: choices[changed] for changed in changes}
                 choices.update(changes)
@@ -53,27 +53,28 @@ def _splits(node: Node, choice: FactorChoice | None) -> Iterator[tuple[Value, Sp
             yield value, entry
 
 
-def _carried_on(spreading: Propagation, start: Value, wanted: Split) -> dict[Node, FactorChoice]:
+def _carried_on(propagation: Propagation, start: Value, wanted: Split) -> dict[Node, FactorChoice]:
     """The choices that carry a strided split on, as far as the weights and finished gradients."""
     found, pending = dict[Node, FactorChoice](), [(start, wanted)]
     for value, split in pending:
-        for node in spreading.graph.neighbours.get(value, ()):
-            index, old = node.values.index(value), spreading.choices.get(node)
+        for node in propagation.graph.neighbours.get(value, ()):
+            index, old = node.values.index(value), propagation.choices.get(node)
             if node in found or node.factors.entries(old)[index] not in (split, Split(split.dim)):
                 continue
             new = node.factors.project(index, split)
-            if not new or (new != old and not (node.op and spreading.can_change(node, new))):
+            if not new or (new != old and not (node.op and propagation.can_change(node, new))):
                 return {}
             found[node] = new
             pending += [
                 (other, entry)
                 for other, entry in _splits(node, new)
-                if entry.outer > 1 and (other.shape == start.shape or _is_in_loop(spreading, other))
+                if entry.outer > 1
+                and (other.shape == start.shape or _is_in_loop(propagation, other))
             ]
     return found
 
 
-def _is_in_loop(spreading: Propagation, value: Value) -> bool:
+def _is_in_loop(propagation: Propagation, value: Value) -> bool:
     """Whether one micro-batch's job makes it, and it is no finished sum."""
-    op = spreading.graph.program.producers.get(value)
+    op = propagation.graph.program.producers.get(value)
     return op is not None and op.site.in_loop and op.name not in primitives.MERGES

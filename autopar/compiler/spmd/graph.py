@@ -45,7 +45,7 @@ class Node:
         return self.values[len(self.uses) :]
 
 
-class Graph:
+class LayoutGraph:
     """The nodes of a program and of its regions. `meshes` holds the mesh of each stage."""
 
     def __init__(self, program: Program, meshes: Sequence[ProcessMesh] = ()) -> None:

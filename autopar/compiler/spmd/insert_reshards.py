@@ -20,7 +20,7 @@ from autopar.resharding.search import Move, find_moves
 _PREFETCH = 3
 
 
-class Options(NamedTuple):
+class LayoutOptions(NamedTuple):
     """How to lay a program out.
 
     Attributes:
@@ -34,13 +34,13 @@ class Options(NamedTuple):
 
 
 def distribute(
-    program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh], options: Options
+    program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh], options: LayoutOptions
 ) -> Program:
     """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
     layouts = Layouts(program, ports, meshes, options.fsdp_stage)
     stage_of = {i: stage for port in ports for i, stage in port.inputs.items()}
     input_attrs = [
-        storable(layouts.made(value, meshes[stage_of[i]]), value.shape)
+        storable(layouts.produced(value, meshes[stage_of[i]]), value.shape)
         for i, value in enumerate(program.inputs)
     ]
     inserter = _Inserter(layouts, program, input_attrs, options)
@@ -49,8 +49,8 @@ def distribute(
     outputs = []
     for i, value in enumerate(program.outputs):
         op = program.producers[value]
-        wanted = storable(layouts.wanted((program, i), meshes[op.site.stage]), value.shape)
-        outputs.append(inserter.convert(value, wanted, op.origin, op.site))
+        consumed = storable(layouts.consumed((program, i), meshes[op.site.stage]), value.shape)
+        outputs.append(inserter.convert(value, consumed, op.origin, op.site))
     return inserter.finish(outputs)
 
 
@@ -58,7 +58,11 @@ class _Inserter:
     """Rebuilds one program or region."""
 
     def __init__(
-        self, layouts: Layouts, program: Program, attrs: Sequence[TensorDistAttr], options: Options
+        self,
+        layouts: Layouts,
+        program: Program,
+        attrs: Sequence[TensorDistAttr],
+        options: LayoutOptions,
     ) -> None:
         self.layouts, self.program, self.options = layouts, program, options
         self.ops: list[Op] = []
@@ -81,11 +85,11 @@ class _Inserter:
             self._restack(op)
             return
         layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
-        operands = tuple([layouts.wanted((op, i), mesh) for i in range(len(op.inputs))])
+        operands = tuple([layouts.consumed((op, i), mesh) for i in range(len(op.inputs))])
         inputs = tuple(
             [self.convert(v, a, op.origin, site) for v, a in zip(op.inputs, operands, strict=True)]
         )
-        dist = OpDistAttr(mesh, operands, tuple([layouts.made(v, mesh) for v in op.outputs]))
+        dist = OpDistAttr(mesh, operands, tuple([layouts.produced(v, mesh) for v in op.outputs]))
         regions = tuple(self._region(region, op.origin, site) for region in op.regions)
         self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
         if op.name == "convert_element_type" and FSDP_AXIS in dist.results[0].partial:
@@ -96,9 +100,11 @@ class _Inserter:
         (value,), mesh = cast.outputs, self.layouts.meshes[site.stage]
         for node in self.layouts.graph.neighbours[value]:
             for use in (u for u, v in zip(node.uses, node.operands, strict=True) if v is value):
-                wanted = self.layouts.wanted(use, mesh)
-                if isinstance(entry_of(wanted, FSDP_AXIS), Split):
-                    self.scattered[value, wanted] = self.convert(value, wanted, cast.origin, site)
+                consumed = self.layouts.consumed(use, mesh)
+                if isinstance(entry_of(consumed, FSDP_AXIS), Split):
+                    self.scattered[value, consumed] = self.convert(
+                        value, consumed, cast.origin, site
+                    )
 
     def _transfer(self, op: Op) -> None:
         """Makes the moves up to the other stage. There, each user makes those that remain."""
@@ -106,12 +112,12 @@ class _Inserter:
         here, there = layouts.meshes[op.site.stage], layouts.meshes[to]
         user = next(node for node in layouts.graph.neighbours[result] if result in node.operands)
         is_asked_for = user.op is not None and user.op.name == primitives.ANNOTATE
-        sent = layouts.wanted((op, 0), here)
+        sent = layouts.consumed((op, 0), here)
         move = Move(SAME_STATUS, sent, on_mesh(sent, there))
         if here != there and (
             is_asked_for or (here.dim_names, here.shape) != (there.dim_names, there.shape)
         ):
-            goal = layouts.wanted(user.uses[user.operands.index(result)], there)
+            goal = layouts.consumed(user.uses[user.operands.index(result)], there)
             moves = find_moves(self.attrs[value], goal, value.shape, self.options.in_branch)
             move = next(move for move in moves if move.dst.mesh == there)
         ready = self.convert(value, move.src, op.origin, op.site)
@@ -125,45 +131,45 @@ class _Inserter:
             return with_entries(attr, by_stage) if attr.mesh == whole else attr
 
         operands = tuple(
-            split(layouts.wanted((op, i), layouts.meshes[site.stage]))
+            split(layouts.consumed((op, i), layouts.meshes[site.stage]))
             for i, site in enumerate(sites)
         )
         inputs = tuple(
             self.convert(value, attr, op.origin, site)
             for value, attr, site in zip(op.inputs, operands, sites, strict=True)
         )
-        result = split(layouts.made(op.outputs[0], layouts.meshes[op.site.stage]))
+        result = split(layouts.produced(op.outputs[0], layouts.meshes[op.site.stage]))
         self._append(op.replace(inputs=inputs, dist_attr=OpDistAttr(whole, operands, (result,))))
 
     def _region(self, region: Program, origin: Origin, site: Site) -> Program:
         layouts, mesh, site = self.layouts, self.layouts.meshes[site.stage], Site(stage=site.stage)
-        attrs = [layouts.made(value, mesh) for value in region.inputs]
+        attrs = [layouts.produced(value, mesh) for value in region.inputs]
         inner = _Inserter(layouts, region, attrs, self.options._replace(regathers=False))
         for op in region.ops:
             inner.add(op, site)
         outputs = []
         for i, value in enumerate(region.outputs):
             made_by = region.producers[value].origin if value in region.producers else origin
-            outputs.append(inner.convert(value, layouts.wanted((region, i), mesh), made_by, site))
+            outputs.append(inner.convert(value, layouts.consumed((region, i), mesh), made_by, site))
         return inner.finish(outputs)
 
-    def convert(self, value: Value, wanted: TensorDistAttr, origin: Origin, site: Site) -> Value:
+    def convert(self, value: Value, consumed: TensorDistAttr, origin: Origin, site: Site) -> Value:
         """`value` in the `wanted` layout, for an op at `site`."""
         given = (
-            attr_of(wanted.mesh, value.ndim) if isinstance(value, Constant) else self.attrs[value]
+            attr_of(consumed.mesh, value.ndim) if isinstance(value, Constant) else self.attrs[value]
         )
-        if given is wanted or given == wanted:
+        if given is consumed or given == consumed:
             return value
-        if (value, wanted) in self.scattered:
-            return self.scattered[value, wanted]
+        if (value, consumed) in self.scattered:
+            return self.scattered[value, consumed]
         if value in self.layouts.graph.zeros:  # Zeros are zeros in any layout.
-            dist = OpDistAttr(wanted.mesh, (), (wanted,))
+            dist = OpDistAttr(consumed.mesh, (), (consumed,))
             zeros = Op(primitives.FULL, (), (value.like(),), {"value": 0}, dist_attr=dist)
             return self._append(zeros.replace(origin=origin, site=site))
-        moves = find_moves(given, wanted, value.shape, self.options.in_branch)
+        moves = find_moves(given, consumed, value.shape, self.options.in_branch)
         if value in self.pending_since:
             origin = dataclasses.replace(self.pending_since[value], checkpoint=origin.checkpoint)
-        if self._gathers_weight(value, wanted):  # No job keeps a gathered copy for another.
+        if self._gathers_weight(value, consumed):  # No job keeps a gathered copy for another.
             value = self._fenced(value, origin, site) if self.options.regathers else value
             return self._follow(moves, value, origin, site, site)
         if site.in_loop and self.loop_of.get(value) != site.phase:
@@ -174,11 +180,11 @@ class _Inserter:
             moves = moves[once:]
         return self._follow(moves, value, origin, site)
 
-    def _gathers_weight(self, value: Value, wanted: TensorDistAttr) -> bool:
+    def _gathers_weight(self, value: Value, consumed: TensorDistAttr) -> bool:
         given = self.attrs.get(value)
-        if given is None or given is wanted or value in self.layouts.flowing:
+        if given is None or given is consumed or value in self.layouts.batch_dependent:
             return False
-        return isinstance(entry_of(given, FSDP_AXIS), Split) and not entry_of(wanted, FSDP_AXIS)
+        return isinstance(entry_of(given, FSDP_AXIS), Split) and not entry_of(consumed, FSDP_AXIS)
 
     def _fenced(self, value: Value, origin: Origin, site: Site) -> Value:
         """Each pass gets its own copy of a weight's piece, and not until it is nearly needed."""

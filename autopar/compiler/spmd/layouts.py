@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from autopar.compiler.spmd.fsdp import shard_state, split_in_turn
 from autopar.compiler.spmd.fused_qkv import take_strides
-from autopar.compiler.spmd.graph import Graph, Node, Use, used_value
-from autopar.compiler.spmd.partial_sums import AxisLayout, settle
+from autopar.compiler.spmd.graph import LayoutGraph, Node, Use, used_value
+from autopar.compiler.spmd.partial_sums import AxisLayout, place_reductions
 from autopar.compiler.spmd.propagate import Axis, Choices, Propagation
 from autopar.ir.dataflow import dependents
 from autopar.ir.primitives import ANNOTATE, RESTACK
 from autopar.ir.program import Program, Value
 from autopar.layout.attrs import attr_of, entry_of
+from autopar.layout.constraint import Constraint
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import (
     BATCH_AXES,
@@ -21,7 +22,6 @@ from autopar.layout.mesh import (
     SEQUENCE_AXIS,
     ProcessMesh,
 )
-from autopar.layout.pin import Pin
 from autopar.layout.placements import Entry, Partial, Split
 
 _DATA_AXES = (*BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS)
@@ -39,7 +39,7 @@ class Port:
 
     inputs: dict[int, int]
     outputs: dict[int, int]
-    pin: Pin | None = None
+    constraint: Constraint | None = None
     holds_examples: bool = False
 
 
@@ -53,61 +53,69 @@ class Layouts:
         meshes: Sequence[ProcessMesh],
         fsdp_stage: int,
     ) -> None:
-        self.graph, self.meshes = Graph(program, meshes), meshes
+        self.graph, self.meshes = LayoutGraph(program, meshes), meshes
         links = {self._link(port): port for port in ports}
         batch = [v for node, port in links.items() if port.holds_examples for v in node.results]
         state = [node for node, port in links.items() if port.inputs and not port.holds_examples]
-        self.flowing = dependents(program, batch)
-        raw_data = self.flowing - dependents(program, [v for n in state for v in n.results])
-        pins = {node: port.pin for node, port in links.items() if port.pin}
-        pins |= {n: op.params["pin"] for op, n in self.graph.node_of.items() if op.name == ANNOTATE}
+        self.batch_dependent = dependents(program, batch)
+        raw_data = self.batch_dependent - dependents(program, [v for n in state for v in n.results])
+        constraints = {node: port.constraint for node, port in links.items() if port.constraint}
+        constraints |= {
+            n: op.params["constraint"]
+            for op, n in self.graph.node_of.items()
+            if op.name == ANNOTATE
+        }
 
         taken: dict[Axis, Choices] = {}
-        spreadings, partial = {}, {}
+        propagations, partial = {}, {}
         for axis in _axes(meshes):
-            entries = _pinned_entries(pins, axis)
+            entries = _constrained_entries(constraints, axis)
             if axis.name == FSDP_AXIS:  # A pattern for tp leaves a weight free for fsdp.
                 entries = {node: e for node, e in entries.items() if e or node not in links}
             if axis.name == PIPELINE_AXIS:
                 entries = {node: e for node, e in entries.items() if e}
             partial[axis] = {node: e for node, e in entries.items() if isinstance(e, Partial)}
-            spreadings[axis] = spread_axis(self.graph, axis, entries, taken, self.flowing, raw_data)
-            taken[axis] = spreadings[axis].choices
-        for axis, spreading in spreadings.items():
+            propagations[axis] = propagate_axis(
+                self.graph, axis, entries, taken, self.batch_dependent, raw_data
+            )
+            taken[axis] = propagations[axis].choices
+        for axis, propagation in propagations.items():
             if axis.name == FSDP_AXIS and fsdp_stage:
-                shard_state(spreading, state, fsdp_stage, taken)
-                spreading.undo_needless()
+                shard_state(propagation, state, fsdp_stage, taken)
+                propagation.undo_needless()
             if axis.name == PIPELINE_AXIS:  # Stacks of layers whose cuts are not even.
                 stacks = [node for node in state if node.meshes == (meshes[-1],)]
-                split_in_turn(spreading, stacks, {node.results[0] for node in stacks}, taken)
-                spreading.undo_needless()
+                split_in_turn(propagation, stacks, {node.results[0] for node in stacks}, taken)
+                propagation.undo_needless()
         self._axes: dict[Axis, AxisLayout] = {}
         for axis, choices in taken.items():
             others = [other for other in taken.values() if other is not choices]
-            self._axes[axis] = settle(
+            self._axes[axis] = place_reductions(
                 self.graph,
                 choices,
-                pinned=partial[axis],
+                constrained=partial[axis],
                 others=others,
                 sums_gradients=axis.name in _DATA_AXES,
             )
         self._of_mesh = {mesh: self._axes_of(mesh) for mesh in meshes}
 
-    def made(self, value: Value, mesh: ProcessMesh) -> TensorDistAttr:
-        entries = tuple([axis and axis.made.get(value) for axis in self._of_mesh[mesh]])
+    def produced(self, value: Value, mesh: ProcessMesh) -> TensorDistAttr:
+        entries = tuple([axis and axis.produced.get(value) for axis in self._of_mesh[mesh]])
         return attr_of(mesh, value.ndim, entries)
 
-    def wanted(self, use: Use, mesh: ProcessMesh) -> TensorDistAttr:
-        entries = tuple([axis and axis.wanted.get(use) for axis in self._of_mesh[mesh]])
+    def consumed(self, use: Use, mesh: ProcessMesh) -> TensorDistAttr:
+        entries = tuple([axis and axis.consumed.get(use) for axis in self._of_mesh[mesh]])
         return attr_of(mesh, used_value(use).ndim, entries)
 
     def _link(self, port: Port) -> Node:
         program = self.graph.program
         uses: list[Use] = [(program, i) for i in port.outputs]
         # A link needs a result to split, and a new array has no input to serve as one.
-        made = [program.inputs[i] for i in port.inputs] or [used_value(uses[0]).like()]
+        produced = [program.inputs[i] for i in port.inputs] or [used_value(uses[0]).like()]
         stages = {*port.inputs.values(), *port.outputs.values()}
-        return self.graph.link(uses, made, tuple(self.meshes[stage] for stage in sorted(stages)))
+        return self.graph.link(
+            uses, produced, tuple(self.meshes[stage] for stage in sorted(stages))
+        )
 
     def _axes_of(self, mesh: ProcessMesh) -> list[AxisLayout | None]:
         return [
@@ -115,30 +123,36 @@ class Layouts:
         ]
 
 
-def spread_axis(
-    graph: Graph,
+def propagate_axis(
+    graph: LayoutGraph,
     axis: Axis,
     entries: Mapping[Node, Entry],
     taken: Mapping[Axis, Choices],
-    flowing: Collection[Value],
+    batch_dependent: Collection[Value],
     raw_data: Collection[Value],
 ) -> Propagation:
     """Spreads pinned `entries`. An axis's name says whose split wins where batch and weights meet.
 
     `flowing` has what depends on the batch, and `raw_data` what depends on nothing else.
     """
-    spreading = Propagation(graph, axis, taken, flowing)
-    spreading.pin({node: e if isinstance(e, Split) else None for node, e in entries.items()})
+    propagation = Propagation(graph, axis, taken, batch_dependent)
+    propagation.constrain(
+        {node: e if isinstance(e, Split) else None for node, e in entries.items()}
+    )
     if axis.name == EXPERT_AXIS:
-        spreading.spread_near_weights(n for n in entries if n.results[0] not in flowing)
+        propagation.propagate_near_weights(
+            n for n in entries if n.results[0] not in batch_dependent
+        )
     if axis.name in _DATA_AXES:
-        spreading.spread_examples([node for node in entries if node.results[0] in flowing])
+        propagation.propagate_batch(
+            [node for node in entries if node.results[0] in batch_dependent]
+        )
     if axis.name == PIPELINE_AXIS:
-        spreading.spread_from(_restacked(graph.program))
-    spreading.spread(entries, resumes=raw_data)
-    spreading.undo_needless()
-    take_strides(spreading, taken)
-    return spreading
+        propagation.propagate_from(_restacked(graph.program))
+    propagation.propagate(entries, resumes=raw_data)
+    propagation.undo_needless()
+    take_strides(propagation, taken)
+    return propagation
 
 
 def _restacked(program: Program) -> dict[Value, Split]:
@@ -150,13 +164,13 @@ def _restacked(program: Program) -> dict[Value, Split]:
     }
 
 
-def _pinned_entries(pins: Mapping[Node, Pin], axis: Axis) -> dict[Node, Entry]:
+def _constrained_entries(constraints: Mapping[Node, Constraint], axis: Axis) -> dict[Node, Entry]:
     """What `axis` must do at each node whose pin has a say in that."""
     entries = {}
-    for node, pin in pins.items():
+    for node, constraint in constraints.items():
         mesh, name = node.meshes[0], axis.name or ""
-        attr = pin.on(mesh) if mesh.axis_size(name) == axis.size else None
-        if attr and (entry_of(attr, name) or not pin.is_open):
+        attr = constraint.on(mesh) if mesh.axis_size(name) == axis.size else None
+        if attr and (entry_of(attr, name) or not constraint.is_open):
             entries[node] = entry_of(attr, name)
     return entries
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from autopar.compiler.spmd.lower_gather import look_up_in_piece
+from autopar.compiler.spmd.lower_gather import look_up_in_shard
 from autopar.compiler.spmd.user_shard_map import emulate_shard_map
 from autopar.errors import ProgramError
 from autopar.ir import primitives
@@ -30,7 +30,7 @@ COMBINE: dict[str, Any] = {
 }
 
 
-def run_on_pieces(program: Program, pieces: Sequence[Any]) -> list[Any]:
+def run_on_shards(program: Program, pieces: Sequence[Any]) -> list[Any]:
     """This device's pieces of the outputs, from its pieces of the inputs."""
     return evaluate(program, pieces, _apply)
 
@@ -83,7 +83,7 @@ def _apply_split(op: Op, args: Sequence[Any], shapes: Sequence[Shape]) -> Sequen
     local = op.replace(params=factors.resized(op.params, [jnp.shape(x) for x in args], shapes))
     pieces = [_hide_padding(op, factors, i, arg) for i, arg in enumerate(args)]
     if any(op.dist.operands[0].dims_mapping[dim] for dim in indexed_dims(op)):
-        return [look_up_in_piece(local, pieces)]
+        return [look_up_in_shard(local, pieces)]
     return bind(local, pieces)
 
 

@@ -16,7 +16,7 @@ from autopar.rules.indexing import Lookup, indexed_dims
 _Mode = lax.GatherScatterMode
 
 
-def look_up_in_piece(op: Op, pieces: Sequence[jax.Array]) -> jax.Array:
+def look_up_in_shard(op: Op, pieces: Sequence[jax.Array]) -> jax.Array:
     """Runs `op`, whose params are resized already, on the rows that this device holds."""
     if op.name == "ragged_dot_general":
         return _ragged_dot_mine(op, *pieces)

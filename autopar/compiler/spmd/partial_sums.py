@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-from autopar.compiler.spmd.graph import Graph, Node, Use, used_value
+from autopar.compiler.spmd.graph import LayoutGraph, Node, Use, used_value
 from autopar.compiler.spmd.propagate import Choices
 from autopar.ir import primitives
 from autopar.ir.origin import Role
@@ -19,15 +19,15 @@ _ON_THE_WAY = frozenset({"convert_element_type", "reshape", "squeeze", "transpos
 class AxisLayout:
     """What one axis does with each value as it is made, and as each user wants it."""
 
-    made: dict[Value, Entry]
-    wanted: dict[Use, Entry]
+    produced: dict[Value, Entry]
+    consumed: dict[Use, Entry]
 
 
-def settle(
-    graph: Graph,
+def place_reductions(
+    graph: LayoutGraph,
     choices: Choices,
     *,
-    pinned: Mapping[Node, Partial],
+    constrained: Mapping[Node, Partial],
     others: Sequence[Choices] = (),
     sums_gradients: bool = False,
 ) -> AxisLayout:
@@ -36,39 +36,46 @@ def settle(
     `pinned` has the annotations that ask for a partial layout, `others` the other axes' choices.
     An axis that `sums_gradients` does so after a widening cast, though that sends more.
     """
-    sweep = (_Sweep if sums_gradients else _ThriftySweep)(graph, choices, pinned, others)
+    sweep = (_PartialSums if sums_gradients else _ModelAxisSums)(
+        graph, choices, constrained, others
+    )
     for op in graph.program.ops:
         sweep.visit(op)
-    return AxisLayout(sweep.made, sweep.wanted)
+    return AxisLayout(sweep.produced, sweep.consumed)
 
 
-def settle_in_regions(graph: Graph, choices: Choices) -> AxisLayout:
+def place_micro_batch_reductions(graph: LayoutGraph, choices: Choices) -> AxisLayout:
     """The same for micro-batches. Their sums cannot be reduced in a region, so they all go on."""
-    sweep = _InsistentSweep(graph, choices, {}, ())
+    sweep = _MicroBatchSums(graph, choices, {}, ())
     for op in graph.program.ops:
         if op.regions:
             sweep.visit(op)
-    return AxisLayout(sweep.made, sweep.wanted)
+    return AxisLayout(sweep.produced, sweep.consumed)
 
 
-class _Sweep:
+class _PartialSums:
     def __init__(
         self,
-        graph: Graph,
+        graph: LayoutGraph,
         choices: Choices,
-        pinned: Mapping[Node, Partial],
+        constrained: Mapping[Node, Partial],
         others: Sequence[Choices],
     ) -> None:
-        self.graph, self.choices, self.pinned, self.others = graph, choices, pinned, others
-        self.made: dict[Value, Entry] = {}
-        self.wanted: dict[Use, Entry] = {}
+        self.graph, self.choices, self.constrained, self.others = (
+            graph,
+            choices,
+            constrained,
+            others,
+        )
+        self.produced: dict[Value, Entry] = {}
+        self.consumed: dict[Use, Entry] = {}
         for node, choice in choices.items():
             if choice:
                 self.record(node, node.factors.entries(choice))
 
     def record(self, node: Node, entries: list[Entry]) -> None:
-        self.wanted.update(zip(node.uses, entries, strict=False))
-        self.made.update(zip(node.results, entries[len(node.uses) :], strict=True))
+        self.consumed.update(zip(node.uses, entries, strict=False))
+        self.produced.update(zip(node.results, entries[len(node.uses) :], strict=True))
 
     def visit(self, op: Op) -> None:
         if op.regions:
@@ -84,7 +91,7 @@ class _Sweep:
             elif op.name in _ON_THE_WAY:
                 self.record(node, node.factors.entries(choice))
             return
-        entries: list[Entry] = [self.pinned.get(node)] * len(node.values)
+        entries: list[Entry] = [self.constrained.get(node)] * len(node.values)
         for group in self._linear_groups(op):
             if self._can_carry(op, [op.inputs[i] for i in group]):
                 for i in (*group, *range(len(op.inputs), len(entries))):
@@ -129,7 +136,7 @@ class _Sweep:
 
     def _is_free_term(self, value: Value) -> bool:
         """Whether `value` is a partial sum that no other user needs reduced."""
-        return self.made.get(value) == SUM and self.graph.use_counts[value] == 1
+        return self.produced.get(value) == SUM and self.graph.use_counts[value] == 1
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
         terms = [value for value in operands if value not in self.graph.zeros]
@@ -150,7 +157,7 @@ class _Sweep:
         return SUM if any(map(self._is_free_term, results)) else None
 
     def _is_unsplit(self, value: Value) -> bool:
-        return not isinstance(self.made.get(value), Split)
+        return not isinstance(self.produced.get(value), Split)
 
     def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
         """Takes each carry that starts at zero for a partial sum, and keeps those that stay one."""
@@ -170,11 +177,11 @@ class _Sweep:
         return {j for j in unsplit if self._is_free_term(op.regions[0].outputs[j])}
 
     def _tie(self, uses: list[Use], values: list[Value], entry: Partial | None) -> None:
-        self.wanted.update(dict.fromkeys(uses, entry))
-        self.made.update(dict.fromkeys(values, entry))
+        self.consumed.update(dict.fromkeys(uses, entry))
+        self.produced.update(dict.fromkeys(values, entry))
 
 
-class _ThriftySweep(_Sweep):
+class _ModelAxisSums(_PartialSums):
     """Reduces before a widening cast, where the sum could go no further than that anyway."""
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
@@ -188,7 +195,7 @@ class _ThriftySweep(_Sweep):
         return False
 
 
-class _InsistentSweep(_Sweep):
+class _MicroBatchSums(_PartialSums):
     """Carries a sum however many use it, and whatever it is added to."""
 
     def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
@@ -197,14 +204,14 @@ class _InsistentSweep(_Sweep):
         return [group for group in groups if terms and terms <= set(group)]
 
     def _is_free_term(self, value: Value) -> bool:
-        return self.made.get(value) == SUM
+        return self.produced.get(value) == SUM
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
         return True
 
     def _pending(self, results: Sequence[Value]) -> Partial | None:
         """Maxima and minima too."""
-        return next((x for x in map(self.made.get, results) if isinstance(x, Partial)), None)
+        return next((x for x in map(self.produced.get, results) if isinstance(x, Partial)), None)
 
     def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
         partial: set[int] = set()

@@ -6,7 +6,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from autopar.compiler.spmd.graph import Graph, Node
+from autopar.compiler.spmd.graph import LayoutGraph, Node
 from autopar.ir import primitives
 from autopar.ir.dataflow import dependents, draws
 from autopar.ir.program import Value
@@ -37,9 +37,18 @@ class Propagation:
     """
 
     def __init__(
-        self, graph: Graph, axis: Axis, taken: Mapping[Axis, Choices], flowing: Collection[Value]
+        self,
+        graph: LayoutGraph,
+        axis: Axis,
+        taken: Mapping[Axis, Choices],
+        batch_dependent: Collection[Value],
     ) -> None:
-        self.graph, self.axis, self._taken, self._flowing = graph, axis, taken, flowing
+        self.graph, self.axis, self._taken, self._batch_dependent = (
+            graph,
+            axis,
+            taken,
+            batch_dependent,
+        )
         self.choices: dict[Node, FactorChoice | None] = {}
         self._seeds: set[Node] = set()
         self._hints: dict[Value, Split] = {}
@@ -47,14 +56,14 @@ class Propagation:
         self._queue: list[tuple[int, int, Node]] = []
         self._order = itertools.count()
 
-    def pin(self, splits: Mapping[Node, Split | None]) -> None:
+    def constrain(self, splits: Mapping[Node, Split | None]) -> None:
         """Decides nodes that are still open by the split of their results. Nothing spreads yet."""
         for node, split in splits.items():
             if node not in self.choices:
                 self.choices[node] = split and node.factors.project(len(node.values) - 1, split)
                 self._seeds.add(node)
 
-    def spread_examples(self, seeds: Iterable[Node]) -> None:
+    def propagate_batch(self, seeds: Iterable[Node]) -> None:
         """Spreads a split of the batch, heeding no hints but its own."""
         earlier, self._hints = self._hints, {}
         # Looking up examples by position would leave them unsplit from there on.
@@ -76,18 +85,18 @@ class Propagation:
                 self._hint(node.operands[0], splits[rows])
                 self._spread((), lookups=False, resumes=lambda value: True)
 
-    def spread(self, seeds: Iterable[Node], resumes: Collection[Value] = ()) -> None:
+    def propagate(self, seeds: Iterable[Node], resumes: Collection[Value] = ()) -> None:
         """Spreads the splits of decided nodes. That of a value in `resumes` outlasts a slice."""
         self._spread(seeds, lookups=True, resumes=resumes.__contains__)
 
-    def spread_from(self, splits: Mapping[Value, Split]) -> None:
+    def propagate_from(self, splits: Mapping[Value, Split]) -> None:
         """Spreads from values that will have these splits, whatever their nodes choose."""
         self._resumed.update(splits)
         for value, split in splits.items():
             self._hint(value, split)
-        self.spread(())
+        self.propagate(())
 
-    def spread_near_weights(self, seeds: Iterable[Node]) -> None:
+    def propagate_near_weights(self, seeds: Iterable[Node]) -> None:
         """Spreads the splits of weights through their matmuls, and no further than the next."""
         self._spread(seeds, lookups=False, resumes=lambda value: False, near_weights=True)
 
@@ -117,7 +126,7 @@ class Propagation:
     def _is_past_weights(self, node: Node) -> bool:
         """Whether a matmul neither uses a split weight, nor lies between two that do."""
         hinted = [value for value in node.values if value in self._hints]
-        is_near = len(hinted) > 1 or any(value not in self._flowing for value in hinted)
+        is_near = len(hinted) > 1 or any(value not in self._batch_dependent for value in hinted)
         return node.factors.rule.reduce is not None and not is_near
 
     def _announce(self, node: Node, again: bool = False) -> None:
@@ -166,7 +175,7 @@ class Propagation:
             moved = [0, 0]  # Of weights, which count first, and of the rest.
             for value, hint, entry in zip(node.values, hints, factors.entries(choice), strict=True):
                 if isinstance(entry, Partial) or (hint and hint != entry):
-                    is_weight = hint and value not in self._flowing
+                    is_weight = hint and value not in self._batch_dependent
                     moved[0 if is_weight else 1] += value.size
             return moved
 

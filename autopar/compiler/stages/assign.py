@@ -8,7 +8,7 @@ from autopar.compiler.spmd.layouts import Port
 from autopar.compiler.stages.conds import open_branches
 from autopar.compiler.stages.cuts import Segments, cut_forward, place_loops
 from autopar.compiler.stages.manual import find_targets, place_by_hand, refuse_other_cuts
-from autopar.compiler.stages.placement import Demands, Scope, find_homes
+from autopar.compiler.stages.placement import Demands, Scope, find_owners
 from autopar.errors import StrategyError
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary, is_small
@@ -16,8 +16,8 @@ from autopar.ir.edit import clone
 from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
+from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import ProcessMesh, stage_meshes
-from autopar.layout.pin import Pin
 from autopar.options.strategy import Pipeline
 
 
@@ -47,7 +47,7 @@ def assign_stages(
     options: Pipeline,
 ) -> tuple[Program, Stages]:
     """Cuts the loops, and places everything else by who needs it."""
-    program = program.replace(outputs=program.outputs[: len(boundary.replaces)])
+    program = program.replace(outputs=program.outputs[: len(boundary.aliases)])
     meshes = stage_meshes(mesh)
     if len(meshes) > 1 or find_targets(program, mesh):
         program = open_branches(program)
@@ -66,25 +66,27 @@ def assign_stages(
     program, sites = place_loops(cut, boundary)
     if restacks := {op: op.site.stage for op in program.ops if op.name == primitives.RESTACK}:
         meshes, anchors = (*meshes, mesh), anchors | restacks
-    program, homes = find_homes(program, boundary.weights(program), sites, anchors)
-    demands = Demands(program, boundary, sites, homes, cut.placement)
+    program, owners = find_owners(program, boundary.weights(program), sites, anchors)
+    demands = Demands(program, boundary, sites, owners, cut.placement)
 
     copies = _Copies(program, demands)
     outputs = [
         {copies.output(value, Site(demands.end, stage)): stage for stage in sorted(held)}
         for value, held in zip(program.outputs, demands.output_stages, strict=True)
     ]
-    replacing = dict(zip(boundary.replaces, outputs, strict=True))
+    replacing = dict(zip(boundary.aliases, outputs, strict=True))
     arguments = [
-        Port(copies.positions[value], replacing.get(i, {}), leaf.pin, leaf.holds_examples)
+        Port(copies.positions[value], replacing.get(i, {}), leaf.constraint, leaf.holds_examples)
         for i, (value, leaf) in enumerate(zip(program.inputs, boundary.leaves, strict=True))
     ]
     whole = {
-        j: Pin(((),) * v.ndim) for j in boundary.everywhere if is_small(v := program.outputs[j])
+        j: Constraint(((),) * v.ndim)
+        for j in boundary.everywhere
+        if is_small(v := program.outputs[j])
     }
     results = [
         Port({}, held, whole.get(j)) if old is None else arguments[old]
-        for j, (old, held) in enumerate(zip(boundary.replaces, outputs, strict=True))
+        for j, (old, held) in enumerate(zip(boundary.aliases, outputs, strict=True))
     ]
     staged = Program(tuple(copies.inputs), tuple(copies.ops), tuple(copies.outputs))
     return staged, Stages(meshes, cut.placement, tuple(arguments), tuple(results))

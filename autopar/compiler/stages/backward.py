@@ -11,10 +11,10 @@ from autopar.ir.dataflow import crossing_bytes, dependents
 from autopar.ir.edit import clone
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
-from autopar.ir.value_numbering import find_twins
+from autopar.ir.value_numbering import find_duplicates
 
 
-class Recomputation:
+class CheckpointedOps:
     """The recomputed ops among those of the given loops. Each segment repeats only its own.
 
     Attributes:
@@ -31,7 +31,7 @@ class Recomputation:
                 self.ops.add(op)
             elif op not in tied or op.origin.is_recomputed:
                 leaving.update(op.inputs)
-        self.twins = find_twins(program) if self.ops else {}
+        self.duplicates = find_duplicates(program) if self.ops else {}
 
     def copy_to_users(self, sites: Mapping[Op, Site]) -> tuple[Program, dict[Op, Site]]:
         """Recomputes in each user's job, starting from what the forward pass sent it."""
@@ -40,11 +40,11 @@ class Recomputation:
         producers = self.program.producers
 
         def source(value: Value, site: Site) -> Value:
-            has_twin = value in self.twins and producers[value] in self.ops
-            made = sites.get(producers[self.twins[value]]) if has_twin else None
+            has_duplicate = value in self.duplicates and producers[value] in self.ops
+            made = sites.get(producers[self.duplicates[value]]) if has_duplicate else None
             if made is None or made.phase != site.phase or made.is_backward:
                 return value
-            return value if made.segment == site.segment else self.twins[value]
+            return value if made.segment == site.segment else self.duplicates[value]
 
         runs: dict[Op, set[Site]] = collections.defaultdict(set)
         for op in reversed(self.program.ops):
@@ -71,7 +71,7 @@ def cut_backward(
     boundary: Boundary,
     forward: Mapping[Op, int],
     ops: Sequence[Op],
-    again: Recomputation,
+    again: CheckpointedOps,
 ) -> dict[Op, int]:
     """The segment of each of the backward `ops`, given those of the forward ones."""
     segments = max(forward.values(), default=0) + 1
@@ -82,7 +82,7 @@ def cut_backward(
 
 
 def _holders(
-    program: Program, weights: Sequence[Value], forward: Mapping[Op, int], again: Recomputation
+    program: Program, weights: Sequence[Value], forward: Mapping[Op, int], again: CheckpointedOps
 ) -> dict[Value, set[int]]:
     """The segments that have each activation, each weight, and each value made from weights."""
     readers, of_weights = stages_reading(program, forward), dependents(program, weights)
@@ -92,8 +92,8 @@ def _holders(
         for value in op.outputs:
             if op in forward:
                 found[value] = {forward[op], *readers.get(value, ())}
-            elif again.twins.get(value) in found:
-                found[value] = found[again.twins[value]]
+            elif again.duplicates.get(value) in found:
+                found[value] = found[again.duplicates[value]]
             elif op in again.ops and known:
                 found[value] = set.intersection(*known) or {max(map(min, known))}
             elif not op.site.in_loop and value in readers and value in of_weights:
@@ -124,7 +124,7 @@ def _owners(
     """The segments of each weight, for the values made from it and for those that update it."""
     owners = {
         new: set(holders[program.inputs[old]])
-        for new, old in zip(program.outputs, boundary.replaces, strict=True)
+        for new, old in zip(program.outputs, boundary.aliases, strict=True)
         if old is not None and program.inputs[old] in holders
     }
     for op in reversed(program.ops):

@@ -1,4 +1,4 @@
-"""`ForwardLine`: the forward ops of a loop as a row, with a place for each layer of a scan."""
+"""`ForwardPass`: the forward ops of a loop as a row, with a place for each layer of a scan."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ class Unit(NamedTuple):
     trip: int | None = None
 
 
-class ForwardLine:
+class ForwardPass:
     """The units of a forward pass. A cut is the position of the first unit after it.
 
     Args:
@@ -40,7 +40,7 @@ class ForwardLine:
     def __init__(self, program: Program, ops: Sequence[Op], weights: Collection[Value]) -> None:
         self._program, self.ops, self.weights = program, ops, weights
         self.units = [unit for op in ops for unit in self._units(op)]
-        self.heavy = [i for i, unit in enumerate(self.units) if _is_heavy(unit)]
+        self.matmuls = [i for i, unit in enumerate(self.units) if _has_matmul(unit)]
 
     def _units(self, op: Op) -> Iterator[Unit]:
         """A scan over layers has its weights stacked, and one over time has them as constants."""
@@ -48,7 +48,7 @@ class ForwardLine:
         def size(values: Sequence[Value]) -> int:
             return sum(value.nbytes for value in values if value in self.weights)
 
-        is_scan = op.name == "scan" and op.params["length"] > 1 and primitives.is_heavy(op)
+        is_scan = op.name == "scan" and op.params["length"] > 1 and primitives.has_matmul(op)
         if is_scan and size(op.inputs[op.carries.stop :]) > size(op.inputs[: op.carries.start]):
             return (Unit(op, trip) for trip in range(op.params["length"]))
         return iter([Unit(op)])
@@ -71,7 +71,9 @@ class ForwardLine:
         read_again = {self._source(value) for op in backward for value in op.inputs}
         each, factor = {}, 1
         for op in self.ops:
-            if primitives.is_heavy(op):  # A frozen teacher has no backward pass, of twice the work.
+            if primitives.has_matmul(
+                op
+            ):  # A frozen teacher has no backward pass, of twice the work.
                 is_frozen = any(value in self.weights for value in op.inputs) or factor == 1
                 factor = (
                     1 if is_frozen and read_again.isdisjoint(map(self._source, op.inputs)) else 3
@@ -89,15 +91,15 @@ class ForwardLine:
         return value
 
 
-def _is_heavy(unit: Unit) -> bool:
-    return unit.trip is not None or primitives.is_heavy(unit.op)
+def _has_matmul(unit: Unit) -> bool:
+    return unit.trip is not None or primitives.has_matmul(unit.op)
 
 
 def balanced_cuts(
-    line: ForwardLine, placement: Sequence[int], stages_of: Mapping[Op, Collection[int]]
+    line: ForwardPass, placement: Sequence[int], stages_of: Mapping[Op, Collection[int]]
 ) -> list[int]:
     """Cuts for even work and little traffic. Some ops should stay on one of their `stages_of`."""
-    placement = placement[: len(line.heavy)]
+    placement = placement[: len(line.matmuls)]
     if len(placement) <= 1:
         return []
     misplaced = {
@@ -115,12 +117,12 @@ def balanced_cuts(
 
 
 def _candidates(
-    line: ForwardLine, misplaced: np.ndarray, segments: int
+    line: ForwardPass, misplaced: np.ndarray, segments: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The best point between each two matmuls, and its penalty."""
     # The last of equals keeps a bias with its matmul.
     rank = misplaced * (line.widths.max() + 1) + line.widths
-    points = narrow_points(rank, line.heavy)
+    points = narrow_points(rank, line.matmuls)
     shares, widths = line.done[points] * segments, line.widths[points]
     # Widths are compared within half a segment, since they can change all along a model.
     near = np.abs(shares[None, :] - shares[:, None]) <= 0.5
@@ -144,7 +146,7 @@ def _cheapest(options: Sequence[tuple[np.ndarray, np.ndarray]], done: np.ndarray
     return [int(points[i]) for (points, _), i in zip(options, reversed(chosen), strict=True)]
 
 
-def _evened(line: ForwardLine, cuts: list[int]) -> list[int]:
+def _evened(line: ForwardPass, cuts: list[int]) -> list[int]:
     """The cuts that share one scan's layers out evenly instead, if those are nearly as good."""
 
     def slowest(cuts: list[int]) -> float:

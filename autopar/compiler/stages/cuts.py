@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopar.compiler.stages.backward import Recomputation, cut_backward
-from autopar.compiler.stages.cut_points import ForwardLine, balanced_cuts
+from autopar.compiler.stages.backward import CheckpointedOps, cut_backward
+from autopar.compiler.stages.cut_points import ForwardPass, balanced_cuts
 from autopar.compiler.stages.layer_scans import split_scans
 from autopar.compiler.stages.named_cuts import cuts_before, cuts_between_layers
 from autopar.errors import StrategyError
@@ -73,13 +73,15 @@ def cut_forward(
     return Segments(program, tuple(placement), segment_of)
 
 
-def forward_lines(program: Program, boundary: Boundary) -> tuple[list[ForwardLine], ForwardLine]:
+def forward_lines(program: Program, boundary: Boundary) -> tuple[list[ForwardPass], ForwardPass]:
     """The line of each loop, and the longest."""
     weights = dependents(program, boundary.weights(program))
     weights -= {value for op in program.ops if op.site.in_loop for value in op.outputs}
     loops = tied_ops(program, boundary, ())
-    lines = [ForwardLine(program, forward_and_backward(ops)[0], weights) for ops in loops.values()]
-    return lines, max(lines, key=lambda line: len(line.heavy), default=ForwardLine(program, [], ()))
+    lines = [ForwardPass(program, forward_and_backward(ops)[0], weights) for ops in loops.values()]
+    return lines, max(
+        lines, key=lambda line: len(line.matmuls), default=ForwardPass(program, [], ())
+    )
 
 
 def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Site]]:
@@ -89,7 +91,7 @@ def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Si
     """
     program, placement, segment_of = cut
     loops = tied_ops(program, boundary, segment_of)
-    again = Recomputation(program, loops.values() if len(placement) > 1 else ())
+    again = CheckpointedOps(program, loops.values() if len(placement) > 1 else ())
     sites: dict[Op, Site] = {}
     for phase, ops in loops.items():
         forward, backward = forward_and_backward(ops)
@@ -114,7 +116,7 @@ def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Si
 
 def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict[int, list[Op]]:
     """For each loop's phase, the ops that follow from a weight, a matmul or a `placed` op."""
-    roots = [*placed, *filter(primitives.is_heavy, program.ops)]
+    roots = [*placed, *filter(primitives.has_matmul, program.ops)]
     tied = dependents(program, [*boundary.weights(program), *(v for o in roots for v in o.outputs)])
     loops = collections.defaultdict(list)
     for op in program.ops:
@@ -145,7 +147,9 @@ def _where_weights_lie(
         return {}
     held: dict[Value, set[int]] = {}
     for value, leaf in zip(program.inputs, boundary.leaves, strict=True):
-        ids = set(leaf.pin.mesh.process_ids if leaf.pin and leaf.pin.mesh else ())
+        ids = set(
+            leaf.constraint.mesh.process_ids if leaf.constraint and leaf.constraint.mesh else ()
+        )
         stages = {stage for stage, mesh in enumerate(meshes) if ids >= set(mesh.process_ids)}
         if 0 < len(stages) < len(meshes) and not leaf.holds_examples:
             held[value] = stages
@@ -160,7 +164,7 @@ def _where_weights_lie(
 
 
 def _stages_by_weight(
-    named: ForwardLine, trips: Mapping[Op, list[int]], placement: Sequence[int], line: ForwardLine
+    named: ForwardPass, trips: Mapping[Op, list[int]], placement: Sequence[int], line: ForwardPass
 ) -> dict[Op, set[int]]:
     held: dict[Value, set[int]] = collections.defaultdict(set)
     for op in named.ops:
@@ -169,31 +173,31 @@ def _stages_by_weight(
     return {op: held[value] for op in line.ops for value in op.inputs if held.get(value)}
 
 
-def _after_backward(program: Program, line: ForwardLine) -> Op | None:
+def _after_backward(program: Program, line: ForwardPass) -> Op | None:
     """A matmul that is in neither this forward pass nor a backward one."""
     counted = set(line.ops)
-    others = (op for op in program.ops if primitives.is_heavy(op) and op not in counted)
+    others = (op for op in program.ops if primitives.has_matmul(op) and op not in counted)
     return next((op for op in others if op.role is Role.OTHER and program.has_gradient), None)
 
 
-def _check_fillable(program: Program, line: ForwardLine, stages: int, segments: int) -> None:
-    most = max(len(line.heavy), 1)
+def _check_fillable(program: Program, line: ForwardPass, stages: int, segments: int) -> None:
+    most = max(len(line.matmuls), 1)
     if segments <= most:
         return
     whole = [
-        op for op, trip in line.units if op.regions and trip is None and primitives.is_heavy(op)
+        op for op, trip in line.units if op.regions and trip is None and primitives.has_matmul(op)
     ]
     hint = "".join(f" The {op.name} at {op.source} counts as one." for op in whole[:1])
     if not hint and (later := _after_backward(program, line)):
         hint = f" The {later.name} at {later.source} follows a gradient, and does not count."
     for op in program.ops:
-        if primitives.is_heavy(op) and op.role is Role.FORWARD and not op.site.in_loop:
+        if primitives.has_matmul(op) and op.role is Role.FORWARD and not op.site.in_loop:
             hint = f" The {op.name} at {op.source} runs on the whole batch, and does not count."
     asked = f"pp={stages}" + f" and {segments} segments" * (segments > stages)
     remedy = f"Use pp={most}, and give the other devices to dp or tp"
     raise StrategyError(
         f"The mesh has {asked}, but the model can fill only {most}: each needs a matmul or "
-        f"convolution of the forward pass, which has {len(line.heavy)}.{hint} "
+        f"convolution of the forward pass, which has {len(line.matmuls)}.{hint} "
         f"{remedy if stages > most else 'Use a smaller vpp_degree'}. To compute on arrays that "
         "are spread over stages, ap.gather them first."
     )

@@ -9,7 +9,7 @@ from autopar.ir import primitives
 from autopar.ir.edit import Builder, clone
 from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
-from autopar.ir.value_numbering import find_twins
+from autopar.ir.value_numbering import find_duplicates
 from autopar.layout.placements import Split, with_dim
 from autopar.rules.factor_map import factor_map
 from autopar.rules.registry import rule_for
@@ -38,7 +38,7 @@ class _Splitter:
         self.segment_of: dict[Op, int] = {}
         self.pieces: dict[Value, Pieces] = {}  # The values that are made in pieces.
         is_repeated = any(op.regions and op.origin.is_recomputed for op in program.ops)
-        self.twins = find_twins(program) if is_repeated else {}
+        self.duplicates = find_duplicates(program) if is_repeated else {}
         self.parts_of: dict[Value | None, tuple[Part, ...]] = {}
         self.joined: dict[tuple[Value, bool], Value] = {}
         self.sliced: dict[tuple[Value, int, tuple[Part, ...]], Sequence[Value]] = {}
@@ -50,8 +50,14 @@ class _Splitter:
             parts = _parts(segments[::-1] if op.params["reverse"] else segments)
             self.parts_of.update(dict.fromkeys(op.outputs, parts))
             self._split(op, parts, True)
-        elif stacked and (twin := self.twins.get(op.outputs[0])) in self.parts_of and not segments:
-            self._split(op, self.parts_of[twin], False)  # A checkpoint repeats a scan that is cut.
+        elif (
+            stacked
+            and (duplicate := self.duplicates.get(op.outputs[0])) in self.parts_of
+            and not segments
+        ):
+            self._split(
+                op, self.parts_of[duplicate], False
+            )  # A checkpoint repeats a scan that is cut.
         elif residuals and op.role is Role.BACKWARD:
             self._split(op, residuals[0].parts, False)
         elif segments or not self._follow(op):
@@ -106,7 +112,7 @@ class _Splitter:
     def _follow(self, op: Op) -> bool:
         """Runs an op on each piece, if it treats the layers apart, as an accumulator does."""
         given = [(i, self.pieces[v]) for i, v in enumerate(op.inputs) if v in self.pieces]
-        rule = rule_for(op) if given and op.site.in_loop and not primitives.is_heavy(op) else None
+        rule = rule_for(op) if given and op.site.in_loop and not primitives.has_matmul(op) else None
         if rule is None:
             return False
         factors, parts = factor_map(rule), given[0][1].parts

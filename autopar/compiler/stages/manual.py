@@ -8,8 +8,8 @@ from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
+from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, as_stage_mesh, stage_meshes
-from autopar.layout.pin import Pin
 from autopar.options.strategy import Pipeline
 
 Targets = Mapping[Op, ProcessMesh]
@@ -40,20 +40,22 @@ def find_targets(program: Program, mesh: ProcessMesh) -> Targets:
 
 def _target(op: Op, mesh: ProcessMesh) -> ProcessMesh | None:
     """Checks an annotation. One that spans the stages gives a layout, but names no stage."""
-    pin: Pin = op.params["pin"]
-    if pin.mesh is None and (unknown := sorted(pin.axes - set(mesh.dim_names))):
+    constraint: Constraint = op.params["constraint"]
+    if constraint.mesh is None and (unknown := sorted(constraint.axes - set(mesh.dim_names))):
         raise LayoutError(f"{op.source}: {unknown_name('mesh axis', unknown[0], mesh.dim_names)}")
-    if pin.mesh and (foreign := sorted(set(pin.mesh.process_ids) - set(mesh.process_ids))):
+    if constraint.mesh and (
+        foreign := sorted(set(constraint.mesh.process_ids) - set(mesh.process_ids))
+    ):
         raise LayoutError(
-            f"{op.source}: {pin.mesh!r} has device {foreign[0]}, which the step's mesh {mesh!r} "
-            "lacks. Give parallelize a mesh that holds all the devices."
+            f"{op.source}: {constraint.mesh!r} has device {foreign[0]}, which the step's mesh "
+            f"{mesh!r} lacks. Give parallelize a mesh that holds all the devices."
         )
-    if PIPELINE_AXIS in pin.axes and (pin.mesh or mesh).axis_size(PIPELINE_AXIS) > 1:
+    if PIPELINE_AXIS in constraint.axes and (constraint.mesh or mesh).axis_size(PIPELINE_AXIS) > 1:
         raise LayoutError(
             f"{op.source}: pp holds stages, so it cannot split a tensor. To choose a stage, move "
             "the value to that stage's sub-mesh, such as mesh.select(pp=1)."
         )
-    return pin.mesh and as_stage_mesh(pin.mesh, mesh)
+    return constraint.mesh and as_stage_mesh(constraint.mesh, mesh)
 
 
 def refuse_other_cuts(targets: Targets, options: Pipeline) -> None:
@@ -97,18 +99,24 @@ def _in_model_order(
         met = {found: None for value in op.inputs for found in upstream.get(value, ())}
         met |= {targets[op]: None} if op in targets else {}
         upstream.update(dict.fromkeys(op.outputs, met))
-        if op.site.in_loop and primitives.is_heavy(op):
+        if op.site.in_loop and primitives.has_matmul(op):
             order |= met or ({} if order else {_first_mesh(program, boundary, mesh, op): None})
     return list(order | dict.fromkeys(targets.values()))
 
 
 def _first_mesh(program: Program, boundary: Boundary, mesh: ProcessMesh, op: Op) -> ProcessMesh:
     """Where a first matmul runs that no annotation precedes: where its weight lies, if anywhere."""
-    pins = {value: leaf.pin for value, leaf in zip(program.inputs, boundary.leaves, strict=True)}
+    constraints = {
+        value: leaf.constraint for value, leaf in zip(program.inputs, boundary.leaves, strict=True)
+    }
     for value in op.inputs:
         while (producer := program.producers.get(value)) and len(producer.inputs) == 1:
             (value,) = producer.inputs
-        pin = pins.get(value)
-        if pin and pin.mesh and set(pin.mesh.process_ids) < set(mesh.process_ids):
-            return as_stage_mesh(pin.mesh, mesh) or stage_meshes(mesh)[0]
+        constraint = constraints.get(value)
+        if (
+            constraint
+            and constraint.mesh
+            and set(constraint.mesh.process_ids) < set(mesh.process_ids)
+        ):
+            return as_stage_mesh(constraint.mesh, mesh) or stage_meshes(mesh)[0]
     return stage_meshes(mesh)[0]

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autopar.compiler.stages.cut_points import ForwardLine, Unit
+from autopar.compiler.stages.cut_points import ForwardPass, Unit
 from autopar.errors import StrategyError
 from autopar.ir import primitives
 from autopar.ir.struct_names import ROOT, layer_named, list_names
 
 
-def cuts_between_layers(line: ForwardLine, pattern: str, segments: int) -> list[int]:
+def cuts_between_layers(line: ForwardPass, pattern: str, segments: int) -> list[int]:
     """Shares the layers that `pattern` names out evenly. Earlier segments take what is left."""
     regex = re.compile(pattern, re.IGNORECASE)
     starts: dict[tuple[str, Unit | None], int] = {}
@@ -31,7 +31,7 @@ def cuts_between_layers(line: ForwardLine, pattern: str, segments: int) -> list[
     return [_narrowest_before(line, int(group[0])) for group in groups[1:]]
 
 
-def cuts_before(line: ForwardLine, cuts: Sequence[str], segments: int) -> list[int]:
+def cuts_before(line: ForwardPass, cuts: Sequence[str], segments: int) -> list[int]:
     """A cut before the first op under each name. A name may leave out the start of the path."""
     if len(cuts) != segments - 1:
         raise StrategyError(
@@ -76,16 +76,16 @@ def unit_names(unit: Unit) -> list[str]:
     return [f"{path.rstrip('/')}_{index}/", *inner]
 
 
-def _narrowest_before(line: ForwardLine, start: int) -> int:
+def _narrowest_before(line: ForwardPass, start: int) -> int:
     """A layer that is named after its weights begins before it first reads one, as a norm does."""
     earliest = start
     while earliest > 0:
         op = line.units[earliest - 1].op
-        if primitives.is_heavy(op) or any(value in line.weights for value in op.inputs):
+        if primitives.has_matmul(op) or any(value in line.weights for value in op.inputs):
             break
         earliest -= 1
     return start - int(np.argmin(line.widths[earliest : start + 1][::-1]))
 
 
-def _existing(line: ForwardLine) -> str:
+def _existing(line: ForwardPass) -> str:
     return list_names(unit_names(unit)[0] for unit in line.units)

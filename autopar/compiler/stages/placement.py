@@ -13,13 +13,13 @@ from autopar.ir.edit import clone
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import JobKind, Site
 
-Home = frozenset[int]
+Owners = frozenset[int]
 _ASSOCIATIVE = frozenset({"add", "add_any", "and", "max", "min", "or"})
 
 
-def find_homes(
+def find_owners(
     program: Program, weights: Sequence[Value], sites: Mapping[Op, Site], anchors: Mapping[Op, int]
-) -> tuple[Program, dict[Value, Home]]:
+) -> tuple[Program, dict[Value, Owners]]:
     """The stages that may compute each value, and the program with its scalar sums regrouped.
 
     A value without a home, such as the learning rate, is computed by every stage that needs it.
@@ -34,49 +34,49 @@ def find_homes(
         elif op.site.in_loop:
             finder.add(op, None)
         elif not finder.regroup(op):
-            finder.add(op, finder.home_of(op))
-    return program.replace(ops=tuple(finder.ops)), finder.homes
+            finder.add(op, finder.owners_of(op))
+    return program.replace(ops=tuple(finder.ops)), finder.owners
 
 
 class _Finder:
-    def __init__(self, homes: dict[Value, Home]) -> None:
-        self.homes = homes
+    def __init__(self, owners: dict[Value, Owners]) -> None:
+        self.owners = owners
         self.ops: list[Op] = []
         self.results: dict[Value, Sequence[Value]] = {}  # All those of the value's op.
-        self.spans: dict[Value, Home] = {}  # The homes that `_meeting` narrowed.
-        self.subtotals: dict[tuple[str, Value], dict[Home | None, Value]] = {}
+        self.spans: dict[Value, Owners] = {}  # The homes that `_meeting` narrowed.
+        self.subtotals: dict[tuple[str, Value], dict[Owners | None, Value]] = {}
 
-    def add(self, op: Op, home: Home | None) -> Value:
+    def add(self, op: Op, home: Owners | None) -> Value:
         self.ops.append(op)
         self.results.update(dict.fromkeys(op.outputs, op.outputs))
         if home:
-            self.homes.update(dict.fromkeys(op.outputs, home))
+            self.owners.update(dict.fromkeys(op.outputs, home))
         return op.outputs[0]
 
-    def home_of(self, op: Op) -> Home | None:
+    def owners_of(self, op: Op) -> Owners | None:
         is_scalar = all(value.size <= 1 for value in op.outputs)
-        homed = [value for value in op.inputs if value in self.homes]
-        if large := [self.homes[value] for value in homed if value.size > 1]:
+        homed = [value for value in op.inputs if value in self.owners]
+        if large := [self.owners[value] for value in homed if value.size > 1]:
             home = frozenset.intersection(*large) or self._meeting(homed)
         elif homed and is_scalar:
-            home = frozenset.intersection(*(self.homes[value] for value in homed))
+            home = frozenset.intersection(*(self.owners[value] for value in homed))
         else:
             return None
         # Computed once, a tied weight's norm is the same to the last bit on all its stages.
         return frozenset({min(home)}) if home and is_scalar else home or None
 
-    def _meeting(self, values: Sequence[Value]) -> Home:
+    def _meeting(self, values: Sequence[Value]) -> Owners:
         """All the stages of a tied weight add its gradients.
 
         Each term is made once and sent, or XLA could fuse it differently on each stage, and the
         copies of the weight would drift apart.
         """
         large = [value for value in values if value.size > 1]
-        home = frozenset().union(*(self.spans.get(value, self.homes[value]) for value in large))
+        home = frozenset().union(*(self.spans.get(value, self.owners[value]) for value in large))
         for value in filter(self.results.__contains__, large):
-            self.spans.setdefault(value, self.homes[value])
-            self.homes.update(
-                dict.fromkeys(self.results[value], frozenset({min(self.homes[value])}))
+            self.spans.setdefault(value, self.owners[value])
+            self.owners.update(
+                dict.fromkeys(self.results[value], frozenset({min(self.owners[value])}))
             )
         return home
 
@@ -85,7 +85,7 @@ class _Finder:
         if op.name not in _ASSOCIATIVE or any(value.ndim for value in op.inputs):
             return False
         left, right = (
-            self.subtotals.get((op.name, v)) or {self.homes.get(v): v} for v in op.inputs
+            self.subtotals.get((op.name, v)) or {self.owners.get(v): v} for v in op.inputs
         )
         if len({*left, *right} - {None}) <= 1:
             return False
@@ -123,14 +123,14 @@ class Demands:
         program: Program,
         boundary: Boundary,
         sites: Mapping[Op, Site],
-        homes: Mapping[Value, Home],
+        owners: Mapping[Value, Owners],
         placement: Sequence[int],
     ) -> None:
         self.runs: dict[Op, dict[Scope, Site]] = collections.defaultdict(dict)
         self.sends: dict[Value, dict[int, int]] = collections.defaultdict(dict)
-        self.holders = {value: set(homes.get(value, ())) for value in program.inputs}
+        self.holders = {value: set(owners.get(value, ())) for value in program.inputs}
         self.end = max((op.site.after_loop().phase for op in program.ops), default=0)
-        self._program, self._sites, self._homes = program, sites, homes
+        self._program, self._sites, self._owners_of = program, sites, owners
         self._placement, self._last = placement, placement[-1]
         self._variable = dependents(program, program.inputs)
         self.output_stages = self._need_outputs(boundary)
@@ -139,7 +139,7 @@ class Demands:
         """An output that replaces an input lives wherever that input does."""
         pairs = [
             (new, None if old is None else self._program.inputs[old])
-            for new, old in zip(self._program.outputs, boundary.replaces, strict=True)
+            for new, old in zip(self._program.outputs, boundary.aliases, strict=True)
         ]
         replacing = [(new, old) for new, old in pairs if old]
         every = set(self._placement)
@@ -163,7 +163,7 @@ class Demands:
         ]
 
     def _own_stage(self, value: Value) -> int:
-        return max(self._homes.get(value, {self._last}))
+        return max(self._owners_of.get(value, {self._last}))
 
     def _follow_inputs(self, replacing: list[tuple[Value, Value]]) -> None:
         done: set[tuple[Value, int]] = set()
@@ -199,7 +199,7 @@ class Demands:
         if op.site.in_loop:
             stage = user.stage if user.stage in self._placement else self._last
             return Site.of_job(op.site.phase, stage, JobKind.FORWARD, self._placement.index(stage))
-        home = self._homes.get(op.outputs[0], {user.stage})
+        home = self._owners_of.get(op.outputs[0], {user.stage})
         is_elsewhere = op.name == primitives.ANNOTATE and user.stage not in home
         if user.in_loop and self._is_free_to_repeat(op) and not is_elsewhere:
             return user

@@ -55,7 +55,7 @@ def follow(op: Op, tensor: int, at: TileDim) -> OpDims | None:
     if op.regions or op.name in _NEVER_TILED:
         return None
     # A kernel was chosen for the shapes that it has, and holds nothing large.
-    if op.name == primitives.BLACK_BOX and isinstance(op.params["box"].fn, KnowsItsWork):
+    if op.name == primitives.CUSTOM_CALL and isinstance(op.params["box"].fn, KnowsItsWork):
         return None
     if op.name == primitives.RESHARD:
         found = _through_reshard(op, at)

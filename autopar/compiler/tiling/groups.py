@@ -92,7 +92,7 @@ def _made(dims: Mapping[Op, OpDims], op: Op, value: Value) -> TileDim | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class TileLoop:
     """One pass over the tiles.
 
     Attributes:
@@ -111,10 +111,10 @@ class Loop:
     @property
     def lead(self) -> Op:
         """The op whose line and name stand for the loop: its first matmul, if it has one."""
-        return next(filter(primitives.is_heavy, self.own), self.own[0])
+        return next(filter(primitives.has_matmul, self.own), self.own[0])
 
 
-def loops_of(flow: Flow, region: Region) -> list[Loop]:
+def loops_of(flow: Flow, region: Region) -> list[TileLoop]:
     """As few as can be. A new one starts where an op needs something of all the tiles."""
     dims, turns = _turns(flow, region)
     producers = flow.program.producers
@@ -139,7 +139,7 @@ def loops_of(flow: Flow, region: Region) -> list[Loop]:
         needed.update(value for value, _ in operands)
         if results:
             body = {op: dims[op] for op in reversed(ops)}
-            loops.append(Loop(turn[1], body, own, list(operands), results))
+            loops.append(TileLoop(turn[1], body, own, list(operands), results))
     return loops[::-1]
 
 
@@ -158,7 +158,7 @@ def _turns(flow: Flow, region: Region) -> tuple[dict[Op, OpDims], dict[Op, tuple
     whole_after: dict[Value, int] = {}
     for op in filter(on_the_way.__contains__, window):
         own = region.dims.get(op)
-        if own is None and not primitives.is_heavy(op):
+        if own is None and not primitives.has_matmul(op):
             found = (follow(op, i, tiles[v][0]) for i, v in enumerate(op.inputs) if v in tiles)
             own = next(found, None)
         waits = 0

@@ -12,7 +12,7 @@ from autopar.compiler.tiling.dims import TileDim
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class TileRun:
     """`count` tiles of `size` positions each, from `start` on."""
 
     is_plain_data = True
@@ -41,7 +41,7 @@ class Take:
     is_plain_data = True
 
     at: TileDim
-    run: Run
+    run: TileRun
 
     def __call__(self, whole: Any, trip: Any) -> list[Any]:
         at, size = self.at, self.run.size
@@ -58,7 +58,7 @@ class Put:
     is_plain_data = True
 
     at: TileDim
-    run: Run
+    run: TileRun
 
     def __call__(self, whole: Any, tile: Any, trip: Any) -> list[Any]:
         at, offset = self.at, self.run.offset(self.at, trip)
@@ -113,7 +113,7 @@ class Relocate:
     is_plain_data = True
 
     at: TileDim
-    run: Run
+    run: TileRun
     clips: bool
 
     def locate(self, indices: Any, trip: Any) -> tuple[Any, Any]:

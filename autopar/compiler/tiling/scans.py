@@ -11,7 +11,7 @@ from jax import lax
 
 from autopar.compiler.spmd.lower_gather import lone_index_in_range, unless_dropped
 from autopar.compiler.tiling.dims import OpDims, TileDim, shifts
-from autopar.compiler.tiling.groups import Loop
+from autopar.compiler.tiling.groups import TileLoop
 from autopar.compiler.tiling.local_ops import (
     Applied,
     Cast,
@@ -19,8 +19,8 @@ from autopar.compiler.tiling.local_ops import (
     Fill,
     Put,
     Relocate,
-    Run,
     Take,
+    TileRun,
     ZeroOthers,
 )
 from autopar.ir import primitives
@@ -39,7 +39,7 @@ from autopar.rules.registry import rule_for
 _Mode = lax.GatherScatterMode
 
 
-def runs_of(loop: Loop, size: int) -> Iterator[Run]:
+def runs_of(loop: TileLoop, size: int) -> Iterator[TileRun]:
     """Tiles of at most `size` positions. Every tensor has all of a run's positions, or none."""
     tensors = [at for dims in loop.ops.values() for at in (*dims.operands, *dims.results) if at]
     ends = sorted({end for at in tensors for end in (at.start, at.stop)})
@@ -48,9 +48,9 @@ def runs_of(loop: Loop, size: int) -> Iterator[Run]:
         # A size that divides the length saves compiling a last, shorter tile.
         even = next((n for n in range(most, most // 2, -1) if length % n == 0), most)
         count, rest = divmod(length, even)
-        yield Run(start, even, count)
+        yield TileRun(start, even, count)
         if rest:
-            yield Run(stop - rest, rest, 1)
+            yield TileRun(stop - rest, rest, 1)
 
 
 class _Laid(NamedTuple):
@@ -87,7 +87,7 @@ class _Ops:
         return self.add(primitives.FULL, [], [_fresh(like)], params={"value": value})[0]
 
 
-def scans_for(loop: Loop, size: int) -> list[Op]:
+def scans_for(loop: TileLoop, size: int) -> list[Op]:
     """The ops that give the loop's results. Sums over tiles are kept in float32 at least."""
     origin = dataclasses.replace(loop.lead.origin, checkpoint=None)
     outer, makers = _Ops(origin, loop.site), {v: op for op in loop.own for v in op.outputs}
@@ -102,7 +102,7 @@ def scans_for(loop: Loop, size: int) -> list[Op]:
     for run in runs_of(loop, size):
         active = {v: x for v, x in totals.items() if run.lies_in(loop.ops[makers[v]].extent)}
         if active:
-            totals |= _Body(loop, run, origin).scan(active, makers, outer)
+            totals |= _TileBody(loop, run, origin).scan(active, makers, outer)
     for value, total in totals.items():
         if total.value.dtype != value.dtype:
             outer.local(Cast(value.dtype), [total], _Laid(value, total.attr))
@@ -111,10 +111,10 @@ def scans_for(loop: Loop, size: int) -> list[Op]:
     return outer.ops
 
 
-class _Body:
+class _TileBody:
     """The ops for one tile of a run."""
 
-    def __init__(self, loop: Loop, run: Run, origin: Origin) -> None:
+    def __init__(self, loop: TileLoop, run: TileRun, origin: Origin) -> None:
         self._loop, self._run = loop, run
         self._ops = _Ops(origin, Site(stage=loop.site.stage))
         self._trip = _Laid(Value((), np.dtype("int32")), attr_of(loop.own[0].dist.mesh, 0))

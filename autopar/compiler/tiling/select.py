@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from autopar.compiler.tiling.dims import TileDim
-from autopar.compiler.tiling.groups import Flow, Loop, Region, loops_of, region_around
+from autopar.compiler.tiling.groups import Flow, Region, TileLoop, loops_of, region_around
 from autopar.compiler.tiling.scans import runs_of, scans_for
 from autopar.cost.memory import temporary_bytes
 from autopar.cost.ops import matmul_flops
 from autopar.cost.oversized import TileSizes, oversized
 from autopar.ir.printing import type_text
 from autopar.ir.program import Constant, Op, Program, Value
-from autopar.ir.replace import Merge, merged
+from autopar.ir.replace import Replacement, replaced
 from autopar.rewrites.build import TILE, Rewrite, record
 
 # How many times its operands and results a region must hold: if no matmul is repeated, and if so.
@@ -27,20 +27,22 @@ _SHARE_OF_LEAST = 1 / 32
 
 
 class _Tiling(NamedTuple):
-    merges: list[Merge]
+    merges: list[Replacement]
     tiles: int
     held: int
     saved: int
     repeated_flops: int
 
 
-def tile_large_values(program: Program, flowing: Collection[Value], sizes: TileSizes) -> Program:
+def tile_large_values(
+    program: Program, batch_dependent: Collection[Value], sizes: TileSizes
+) -> Program:
     """The laid-out program with loops over tiles, in the bodies of its own loops too.
 
     `flowing` has the values that depend on the batch.
     """
     program = program.with_ops(
-        op.replace(regions=tuple(tile_large_values(r, flowing, sizes) for r in op.regions))
+        op.replace(regions=tuple(tile_large_values(r, batch_dependent, sizes) for r in op.regions))
         if op.regions
         else op
         for op in program.ops
@@ -48,7 +50,7 @@ def tile_large_values(program: Program, flowing: Collection[Value], sizes: TileS
     flow = Flow(program)
     large = [
         value
-        for value in oversized(program, flowing, sizes.ratio, flow.size)
+        for value in oversized(program, batch_dependent, sizes.ratio, flow.size)
         if flow.nbytes(value) >= _SHARE_OF_LEAST * sizes.least_bytes
     ]
     seeds = [v for v in large if flow.nbytes(v) >= sizes.least_bytes / 2 and v in flow.stored]
@@ -61,7 +63,7 @@ def tile_large_values(program: Program, flowing: Collection[Value], sizes: TileS
         if tilings := [t for region in regions if (t := _tiling(flow, region, sizes))]:
             best = _best(tilings, sizes)
             _report(flow, seed, best)
-            flow = Flow(merged(flow.program, best.merges)[0])
+            flow = Flow(replaced(flow.program, best.merges)[0])
     return flow.program
 
 
@@ -97,7 +99,7 @@ def _tiling(flow: Flow, region: Region, sizes: TileSizes) -> _Tiling | None:
         return None
     loops = loops_of(flow, region)
     steps = [_tile_size(flow, region, loop, sizes) for loop in loops]
-    merges = [Merge("", x.own, scans_for(x, n)) for x, n in zip(loops, steps, strict=True)]
+    merges = [Replacement("", x.own, scans_for(x, n)) for x, n in zip(loops, steps, strict=True)]
     old = sorted({op for loop in loops for op in loop.ops}, key=flow.position.__getitem__)
     results = [value for loop in loops for value in loop.results]
     before = _held(flow, old, results)
@@ -124,7 +126,7 @@ def _may_pay(flow: Flow, region: Region, sizes: TileSizes) -> bool:
     return inside > 0 and (sizes.is_forced or inside >= max(crossing, sizes.least_bytes))
 
 
-def _tile_size(flow: Flow, region: Region, loop: Loop, sizes: TileSizes) -> int:
+def _tile_size(flow: Flow, region: Region, loop: TileLoop, sizes: TileSizes) -> int:
     """How many positions of the tiled index a tile should have."""
     widest, longest = 1.0, 1
     for op, dims in loop.ops.items():

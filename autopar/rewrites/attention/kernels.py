@@ -15,7 +15,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from autopar.ir import compat, custom_call
-from autopar.ir.custom_call import BlackBox, Labels, Work
+from autopar.ir.custom_call import CustomCall, Labels, Work
 from autopar.ir.settings import own_settings
 from autopar.rewrites.attention import blockwise
 from autopar.rewrites.attention.blockwise import PORTABLE, Attention
@@ -127,7 +127,7 @@ def _boxed(
         return fn(*arrays)
     splits = frozenset(k for labels in operands for k in labels if k[0] in "bt")
     return custom_call.call(
-        BlackBox(fn, operands, results, splits, tuple(matmuls), splits), *arrays
+        CustomCall(fn, operands, results, splits, tuple(matmuls), splits), *arrays
     )
 
 

@@ -14,7 +14,7 @@ from autopar.ir.evaluate import bind_primitive
 from autopar.ir.program import Constant, Op, Value
 from autopar.rewrites.formula import Formula, Term
 from autopar.rewrites.replay import fused
-from autopar.rewrites.uses import Graph, keeps_order
+from autopar.rewrites.uses import Uses, keeps_order
 
 Labels = tuple[str | None, ...]
 """A letter for each dimension, and `None` for those of size 1."""
@@ -25,7 +25,7 @@ _PER_ELEMENT = (primitives.ELEMENTWISE | {"bitcast_convert_type", "threefry2x32"
 }
 
 
-class Link(NamedTuple):
+class ScoreOp(NamedTuple):
     """An elementwise op on the way, the operand that holds the scores, and its dimensions."""
 
     op: Op
@@ -43,7 +43,7 @@ def relabelled(labels: Labels, shape: Sequence[Any]) -> Labels:
     return tuple(None if size == 1 else next(letters) for size in shape)
 
 
-def peeled(graph: Graph, value: Value, around: Labels) -> Labelled:
+def peeled(graph: Uses, value: Value, around: Labels) -> Labelled:
     """An operand of an elementwise op without its broadcasts and transposes, and its labels."""
     labels = labels_at(value, dict(enumerate(around)))
     while op := graph.producers.get(value):
@@ -74,7 +74,7 @@ class Sides:
         ops: New ops that define some of the leaves.
     """
 
-    def __init__(self, graph: Graph, t: str, s: str, like: Op) -> None:
+    def __init__(self, graph: Uses, t: str, s: str, like: Op) -> None:
         self._graph, self._both, self._like = graph, {t, s}, like
         self.leaves: list[Labelled] = []
         self.ops: list[Op] = []
@@ -83,7 +83,7 @@ class Sides:
         self._known: dict[Labelled, int] = {}
         self._is_small = functools.cache(self._needs_no_matrix)
 
-    def formula(self, links: Sequence[Link]) -> Formula:
+    def formula(self, links: Sequence[ScoreOp]) -> Formula:
         """Its first input is the scores, and the others are the leaves."""
         result = -1
         for op, scores, labels in links:

@@ -11,15 +11,15 @@ import numpy as np
 
 from autopar.ir import compat
 from autopar.ir.program import Op, Value
-from autopar.ir.replace import Merge
+from autopar.ir.replace import Replacement
 from autopar.rewrites.attention import kernels
 from autopar.rewrites.attention.blockwise import Attention
 from autopar.rewrites.attention.forms import Side, form_of
 from autopar.rewrites.attention.kernel_choice import target_for
-from autopar.rewrites.attention.masks import Labelled, Labels, Link, Sides, labels_at, relabelled
+from autopar.rewrites.attention.masks import Labelled, Labels, ScoreOp, Sides, labels_at, relabelled
 from autopar.rewrites.attention.softmax import Softmax, find_softmaxes
 from autopar.rewrites.replay import fused
-from autopar.rewrites.uses import Graph, is_cast, is_usual_float, keeps_order, long_dims
+from autopar.rewrites.uses import Uses, is_cast, is_usual_float, keeps_order, long_dims
 
 # Each only rises or only falls with its score, which bounds a block's scores by two evaluations.
 _MONOTONIC = frozenset(
@@ -88,8 +88,8 @@ class Found:
 
 
 def attentions(
-    graph: Graph, least_scores: int, unfit: str | None, is_under_parallelize: bool
-) -> Iterator[Merge]:
+    graph: Uses, least_scores: int, unfit: str | None, is_under_parallelize: bool
+) -> Iterator[Replacement]:
     """Before differentiation, each attention becomes a function with a gradient of its own.
 
     One whose mask is a matrix here is left to `parallelize`, which can see how a mask is made
@@ -103,7 +103,7 @@ def attentions(
         run = functools.partial(_run, found, attention)
         new = fused("attention", run, inputs, [found.result[0]], found.ops[0])
         what = "attention over {} x {} positions".format(*found.lengths)
-        yield Merge(what, found.ops, [*found.sides.ops, new])
+        yield Replacement(what, found.ops, [*found.sides.ops, new])
 
 
 def _run(found: Found, attention: Attention, *arrays: Any) -> Any:
@@ -111,7 +111,7 @@ def _run(found: Found, attention: Attention, *arrays: Any) -> Any:
     return arranged(out, found.result_layout, found.result[1])
 
 
-def find_attentions(graph: Graph, least_scores: int) -> Iterator[Found]:
+def find_attentions(graph: Uses, least_scores: int) -> Iterator[Found]:
     """`least_scores` is the smallest product of the two lengths to fuse."""
     firsts = [
         op
@@ -127,7 +127,7 @@ def find_attentions(graph: Graph, least_scores: int) -> Iterator[Found]:
 
 
 def _starting_at(
-    graph: Graph, first: Op, softmaxes: dict[Value, Softmax], least: int
+    graph: Uses, first: Op, softmaxes: dict[Value, Softmax], least: int
 ) -> Found | None:
     (scores,) = first.outputs
     start = tuple(
@@ -167,8 +167,8 @@ def _starting_at(
 
 
 def _follow(
-    graph: Graph, value: Value, labels: Labels, allowed: frozenset[str], ends: Any
-) -> tuple[list[Op], list[Link], Value, Labels]:
+    graph: Uses, value: Value, labels: Labels, allowed: frozenset[str], ends: Any
+) -> tuple[list[Op], list[ScoreOp], Value, Labels]:
     """Follows the scores for as long as a single op reads them."""
     ops, links = [], []
     while value not in ends and (op := graph.only_user(value)) and len(op.outputs) == 1:
@@ -182,7 +182,7 @@ def _follow(
             and shape == value.shape
             and (op.name != "div" or op.inputs[0] is value)
         ):
-            links.append(Link(op, value, labels))
+            links.append(ScoreOp(op, value, labels))
         elif not is_cast(op):
             break
         ops.append(op)
@@ -190,7 +190,7 @@ def _follow(
     return ops, links, value, labels
 
 
-def _is_linear(graph: Graph, link: Link) -> bool:
+def _is_linear(graph: Uses, link: ScoreOp) -> bool:
     cases = link.op.inputs[1:] if link.op.name == "select_n" else ()
     return all(case is link.scores or graph.scalar(case) == 0 for case in cases)
 

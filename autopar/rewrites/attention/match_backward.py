@@ -17,7 +17,7 @@ from autopar.ir.dataflow import ancestors
 from autopar.ir.edit import Builder, prune
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.replace import Merge, merged
+from autopar.ir.replace import Replacement, replaced
 from autopar.ir.value_numbering import first_equals
 from autopar.rewrites.attention import kernels
 from autopar.rewrites.attention.blockwise import Attention
@@ -26,7 +26,7 @@ from autopar.rewrites.attention.masks import Labelled, Labels, peeled, relabelle
 from autopar.rewrites.attention.match import Found, arranged, dot_dims, find_attentions
 from autopar.rewrites.attention.probe import Probe, is_light
 from autopar.rewrites.attention.regrouping import with_heads_apart
-from autopar.rewrites.uses import Graph, keeps_order, long_dims
+from autopar.rewrites.uses import Uses, keeps_order, long_dims
 
 _RESULT, _QUERIES, _KEYS, _VALUES = -1, 0, 1, 2
 _UNKNOWN = "?"
@@ -66,12 +66,14 @@ def _fused(program: Program, least_scores: int, target: Target, unfit: str | Non
     for is_root in phases:
         forward = ancestors(program.ops, is_root)
         primal = Program((), tuple(op for op in program.ops if op in forward), ())
-        if found := list(find_attentions(Graph(primal), least_scores)):
-            graph, equals, live = Graph(program), first_equals(program), _live(program)
-            merges = [
-                m for one in found for m in _Halves(graph, one, equals, live).merges(target, unfit)
+        if found := list(find_attentions(Uses(primal), least_scores)):
+            graph, equals, live = Uses(program), first_equals(program), _live(program)
+            replacements = [
+                m
+                for one in found
+                for m in _Halves(graph, one, equals, live).replacements(target, unfit)
             ]
-            program = merged(program, merges)[0] if merges else program
+            program = replaced(program, replacements)[0] if replacements else program
     return program
 
 
@@ -83,7 +85,7 @@ class _Halves:
     """One attention, and all that the step computes from its scores."""
 
     def __init__(
-        self, graph: Graph, found: Found, equals: Mapping[Value, Value], live: set[Value]
+        self, graph: Uses, found: Found, equals: Mapping[Value, Value], live: set[Value]
     ) -> None:
         self._graph, self._found, self._equals, self._live = graph, found, equals, live
         scores, labels = found.scores
@@ -108,7 +110,7 @@ class _Halves:
             self._labels[op.outputs[0]] = _labels_after(op, known)
         return inside
 
-    def merges(self, target: Target, unfit: str | None) -> list[Merge]:
+    def replacements(self, target: Target, unfit: str | None) -> list[Replacement]:
         inside, users = set(self._inside), self._graph.users
         readers = {op for value in self._labels for op in users[value] if op and op not in inside}
         dots = self._graph.in_order(op for op in readers if op.name == "dot_general")
@@ -217,21 +219,23 @@ class _Halves:
         if all(source(known) != source((value, labels)) for known in self._cotangents):
             self._cotangents.add((value, labels))
 
-    def _replacements(self, attention: Attention, exits: Sequence[_Exit]) -> list[Merge]:
+    def _replacements(self, attention: Attention, exits: Sequence[_Exit]) -> list[Replacement]:
         found, forward = self._found, Builder(self._found.ops[0])
         results = forward.call_all(
             lambda *arrays: kernels.forward(attention, found.arranged(arrays)),
             [value for value, _ in found.inputs],
         )
-        merges = [Merge("", [found.ops[0]], forward.ops)]
+        replacements = [Replacement("", [found.ops[0]], forward.ops)]
         for one in (x for x in exits if x.position == _RESULT):
             view = _defining(one, results[0], found.result_layout)
-            merges.append(Merge("", [one.op], view))
+            replacements.append(Replacement("", [one.op], view))
         if gradients := [x for x in exits if x.position != _RESULT]:
-            merges.append(
-                Merge("", [x.op for x in gradients], self._backward(attention, gradients, results))
+            replacements.append(
+                Replacement(
+                    "", [x.op for x in gradients], self._backward(attention, gradients, results)
+                )
             )
-        return merges
+        return replacements
 
     def _backward(
         self, attention: Attention, exits: Sequence[_Exit], results: Sequence[Value]

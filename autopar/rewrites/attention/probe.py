@@ -17,7 +17,7 @@ from autopar.ir.program import Op, Value
 from autopar.rewrites.attention.masks import Labelled, Labels
 from autopar.rewrites.attention.match import Found
 from autopar.rewrites.formula import is_float
-from autopar.rewrites.uses import Graph, is_cast, keeps_order
+from autopar.rewrites.uses import Uses, is_cast, keeps_order
 
 _SIZE, _STEP, _TOLERANCE = 3, 1e-6, 1e-6
 _SMOOTH: dict[str, Callable[..., Any]] = {
@@ -70,7 +70,7 @@ class Probe:
     """
 
     def __init__(
-        self, graph: Graph, found: Found, equals: Mapping[Value, Value], inside: Collection[Value]
+        self, graph: Uses, found: Found, equals: Mapping[Value, Value], inside: Collection[Value]
     ) -> None:
         """`inside` has the values that are computed from the scores."""
         self._graph, self._found, self._equals, self._inside = graph, found, equals, inside

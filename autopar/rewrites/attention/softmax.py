@@ -6,7 +6,7 @@ from typing import NamedTuple
 from autopar.ir.program import Op, Value
 from autopar.rewrites import read
 from autopar.rewrites.patterns import Match, Pattern, either, leaf, matches, node, number
-from autopar.rewrites.uses import Graph, keeps_order
+from autopar.rewrites.uses import Uses, keeps_order
 
 Dims = tuple[int | None, ...]
 """For each dimension, which of the scores' it is; or `None` if nothing varies along it."""
@@ -31,7 +31,7 @@ _SOFTMAX = either(
 )
 
 
-def find_softmaxes(graph: Graph) -> dict[Value, Softmax]:
+def find_softmaxes(graph: Uses) -> dict[Value, Softmax]:
     """Those of whose values only the result is used elsewhere, by their operands."""
     found: dict[Value, Softmax] = {}
     for root, match in matches(graph, _SOFTMAX):
@@ -42,7 +42,7 @@ def find_softmaxes(graph: Graph) -> dict[Value, Softmax]:
     return found
 
 
-def _checked(graph: Graph, match: Match, root: Op) -> Softmax | None:
+def _checked(graph: Uses, match: Match, root: Op) -> Softmax | None:
     """Both reductions must be over one axis, and each must go back to the row that it came from."""
     scores, reduced = match.bound["s"], set[Dims]()
     dims: dict[Value, Dims] = {
@@ -53,7 +53,7 @@ def _checked(graph: Graph, match: Match, root: Op) -> Softmax | None:
             return None
         first, shape = known[0], op.outputs[0].shape
         if op.name == "softmax":
-            body = Graph(read.read(op.params["call_jaxpr"]))
+            body = Uses(read.read(op.params["call_jaxpr"]))
             inner = find_softmaxes(body).get(body.program.inputs[0])
             if not inner or body.program.outputs != (inner.result,):
                 return None

@@ -1,4 +1,4 @@
-"""`Pin`: a layout that the user asked for, by axis names, before its stage is known."""
+"""`Constraint`: a layout that the user asked for, by axis names, before its stage is known."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Layout = PartitionSpec | Sequence[Placement]
 
 
 @dataclasses.dataclass(frozen=True)
-class Pin:
+class Constraint:
     """The axes that split each dimension, and those that hold partial terms.
 
     Attributes:
@@ -28,23 +28,23 @@ class Pin:
     is_open: bool = False
 
     @staticmethod
-    def of(attr: TensorDistAttr) -> "Pin":
-        return Pin(attr.dims_mapping, tuple(attr.partial.items()), attr.mesh)
+    def of(attr: TensorDistAttr) -> "Constraint":
+        return Constraint(attr.dims_mapping, tuple(attr.partial.items()), attr.mesh)
 
     @staticmethod
-    def of_spec(spec: Any, ndim: int) -> "Pin":
+    def of_spec(spec: Any, ndim: int) -> "Constraint":
         is_free = [axes is PartitionSpec.UNCONSTRAINED for axes in spec]
         dims = [
             () if free or not axes else (axes,) if isinstance(axes, str) else tuple(axes)
             for axes, free in zip(spec, is_free, strict=True)
         ]
-        return Pin((*dims, *[()] * (ndim - len(dims))), is_open=any(is_free))
+        return Constraint((*dims, *[()] * (ndim - len(dims))), is_open=any(is_free))
 
     @property
     def axes(self) -> set[str]:
         return {axis for axes in self.dims_mapping for axis in axes} | dict(self.partial).keys()
 
-    def only(self, axes: Sequence[str]) -> "Pin":
+    def only(self, axes: Sequence[str]) -> "Constraint":
         """The same, without the splits along other axes than these."""
         dims = tuple(tuple(axis for axis in dim if axis in axes) for dim in self.dims_mapping)
         return dataclasses.replace(self, dims_mapping=dims)
