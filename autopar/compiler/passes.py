@@ -19,7 +19,7 @@ from autopar.compiler.remat.residuals import choose_residuals, choose_scan_resid
 from autopar.compiler.spmd.buckets import coalesce
 from autopar.compiler.spmd.fsdp import regathers
 from autopar.compiler.spmd.insert_reshards import LayoutOptions, distribute
-from autopar.compiler.stages.assign import Stages, assign_stages
+from autopar.compiler.stages.assign import assign_stages
 from autopar.compiler.stages.manual import find_targets
 from autopar.compiler.tiling.select import tile_large_values
 from autopar.cost.oversized import tile_sizes
@@ -29,6 +29,7 @@ from autopar.ir.dataflow import dependents
 from autopar.ir.edit import prune, require_same_types
 from autopar.ir.program import Program
 from autopar.ir.settings import is_wide, own_settings
+from autopar.ir.stages import Stages
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import verify
 from autopar.layout.mesh import FSDP_AXIS, is_distributed
@@ -111,7 +112,7 @@ def finished(request: Request, step: TracedStep, half: Staged, policy: RematPoli
     program = verify(split_backward_scans(program, halved))
     note(f"layouts for {mesh}")
     layout_options = _layout_options(request, step, stages)
-    program = verify(distribute(program, stages.ports, stages.meshes, layout_options))
+    program = verify(distribute(program, stages, layout_options))
     program = verify(_tiled(choose_kernels(program, request.strategy), request, step, stages))
     note(f"jobs for {mesh}")
     program = choose_residuals(split_backward(program, halved), policy)
@@ -168,6 +169,6 @@ def _run_users_pass(users_pass: Callable[[Program], Program], program: Program) 
     require_same_types(result.inputs, program.inputs, f"{name}: its inputs")
     require_same_types(result.outputs, program.outputs, f"{name}: its outputs")
     try:
-        return verify(result)
+        return verify(result.replace(keep_alive=program.keep_alive))
     except ProgramError as error:
         raise ProgramError(f"{name} broke the program. {error}") from None

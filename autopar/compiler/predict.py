@@ -73,7 +73,7 @@ def predict_spans(execution: Execution, hardware: Hardware) -> Spans:
         if not jobs[0].site.in_loop:
             spans |= {(job, 0): (before, before + cost.sum()) for job, cost in costs.items()}
             continue
-        found = {(job.site.segment, job.site.kind): job for job in jobs}
+        found = {(job.site.segment, job.site.scheduled_kind): job for job in jobs}
         for turn, (start, _) in _loop_timeline(execution.schedule, costs).spans.items():
             for job in filter(None, (found.get((turn.segment, k)) for k in JOB_KINDS[turn.kind])):
                 spans[job, turn.micro_batch] = before + start, before + start + costs[job].sum()
@@ -82,7 +82,10 @@ def predict_spans(execution: Execution, hardware: Hardware) -> Spans:
 
 
 def _loop_timeline(schedule: Schedule, costs: Mapping[JobProgram, np.ndarray]) -> Timeline:
-    each = {(job.site.segment, job.site.kind): float(cost.sum()) for job, cost in costs.items()}
+    each = {
+        (job.site.segment, job.site.scheduled_kind): float(cost.sum())
+        for job, cost in costs.items()
+    }
     return simulate(
         schedule, lambda job: sum(each.get((job.segment, kind), 0) for kind in JOB_KINDS[job.kind])
     )

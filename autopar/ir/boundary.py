@@ -51,7 +51,7 @@ class Boundary:
         )
         everywhere = frozenset(
             j
-            for j, (value, old) in enumerate(zip(program.outputs, self.aliases, strict=False))
+            for j, (value, old) in enumerate(zip(program.results, self.aliases, strict=True))
             if old is None and (is_small(value) or (with_arguments and _has_no_rows(value)))
         )
         leaves = leaves if with_arguments else self.leaves

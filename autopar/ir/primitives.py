@@ -5,12 +5,12 @@ import numpy as np
 from autopar.ir.program import Op, Value
 
 ACCUMULATE = "accumulate"
-"""Combines the micro-batches' values by `kind`: sum, max, min, or last if they are all equal."""
+"""`loop_reduce` in place: it takes a micro-batch's term and the running total."""
 ANNOTATE = "annotate"
 """The identity, with a `pin` for its operand and result."""
 CUSTOM_CALL = "with_rule"
 COLLECT = "collect"
-"""Stacks the micro-batches' values along a new dimension `dim`."""
+"""`loop_stack` in place: it takes a micro-batch's part, the stack so far, and the part's index."""
 FENCE = "fence"
 """The identity, but only once the last matmul but `lag` has run. XLA can neither move what follows
 to an earlier time, nor merge it with equal work that is behind another fence."""
@@ -21,6 +21,10 @@ FULL = "full"
 IDENTITY = "identity"
 LOCAL = "local"
 """Applies `fn` to each device's pieces as they are. It comes after layouts are chosen."""
+LOOP_REDUCE = "loop_reduce"
+"""Combines the micro-batches' values by `kind`: sum, max, min, or last if they are all equal."""
+LOOP_STACK = "loop_stack"
+"""Stacks the micro-batches' values along a new dimension `dim`."""
 MICRO_BATCH = "micro_batch"
 """The number of the running micro-batch."""
 OFFLOAD = "offload"
@@ -36,9 +40,8 @@ TRANSFER = "transfer"
 RESHARDS = frozenset({RESHARD, TRANSFER})
 TRANSFERS = frozenset({RESTACK, TRANSFER})
 """These run between jobs."""
-MERGES = frozenset({ACCUMULATE, COLLECT})
-"""These run in a loop, and their results exist only after it. The last pass gives them the running
-result as a second operand, and `collect` the micro-batch number as a third."""
+MERGES = frozenset({LOOP_REDUCE, LOOP_STACK, ACCUMULATE, COLLECT})
+"""These run in a loop, and their results exist only after it."""
 
 
 def _family(names: str) -> frozenset[str]:

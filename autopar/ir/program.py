@@ -154,6 +154,13 @@ class Program:
     outputs: tuple[Value, ...]
     input_attrs: tuple[TensorDistAttr, ...] = ()
     """Empty until layouts are chosen."""
+    keep_alive: int = 0
+    """How many of the last outputs are no results. They keep their ops until the stages are cut."""
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        """The outputs that the step returns."""
+        return self.outputs[: len(self.outputs) - self.keep_alive]
 
     @functools.cached_property
     def producers(self) -> Mapping[Value, Op]:

@@ -1,70 +1,87 @@
 """`Site`: when and where an op runs."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class Phase(NamedTuple):
+    """A loop over the micro-batches, or the ops that run once per step between two such loops.
+
+    Phases run in their sorted order. `Phase()` comes before the first loop.
+    """
+
+    loops_done: int = 0
+    is_loop: bool = False
 
 
 class JobKind(enum.IntEnum):
     """A segment's jobs for one micro-batch, in the order in which they run."""
 
     FORWARD = 0
-    BACKWARD = 1
-    WEIGHTS = 2
-    """The weights' gradients, where a schedule takes them apart from the rest of backward."""
+    FUSED = 1
+    """Forward and backward as one job, which takes the backward job's place in the schedule."""
+    BACKWARD = 2
+    WEIGHTS = 3
+    """The weights' gradients, where a schedule runs them apart from the rest of backward."""
 
 
 class Site(NamedTuple):
     """When and where an op runs. On one stage, sites run in their sorted order.
 
     Attributes:
-        phase: Phases alternate between running once per step and looping over the micro-batches.
+        phase: The loop that holds the op, or else the loops that it follows.
         stage: The pipeline stage.
         kind: In a loop, the job that holds the op.
-        turn: That job's segment, negated for backward, which meets the segments in reverse.
+        segment: The part of the model that this job runs.
     """
 
-    phase: int = 0
+    phase: Phase = Phase()
     stage: int = 0
     kind: JobKind = JobKind.FORWARD
-    turn: int = 0
-
-    @staticmethod
-    def of_job(phase: int, stage: int, kind: JobKind, segment: int) -> "Site":
-        return Site(phase, stage, kind, segment if kind is JobKind.FORWARD else -segment)
+    segment: int = 0
 
     @property
-    def segment(self) -> int:
-        return abs(self.turn)
+    def job_order(self) -> tuple[JobKind, int]:
+        """A sort key for a loop's jobs. The backward pass meets the segments in reverse."""
+        return self.kind, -self.segment if self.has_backward else self.segment
 
-    def in_job(self, kind: JobKind) -> "Site":
-        """The site of another job of this segment."""
-        return Site.of_job(self.phase, self.stage, kind, self.segment)
+    def __lt__(self, other: Any) -> bool:
+        return (*self[:2], self.job_order) < (*other[:2], other.job_order)
 
-    @staticmethod
-    def after_loops(count: int) -> "Site":
-        """Once per step, when `count` loops have finished."""
-        return Site(2 * count)
+    def __gt__(self, other: Any) -> bool:
+        return other < self
 
-    @staticmethod
-    def in_loop_number(number: int) -> "Site":
-        """In a loop, counting from 0."""
-        return Site(2 * number + 1)
+    def __le__(self, other: Any) -> bool:
+        return not other < self
+
+    def __ge__(self, other: Any) -> bool:
+        return not self < other
 
     @property
     def in_loop(self) -> bool:
-        return self.phase % 2 == 1
+        return self.phase.is_loop
 
     @property
-    def is_backward(self) -> bool:
+    def has_backward(self) -> bool:
+        """Whether the job runs backward ops. A fused job also runs forward ones."""
         return self.kind is not JobKind.FORWARD
+
+    @property
+    def scheduled_kind(self) -> JobKind:
+        """The kind of job as a schedule knows it."""
+        return JobKind.BACKWARD if self.kind is JobKind.FUSED else self.kind
+
+    def in_job(self, kind: JobKind) -> "Site":
+        """The site of another job of this segment."""
+        return Site(self.phase, self.stage, kind, self.segment)
 
     def before_loop(self) -> "Site":
         """The last site on this stage, up to this one, that runs once per step."""
-        return Site(self.phase - self.in_loop, self.stage)
+        return Site(Phase(self.phase.loops_done), self.stage)
 
     def after_loop(self) -> "Site":
         """The first site on this stage, from this one on, that runs once per step."""
-        return Site(self.phase + self.in_loop, self.stage)
+        return Site(Phase(self.phase.loops_done + self.in_loop), self.stage)
 
     def on_stage(self, stage: int) -> "Site":
         return self._replace(stage=stage)

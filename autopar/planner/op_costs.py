@@ -108,7 +108,7 @@ class OpCosts:
         weights, copies = set(read), dict.fromkeys(state, 1.0)
         for op in reversed(program.ops):
             weights.update(op.inputs if op.outputs[0] in weights and not op.site.in_loop else ())
-        for value, old in zip(program.outputs, boundary.aliases, strict=False):
+        for value, old in zip(program.results, boundary.aliases, strict=True):
             if old is None or not boundary.leaves[old].donated:
                 same = value if old is None else program.inputs[old]
                 copies[same] = copies.get(same, 0) + (value not in analysis.by_example)

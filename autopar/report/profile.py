@@ -97,11 +97,10 @@ def predicted_spans(plan: Plan) -> list[Span]:
 
 
 def as_spans(execution: Execution, spans: Spans) -> list[Span]:
-    kinds = {job: _kind(job, execution) for job in execution.jobs}
     return [
         Span(
             job.label(i),
-            kinds[job],
+            _kind(job),
             stage,
             i if job.site.in_loop else None,
             float(start),
@@ -117,8 +116,7 @@ def stages_of(execution: Execution, job: JobProgram) -> Sequence[int]:
     return [job.site.stage] if job.site.stage < count else range(count)
 
 
-def _kind(job: JobProgram, execution: Execution) -> str:
+def _kind(job: JobProgram) -> str:
     if not job.site.in_loop:
         return ONCE
-    has_forward = any(x.site == job.site.in_job(JobKind.FORWARD) for x in execution.jobs)
-    return job.site.kind.name.lower() if has_forward or job.site.kind is JobKind.WEIGHTS else BOTH
+    return BOTH if job.site.kind is JobKind.FUSED else job.site.kind.name.lower()

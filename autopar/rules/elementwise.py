@@ -35,7 +35,7 @@ def _broadcasting(operands: tuple[Shape, ...], shape: Shape, results: int, linea
 
 @register_rule(
     *primitives.ELEMENTWISE,
-    primitives.ACCUMULATE,
+    primitives.LOOP_REDUCE,
     primitives.FENCE,
     primitives.FETCH,
     primitives.MICRO_BATCH,
@@ -57,7 +57,7 @@ def _linear_groups(op: Op) -> _Groups:
     dtype = op.outputs[0].dtype
     if op.name == "select_n":
         return (tuple(range(1, len(op.inputs))),)
-    if op.name == primitives.ACCUMULATE:
+    if op.name == primitives.LOOP_REDUCE:
         return ((0,),) if op.params["kind"] in ("sum", "last") else ()
     if op.name in ("mul", "div"):
         # Scaling by 0 or infinity would turn some terms into NaN, where the sum is not.

@@ -33,7 +33,7 @@ def _drop_dims(op: Op) -> Rule:
     return Rule([dims], [kept] * len(op.outputs), linear_in=[{0}])
 
 
-@register_rule("stack", primitives.COLLECT)
+@register_rule("stack", primitives.LOOP_STACK)
 def _stack(op: Op) -> Rule:
     dims, at = factors(op.inputs[0].shape), op.params["axis" if op.name == "stack" else "dim"]
     count = len(op.inputs)

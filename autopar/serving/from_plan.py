@@ -50,7 +50,9 @@ def plan_like(first: CompiledStep, call: Call, dropped: int = 0) -> CompiledStep
 
 def _without_last(step: TracedStep, count: int) -> TracedStep:
     aliases = step.boundary.aliases[: len(step.boundary.aliases) - count]
-    return dataclasses.replace(step, boundary=dataclasses.replace(step.boundary, aliases=aliases))
+    boundary = dataclasses.replace(step.boundary, aliases=aliases)
+    traced = dataclasses.replace(step.traced, program=step.traced.program.replace(keep_alive=count))
+    return dataclasses.replace(step, traced=traced, boundary=boundary)
 
 
 class _Writer:
@@ -161,8 +163,9 @@ def can_be_symbolic(request: Request) -> bool:
 
 def symbolic_script(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Script:
     """The script that runs a trace as it is, without its last `dropped` results."""
-    boundary, program = _without_last(step, dropped).boundary, step.traced.program
-    program = prune(program.replace(outputs=program.outputs[: len(boundary.aliases)]))
+    step = _without_last(step, dropped)
+    boundary, program = step.boundary, step.traced.program
+    program = prune(program.replace(outputs=program.results, keep_alive=0))
     buffers = [
         BufferType(
             tuple(n if isinstance(n, int) else str(n) for n in v.shape),

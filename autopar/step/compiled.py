@@ -68,7 +68,7 @@ class CompiledStep:
         self.result, self.request, self.closure = step.result, request, step.traced.captured
         leaves, ops = step.boundary.leaves, self.execution.program.ops
         self._is_evaluation = len(self.execution.stages) > 1
-        self._is_evaluation &= not any(op.site.is_backward for op in ops)
+        self._is_evaluation &= not any(op.site.has_backward for op in ops)
         self._weights = [i for i, leaf in enumerate(leaves) if not leaf.holds_examples]
         self._count = count = len(leaves) - len(self.closure)
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from autopar.compiler.jobs.liveness import Buffer, Buffers, with_donations
 from autopar.compiler.jobs.programs import JOB_KINDS, JobProgram, by_round, durations, make_jobs
-from autopar.compiler.stages.assign import Stages
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.settings import is_wide, own_settings
+from autopar.ir.stages import Stages
 from autopar.layout.mesh import ProcessMesh
 from autopar.schedules.schedule import Schedule, Timeline, simulate
 
@@ -141,7 +141,7 @@ def _turns(jobs: Sequence[JobProgram], timeline: Timeline) -> Iterator[_Turn]:
     for _, at in by_round(jobs):
         turns = [_Turn(job, sends, 0) for sends in (False, True) for job in at]
         if turns[0].job.site.in_loop:
-            found = {(job.site.segment, job.site.kind): job for job in at}
+            found = {(job.site.segment, job.site.scheduled_kind): job for job in at}
             turns = [
                 _Turn(found[segment, kind], not starts, micro_batch)
                 for _, starts, (segment, letter, micro_batch) in events

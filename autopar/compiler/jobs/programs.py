@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from autopar.cost.ops import local_bytes, work
 from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Program, Value
-from autopar.ir.site import JobKind, Site
+from autopar.ir.site import JobKind, Phase, Site
 from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Duration
 
 JOB_KINDS = {
@@ -77,20 +78,20 @@ def make_jobs(program: Program, stages: int) -> list[JobProgram]:
     return jobs
 
 
-def by_round(jobs: Iterable[JobProgram]) -> Iterator[tuple[tuple[int, int], list[JobProgram]]]:
+def by_round(jobs: Iterable[JobProgram]) -> Iterator[tuple[tuple[Phase, int], list[JobProgram]]]:
     """Each phase and round with its jobs, which must be in the order of `make_jobs`."""
     groups = itertools.groupby(jobs, lambda job: (job.site.phase, job.round))
     return ((key, list(group)) for key, group in groups)
 
 
-def _turn(site: Site, rounds_left: int) -> tuple[int, ...]:
-    return site.phase, -rounds_left, site.kind, site.turn, site.stage
+def _turn(site: Site, rounds_left: int) -> tuple[Any, ...]:
+    return site.phase, -rounds_left, site.job_order, site.stage
 
 
 def _kind_name(site: Site, has_loop: bool) -> str:
     if site.in_loop:
-        return site.kind.name.lower()
-    return "update" if site.phase else "prepare" if has_loop else "step"
+        return site.scheduled_kind.name.lower()
+    return "update" if site.phase.loops_done else "prepare" if has_loop else "step"
 
 
 def _rounds_left(program: Program) -> dict[Op, int]:
@@ -99,7 +100,7 @@ def _rounds_left(program: Program) -> dict[Op, int]:
     An op outside the loops runs as late as it can, so that little is held between jobs.
     """
     rounds: dict[Op, int] = {}
-    needed_with: dict[tuple[Value, int], int] = {}
+    needed_with: dict[tuple[Value, Phase], int] = {}
     for op in reversed(program.ops):
         phase = op.site.phase
         waits = [needed_with[v, phase] for v in op.outputs if (v, phase) in needed_with]
@@ -123,9 +124,12 @@ def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) ->
 
 
 def fuse_jobs(program: Program, segment: int) -> Program:
-    """Moves the forward ops of a segment into its backward job, where nothing need be kept."""
-    backward = {op.site for op in program.ops if op.site.is_backward and op.site.segment == segment}
-    fused = {site.in_job(JobKind.FORWARD): site for site in backward}
+    """Joins a segment's forward and backward jobs, so that nothing is kept between them."""
+    backward = {
+        op.site for op in program.ops if op.site.has_backward and op.site.segment == segment
+    }
+    parts = JobKind.FORWARD, JobKind.BACKWARD
+    fused = {site.in_job(kind): site.in_job(JobKind.FUSED) for site in backward for kind in parts}
     ops = [op.replace(site=fused[op.site]) if op.site in fused else op for op in program.ops]
     return program.with_ops(ops)
 
@@ -139,7 +143,7 @@ def durations(program: Program) -> Duration:
     totals: collections.Counter[tuple[int, JobKind]] = collections.Counter()
     for op in program.ops:
         if op.site.in_loop:
-            totals[op.site.segment, op.site.kind] += work(op)
+            totals[op.site.segment, op.site.scheduled_kind] += work(op)
     return lambda job: 1 + sum(totals[job.segment, kind] for kind in JOB_KINDS[job.kind])
 
 
@@ -148,10 +152,10 @@ def activation_bytes(program: Program, segments: int) -> list[int]:
     kept = {
         (op.site.segment, value)
         for op in program.ops
-        if op.site.is_backward
+        if op.site.has_backward
         for value in op.inputs
         if (made := program.producers.get(value)) and made.name != primitives.MICRO_BATCH
-        if made.site.phase == op.site.phase and made.site.kind < op.site.kind
+        if made.site.phase == op.site.phase and made.site.scheduled_kind < op.site.scheduled_kind
     }
     sizes = [1] * segments
     for segment, value in kept:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from autopar.compiler.jobs.execution import Execution, unroll
 from autopar.compiler.jobs.memory import peak_bytes
 from autopar.compiler.jobs.programs import activation_bytes, durations
-from autopar.compiler.stages.assign import Stages
 from autopar.errors import StrategyError
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Program
+from autopar.ir.stages import Stages
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
 from autopar.options.strategy import Pipeline, Strategy, hardware_for, memory_limit
 from autopar.schedules.greedy import JobCosts
@@ -38,7 +38,7 @@ def fit_to_stages(
     schedule: Schedule, options: Pipeline, program: Program, placement: Sequence[int]
 ) -> Schedule:
     """Stages that were placed by hand, or by where the weights lie, may need another schedule."""
-    count, has_backward = schedule.micro_batches, any(op.site.is_backward for op in program.ops)
+    count, has_backward = schedule.micro_batches, any(op.site.has_backward for op in program.ops)
     if schedule.placement != tuple(placement):
         if not has_backward:
             sizes, limits = [1] * len(placement), [count * len(placement)] * (max(placement) + 1)
@@ -57,7 +57,7 @@ def order_jobs(
     program: Program, stages: Stages, boundary: Boundary, schedule: Schedule, strategy: Strategy
 ) -> Execution:
     """Orders the jobs. The mode `Auto` does so again, now that their costs are known."""
-    if strategy.pipeline.schedule_mode == AUTO and any(op.site.is_backward for op in program.ops):
+    if strategy.pipeline.schedule_mode == AUTO and any(op.site.has_backward for op in program.ops):
         return _by_costs(program, stages, boundary, schedule.micro_batches, strategy)
     return unroll(program, stages, boundary, schedule)
 

@@ -40,7 +40,7 @@ def split_backward_scans(program: Program, segments: Collection[int]) -> Program
 def _backward_jobs(program: Program, segments: Collection[int]) -> list[list[Op]]:
     jobs: dict[Site, list[Op]] = collections.defaultdict(list)
     for op in program.ops:
-        if op.site.is_backward and op.site.segment in segments:
+        if op.site.has_backward and op.site.segment in segments:
             jobs[op.site].append(op)
     return list(jobs.values())
 

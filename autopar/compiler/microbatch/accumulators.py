@@ -18,6 +18,10 @@ from autopar.rules.registry import rule_for
 _MOVABLE = frozenset(
     {"add", "add_any", "convert_element_type", "reduce_sum", "reshape", "squeeze", "transpose"}
 )
+_IN_PLACE = {
+    primitives.LOOP_REDUCE: primitives.ACCUMULATE,
+    primitives.LOOP_STACK: primitives.COLLECT,
+}
 
 
 def tidy_accumulators(program: Program, are_scattered: bool) -> Program:
@@ -30,7 +34,7 @@ def tidy_accumulators(program: Program, are_scattered: bool) -> Program:
 
 
 def _is_sum(op: Op) -> bool:
-    return op.name == primitives.ACCUMULATE and op.params["kind"] == "sum"
+    return op.name == primitives.LOOP_REDUCE and op.params["kind"] == "sum"
 
 
 def _merge(program: Program) -> Program:
@@ -112,10 +116,10 @@ def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
 
 
 def add_running_results(program: Program) -> Program:
-    """Gives each merge of a laid-out program the operands that `names.MERGES` describes."""
+    """Turns each merge into an in-place update of a buffer that is filled before its loop."""
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
-        if op.name not in primitives.MERGES:
+        if op.name not in _IN_PLACE:
             return None
         (total,), (attr,), mesh, kind = (
             op.outputs,
@@ -127,7 +131,7 @@ def add_running_results(program: Program) -> Program:
         sources = {
             attr: Op(primitives.FULL, (), (total.like(),), start, site=op.site.before_loop())
         }
-        if op.name == primitives.COLLECT:
+        if op.name == primitives.LOOP_STACK:
             sources[attr_of(mesh, 0)] = Op(
                 primitives.MICRO_BATCH, (), (primitives.counter(),), site=op.site
             )
@@ -136,6 +140,6 @@ def add_running_results(program: Program) -> Program:
             dist = OpDistAttr(mesh, (), (layout,))
             inputs += builder.add(source.replace(origin=op.origin, dist_attr=dist))
         dist = OpDistAttr(mesh, (*op.dist.operands, *sources), op.dist.results)
-        return builder.add(op.replace(inputs=inputs, dist_attr=dist))
+        return builder.add(op.replace(name=_IN_PLACE[op.name], inputs=inputs, dist_attr=dist))
 
     return rewrite(program, rewriter)

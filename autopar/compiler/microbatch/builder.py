@@ -112,13 +112,18 @@ class LoopBuilder:
         """The whole value after the loop, from each micro-batch's share."""
         if not isinstance(entry, Split):
             kind = entry.reduce_type if entry else "last"
-            op = Op(primitives.ACCUMULATE, (piece,), (whole.like(),), {"kind": kind})
+            op = Op(primitives.LOOP_REDUCE, (piece,), (whole.like(),), {"kind": kind})
             return self.builder.add(op.replace(origin=origin, site=self.site))[0]
         dim, outer, rest = entry.dim, entry.outer, piece.shape[entry.dim] // entry.outer
         rows = self._reshape(piece, with_dim(piece.shape, dim, outer, rest), origin, self.site)
         stack = piece.like(with_dim(piece.shape, dim, outer, self.axis.count, rest))
         op = Op(
-            primitives.COLLECT, (rows,), (stack,), {"dim": dim + 1}, origin=origin, site=self.site
+            primitives.LOOP_STACK,
+            (rows,),
+            (stack,),
+            {"dim": dim + 1},
+            origin=origin,
+            site=self.site,
         )
         return self._reshape(self.builder.add(op)[0], whole.shape, origin, self.site.after_loop())
 

@@ -21,7 +21,7 @@ from autopar.ir.dataflow import ancestors, dependents, zero_values
 from autopar.ir.edit import Builder, prune, substitute
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Op, Program, Value, is_key
-from autopar.ir.site import Site
+from autopar.ir.site import Phase, Site
 from autopar.layout.placements import SUM, Partial, Split
 
 _PICKS = {
@@ -42,10 +42,9 @@ def average_micro_batches(
 ) -> Program:
     """The step for the whole batch, from its traces at the two sizes."""
     batch = [i for i, leaf in enumerate(boundary.leaves) if leaf.holds_examples]
-    results = len(boundary.aliases)
-    pairs = zip(micro.outputs[:results], whole.outputs[:results], strict=True)
+    pairs = zip(micro.results, whole.results, strict=True)
     grown = [j for j, (small, large) in enumerate(pairs) if small.shape != large.shape]
-    builder, site = Builder(), Site.in_loop_number(0)
+    builder, site = Builder(), Site(Phase(0, is_loop=True))
     (index,) = builder.add(Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=site))
     loop = LoopBuilder(MicroBatchAxis(AxisLayout({}, {}), count, set()), builder, index, site)
 
@@ -66,7 +65,7 @@ def average_micro_batches(
         if op in body.ops:
             builder.add(op.replace(inputs=substitute(op.inputs, inside), site=site))
         else:
-            when = Site.after_loops(op.outputs[0] in body.varying)
+            when = Site(Phase(op.outputs[0] in body.varying))
             builder.add(op.replace(inputs=tuple(map(after, op.inputs)), site=when))
     outputs = [
         _joined(loop, inside.get(v, v), whole.outputs[j], replicas, micro)
@@ -74,7 +73,7 @@ def average_micro_batches(
         else after(v)
         for j, v in enumerate(micro.outputs)
     ]
-    return prune(Program(inputs, tuple(builder.ops), tuple(outputs)))
+    return prune(micro.replace(inputs=inputs, ops=tuple(builder.ops), outputs=tuple(outputs)))
 
 
 class _LoopBody:

@@ -20,7 +20,7 @@ from autopar.ir.dataflow import ancestors, dependents, draws, use_counts
 from autopar.ir.edit import Builder, prune
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.site import Site
+from autopar.ir.site import Phase, Site
 from autopar.layout.placements import Entry, Split
 
 
@@ -56,15 +56,16 @@ def loop_once(program: Program, data: Sequence[Value]) -> Program:
     model = ancestors(
         program.ops, lambda op: op.role is not Role.OTHER or primitives.has_matmul(op)
     )
-    ops, phases = [], dict[Value, int]()
-    loop, went_backward = Site.in_loop_number(0).phase, False
+    ops, phases = [], dict[Value, Phase]()
+    loop, went_backward = Phase(0, is_loop=True), False
     for op in program.ops:
-        ready = Site(max((phases.get(value, 0) for value in op.inputs), default=0))
+        ready = Site(max((phases.get(value, Phase()) for value in op.inputs), default=Phase()))
         is_model = op.role is not Role.OTHER or not program.has_gradient
         is_model |= op in model and not activations.isdisjoint(op.inputs)
         if is_model and not batch_dependent.isdisjoint(op.inputs):
             if ready.phase > loop or (went_backward and op.role is Role.FORWARD):
-                loop, went_backward = max(loop + 2, ready.phase | 1), False
+                loop = Phase(max(loop.loops_done + 1, ready.phase.loops_done), is_loop=True)
+                went_backward = False
             went_backward |= op.role is Role.BACKWARD
             activations.update(op.outputs if op.role is not Role.BACKWARD else ())
             ops.append(op.replace(site=Site(loop)))
@@ -84,7 +85,9 @@ def keep_losses(program: Program) -> Program:
         for value in op.outputs
         if not used[value] and not value.ndim and jnp.issubdtype(value.dtype, np.floating)
     ]
-    return program.replace(outputs=(*program.outputs, *dropped))
+    return program.replace(
+        outputs=(*program.outputs, *dropped), keep_alive=program.keep_alive + len(dropped)
+    )
 
 
 class _Rewriter:
@@ -100,7 +103,7 @@ class _Rewriter:
     def run(self) -> Program:
         for op in self.program.ops:
             if op in self.phases.whole:
-                site = Site.after_loops(self.phases.whole[op])
+                site = Site(Phase(self.phases.whole[op]))
                 self.builder.add(op.replace(inputs=tuple(map(self._whole, op.inputs)), site=site))
             if op in self.phases.looped:
                 self._add_to_loop(op, self.phases.looped[op])
@@ -119,7 +122,7 @@ class _Rewriter:
 
     def _add_to_loop(self, op: Op, number: int) -> None:
         if number not in self.loops:
-            site = Site.in_loop_number(number)
+            site = Site(Phase(number, is_loop=True))
             counter = Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=site)
             (index,) = self.builder.add(counter.replace(origin=op.origin))
             self.loops[number] = LoopBuilder(self.axis, self.builder, index, site)

@@ -15,6 +15,7 @@ from autopar.compiler.remat.policy import RematPolicy
 from autopar.cost.ops import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import Phase
 
 # The prices to search, as powers of 2.
 _LOWEST, _HIGHEST, _BISECTIONS = -27.0, 5.0, 16
@@ -54,7 +55,7 @@ def _of_scan(cut: residuals.ScanCut) -> _Problem:
     return _problem(cut.forward, cut.needed, stages, cut.first.params["length"])
 
 
-def _of_loop(program: Program, phase: int, policy: RematPolicy) -> _Problem:
+def _of_loop(program: Program, phase: Phase, policy: RematPolicy) -> _Problem:
     ops, needed = residuals.forward_and_needed(program, phase)
     stages = {value: op.site.stage for op in ops for value in op.outputs}
     return _problem(policy.all(ops, needed), needed, stages, 1)

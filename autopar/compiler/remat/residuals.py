@@ -14,7 +14,7 @@ from autopar.ir.edit import Builder, prune, substitute
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.scans import Pair, ScanParts, stacked
-from autopar.ir.site import JobKind, Site
+from autopar.ir.site import JobKind, Phase, Site
 
 
 def remat_layers(program: Program, policy: RematPolicy) -> Program:
@@ -42,20 +42,20 @@ def _nbytes(value: Value) -> int:
     return value.nbytes
 
 
-def with_backward(program: Program) -> list[int]:
-    return sorted({op.site.phase for op in program.ops if op.site.is_backward})
+def with_backward(program: Program) -> list[Phase]:
+    return sorted({op.site.phase for op in program.ops if op.site.has_backward})
 
 
-def forward_and_needed(program: Program, phase: int) -> tuple[list[Op], list[Value]]:
+def forward_and_needed(program: Program, phase: Phase) -> tuple[list[Op], list[Value]]:
     """A loop's forward ops, and those of their results that its backward ops read."""
     ops = [op for op in program.ops if op.site.phase == phase]
-    forward = [op for op in ops if not op.site.is_backward and op.name not in primitives.MERGES]
+    forward = [op for op in ops if not op.site.has_backward and op.name not in primitives.MERGES]
     made = {value for op in forward for value in op.outputs}
-    return forward, [v for op in ops if op.site.is_backward for v in op.inputs if v in made]
+    return forward, [v for op in ops if op.site.has_backward for v in op.inputs if v in made]
 
 
 def recomputed(
-    program: Program, phase: int, forward: Forward, kept: set[Value], is_fenced: bool
+    program: Program, phase: Phase, forward: Forward, kept: set[Value], is_fenced: bool
 ) -> Program:
     """Repeats each op just before its first use, so that its results are not held for long."""
     recomputers: dict[Site, Rematerializer] = collections.defaultdict(
@@ -63,7 +63,7 @@ def recomputed(
     )
     builder = Builder()
     for op in program.ops:
-        if op.site.is_backward and op.site.phase == phase:
+        if op.site.has_backward and op.site.phase == phase:
             op = op.replace(inputs=recomputers[op.site].get(op.inputs, builder, op.site))
         builder.add(op)
     return prune(program.with_ops(builder.ops))

@@ -108,7 +108,9 @@ class Body:
     def _call(self, branch: JobBranch, arrays: _Arrays, row: _Row) -> _Arrays:
         run = self._embedded.get(branch.program) or functools.partial(run_on_shards, branch.program)
         # Like stages share a branch, so its name has no stage.
-        kinds = [op.site.kind.name.lower() for op in branch.program.ops[:1] if op.site.in_loop]
+        kinds = [
+            op.site.scheduled_kind.name.lower() for op in branch.program.ops[:1] if op.site.in_loop
+        ]
         with jax.named_scope(kinds[0] if kinds else "once"):
             results = run([_read(place, arrays, row) for place in branch.reads])
         for place, x in zip(branch.writes, results, strict=True):

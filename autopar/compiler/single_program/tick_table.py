@@ -18,7 +18,7 @@ from autopar.compiler.single_program.slots import Branches, JobBranch, Place, Sl
 from autopar.cost.ops import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Value
-from autopar.ir.site import JobKind
+from autopar.ir.site import JobKind, Phase
 from autopar.resharding.routing import SAME_STATUS, route
 
 
@@ -59,7 +59,7 @@ class TickLoop:
     columns: Sequence[int]
 
 
-def make_loop(execution: Execution, slots: Slots, phase: int) -> TickLoop:
+def make_loop(execution: Execution, slots: Slots, phase: Phase) -> TickLoop:
     steps = [step for step in execution.instructions if step.job.site.phase == phase]
     later = [op for op in execution.program.ops if op.site.phase > phase]
     return _TableBuilder(execution, slots, steps, {v for op in later for v in op.inputs}).build()
@@ -93,7 +93,7 @@ class _TableBuilder:
         self.cells: dict[tuple[int, int, int], int] = {}
 
     def _name_rings(self, job: JobProgram, is_transfer: bool) -> None:
-        slots, (phase, _, kind, _) = self.slots, job.site
+        slots, phase, kind = self.slots, job.site.phase, job.site.scheduled_kind
         for op in job.transfers if is_transfer else ():
             purpose = phase, kind, "received", channel_key(op, slots)
             self.rings[op.outputs[0]] = slots.new(op.outputs[0], purpose, job)
@@ -107,7 +107,11 @@ class _TableBuilder:
     def _time(self, step: JobCall) -> tuple[int, int]:
         """A tick, and a moment in it. What a job sends moves at the start of the next tick."""
         tick = self.ticks[step.job, step.micro_batch]
-        return (tick + 1, -1) if step.is_transfer else (tick, self.kinds.index(step.job.site.kind))
+        return (
+            (tick + 1, -1)
+            if step.is_transfer
+            else (tick, self.kinds.index(step.job.site.scheduled_kind))
+        )
 
     def _allocate(self, outliving: Collection[Value]) -> dict[Buffer, int]:
         steps = sorted(self.steps, key=self._time)
@@ -138,7 +142,7 @@ class _TableBuilder:
             if step.is_transfer:
                 self._add_transfers(step, channels)
                 continue
-            job, kind, places = step.job, step.job.site.kind, self._places(step)
+            job, kind, places = step.job, step.job.site.scheduled_kind, self._places(step)
             if job not in numbers:
                 numbers[job] = branches[kind].number(self.slots.branch(job.program, *places))
             self._set(self.ranks[job.site.stage], step, kind, numbers[job])
@@ -160,7 +164,10 @@ class _TableBuilder:
         """What a job reads and writes. The places are the same in each turn, but not the cells."""
         seen: collections.Counter[Hashable] = collections.Counter()
         return [
-            [self._place(buffer, step, (step.job.site.kind, side), seen) for buffer in buffers]
+            [
+                self._place(buffer, step, (step.job.site.scheduled_kind, side), seen)
+                for buffer in buffers
+            ]
             for side, buffers in enumerate((step.inputs, step.outputs))
         ]
 
@@ -221,7 +228,7 @@ def assign_ticks(instructions: Sequence[JobCall], ranks: Sequence[Sequence[int]]
             busy[tick].update(dict.fromkeys(ranks[job.site.stage], costs[job]))
         return sum(max(loads.values()) for loads in busy.values()), len(busy)
 
-    forward, *backward = JobKind
+    forward, backward = JobKind.FORWARD, (JobKind.BACKWARD, JobKind.WEIGHTS)
     orders = [
         ((forward, *backward), False),
         ((forward, *backward), True),
@@ -242,7 +249,7 @@ def _ticks(
     arrives: dict[Buffer, int] = {}
     last: dict[int, tuple[int, int]] = {}  # Each rank's latest tick, and kind of job.
     for step in instructions:
-        turn, kind = (step.job, step.micro_batch), kinds.index(step.job.site.kind)
+        turn, kind = (step.job, step.micro_batch), kinds.index(step.job.site.scheduled_kind)
         if turn not in ticks:
             own = ranks[step.job.site.stage]
             latest = (last.get(rank, (-1, kind)) for rank in own)

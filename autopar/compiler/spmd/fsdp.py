@@ -34,7 +34,7 @@ def shard_state(
     if stage < 3:
         propagation.constrain(dict.fromkeys(of_weights))
     if stage < 2:
-        sums = [node for op, node in graph.node_of.items() if op.name == primitives.ACCUMULATE]
+        sums = [node for op, node in graph.node_of.items() if op.name == primitives.LOOP_REDUCE]
         propagation.constrain(dict.fromkeys(sums))
     split_in_turn(propagation, (*of_weights, *ports), stacked, taken)
 

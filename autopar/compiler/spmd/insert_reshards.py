@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from autopar.compiler.spmd.layouts import Layouts, Port
+from autopar.compiler.spmd.layouts import Layouts
 from autopar.ir import primitives
 from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
-from autopar.ir.site import Site
+from autopar.ir.site import Phase, Site
+from autopar.ir.stages import Stages
 from autopar.layout.attrs import attr_of, entry_of, on_mesh, storable, with_entries
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
-from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, ProcessMesh, merge_meshes
+from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, merge_meshes
 from autopar.layout.placements import Split
 from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move, find_moves
@@ -33,12 +34,10 @@ class LayoutOptions(NamedTuple):
     in_branch: bool
 
 
-def distribute(
-    program: Program, ports: Sequence[Port], meshes: Sequence[ProcessMesh], options: LayoutOptions
-) -> Program:
+def distribute(program: Program, stages: Stages, options: LayoutOptions) -> Program:
     """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
-    layouts = Layouts(program, ports, meshes, options.fsdp_stage)
-    stage_of = {i: stage for port in ports for i, stage in port.inputs.items()}
+    layouts, meshes = Layouts(program, stages, options.fsdp_stage), stages.meshes
+    stage_of = {i: stage for port in stages.ports for i, stage in port.inputs.items()}
     input_attrs = [
         storable(layouts.produced(value, meshes[stage_of[i]]), value.shape)
         for i, value in enumerate(program.inputs)
@@ -67,7 +66,7 @@ class _Inserter:
         self.layouts, self.program, self.options = layouts, program, options
         self.ops: list[Op] = []
         self.attrs = dict(zip(program.inputs, attrs, strict=True))
-        self.loop_of: dict[Value, int] = {}
+        self.loop_of: dict[Value, Phase] = {}
         self.pending_since: dict[Value, Origin] = {}  # The line to show for a reduction.
         self.scattered: dict[tuple[Value, TensorDistAttr], Value] = {}
         self.fences: dict[Hashable, Value] = {}
@@ -125,7 +124,8 @@ class _Inserter:
 
     def _restack(self, op: Op) -> None:
         layouts, by_stage = self.layouts, {PIPELINE_AXIS: Split(op.params["dim"])}
-        whole, sites = layouts.meshes[-1], op.operand_sites(op.site)
+        whole, sites = layouts.whole, op.operand_sites(op.site)
+        assert whole is not None
 
         def split(attr: TensorDistAttr) -> TensorDistAttr:
             return with_entries(attr, by_stage) if attr.mesh == whole else attr

@@ -1,6 +1,5 @@
 """Chooses the layout of every tensor, one mesh axis after another."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from autopar.compiler.spmd.fsdp import shard_state, split_in_turn
@@ -11,6 +10,7 @@ from autopar.compiler.spmd.propagate import Axis, Choices, Propagation
 from autopar.ir.dataflow import dependents
 from autopar.ir.primitives import ANNOTATE, RESTACK
 from autopar.ir.program import Program, Value
+from autopar.ir.stages import Port, Stages
 from autopar.layout.attrs import attr_of, entry_of
 from autopar.layout.constraint import Constraint
 from autopar.layout.dist_attr import TensorDistAttr
@@ -27,34 +27,13 @@ from autopar.layout.placements import Entry, Partial, Split
 _DATA_AXES = (*BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS)
 
 
-@dataclasses.dataclass(frozen=True)
-class Port:
-    """One of the user's arrays: inputs and outputs of a program that all have one layout.
-
-    Attributes:
-        inputs: The stage of each input, by its position. A tied weight has several.
-        outputs: The same for the outputs that replace it, or that are a new array.
-        pin: The layout that the user asked for, if any.
-    """
-
-    inputs: dict[int, int]
-    outputs: dict[int, int]
-    constraint: Constraint | None = None
-    holds_examples: bool = False
-
-
 class Layouts:
     """The layout in which each value of a program is made, and in which each user wants it."""
 
-    def __init__(
-        self,
-        program: Program,
-        ports: Sequence[Port],
-        meshes: Sequence[ProcessMesh],
-        fsdp_stage: int,
-    ) -> None:
-        self.graph, self.meshes = LayoutGraph(program, meshes), meshes
-        links = {self._link(port): port for port in ports}
+    def __init__(self, program: Program, stages: Stages, fsdp_stage: int) -> None:
+        self.meshes = meshes = stages.meshes
+        self.graph, self.whole = LayoutGraph(program, meshes), stages.whole
+        links = {self._link(port): port for port in stages.ports}
         batch = [v for node, port in links.items() if port.holds_examples for v in node.results]
         state = [node for node, port in links.items() if port.inputs and not port.holds_examples]
         self.batch_dependent = dependents(program, batch)
@@ -84,7 +63,7 @@ class Layouts:
                 shard_state(propagation, state, fsdp_stage, taken)
                 propagation.undo_needless()
             if axis.name == PIPELINE_AXIS:  # Stacks of layers whose cuts are not even.
-                stacks = [node for node in state if node.meshes == (meshes[-1],)]
+                stacks = [node for node in state if node.meshes == (self.whole,)]
                 split_in_turn(propagation, stacks, {node.results[0] for node in stacks}, taken)
                 propagation.undo_needless()
         self._axes: dict[Axis, AxisLayout] = {}

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from autopar.compiler.spmd.layouts import Port
 from autopar.compiler.stages.conds import open_branches
 from autopar.compiler.stages.cuts import Segments, cut_forward, place_loops
 from autopar.compiler.stages.manual import find_targets, place_by_hand, refuse_other_cuts
@@ -16,27 +15,10 @@ from autopar.ir.edit import clone
 from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import Site
+from autopar.ir.stages import Port, Stages
 from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import ProcessMesh, stage_meshes
 from autopar.options.strategy import Pipeline
-
-
-@dataclasses.dataclass(frozen=True)
-class Stages:
-    """The stages' meshes, and where the user's arrays are among a program's inputs and outputs."""
-
-    meshes: tuple[ProcessMesh, ...]
-    """If there are stacks of layers, the whole mesh comes last, to hold them."""
-    placement: tuple[int, ...]
-    """The stage of each segment."""
-    arguments: tuple[Port, ...]
-    results: tuple[Port, ...]
-    """A result that replaces an argument has its port. An unused argument's port is empty."""
-
-    @property
-    def ports(self) -> tuple[Port, ...]:
-        used = [port for port in self.arguments if port.inputs]
-        return (*used, *(port for port in self.results if not port.inputs))
 
 
 def assign_stages(
@@ -47,7 +29,7 @@ def assign_stages(
     options: Pipeline,
 ) -> tuple[Program, Stages]:
     """Cuts the loops, and places everything else by who needs it."""
-    program = program.replace(outputs=program.outputs[: len(boundary.aliases)])
+    program = program.replace(outputs=program.results, keep_alive=0)
     meshes = stage_meshes(mesh)
     if len(meshes) > 1 or find_targets(program, mesh):
         program = open_branches(program)
@@ -64,9 +46,8 @@ def assign_stages(
         cut = cut_forward(program, boundary, meshes, placement, options)
     anchors = {op: stage for op, stage in cut.segment_of.items() if not op.site.in_loop}
     program, sites = place_loops(cut, boundary)
-    if restacks := {op: op.site.stage for op in program.ops if op.name == primitives.RESTACK}:
-        meshes, anchors = (*meshes, mesh), anchors | restacks
-    program, owners = find_owners(program, boundary.weights(program), sites, anchors)
+    restacks = {op: op.site.stage for op in program.ops if op.name == primitives.RESTACK}
+    program, owners = find_owners(program, boundary.weights(program), sites, anchors | restacks)
     demands = Demands(program, boundary, sites, owners, cut.placement)
 
     copies = _Copies(program, demands)
@@ -89,7 +70,8 @@ def assign_stages(
         for j, (old, held) in enumerate(zip(boundary.aliases, outputs, strict=True))
     ]
     staged = Program(tuple(copies.inputs), tuple(copies.ops), tuple(copies.outputs))
-    return staged, Stages(meshes, cut.placement, tuple(arguments), tuple(results))
+    whole_mesh = mesh if restacks else None
+    return staged, Stages(meshes, whole_mesh, cut.placement, tuple(arguments), tuple(results))
 
 
 class _Copies:

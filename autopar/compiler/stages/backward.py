@@ -10,7 +10,7 @@ from autopar.ir.boundary import Boundary
 from autopar.ir.dataflow import crossing_bytes, dependents
 from autopar.ir.edit import clone
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.site import Site
+from autopar.ir.site import Phase, Site
 from autopar.ir.value_numbering import find_duplicates
 
 
@@ -42,7 +42,7 @@ class CheckpointedOps:
         def source(value: Value, site: Site) -> Value:
             has_duplicate = value in self.duplicates and producers[value] in self.ops
             made = sites.get(producers[self.duplicates[value]]) if has_duplicate else None
-            if made is None or made.phase != site.phase or made.is_backward:
+            if made is None or made.phase != site.phase or made.has_backward:
                 return value
             return value if made.segment == site.segment else self.duplicates[value]
 
@@ -98,7 +98,7 @@ def _holders(
                 found[value] = set.intersection(*known) or {max(map(min, known))}
             elif not op.site.in_loop and value in readers and value in of_weights:
                 found[value] = readers[value]
-            elif op.site.phase == 0 and known:
+            elif op.site.phase == Phase() and known:
                 found[value] = set().union(*known)
     return found
 
@@ -109,7 +109,7 @@ def stages_reading(program: Program, stage_of: Mapping[Op, int]) -> dict[Value, 
     for op in reversed(program.ops):
         if op in stage_of:
             stages = set(op.params["sources"]) if op.name == primitives.RESTACK else {stage_of[op]}
-        elif op.site.phase == 0:
+        elif op.site.phase == Phase():
             stages = set().union(*(readers.get(value, ()) for value in op.outputs))
         else:
             continue

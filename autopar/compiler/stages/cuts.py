@@ -20,7 +20,7 @@ from autopar.ir.boundary import Boundary
 from autopar.ir.dataflow import dependents
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.site import JobKind, Site
+from autopar.ir.site import JobKind, Phase, Site
 from autopar.layout.mesh import ProcessMesh
 from autopar.options.strategy import Pipeline
 
@@ -102,7 +102,7 @@ def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Si
         cut_ops = [op for op in backward if op not in again.ops and op not in segment_of]
         second = cut_backward(program, boundary, first, cut_ops, again)
         for kind, found in (JobKind.FORWARD, first), (JobKind.BACKWARD, second):
-            sites.update((op, Site.of_job(phase, placement[s], kind, s)) for op, s in found.items())
+            sites.update((op, Site(phase, placement[s], kind, s)) for op, s in found.items())
         for op in ops:  # Merges, and what else only finishes off a result, stay with that.
             made = (sites.get(program.producers.get(value, op)) for value in op.inputs)
             if (
@@ -114,7 +114,7 @@ def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Si
     return again.copy_to_users(sites)
 
 
-def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict[int, list[Op]]:
+def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict[Phase, list[Op]]:
     """For each loop's phase, the ops that follow from a weight, a matmul or a `placed` op."""
     roots = [*placed, *filter(primitives.has_matmul, program.ops)]
     tied = dependents(program, [*boundary.weights(program), *(v for o in roots for v in o.outputs)])

@@ -8,6 +8,7 @@ from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
+from autopar.ir.site import Phase
 from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, as_stage_mesh, stage_meshes
 from autopar.options.strategy import Pipeline
@@ -84,7 +85,7 @@ def place_by_hand(
             continue
         if op.site.in_loop or op in targets:
             stage_of[op] = stage
-        if op in stage_of or op.site.phase == 0:
+        if op in stage_of or op.site.phase == Phase():
             reached.update(dict.fromkeys(op.outputs, stage))
     return HandStages(tuple(meshes), stage_of)
 

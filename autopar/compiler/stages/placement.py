@@ -11,7 +11,7 @@ from autopar.ir.boundary import Boundary
 from autopar.ir.dataflow import dependents
 from autopar.ir.edit import clone
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.site import JobKind, Site
+from autopar.ir.site import JobKind, Phase, Site
 
 Owners = frozenset[int]
 _ASSOCIATIVE = frozenset({"add", "add_any", "and", "max", "min", "or"})
@@ -104,7 +104,7 @@ class Scope(NamedTuple):
     """Who shares one copy of an op: a stage, or just its `loop` if the op was moved into one."""
 
     stage: int
-    loop: int | None = None
+    loop: Phase | None = None
 
 
 class Demands:
@@ -129,7 +129,7 @@ class Demands:
         self.runs: dict[Op, dict[Scope, Site]] = collections.defaultdict(dict)
         self.sends: dict[Value, dict[int, int]] = collections.defaultdict(dict)
         self.holders = {value: set(owners.get(value, ())) for value in program.inputs}
-        self.end = max((op.site.after_loop().phase for op in program.ops), default=0)
+        self.end = max((op.site.after_loop().phase for op in program.ops), default=Phase())
         self._program, self._sites, self._owners_of = program, sites, owners
         self._placement, self._last = placement, placement[-1]
         self._variable = dependents(program, program.inputs)
@@ -198,7 +198,7 @@ class Demands:
             return user
         if op.site.in_loop:
             stage = user.stage if user.stage in self._placement else self._last
-            return Site.of_job(op.site.phase, stage, JobKind.FORWARD, self._placement.index(stage))
+            return Site(op.site.phase, stage, JobKind.FORWARD, self._placement.index(stage))
         home = self._owners_of.get(op.outputs[0], {user.stage})
         is_elsewhere = op.name == primitives.ANNOTATE and user.stage not in home
         if user.in_loop and self._is_free_to_repeat(op) and not is_elsewhere:
