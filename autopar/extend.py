@@ -1,5 +1,6 @@
 """For those who add a pass, a rule or a reshard function. See docs/extending.md."""
 
+from autopar.compiler.context import record_passes
 from autopar.ir.edit import Builder, rewrite
 from autopar.ir.insertion_point import InsertionPoint
 from autopar.ir.origin import Role
@@ -22,6 +23,7 @@ __all__ = [
     "Value",
     "factors",
     "program_text",
+    "record_passes",
     "register_rule",
     "rewrite",
 ]

@@ -48,7 +48,7 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
         call.require_data()
         request = step._planned(call).request
         original = trace_step(request, call)
-        probing = CompiledStep(request, _probing(original), call.structure)
+        probing = CompiledStep(request, _probing(original))
         traced, program = original.traced, original.traced.program
         if _has_only_fusions(original) and request.strategy.build.enable:
             unbuilt = dataclasses.replace(request, fn=request.fn.__wrapped__)  # type: ignore[attr-defined]

@@ -7,14 +7,20 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from autopar.ir import primitives
+from autopar.ir.boundary import Boundary
 from autopar.ir.edit import rewrite
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
+from autopar.ir.stages import Stages
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 
 
-def keep_on_host(program: Program, inputs: Collection[int], outputs: Collection[int]) -> Program:
-    """The laid-out program with these of its inputs and outputs in the host's memory."""
+def keep_on_host(program: Program, stages: Stages, boundary: Boundary) -> Program:
+    """The laid-out program with the arguments and results that `boundary` says in host memory."""
+    arguments = zip(stages.arguments, boundary.leaves, strict=True)
+    inputs = {i for port, leaf in arguments if leaf.is_on_host for i in port.inputs}
+    results = (port for j, port in enumerate(stages.results) if j in boundary.on_host)
+    outputs = {i for port in results for i in port.outputs}
     if not (inputs or outputs or has_offloads(program)):
         return program
     return _Placer(program, inputs).finish([i in outputs for i in range(len(program.outputs))])

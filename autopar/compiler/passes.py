@@ -1,19 +1,22 @@
-"""The order of the passes."""
+"""The order of the passes. Start with the two lists, `STAGING` and `LOWERING`, near the end."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import dataclasses
 
 from autopar.compiler.attention import choose_kernels, simplified
+from autopar.compiler.context import Context, Pass
 from autopar.compiler.host_memory import keep_on_host, without_offloads
-from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import fuse_jobs
-from autopar.compiler.jobs.scheduling import first_schedule, fit_to_stages, order_jobs
+from autopar.compiler.jobs.scheduling import fit_to_stages
 from autopar.compiler.jobs.split_backward import split_backward, split_backward_scans
-from autopar.compiler.microbatch.accumulators import add_running_results, tidy_accumulators
+from autopar.compiler.microbatch.accumulators import (
+    accumulate_in_place,
+    merge_accumulators,
+    narrow_first,
+    widen_accumulators,
+)
 from autopar.compiler.microbatch.inexact import average_micro_batches
-from autopar.compiler.microbatch.split import keep_losses, loop_once, split_micro_batches
-from autopar.compiler.remat.policy import RematPolicy
+from autopar.compiler.microbatch.split import loop_once, split_micro_batches
+from autopar.compiler.prepare import prepare
 from autopar.compiler.remat.prices import remat_to_shares
 from autopar.compiler.remat.residuals import choose_residuals, choose_scan_residuals, remat_layers
 from autopar.compiler.spmd.buckets import coalesce
@@ -23,152 +26,122 @@ from autopar.compiler.stages.assign import assign_stages
 from autopar.compiler.stages.manual import find_targets
 from autopar.compiler.tiling.select import tile_large_values
 from autopar.cost.oversized import tile_sizes
-from autopar.errors import ProgramError
-from autopar.ir.boundary import Boundary
 from autopar.ir.dataflow import dependents
-from autopar.ir.edit import prune, require_same_types
+from autopar.ir.edit import prune
 from autopar.ir.program import Program
-from autopar.ir.settings import is_wide, own_settings
-from autopar.ir.stages import Stages
-from autopar.ir.struct_names import name_by_weights
-from autopar.ir.verify import verify
-from autopar.layout.mesh import FSDP_AXIS, is_distributed
+from autopar.ir.verify import Form
+from autopar.layout.mesh import FSDP_AXIS
 from autopar.options.strategy import hardware_for, memory_limit
 from autopar.schedules.modes import AUTO
-from autopar.schedules.schedule import Schedule, can_fuse_last, split_segments
-from autopar.tracing.request import Request
-from autopar.tracing.step import TracedStep
-from autopar.waiting import note
-
-T = TypeVar("T")
+from autopar.schedules.schedule import can_fuse_last
 
 
-class Staged(NamedTuple):
-    """A step that is split into micro-batches and stages, and has no layouts yet."""
-
-    program: Program
-    stages: Stages
-    boundary: Boundary
-    schedule: Schedule
+def _prepare(c: Context) -> Program:
+    program = prepare(c.request, c.step)
+    c.policy.check(program)
+    return program
 
 
-def _with_own_settings(half: Callable[..., T]) -> Callable[..., T]:
-    @functools.wraps(half)
-    def wrapped(request: Request, step: TracedStep, *rest: Any) -> T:
-        with own_settings(is_wide(step.traced.program)):
-            return half(request, step, *rest)
-
-    return wrapped
+def _average(c: Context) -> Program:
+    assert c.whole_batch is not None
+    traces = prune(c.program), prune(prepare(c.request, c.whole_batch))
+    return average_micro_batches(*traces, c.boundary, c.step.micro_batches, c.step.replicas)
 
 
-@_with_own_settings
-def staged(
-    request: Request, step: TracedStep, policy: RematPolicy, whole: TracedStep | None = None
-) -> Staged:
-    """The first half of the passes, which is the same for all shares of the level `"auto"`.
-
-    If the trace of the `whole` batch comes too, `step` is that of a micro-batch, to be averaged.
-    """
-    boundary, count, mesh = step.boundary, step.micro_batches, request.mesh
-    if request.is_single_program or is_distributed():
-        boundary = boundary.shared(step.traced.program, request.is_single_program)
-    options = request.strategy.pipeline
-    schedule = first_schedule(options, mesh, count)
-
-    note(f"micro-batches and stages for {mesh}")
-    program = prepare(request, step)
-    policy.check(program)
-    if request.is_single_program:
-        program = without_offloads(program)
-    if whole:
-        programs = prune(program), prune(prepare(request, whole))
-        program = average_micro_batches(*programs, boundary, count, step.replicas)
-    program = verify(simplified(program, request.strategy, count * mesh.size))
-    has_stages = len(schedule.placement) > 1 or find_targets(program, mesh)
-    if count > 1 and not whole:
-        program = verify(
-            split_micro_batches(program, boundary.batch(program), count, step.replicas)
-        )
-    elif count == 1 and (has_stages or policy.has_matmuls):
-        program = verify(loop_once(program, boundary.data(program)))
-    # A stage's share can only be met once there are stages.
-    early = RematPolicy(request.strategy.recompute) if policy.shares else policy
-    program = verify(choose_scan_residuals(program, early))
-    program, stages = assign_stages(program, boundary, mesh, schedule.placement, options)
-    schedule = fit_to_stages(schedule, options, program, stages.placement)
-    return Staged(verify(program), stages, boundary, schedule)
+def _canonicalize(c: Context) -> Program:
+    return simplified(c.program, c.strategy, c.step.micro_batches * c.request.mesh.size)
 
 
-@_with_own_settings
-def finished(request: Request, step: TracedStep, half: Staged, policy: RematPolicy) -> Execution:
-    """The second half, which gives the jobs that run the step."""
-    (program, stages, boundary, schedule), mesh = half, request.mesh
-    options = request.strategy.pipeline
-    program = (remat_to_shares if any(policy.shares) else remat_layers)(program, policy)
-    program = tidy_accumulators(program, mesh.axis_size(FSDP_AXIS) > 1)
-    if options.schedule_mode == AUTO or can_fuse_last(schedule):
-        program = fuse_jobs(program, len(stages.placement) - 1)
-    halved = split_segments(schedule)
-    program = verify(split_backward_scans(program, halved))
-    note(f"layouts for {mesh}")
-    layout_options = _layout_options(request, step, stages)
-    program = verify(distribute(program, stages, layout_options))
-    program = verify(_tiled(choose_kernels(program, request.strategy), request, step, stages))
-    note(f"jobs for {mesh}")
-    program = choose_residuals(split_backward(program, halved), policy)
-    if request.strategy.build.enable and request.strategy.build.fuse_all_optimizer_ops:
-        program = verify(coalesce(program))
-    program = verify(add_running_results(program))
-    if not request.is_single_program:
-        program = verify(keep_on_host(program, *_on_host(stages, boundary)))
-    return order_jobs(program, stages, boundary, schedule, request.strategy)
+def _split(c: Context) -> Program:
+    """One micro-batch needs a loop only if stages or recomputation must find the model's ops."""
+    program, count = c.program, c.step.micro_batches
+    if count > 1:
+        return split_micro_batches(program, c.boundary.batch(program), count, c.step.replicas)
+    has_stages = len(c.schedule.placement) > 1 or find_targets(program, c.request.mesh)
+    if has_stages or c.policy.has_matmuls:
+        return loop_once(program, c.boundary.data(program))
+    return program
 
 
-def _on_host(stages: Stages, boundary: Boundary) -> tuple[set[int], set[int]]:
-    """The program's inputs and outputs that are in the host's memory."""
-    ports = zip(stages.arguments, boundary.leaves, strict=True)
-    inputs = {i for port, leaf in ports if leaf.is_on_host for i in port.inputs}
-    return inputs, {
-        i for j in boundary.on_host if j < len(stages.results) for i in stages.results[j].outputs
-    }
+def _assign_stages(c: Context) -> Context:
+    options, mesh = c.strategy.pipeline, c.request.mesh
+    program, stages = assign_stages(c.program, c.boundary, mesh, c.schedule.placement, options)
+    schedule = fit_to_stages(c.schedule, options, program, stages.placement)
+    return dataclasses.replace(c, program=program, stages=stages, schedule=schedule)
 
 
-def _tiled(program: Program, request: Request, step: TracedStep, stages: Stages) -> Program:
-    sizes = tile_sizes(request.strategy.build, hardware_for(request.strategy))
-    if sizes is None:
-        return program
-    data = set(step.boundary.data(step.traced.program))
-    ports = zip(step.traced.program.inputs, stages.arguments, strict=True)
-    batch = [program.inputs[i] for value, port in ports if value in data for i in port.inputs]
-    return tile_large_values(program, dependents(program, batch), sizes)
+def _remat(c: Context) -> Program:
+    return (remat_to_shares if any(c.policy.shares) else remat_layers)(c.program, c.policy)
 
 
-def _layout_options(request: Request, step: TracedStep, stages: Stages) -> LayoutOptions:
-    sharding, state = request.strategy.sharding, step.boundary.weights(step.traced.program)
-    return LayoutOptions(
+def _suits_xla_cpu(c: Context) -> bool:
+    """Gradients that `fsdp` scatters keep their dimensions in order, which suits the scatter."""
+    return c.request.mesh.axis_size(FSDP_AXIS) == 1
+
+
+def _fuse_last_jobs(c: Context) -> Program:
+    if c.strategy.pipeline.schedule_mode == AUTO or can_fuse_last(c.schedule):
+        return fuse_jobs(c.program, len(c.stages.placement) - 1)
+    return c.program
+
+
+def _distribute(c: Context) -> Program:
+    sharding, state = c.strategy.sharding, c.boundary.weights(c.step.traced.program)
+    options = LayoutOptions(
         fsdp_stage=0 if sharding.enable is False else sharding.stage,
-        regathers=regathers(sum(value.nbytes for value in state), memory_limit(request.strategy)),
-        in_branch=request.is_single_program and stages.meshes != (request.mesh,),
+        regathers=regathers(sum(value.nbytes for value in state), memory_limit(c.strategy)),
+        in_branch=c.request.is_single_program and c.stages.meshes != (c.request.mesh,),
     )
+    return distribute(c.program, c.stages, options)
 
 
-def prepare(request: Request, step: TracedStep) -> Program:
-    """The traced program with its names, after the user's passes."""
-    program = step.traced.program
-    program = name_by_weights(program, step.boundary.weight_paths(program))
-    for users_pass in request.passes:
-        program = _run_users_pass(users_pass, program)
-    return keep_losses(program)
+def _tile(c: Context) -> Program:
+    sizes = tile_sizes(c.strategy.build, hardware_for(c.strategy))
+    if sizes is None:
+        return c.program
+    traced = c.step.traced.program
+    data, ports = set(c.boundary.data(traced)), zip(traced.inputs, c.stages.arguments, strict=True)
+    batch = [c.program.inputs[i] for value, port in ports if value in data for i in port.inputs]
+    return tile_large_values(c.program, dependents(c.program, batch), sizes)
 
 
-def _run_users_pass(users_pass: Callable[[Program], Program], program: Program) -> Program:
-    name = f"The pass {getattr(users_pass, '__name__', users_pass)}"
-    result = users_pass(program)
-    if not isinstance(result, Program):
-        raise ProgramError(f"{name} must return a Program, but returned {result!r}.")
-    require_same_types(result.inputs, program.inputs, f"{name}: its inputs")
-    require_same_types(result.outputs, program.outputs, f"{name}: its outputs")
-    try:
-        return verify(result.replace(keep_alive=program.keep_alive))
-    except ProgramError as error:
-        raise ProgramError(f"{name} broke the program. {error}") from None
+def _fuses_optimizer(c: Context) -> bool:
+    return bool(c.strategy.build.enable and c.strategy.build.fuse_all_optimizer_ops)
+
+
+def _is_single_program(c: Context) -> bool:
+    return c.request.is_single_program
+
+
+def _keep_on_host(c: Context) -> Program:
+    return keep_on_host(c.program, c.stages, c.boundary)
+
+
+STAGING = (
+    Pass("prepare", Form.TRACED, _prepare),
+    Pass("drop_offloads", Form.TRACED, lambda c: without_offloads(c.program), _is_single_program),
+    Pass("average_micro_batches", Form.LOOPED, _average, lambda c: c.whole_batch),
+    Pass("canonicalize", Form.LOOPED, _canonicalize),
+    Pass("split_micro_batches", Form.LOOPED, _split, lambda c: not c.whole_batch),
+    Pass("scan_residuals", Form.LOOPED, lambda c: choose_scan_residuals(c.program, c.strategy)),
+    Pass("assign_stages", Form.STAGED, _assign_stages),
+)
+"""From the trace to ops on stages. A search for the least recomputation runs these only once."""
+
+LOWERING = (
+    Pass("remat", Form.STAGED, _remat),
+    Pass("merge_accumulators", Form.STAGED, lambda c: merge_accumulators(c.program)),
+    Pass("transpose_gradients", Form.STAGED, lambda c: narrow_first(c.program), _suits_xla_cpu),
+    Pass("widen_accumulators", Form.STAGED, lambda c: widen_accumulators(c.program)),
+    Pass("fuse_last_jobs", Form.STAGED, _fuse_last_jobs),
+    Pass("split_scans", Form.STAGED, lambda c: split_backward_scans(c.program, c.schedule)),
+    Pass("distribute", Form.LAID_OUT, _distribute),
+    Pass("choose_kernels", Form.LAID_OUT, lambda c: choose_kernels(c.program, c.strategy)),
+    Pass("tile", Form.LAID_OUT, _tile),
+    Pass("split_backward", Form.LAID_OUT, lambda c: split_backward(c.program, c.schedule)),
+    Pass("residuals", Form.LAID_OUT, lambda c: choose_residuals(c.program, c.policy)),
+    Pass("buckets", Form.LAID_OUT, lambda c: coalesce(c.program), _fuses_optimizer),
+    Pass("in_place", Form.FINISHED, lambda c: accumulate_in_place(c.program)),
+    Pass("host_memory", Form.FINISHED, _keep_on_host, lambda c: not _is_single_program(c)),
+)
+"""From ops on stages to each device's ops, which `jobs.scheduling` then groups and orders."""

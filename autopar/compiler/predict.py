@@ -6,11 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.compiler.jobs.execution import Execution
-from autopar.compiler.jobs.memory import peak_parts, temporaries_on
 from autopar.compiler.jobs.programs import JOB_KINDS, JobProgram, Spans, by_round
-from autopar.compiler.single_program.program import SingleProgram
 from autopar.cost.fusion import stored_values
-from autopar.cost.memory import MEMORY_PARTS
 from autopar.cost.ops import inner_work, local_bytes, matmul_flops, trip_count
 from autopar.cost.time import (
     exposed,
@@ -33,17 +30,6 @@ class _Seconds(NamedTuple):
     compute: float = 0.0
     traffic: float = 0.0
     weight_traffic: float = 0.0
-
-
-def predict_memory(
-    execution: Execution, single: SingleProgram | None, hardware: Hardware
-) -> dict[str, int]:
-    """The parts of the fullest device's peak."""
-    temporaries = temporaries_on(hardware)
-    if single:
-        return dict(zip(MEMORY_PARTS, single.peak_parts(temporaries), strict=True))
-    parts = peak_parts(execution, temporaries)
-    return dict(zip(MEMORY_PARTS, parts[:, parts.sum(0).argmax()].tolist(), strict=True))
 
 
 def predict_time(execution: Execution, is_single: bool, hardware: Hardware) -> dict[str, float]:

@@ -27,14 +27,14 @@ class Port:
 class Stages:
     """The stages' meshes, and where the user's arrays are among a program's inputs and outputs."""
 
-    own: tuple[ProcessMesh, ...]
+    own: tuple[ProcessMesh, ...] = ()
     """The mesh of each stage."""
-    whole: ProcessMesh | None
+    whole: ProcessMesh | None = None
     """The whole mesh, if it holds stacks of layers. Its ops run on one more stage."""
-    placement: tuple[int, ...]
+    placement: tuple[int, ...] = ()
     """The stage of each segment."""
-    arguments: tuple[Port, ...]
-    results: tuple[Port, ...]
+    arguments: tuple[Port, ...] = ()
+    results: tuple[Port, ...] = ()
     """A result that replaces an argument has its port. An unused argument's port is empty."""
 
     @functools.cached_property

@@ -1,20 +1,47 @@
 """Checks the invariants that every pass relies on and must keep."""
 
+import enum
 import weakref
 from typing import NoReturn
 
 from autopar.errors import ProgramError
 from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.site import Phase, Site
 from autopar.layout.attrs import fits
 
-_verified: weakref.WeakSet[Program] = weakref.WeakSet()
+
+class Form(enum.IntEnum):
+    """How far a program has come through the passes. Each form adds to the one before."""
+
+    TRACED = 0
+    """What one device would run on the whole batch."""
+    LOOPED = 1
+    """Ops have phases: some run in a loop over micro-batches."""
+    STAGED = 2
+    """Ops have stages and jobs, with transfers between the stages."""
+    LAID_OUT = 3
+    """Every op has a dist attr, with reshards wherever two layouts disagree."""
+    FINISHED = 4
+    """Merges update their buffers in place."""
 
 
-def verify(program: Program) -> Program:
+_FIRST_FORMS = {
+    Form.LOOPED: {primitives.LOOP_REDUCE, primitives.LOOP_STACK, primitives.MICRO_BATCH},
+    Form.STAGED: {primitives.FENCE, *primitives.TRANSFERS},
+    Form.LAID_OUT: {primitives.FULL, primitives.LOCAL, primitives.RESHARD},
+    Form.FINISHED: {primitives.ACCUMULATE, primitives.COLLECT, primitives.FETCH},
+}
+"""The form from which on a program may hold each of autopar's own ops."""
+_verified = weakref.WeakKeyDictionary[Program, Form | None]()
+
+
+def verify(program: Program, form: Form | None = None) -> Program:
     """Returns `program`, or raises `ProgramError` naming the first op that breaks an invariant."""
-    if program in _verified:  # A pass with nothing to do returns its program as it is.
+    if _verified.get(program, ()) == form:  # A pass with nothing to do returns the same program.
         return program
+    if form is not None:
+        _verify_form(program, form)
     defined: set[Value] = set(program.inputs)
     if len(defined) != len(program.inputs):
         raise ProgramError("The program has the same value as two of its inputs.")
@@ -37,8 +64,21 @@ def verify(program: Program) -> Program:
     for i, value in enumerate(program.outputs):
         if value not in defined and not isinstance(value, Constant):
             raise ProgramError(f"Output {i} of the program is never defined.")
-    _verified.add(program)
+    _verified[program] = form
     return program
+
+
+def _verify_form(program: Program, form: Form) -> None:
+    banned = set().union(*(names for first, names in _FIRST_FORMS.items() if first > form))
+    if form is Form.FINISHED:
+        banned = {primitives.LOOP_REDUCE, primitives.LOOP_STACK}
+    for op in program.ops:
+        if op.name in banned and op.primitive is None:
+            _fail(op, f"cannot be in a program of the form {form.name}")
+        if (op.dist_attr is None) == (form >= Form.LAID_OUT):
+            _fail(op, f"has {'a' if op.dist_attr else 'no'} dist attr in the form {form.name}")
+        if form < Form.STAGED and op.site != Site(op.site.phase if form else Phase()):
+            _fail(op, f"has the site {op.site} in the form {form.name}")
 
 
 def _verify_regions(op: Op) -> None:

@@ -19,7 +19,7 @@ from autopar.ir.dataflow import dependents, narrow_points
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Value
 from autopar.options.hardware import Hardware
-from autopar.options.strategy import Recompute, level_of
+from autopar.options.strategy import Recompute
 from autopar.planner.analysis import Analysis
 
 
@@ -122,10 +122,7 @@ class OpCosts:
         }
 
     def _residuals(self, recompute: Recompute) -> Residuals:
-        program, policy = (
-            self.analysis.program,
-            RematPolicy(recompute, [1.0] if level_of(recompute) == "auto" else []),
-        )
+        program, policy = self.analysis.program, RematPolicy.leanest(recompute)
         found, dropped = Residuals({}, set()), set[Value]()
         for cut in scan_cuts(program, policy):
             kept = cut.fewest_bytes()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from autopar.compiler.attention import simplified
-from autopar.compiler.passes import prepare
+from autopar.compiler.prepare import prepare
 from autopar.compiler.remat.budget import HEADROOM
 from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.stages.manual import find_targets
@@ -30,6 +30,7 @@ from autopar.planner.analysis import Analysis
 from autopar.planner.explain import nothing_fits, nothing_possible, runners_up
 from autopar.planner.ranking import Candidate, Ranking
 from autopar.planner.space import Given, Space
+from autopar.report.plan import Plan
 from autopar.step.compiled import CompiledStep, check_memory
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
@@ -57,7 +58,7 @@ def _on_mesh(request: Request, call: Call, finalists: int) -> list[CompiledStep]
     limit = memory_limit(request.strategy)
     for variant in _with_layouts(request, step):
         own = step if variant is request else trace_step(variant, call, known=step)
-        found.append(CompiledStep(variant, own, call.structure))
+        found.append(CompiledStep(variant, own))
         if not finalists and (not limit or found[-1].plan.peak_bytes <= limit):
             return found[-1:]
     check_memory(min((planned.plan for planned in found), key=lambda plan: plan.peak_bytes))
@@ -124,7 +125,7 @@ def _search(request: Request, call: Call, finalists: int) -> list[CompiledStep]:
         raise finals.error(hardware, analysis)
     plans = [planned.plan for planned in (*fitting, *finals.made)]
     others = ranking.others(3)
-    plans[0]._losers[:] = runners_up(plans, others, finals.refused, finals.target)
+    fitting[0].plan = Plan(fitting[0].lowered, runners_up(plans, others, finals.refused, target))
     return fitting
 
 
@@ -201,16 +202,16 @@ class _Finals:
         if not given._given & {"accumulate_steps", "micro_batch_size"}:
             step = dataclasses.replace(step, retrace=None)  # Only the user may ask for an average.
         try:
-            tries = [CompiledStep(request, step, self._call.structure)]
+            tries = [CompiledStep(request, step)]
             if is_auto or (candidate.can_repeat and tries[0].plan.peak_bytes > self.target):
                 request = at_level(self._recompute(self.target))
-                tries.append(CompiledStep(request, step, self._call.structure, tries[0]))
+                tries.append(CompiledStep(request, step, tries[0].lowered))
         except (StrategyError, CouplingError) as error:
             self.refused.append((candidate, error))
             self._ranking.refuse(candidate, isinstance(error, CouplingError))
             return
         self.made.append(tries[-1])
-        self._ranking.observe(candidate, [planned.plan._memory for planned in tries])
+        self._ranking.observe(candidate, [planned.lowered.memory for planned in tries])
 
 
 def users_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh | None]:

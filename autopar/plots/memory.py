@@ -41,7 +41,7 @@ def plot_memory(plan: Plan) -> Any:
 def _memory_curves(plan: Plan) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each stage, some times, and the parts that it holds from each on."""
     execution, end = plan._execution, plan.estimate.seconds
-    if plan._single:  # Its slots and rings are there throughout.
+    if plan._lowered.single:  # Its slots and rings are there throughout.
         held = np.array([list(plan.estimate.memory.values())] * 2)
         return [(np.array([0, end]), held)] * len(execution.stages)
     temporaries, spans = temporaries_on(hardware_for(plan.strategy)), scaled_spans(plan)

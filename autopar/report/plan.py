@@ -4,20 +4,21 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.sharding import NamedSharding
 
+from autopar.compiler.advice import more_micro_batches
+from autopar.compiler.driver import Lowered
 from autopar.compiler.jobs.execution import Execution
-from autopar.compiler.jobs.memory import bytes_by_stage, peak_bytes
-from autopar.compiler.predict import predict_memory, predict_time
+from autopar.compiler.jobs.memory import bytes_by_stage
+from autopar.compiler.predict import predict_time
 from autopar.compiler.single_program.program import SingleProgram
 from autopar.cost.time import Estimate
 from autopar.ir.printing import type_text
 from autopar.ir.program import Value
 from autopar.layout.attrs import across_stages
-from autopar.layout.constraint import Layout
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 from autopar.options.choice import Choice, sections_of
@@ -52,54 +53,59 @@ class Plan:
     Print it, or in a notebook, end a cell with it.
 
     Attributes:
-        mesh: The mesh that was asked for or chosen.
-        strategy: The strategy, likewise.
-        rewrites: What the passes of a build strategy matched.
+        runners_up: After a search, the best of the other candidates, each with why it lost.
     """
 
-    mesh: ProcessMesh
-    strategy: Strategy
-    rewrites: Sequence[Rewrite]
-    _patterns: Mapping[str, Layout]
-    _execution: Execution
-    _coupling: str | None
-    _single: SingleProgram | None
-    _as_arguments: Callable[[Sequence[Any]], Any]
-    _as_result: Callable[[Sequence[Any], Sequence[Any]], Any]
-    _has_offloads: bool
-    _more: MoreMicroBatches
-    _losers: list[RunnerUp] = dataclasses.field(default_factory=list)
+    _lowered: Lowered
+    runners_up: Sequence[RunnerUp] = ()
 
     @property
-    def runners_up(self) -> Sequence[RunnerUp]:
-        """After a search, the best of the other candidates, each with why it lost."""
-        return tuple(self._losers)
+    def mesh(self) -> ProcessMesh:
+        """The mesh that was asked for or chosen."""
+        return self._lowered.request.mesh
+
+    @property
+    def strategy(self) -> Strategy:
+        """The strategy that was asked for or chosen."""
+        return self._lowered.request.strategy
+
+    @property
+    def rewrites(self) -> Sequence[Rewrite]:
+        """What the passes of a build strategy matched."""
+        return self._lowered.rewrites
+
+    @property
+    def _execution(self) -> Execution:
+        return self._lowered.execution
 
     @property
     def choice(self) -> Choice:
         """The mesh, strategy and shardings, given or found. Save it to skip the search."""
-        return Choice(self.mesh, Strategy(**sections_of(self.strategy)), dict(self._patterns))
+        return Choice(
+            self.mesh, Strategy(**sections_of(self.strategy)), dict(self._lowered.request.shardings)
+        )
 
     @functools.cached_property
     def estimate(self) -> Estimate:
         """The predicted time and memory, with their parts, on the strategy's hardware."""
-        time = predict_time(self._execution, bool(self._single), hardware_for(self.strategy))
-        return Estimate(time, self._memory)
-
-    @functools.cached_property
-    def _memory(self) -> Mapping[str, int]:
-        return predict_memory(self._execution, self._single, hardware_for(self.strategy))
+        time = predict_time(
+            self._execution, bool(self._lowered.single), hardware_for(self.strategy)
+        )
+        return Estimate(time, self._lowered.memory)
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
         """The arguments, with a `NamedSharding` for each array that is read, and NNX states."""
-        return self._as_arguments(self._argument_shardings)
+        step = self._lowered.step
+        count = len(step.boundary.leaves) - len(step.traced.captured)
+        return step.arguments.outline(self._argument_shardings[:count])
 
     @property
     def out_shardings(self) -> Any:
         """The same for the result."""
         results = self._shardings(self._execution.results, self._execution.boundary.on_host)
-        return self._as_result(results, self._argument_shardings)
+        result = self._lowered.step.result
+        return result.structure.outline(result.leaves(results, self._argument_shardings))[0]
 
     @property
     def layouts(self) -> Mapping[str, TensorDistAttr]:
@@ -125,17 +131,17 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         """The predicted peak memory of the fullest device."""
-        return sum(self._memory.values())
+        return sum(self._lowered.memory.values())
 
     @property
     def executor(self) -> str:
         """`"jobs"` or `"single_program"`: the one that runs the step."""
-        return SINGLE_PROGRAM if self._single else "jobs"
+        return SINGLE_PROGRAM if self._lowered.single else "jobs"
 
     @property
     def padding_bytes(self) -> int:
         """The most that the single program adds to a device's arguments, to make stages alike."""
-        return self._single.padding_bytes if self._single else 0
+        return self._lowered.single.padding_bytes if self._lowered.single else 0
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -146,22 +152,15 @@ class Plan:
     def warnings(self) -> list[str]:
         """What is wasteful in this plan, each with what to try."""
         averaged = (
-            f"{self._coupling} With exact=False, each micro-batch runs on its own and the results "
-            "are averaged, so a summed loss shrinks."
+            f"{self._lowered.coupling} With exact=False, each micro-batch runs on its own and the "
+            "results are averaged, so a summed loss shrinks."
         )
         options = self.strategy.pipeline
         found = find_warnings(self._execution, self.mesh, self.collectives, options, self._more)
         return [averaged] * (not self.exact) + [*self._too_large(), *self._not_offloaded(), *found]
 
-    @property
-    def _holds_host_values(self) -> bool:
-        """Whether the devices hold values that the step keeps in the host's memory."""
-        boundary = self._execution.boundary
-        uses_host = boundary.on_host or any(leaf.is_on_host for leaf in boundary.leaves)
-        return bool(self._single and (uses_host or self._has_offloads))
-
     def _not_offloaded(self) -> Iterator[str]:
-        if self._holds_host_values:
+        if self._lowered.holds_host_values:
             yield (
                 "The single program holds on the devices what the step keeps in the host's memory, "
                 'for as long as it runs. Use executor="jobs".'
@@ -171,7 +170,12 @@ class Plan:
     def _more_micro_batches(self) -> str:
         """The start of a list of ways to save memory, if that is one of them."""
         advice = self._more(2 * self._execution.micro_batches)
-        return "more micro-batches, " if advice and not advice.startswith("Use a batch") else ""
+        return "more micro-batches, " if advice and not advice.needs_larger_batch else ""
+
+    @functools.cached_property
+    def _more(self) -> MoreMicroBatches:
+        request, step = self._lowered.request, self._lowered.whole_batch or self._lowered.step
+        return functools.cache(functools.partial(more_micro_batches, request, step))
 
     def _too_large(self) -> Iterator[str]:
         """Of hardware only if it is named, since simulated devices stand in for others."""
@@ -193,7 +197,7 @@ class Plan:
     @property
     def exact(self) -> bool:
         """Whether the step computes what one device does. Only `exact=False` lets it not."""
-        return self._coupling is None
+        return self._lowered.coupling is None
 
     def program(self, rank: int) -> RankProgram:
         """What the device with this id runs."""
@@ -230,7 +234,7 @@ def plan_content(plan: Plan, has_whole_leaves: bool) -> Content:
         mode = plan.strategy.pipeline.schedule_mode
         title += f", {mode if isinstance(mode, str) else 'own schedule'}, {plan.bubble:.0%} idle"
     tables = (
-        _stages(plan, hardware),
+        _stages(plan),
         _layouts(execution, has_whole_leaves),
         _traffic(plan),
         _rewrites(plan),
@@ -250,8 +254,8 @@ def _summary(plan: Plan, hardware: Hardware) -> Iterator[str]:
         yield f"Chosen: {plan.choice}"
     yield f"Predicted time on {hardware.name}: {seconds_text(estimate.seconds)} ({time})"
     yield f"Predicted peak memory: {size_text(estimate.peak_bytes)} ({memory})"
-    if plan._single:
-        yield _single_program(plan._single)
+    if plan._lowered.single:
+        yield _single_program(plan._lowered.single)
 
 
 def _single_program(single: SingleProgram) -> str:
@@ -263,11 +267,10 @@ def _single_program(single: SingleProgram) -> str:
     )
 
 
-def _stages(plan: Plan, hardware: Hardware) -> Table:
+def _stages(plan: Plan) -> Table:
     execution = plan._execution
     stages, work, layers = execution.stages, figures.stage_work(execution), stage_layers(execution)
-    # In the single program, every device has room for any stage.
-    peaks = [plan.peak_bytes] * len(stages) if plan._single else peak_bytes(execution, hardware)
+    peaks = plan._lowered.peaks.sum(0).tolist()
     inputs = [bytes_by_stage(execution, value) for value in execution.program.inputs]
     rows = [
         (

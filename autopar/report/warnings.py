@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from autopar.compiler.advice import Advice
 from autopar.compiler.jobs.execution import Execution
 from autopar.cost.ops import matmul_flops
 from autopar.ir import primitives
@@ -19,7 +20,7 @@ from autopar.report.figures import Collective
 from autopar.report.units import size_text
 from autopar.schedules.schedule import simulate
 
-MoreMicroBatches = Callable[[int], str | None]
+MoreMicroBatches = Callable[[int], Advice | None]
 """Says how to get about so many micro-batches, if the step can have more."""
 _LARGE_BYTES, _LARGE_SHARE = 1 << 20, 0.1
 _UNBALANCED, _LARGE_BUBBLE = 1.3, 0.35
@@ -116,12 +117,16 @@ def _large_bubble(
     count, stages = execution.micro_batches, len(execution.stages)
     if options.enable is not False and simulate(execution.schedule).bubble > _LARGE_BUBBLE:
         advice = more(max(4 * stages, 2 * count))
-        advice = advice or "It cannot have more micro-batches as it is, so use fewer stages"
+        remedy = (
+            advice.text
+            if advice
+            else "It cannot have more micro-batches as it is, so use fewer stages"
+        )
         is_plain = options.schedule_mode in ("FThenB", "1F1B", "Eager1F1B")
         mode = ', or try schedule_mode="ZBH1"' * (has_gradient and count >= stages and is_plain)
         yield (
             f"The bubble is large: the stages idle for {figures.bubble(execution):.0%} of the "
-            f"time. {advice}{mode}."
+            f"time. {remedy}{mode}."
         )
 
 

@@ -41,9 +41,7 @@ def plan_like(first: CompiledStep, call: Call, dropped: int = 0) -> CompiledStep
                 constraint = Constraint.of(across_stages(attrs))
                 leaves[i] = dataclasses.replace(leaves[i], constraint=constraint)
         boundary = dataclasses.replace(step.boundary, leaves=tuple(leaves))
-        planned = CompiledStep(
-            first.request, dataclasses.replace(step, boundary=boundary), call.structure
-        )
+        planned = CompiledStep(first.request, dataclasses.replace(step, boundary=boundary))
     check_memory(planned.plan)
     return planned
 

@@ -1,31 +1,22 @@
 """A step at one set of argument types: planned, and when first needed, compiled."""
 
 import collections
-import dataclasses
 import functools
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
-from autopar.compiler.host_memory import has_offloads
-from autopar.compiler.jobs.execution import Execution
-from autopar.compiler.jobs.memory import peak_parts, temporaries_on
-from autopar.compiler.passes import Staged, finished, staged
-from autopar.compiler.remat.budget import budget_of, fitted
-from autopar.compiler.remat.policy import RematPolicy
-from autopar.compiler.single_program.program import SingleProgram
-from autopar.errors import CouplingError, StrategyError
-from autopar.ir.edit import prune
+from autopar.compiler.driver import Lowered, lower_step
+from autopar.errors import StrategyError
 from autopar.ir.fingerprint import fingerprint
 from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import is_distributed, require_devices
-from autopar.options.strategy import hardware_for, level_of, memory_limit
+from autopar.options.strategy import memory_limit
 from autopar.report.plan import Plan
-from autopar.rewrites.build import ATTENTION, Rewrite, reporting
 from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.debugging import require_numbers
 from autopar.runtime.jobs_executor import JobsExecutor
@@ -33,62 +24,27 @@ from autopar.runtime.processes import require_agreement
 from autopar.runtime.shards import unshared, with_weak_type
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.schedules.modes import AUTO
-from autopar.step.advice import more_micro_batches
 from autopar.tracing.request import Request
 from autopar.tracing.step import TracedStep
-from autopar.tracing.trees import Structure
-
-
-class _Attempt(NamedTuple):
-    """The trace that runs, and its jobs. An average has the `whole` batch's trace, and a reason."""
-
-    step: TracedStep
-    whole: TracedStep | None
-    coupling: str | None
-    execution: Execution
-    rewrites: Sequence[Rewrite]
-    single: SingleProgram | None
 
 
 class CompiledStep:
     """Runs a traced step on the mesh, from flat arrays to flat arrays."""
 
-    def __init__(
-        self,
-        request: Request,
-        step: TracedStep,
-        arguments: Structure,
-        cheap: "CompiledStep | None" = None,
-    ) -> None:
-        """`cheap` spares the level `"auto"` its first try: the same plan at the usual level."""
-        self._attempt: _Attempt = cheap._attempt if cheap else _exact_or_averaged(request, step)
-        if level_of(request.strategy.recompute) == "auto":
-            self._attempt = _within_budget(request, self._attempt)
-        step, whole, coupling, self.execution, rewrites, self.single = self._attempt
-        self.result, self.request, self.closure = step.result, request, step.traced.captured
-        leaves, ops = step.boundary.leaves, self.execution.program.ops
-        self._is_evaluation = len(self.execution.stages) > 1
-        self._is_evaluation &= not any(op.site.has_backward for op in ops)
-        self._weights = [i for i, leaf in enumerate(leaves) if not leaf.holds_examples]
-        self._count = count = len(leaves) - len(self.closure)
+    def __init__(self, request: Request, step: TracedStep, first_try: Lowered | None = None):
+        self.lowered = lowered = lower_step(request, step, first_try)
+        self.request, self.execution, self.single = request, lowered.execution, lowered.single
+        self.result, self.closure = lowered.step.result, lowered.step.traced.captured
+        self.plan = Plan(lowered)
+        leaves, ops = lowered.step.boundary.leaves, self.execution.program.ops
+        is_pipeline = len(self.execution.stages) > 1
+        self._is_evaluation = is_pipeline and not any(op.site.has_backward for op in ops)
+        self._count = len(leaves) - len(self.closure)
+        self._weights = [i for i in range(self._count) if not leaves[i].holds_examples]
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]
-        result, self._is_agreed = self.result, False
-        self._inputs, self._outputs = step.traced.program.inputs, step.traced.program.outputs
         self._on_host = [i for i, leaf in enumerate(leaves) if leaf.is_on_host]
-        self.plan = Plan(
-            request.mesh,
-            request.strategy,
-            (*(r for r in result.rewrites if r.flag != ATTENTION), *rewrites),
-            request.shardings,
-            self.execution,
-            coupling,
-            self.single,
-            lambda inputs: arguments.outline(inputs[:count]),
-            lambda outputs, inputs: result.structure.outline(result.leaves(outputs, inputs))[0],
-            has_offloads(prune(step.traced.program)) if self.single else False,
-            functools.cache(functools.partial(more_micro_batches, request, whole or step)),
-        )
+        self._traced, self._is_agreed = lowered.step.traced.program, False
 
     @functools.cached_property
     def executor(self) -> JobsExecutor | SingleProgramExecutor:
@@ -100,7 +56,7 @@ class CompiledStep:
 
     def warn_of_host_memory(self, subject: str) -> None:
         """For a single program whose plan, with its warning, the user does not see."""
-        if self.plan._holds_host_values:
+        if self.lowered.holds_host_values:
             warnings.warn(
                 f"{subject} is a single program, which holds on the devices what the function "
                 "keeps in the host's memory. Only a plain call of the step saves that memory.",
@@ -111,7 +67,7 @@ class CompiledStep:
         require_devices(self.request.mesh)
         if is_distributed() and not self._is_agreed:
             execution, request = self.execution, self.request
-            leaves = zip(execution.boundary.leaves, self._inputs, strict=True)
+            leaves = zip(execution.boundary.leaves, self._traced.inputs, strict=True)
             types = ", ".join(f"{leaf.path}: {type_text(value)}" for leaf, value in leaves)
             require_agreement(
                 {
@@ -133,7 +89,7 @@ class CompiledStep:
         """Where the weights lie, if a plan that follows them would move less than this one."""
         if not self._is_evaluation:
             return None
-        found = {i: getattr(leaves[i], "sharding", None) for i in self._weights if i < self._count}
+        found = {i: getattr(leaves[i], "sharding", None) for i in self._weights}
         placed = {i: given for i, given in found.items() if isinstance(given, NamedSharding)}
         moves = any(self.inputs[i].would_move(leaves[i]) for i in placed)
         return tuple(placed.items()) if moves else None
@@ -166,7 +122,7 @@ class CompiledStep:
             for j in self.execution.boundary.on_host:
                 results[j][:] = [moved(part, is_on_host=True) for part in results[j]]
         outputs = [p.join(parts) for p, parts in zip(self.outputs, results, strict=True)]
-        for j, value in enumerate(self._outputs[: len(outputs)]):
+        for j, value in enumerate(self._traced.outputs[: len(outputs)]):
             if value.weak_type:
                 outputs[j] = with_weak_type(outputs[j])
         return outputs
@@ -198,56 +154,6 @@ class CompiledStep:
         """Copies, since the user may donate the originals elsewhere."""
         placers = self.inputs[self._count :]
         return [p.split(unshared(array)) for p, array in zip(placers, self.closure, strict=True)]
-
-
-def _exact_or_averaged(request: Request, step: TracedStep) -> _Attempt:
-    policy, whole, reason = RematPolicy(request.strategy.recompute), None, None
-    try:
-        half = staged(request, step, policy)
-    except CouplingError as error:
-        if request.strategy.pipeline.exact or step.retrace is None:
-            raise
-        reason = error.reason
-    if reason is not None and step.retrace:
-        whole, step = step, step.retrace()
-        half = staged(request, step, policy, whole)
-    # The way to trace again holds the call's arrays, which the plan must not keep alive.
-    step, whole = (
-        dataclasses.replace(step, retrace=None),
-        whole and dataclasses.replace(whole, retrace=None),
-    )
-    return _Attempt(step, whole, reason, *_jobs(request, step, half, policy))
-
-
-def _jobs(
-    request: Request, step: TracedStep, half: Staged, policy: RematPolicy
-) -> tuple[Execution, Sequence[Rewrite], SingleProgram | None]:
-    with reporting() as rewrites:
-        execution = finished(request, step, half, policy)
-    single = SingleProgram(execution, request.mesh) if request.is_single_program else None
-    return execution, rewrites, single
-
-
-def _within_budget(request: Request, first: _Attempt) -> _Attempt:
-    temporaries = functools.cache(temporaries_on(hardware_for(request.strategy)))
-
-    def peaks(attempt: _Attempt) -> list[tuple[int, int]]:
-        stages = peak_parts(attempt.execution, temporaries).T.tolist()
-        if attempt.single:  # Every stage holds the same buffers there.
-            stages = [attempt.single.peak_parts(temporaries)] * len(stages)
-        return [(sum(parts), sum(parts[-2:])) for parts in stages]
-
-    @functools.cache
-    def half() -> Staged:
-        return staged(
-            request, first.step, RematPolicy(request.strategy.recompute, [1]), first.whole
-        )
-
-    def again(shares: Sequence[float]) -> _Attempt:
-        policy = RematPolicy(request.strategy.recompute, shares)
-        return _Attempt(*first[:3], *_jobs(request, first.step, half(), policy))
-
-    return fitted(first, again, peaks, budget_of(request.strategy))
 
 
 def check_memory(plan: Plan) -> None:

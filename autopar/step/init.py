@@ -110,8 +110,9 @@ def _create_on(
         result=Result(maker.result.structure, (), ()),
         micro_batches=1,
         replicas=1,
+        arguments=call.structure,
     )
-    planned = CompiledStep(dataclasses.replace(request, mesh=mesh), step, call.structure)
+    planned = CompiledStep(dataclasses.replace(request, mesh=mesh), step)
     call.require_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
     arrays = planned.run(call.leaves)[0]
     return [

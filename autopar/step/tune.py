@@ -9,7 +9,7 @@ import numpy as np
 
 from autopar.errors import StrategyError
 from autopar.layout.mesh import is_distributed
-from autopar.report.plan import RunnerUp
+from autopar.report.plan import Plan, RunnerUp
 from autopar.report.profile import Profile, as_spans
 from autopar.report.units import seconds_text
 from autopar.runtime.job_timer import JobTimer
@@ -22,12 +22,13 @@ def keep_fastest(plans: Sequence[CompiledStep], leaves: Sequence[Any], steps: in
     """The plan that runs fastest, with the others as its runners-up."""
     timed = sorted(zip(_time(plans, leaves, steps), plans, strict=True), key=lambda pair: pair[0])
     (best, fastest), *others = timed
-    fastest.plan._losers[:] = (
+    losers = (
         RunnerUp(
             p.plan.choice, p.plan.estimate, f"took {seconds_text(t)}, against {seconds_text(best)}"
         )
         for t, p in others
     )
+    fastest.plan = Plan(fastest.lowered, tuple(losers))
     return fastest
 
 

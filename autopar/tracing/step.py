@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from autopar.errors import CouplingError, LayoutError, UnsupportedError
 from autopar.ir.boundary import Boundary, Leaf
 from autopar.ir.origin import line_of
 from autopar.ir.program import Value
+from autopar.ir.settings import is_wide
 from autopar.ir.trace import Traced, trace
 from autopar.layout.mesh import ProcessMesh
 from autopar.rewrites.build import Rewrite, reporting
@@ -63,7 +65,13 @@ class TracedStep:
     result: Result
     micro_batches: int
     replicas: int
+    arguments: Structure
     retrace: Callable[[], "TracedStep"] | None = None
+
+    @functools.cached_property
+    def is_wide(self) -> bool:
+        """Whether it has 64-bit values."""
+        return is_wide(self.traced.program)
 
 
 def trace_step(
@@ -123,6 +131,7 @@ def trace_step(
         result,
         count,
         mesh.axis_size(*axes),
+        call.structure,
         lambda: _retrace(request, call, result),
     )
 

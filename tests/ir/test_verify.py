@@ -1,11 +1,13 @@
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 
 import autopar as ap
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.verify import verify
+from autopar.ir.site import JobKind, Phase, Site
+from autopar.ir.verify import Form, verify
 
 MESH = ap.make_mesh(x=2)
 WHOLE, SPLIT = ap.TensorDistAttr(MESH, [None]), ap.TensorDistAttr(MESH, ["x"])
@@ -43,3 +45,28 @@ def test_programs_are_immutable():
     program = verify(laid_out(WHOLE, WHOLE))
     with pytest.raises(dataclasses.FrozenInstanceError):
         program.ops[0].name = "abs"
+
+
+@pytest.mark.parametrize(
+    ("op", "form", "match"),
+    [
+        (Op("loop_reduce", (A,), (B,)), Form.TRACED, "cannot be in a program of the form TRACED"),
+        (Op("fence", (A,), (B,)), Form.LOOPED, "cannot be in a program of the form LOOPED"),
+        (Op("loop_reduce", (A,), (B,)), Form.FINISHED, "cannot be in"),
+        (negate(A, B).replace(site=Site(Phase(0, True))), Form.TRACED, "has the site"),
+        (negate(A, B).replace(site=Site(stage=1)), Form.LOOPED, "has the site"),
+        (laid_out(WHOLE, WHOLE).ops[0], Form.STAGED, "has a dist attr"),
+        (negate(A, B), Form.LAID_OUT, "has no dist attr"),
+    ],
+)
+def test_a_program_of_another_form(op, form, match):
+    with pytest.raises(ap.ProgramError, match=match):
+        verify(Program((A,), (op,), (B,)), form)
+
+
+def test_sites_sort_in_the_order_in_which_they_run():
+    loop = Phase(0, is_loop=True)
+    jobs = [("FORWARD", 0), ("FORWARD", 2), ("FUSED", 4), ("BACKWARD", 2), ("BACKWARD", 0)]
+    sites = [Site(), *(Site(loop, 0, JobKind[kind], n) for kind, n in jobs), Site(Phase(1))]
+    assert sorted(reversed(sites)) == sites
+    assert all(a <= b and b > a and b >= a for a, b in itertools.pairwise(sites))

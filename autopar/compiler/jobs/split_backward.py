@@ -10,11 +10,14 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.scans import ScanParts
 from autopar.ir.site import JobKind, Site
+from autopar.schedules.schedule import Schedule, split_segments
 
 
-def split_backward(program: Program, segments: Collection[int]) -> Program:
+def split_backward(program: Program, schedule: Schedule) -> Program:
     """Moves ops to their segment's job for the weights. No op is done twice."""
-    awaited, late = _awaited(program) if segments else set(), set[Op]()
+    if not (segments := split_segments(schedule)):
+        return program
+    awaited, late = _awaited(program), set[Op]()
     for ops in _backward_jobs(program, segments):
         early = ancestors(ops, lambda op: _is_urgent(op, awaited))
         made = {value: op for op in ops for value in op.outputs}
@@ -29,9 +32,11 @@ def split_backward(program: Program, segments: Collection[int]) -> Program:
     return program.with_ops(ops)
 
 
-def split_backward_scans(program: Program, segments: Collection[int]) -> Program:
+def split_backward_scans(program: Program, schedule: Schedule) -> Program:
     """Makes two scans of each that would hold both halves of backward."""
-    awaited, parts = _awaited(program) if segments else set(), dict[Op, Sequence[Op]]()
+    if not (segments := split_segments(schedule)):
+        return program
+    awaited, parts = _awaited(program), dict[Op, Sequence[Op]]()
     for ops in _backward_jobs(program, segments):
         parts |= _split_scans(ops, {value for op in ops for value in op.outputs} & awaited)
     return program.with_ops(new for op in program.ops for new in parts.get(op, [op]))

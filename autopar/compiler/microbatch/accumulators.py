@@ -24,20 +24,16 @@ _IN_PLACE = {
 }
 
 
-def tidy_accumulators(program: Program, are_scattered: bool) -> Program:
-    """Moves linear ops on accumulated sums into the loop, then widens low-precision sums.
-
-    Sums that `are_scattered` over `fsdp` keep the order of their dimensions, which suits that.
-    """
-    program = prune(_merge(program))
-    return rewrite(_hoist(program if are_scattered else _narrow_first(program)), _widen)
+def widen_accumulators(program: Program) -> Program:
+    """Sums 16-bit gradients in float32, each as soon as it is computed."""
+    return rewrite(_hoist(program), _widen)
 
 
 def _is_sum(op: Op) -> bool:
     return op.name == primitives.LOOP_REDUCE and op.params["kind"] == "sum"
 
 
-def _merge(program: Program) -> Program:
+def merge_accumulators(program: Program) -> Program:
     """A weight used many times on one stage would otherwise keep an accumulator for each use."""
     counts = use_counts(program)
     sums: dict[Value, Op] = {}  # The accumulators that have a single user.
@@ -61,10 +57,10 @@ def _merge(program: Program) -> Program:
             sums[op.outputs[0]] = total
         return builder.add(total)
 
-    return rewrite(program, rewriter)
+    return prune(rewrite(program, rewriter))
 
 
-def _narrow_first(program: Program) -> Program:
+def narrow_first(program: Program) -> Program:
     """Sums a weight's gradient transposed, if that puts the smaller operand of its matmul first.
 
     XLA:CPU transposes the first operand for each micro-batch, and the sum needs that only once.
@@ -115,7 +111,7 @@ def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
     return [builder.call(lambda x: x.astype(dtype), total, op.replace(site=after))]
 
 
-def add_running_results(program: Program) -> Program:
+def accumulate_in_place(program: Program) -> Program:
     """Turns each merge into an in-place update of a buffer that is filled before its loop."""
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:

@@ -32,6 +32,11 @@ class RematPolicy:
         patterns = recompute.checkpoints if recompute.enable else ()
         self._patterns = [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
 
+    @staticmethod
+    def leanest(recompute: Recompute) -> "RematPolicy":
+        """The policy that may recompute all that its level allows, whatever the budget."""
+        return RematPolicy(recompute, [1.0] if level_of(recompute) == "auto" else [])
+
     def check(self, program: Program) -> None:
         """Raises unless each pattern names something, if there is a backward pass."""
         found = dict.fromkeys(op.struct_name for op in program.walk() if op.role is Role.FORWARD)

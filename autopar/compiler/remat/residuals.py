@@ -15,6 +15,7 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.scans import Pair, ScanParts, stacked
 from autopar.ir.site import JobKind, Phase, Site
+from autopar.options.strategy import Strategy
 
 
 def remat_layers(program: Program, policy: RematPolicy) -> Program:
@@ -110,9 +111,10 @@ def scan_cuts(program: Program, policy: RematPolicy) -> Iterator[ScanCut]:
                 break
 
 
-def choose_scan_residuals(program: Program, policy: RematPolicy) -> Program:
+def choose_scan_residuals(program: Program, strategy: Strategy) -> Program:
     """The same inside each scan, where JAX would stack even the casts of weights."""
-    return restacked(program, [(cut, cut.fewest_bytes()) for cut in scan_cuts(program, policy)])
+    cuts = scan_cuts(program, RematPolicy(strategy.recompute))
+    return restacked(program, [(cut, cut.fewest_bytes()) for cut in cuts])
 
 
 def restacked(program: Program, cuts: Iterable[tuple[ScanCut, set[Value]]]) -> Program:

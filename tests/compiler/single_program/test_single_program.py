@@ -176,7 +176,7 @@ def test_like_stages_share_their_branches_and_idle_ticks_have_none():
         named = {f"layers_{i}": layer for i, layer in enumerate(layers)}  # 10 sorts before 9.
         plan = single(by_name, 8, pp=stages).plan(named, batch)
         assert re.search(r"\d+ ticks, 5 branches", str(plan))
-        (loop,) = plan._single.loops
+        (loop,) = plan._lowered.single.loops
         taken = sum((loop.table[..., loop.columns[c]] > 0).sum() for c, _ in loop.switches)
         assert taken == 8 * (2 * stages - 1)
 

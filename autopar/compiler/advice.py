@@ -1,17 +1,26 @@
 """Works out how a step could have more micro-batches, so that a plan advises only what works."""
 
+from typing import NamedTuple
+
 from autopar.compiler.attention import simplified
 from autopar.compiler.microbatch.split import split_micro_batches
-from autopar.compiler.passes import prepare
+from autopar.compiler.prepare import prepare
 from autopar.errors import CouplingError
-from autopar.ir.settings import is_wide, own_settings
+from autopar.ir.settings import own_settings
 from autopar.limits import MOST_JOBS, MOST_SEGMENTS
 from autopar.tracing.request import Request
 from autopar.tracing.step import TracedStep
 
 
-def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> str | None:
-    """A sentence that says how to get about so many, or None if the step cannot have more.
+class Advice(NamedTuple):
+    """A sentence that says how to get more micro-batches, and whether the batch must grow."""
+
+    text: str
+    needs_larger_batch: bool = False
+
+
+def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> Advice | None:
+    """How to get about so many, or None if the step cannot have more.
 
     `step` is the trace of the whole batch.
     """
@@ -27,18 +36,18 @@ def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> str |
         if count == 1:  # With one example, nothing shows whether the examples interact.
             return None
         steps = "" if options.micro_batch_size else f" with accumulate_steps={wanted}"
-        return f"Use a batch of {wanted * each // count * step.replicas}{steps}"
+        return Advice(f"Use a batch of {wanted * each // count * step.replicas}{steps}", True)
     best = next((n for n in larger if n >= wanted), larger[-1])
     if options.exact and _is_coupled(request, step, best):
         return None
     if options.micro_batch_size and options.accumulate_steps == 1:
-        return f"Lower micro_batch_size from {options.micro_batch_size} to {each // best}"
+        return Advice(f"Lower micro_batch_size from {options.micro_batch_size} to {each // best}")
     alone = ", without micro_batch_size" if options.micro_batch_size else ""
-    return f"Raise accumulate_steps from {count} to {best}{alone}"
+    return Advice(f"Raise accumulate_steps from {count} to {best}{alone}")
 
 
 def _is_coupled(request: Request, step: TracedStep, count: int) -> bool:
-    with own_settings(is_wide(step.traced.program)):
+    with own_settings(step.is_wide):
         program = simplified(prepare(request, step), request.strategy, count * request.mesh.size)
         try:
             split_micro_batches(program, step.boundary.batch(program), count, step.replicas)

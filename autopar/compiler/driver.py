@@ -1,0 +1,116 @@
+"""`lower_step`: takes a traced step through the passes, more than once if it must."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from autopar.compiler.context import Context, first_context, run_passes
+from autopar.compiler.host_memory import has_offloads
+from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.jobs.memory import peak_parts, temporaries_on
+from autopar.compiler.jobs.scheduling import order_jobs
+from autopar.compiler.passes import LOWERING, STAGING
+from autopar.compiler.remat.budget import budget_of, fitted
+from autopar.compiler.remat.policy import RematPolicy
+from autopar.compiler.single_program.program import SingleProgram
+from autopar.cost.memory import MEMORY_PARTS
+from autopar.errors import CouplingError
+from autopar.ir.edit import prune
+from autopar.options.strategy import hardware_for, level_of
+from autopar.rewrites.build import ATTENTION, Rewrite, reporting
+from autopar.tracing.request import Request
+from autopar.tracing.step import TracedStep
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lowered:
+    """All that the compiler made of a step. Plans report it, and executors run it.
+
+    Attributes:
+        step: The trace that runs.
+        whole_batch: The whole batch's trace, if `step` is that of one micro-batch.
+        coupling: Why micro-batches change the step's numbers, if `exact=False` let them.
+        execution: The jobs, in their order.
+        single: The same as one program, if that is the executor.
+        rewrites: What the build strategy, tiles and attention replaced.
+    """
+
+    request: Request
+    step: TracedStep
+    whole_batch: TracedStep | None
+    coupling: str | None
+    execution: Execution
+    single: SingleProgram | None
+    rewrites: tuple[Rewrite, ...]
+
+    @functools.cached_property
+    def peaks(self) -> np.ndarray:
+        """The bytes of each of the `MEMORY_PARTS` on each stage, at that stage's peak."""
+        temporaries = temporaries_on(hardware_for(self.request.strategy))
+        if self.single:  # Every stage holds the same buffers there.
+            return np.array([self.single.peak_parts(temporaries)] * len(self.execution.stages)).T
+        return peak_parts(self.execution, temporaries)
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """The parts of the fullest device's peak."""
+        fullest = self.peaks[:, self.peaks.sum(0).argmax()]
+        return dict(zip(MEMORY_PARTS, fullest.tolist(), strict=True))
+
+    @property
+    def holds_host_values(self) -> bool:
+        """Whether the devices hold values that the step keeps in the host's memory."""
+        boundary = self.step.boundary
+        uses_host = boundary.on_host or any(leaf.is_on_host for leaf in boundary.leaves)
+        return bool(self.single and (uses_host or has_offloads(prune(self.step.traced.program))))
+
+
+def lower_step(request: Request, step: TracedStep, first_try: Lowered | None = None) -> Lowered:
+    """`first_try` spares the level `"auto"` one run: it is the same step at the level `"cheap"`."""
+    lowered = first_try or _exact_or_averaged(request, step)
+    if level_of(request.strategy.recompute) != "auto":
+        return lowered
+    recompute = request.strategy.recompute
+
+    @functools.cache
+    def staged() -> Context:
+        policy = RematPolicy.leanest(recompute)
+        return run_passes(
+            STAGING, first_context(request, lowered.step, policy, lowered.whole_batch)
+        )
+
+    def with_shares(shares: Sequence[float]) -> Lowered:
+        context = dataclasses.replace(staged(), policy=RematPolicy(recompute, shares))
+        return _finish(context, lowered.coupling)
+
+    def peaks(attempt: Lowered) -> list[tuple[int, int]]:
+        return [(sum(parts), sum(parts[-2:])) for parts in attempt.peaks.T.tolist()]
+
+    best = fitted(lowered, with_shares, peaks, budget_of(request.strategy))
+    return best if best.request is request else dataclasses.replace(best, request=request)
+
+
+def _exact_or_averaged(request: Request, step: TracedStep) -> Lowered:
+    # `retrace` holds the call's arrays, which a plan must not keep alive.
+    retrace, step = step.retrace, dataclasses.replace(step, retrace=None)
+    policy = RematPolicy(request.strategy.recompute)
+    try:
+        return _finish(run_passes(STAGING, first_context(request, step, policy)), None)
+    except CouplingError as error:
+        if request.strategy.pipeline.exact or retrace is None:
+            raise
+        reason = error.reason
+    micro_batch = dataclasses.replace(retrace(), retrace=None)
+    return _finish(run_passes(STAGING, first_context(request, micro_batch, policy, step)), reason)
+
+
+def _finish(staged: Context, coupling: str | None) -> Lowered:
+    with reporting() as rewrites:
+        c = run_passes(LOWERING, staged)
+    execution = order_jobs(c.program, c.stages, c.boundary, c.schedule, c.strategy)
+    single = SingleProgram(execution, c.request.mesh) if c.request.is_single_program else None
+    # The pass `choose_kernels` reports each attention again, with its kernel.
+    found = (*(r for r in c.step.result.rewrites if r.flag != ATTENTION), *rewrites)
+    return Lowered(c.request, c.step, c.whole_batch, coupling, execution, single, found)
