@@ -45,15 +45,11 @@ def apply_build_strategy(
 
 
 def _report(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Rewrite]:
-    with trees.tracking_objects():
-        leaves, structure, _ = trees.flatten((args, kwargs))
+    leaves, structure, _ = trees.flatten((args, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "dtype")}
 
     def call(arrays: dict[int, Any]) -> None:
-        with trees.tracking_objects():
-            (args, kwargs), _ = structure.build(
-                [arrays.get(*pair) for pair in enumerate(leaves)], inner=True
-            )
+        (args, kwargs), _ = structure.build([arrays.get(*pair) for pair in enumerate(leaves)])
         fn(*args, **kwargs)
 
     with reporting() as found:
@@ -100,11 +96,11 @@ def rewritten(
 
         def flat(*arrays: Any) -> list[Any]:
             (args, kwargs), objects = structure.build(_refill(leaves, arrays), inner=True)
-            made[:] = trees.flatten((fn(*args, **kwargs),), objects)
+            made[:] = trees.flatten((fn(*args, **kwargs),), objects, tracks=True)
             return list(filter(_is_array, made[0]))
 
         with trees.tracking_objects():
-            leaves, structure, _ = trees.flatten((args, kwargs))
+            leaves, structure, _ = trees.flatten((args, kwargs), tracks=True)
             arrays = list(filter(_is_array, leaves))
             jaxpr = jax.make_jaxpr(flat)(*arrays)
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

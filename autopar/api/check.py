@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api.parallelize import Step
+from autopar.api.parallelize import Step, core_of
 from autopar.errors import ArgumentError, MismatchError
 from autopar.ir import compat
 from autopar.ir.boundary import Boundary
@@ -21,7 +21,6 @@ from autopar.layout.mesh import is_distributed
 from autopar.runtime.arrays import gather
 from autopar.runtime.shards import from_all_processes
 from autopar.step.compiled import CompiledStep
-from autopar.tracing import trees
 from autopar.tracing.step import TracedStep, trace_step
 
 _MOST_SHOWN, _NOISE_MARGIN = 5, 4
@@ -43,16 +42,14 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
     """
     if not isinstance(step, Step):
         raise ArgumentError(f"check needs the result of ap.parallelize, but got {step!r}.")
-    with trees.tracking_objects():
-        call = step._call(args, kwargs)
-        call.require_data()
-        request = step._planned(call).request
-        original = trace_step(request, call)
-        probing = CompiledStep(request, _probing(original))
-        traced, program = original.traced, original.traced.program
-        if _has_only_fusions(original) and request.strategy.build.enable:
-            unbuilt = dataclasses.replace(request, fn=request.fn.__wrapped__)  # type: ignore[attr-defined]
-            traced = trace_step(unbuilt, call).traced
+    call = core_of(step).call(args, kwargs).with_data()
+    request = core_of(step).lower_call(call).request
+    original = trace_step(request, call)
+    probing = CompiledStep(request, original.edited(_probing))
+    traced, program = original.traced, original.traced.program
+    if _has_only_fusions(original) and request.strategy.build.enable:
+        unbuilt = dataclasses.replace(request, fn=request.fn.__wrapped__)  # type: ignore[attr-defined]
+        traced = trace_step(unbuilt, call).traced
     # A gradient that is made and used inside one call, such as a scan, does not show.
     gradients = _gradients(prune(traced.verbatim))
     arrays, _ = probing.run(call.leaves)
@@ -125,14 +122,12 @@ def _gradients(program: Program) -> dict[Value, None]:
 
 def _probing(step: TracedStep) -> TracedStep:
     """The step with its gradients as further outputs, and with nothing donated."""
-    gradients, retrace = _gradients(prune(step.traced.verbatim)), step.retrace
+    gradients = _gradients(prune(step.traced.verbatim))
     program = step.traced.program.replace(outputs=(*step.traced.program.outputs, *gradients))
     leaves = tuple(dataclasses.replace(leaf, donated=False) for leaf in step.boundary.leaves)
     boundary = Boundary(leaves, (*step.boundary.aliases, *[None] * len(gradients)))
     traced = dataclasses.replace(step.traced, program=program)
-    return dataclasses.replace(
-        step, traced=traced, boundary=boundary, retrace=retrace and (lambda: _probing(retrace()))
-    )
+    return dataclasses.replace(step, traced=traced, boundary=boundary)
 
 
 def _fed_with(program: Program, gradients: Mapping[Value, None]) -> Program:

@@ -1,6 +1,7 @@
 """`parallelize`, and the `Step` that it returns."""
 
 import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 
+from autopar.api.core import StepCore
 from autopar.api.validate import check_axes, make_request
 from autopar.errors import ArgumentError, require_count, require_function
 from autopar.ir.program import Program
@@ -23,8 +25,8 @@ from autopar.step.compiled import CompiledStep
 from autopar.step.tune import keep_fastest, profile
 from autopar.tracing import trees
 from autopar.tracing.call import Call
-from autopar.tracing.request import Request
 from autopar.tracing.signature import Names, Numbers, Signature
+from autopar.tracing.step import tracer
 
 
 class Step:
@@ -33,34 +35,22 @@ class Step:
     It comes from `parallelize`.
     """
 
-    def __init__(self, request: Request, signature: Signature) -> None:
-        functools.update_wrapper(self, request.fn, updated=())
-        self._request, self._signature = request, signature
-        self._cache: dict[Hashable, CompiledStep] = {}
+    def __init__(self, core: StepCore) -> None:
+        functools.update_wrapper(self, core.request.fn, updated=())
+        self._core = core
         self._packers: dict[Hashable, packing.Packer] = {}
-        self._bound: tuple[Any, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What `jax.jit` of the function gives on one device, to rounding."""
-        with trees.tracking_objects(), jax.disable_jit(False):
-            call = self._call(args, kwargs)
-            call.require_data()
-            planned = self._planned(call)
-            result = planned.result
-            (returned,), _ = result.structure.build(
-                result.leaves(*planned.run(call.leaves)), inner=False
-            )
-            return returned
+        return self._core(*args, **kwargs)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call would do. Takes `ShapeDtypeStruct`s too, and needs no devices."""
-        with trees.tracking_objects():
-            return self._planned(self._call(args, kwargs)).plan
+        return self._core.lower(*args, **kwargs).plan
 
     def compile(self, *args: Any, **kwargs: Any) -> dict[str, jax.stages.Compiled]:
         """Every executable that a call runs, by name. The call itself then compiles nothing."""
-        with trees.tracking_objects():
-            return self._planned(self._call(args, kwargs)).executor.executables
+        return self._core.lower(*args, **kwargs).executor.executables
 
     def tune(self, *args: Any, candidates: int = 3, steps: int = 3, **kwargs: Any) -> Plan:
         """Times the planner's best few on copies of these arguments, and keeps the fastest.
@@ -76,32 +66,30 @@ class Step:
         """
         require_count("candidates", candidates, ArgumentError)
         require_count("steps", steps, ArgumentError)
-        with trees.tracking_objects(), jax.disable_jit(False):
-            call = self._call(args, kwargs)
-            call.require_data()
-            plans = plan_call(self._request, call, candidates)[:candidates]
-        self._cache[call.key] = fastest = keep_fastest(plans, call.leaves, steps)
+        with jax.disable_jit(False):
+            call = self._core.call(args, kwargs).with_data()
+            plans = plan_call(self._core.request, tracer(call), candidates)[:candidates]
+        self._core.cache[call.key] = fastest = keep_fastest(plans, call.leaves, steps)
         self._packers.pop(call.key, None)
         return fastest.plan
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Times each job of one step, after one to warm up. Nothing is donated or updated."""
-        with trees.tracking_objects(), jax.disable_jit(False):
-            call = self._call(args, kwargs)
-            call.require_data()
-            return profile(self._planned(call), call.leaves)
+        with jax.disable_jit(False):
+            call = self._core.call(args, kwargs).with_data()
+            return profile(self._core.lower_call(call), call.leaves)
 
     def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The arguments in the order given, laid out as the plan wants them.
 
         NNX objects are moved in place. Nothing is deleted.
         """
-        with trees.tracking_objects():
-            call = self._call(args, kwargs)
-            call.require_data()
-            leaves = self._planned(call).place(call.leaves)
+        call = self._core.call(args, kwargs).with_data()
+        leaves = self._core.lower_call(call).place(call.leaves)
         trees.update_objects(call.objects, call.structure, leaves)
-        return call.with_static(call.structure.around(leaves, call.objects))[len(self._bound) :]
+        return call.with_static(call.structure.around(leaves, call.objects))[
+            len(self._core.bound) :
+        ]
 
     def init(self, make_args: Callable[..., Any], *example_args: Any, source: Any = None) -> Any:
         """What `make_args` returns, with each device computing only its own pieces of it.
@@ -115,18 +103,18 @@ class Step:
 
         def plan_for(state: Any) -> tuple[Call, CompiledStep]:
             args = (*(state if type(state) is tuple else (state,)), *example_args)
-            call = self._call(args[: self._signature.most_positional(len(self._bound))], {})
-            return call, self._planned(call)
+            call = self._core.call(
+                args[: self._core.signature.most_positional(len(self._core.bound))], {}
+            )
+            return call, self._core.lower_call(call)
 
         return init.create_state(make_args, example_args, source, plan_for)
 
     def pack(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The arguments as whole-mesh arrays, for `packed`. Those in place are not copied."""
-        with trees.tracking_objects():
-            call = self._call(args, kwargs)
-            call.require_data()
-            leaves = self._packer(call).pack(call.leaves)
-        return call.with_static(call.structure.around(leaves, ()))[len(self._bound) :]
+        call = self._core.call(args, kwargs).with_data()
+        leaves = self._packer(call).pack(call.leaves)
+        return call.with_static(call.structure.around(leaves, ()))[len(self._core.bound) :]
 
     def packed(self, *args: Any, **kwargs: Any) -> Any:
         """The step as one program, from packed arguments to packed results.
@@ -135,10 +123,9 @@ class Step:
         ordinary arrays.
         """
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=packing.is_packed)
-        with trees.tracking_objects():
-            call = self._call(*jax.tree.unflatten(tree, map(packing.type_of, leaves)))
-            packer = self._packer(call)
-        given = zip(call.arguments, (*self._bound, *args, *kwargs.values()), strict=True)
+        call = self._core.call(*jax.tree.unflatten(tree, map(packing.type_of, leaves)))
+        packer = self._packer(call)
+        given = zip(call.arguments, (*self._core.bound, *args, *kwargs.values()), strict=True)
         dynamic = [value for argument, value in given if not argument.is_static]
         paths = [call.path(i) for i in range(len(call.leaves))]
         return packer.run(jax.tree.leaves(dynamic, is_leaf=packing.is_packed), paths)
@@ -157,36 +144,22 @@ class Step:
                 "nnx.split, and use nnx.merge inside the step."
             )
         if call.key not in self._packers:
-            request = self._decided(call).as_single_program()
-            is_single = self._request.is_single_program
-            planned = self._planned(call) if is_single else plan_call(request, call)[0]
-            self._packers[call.key] = packing.Packer(planned)
+            core, request = self._core, self._core.request
+            if not request.is_single_program:
+                if request.is_open or request.strategy.auto.fill_in or call.key in core.cache:
+                    request = core.lower_call(call).request  # Keep to what the planner chose.
+                core = core.with_request(request.as_single_program())
+            self._packers[call.key] = packing.Packer(core.lower_call(call))
         return self._packers[call.key]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         bound = copy.copy(self)
-        bound._bound = () if instance is None else (instance,)
+        bound._core = dataclasses.replace(self._core, bound=() if instance is None else (instance,))
         return bound
 
-    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        return Call(self._signature, (*self._bound, *args), kwargs)
 
-    def _planned(self, call: Call) -> CompiledStep:
-        key = call.key
-        planned = self._cache.get(key)
-        if planned and (placement := planned.other_placement(call.leaves)):
-            key = key, placement
-            planned = self._cache.get(key)
-        if planned is None:
-            self._cache[key] = planned = plan_call(self._request, call)[0]
-        return planned
-
-    def _decided(self, call: Call) -> Request:
-        """The request with nothing left open, but perhaps the layouts."""
-        is_known = (
-            self._request.is_open or self._request.strategy.auto.fill_in or call.key in self._cache
-        )
-        return self._planned(call).request if is_known else self._request
+def core_of(step: Step) -> StepCore:
+    return step._core
 
 
 def parallelize(
@@ -246,6 +219,6 @@ def parallelize(
             donate=(donate_argnums, donate_argnames),
         )
         check_axes(request, signature)
-        return Step(request, signature)
+        return Step(StepCore(request, signature))
 
     return wrap if fn is None else wrap(fn)

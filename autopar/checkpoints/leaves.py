@@ -31,8 +31,7 @@ class Leaves:
     """
 
     def __init__(self, tree: Any) -> None:
-        with trees.tracking_objects():
-            self.values, self._structure, _ = trees.flatten(tree)
+        self.values, self._structure, _ = trees.flatten(tree)
         numbered = self._structure.outline(range(len(self.values)))
         # Orbax wants a container at the top.
         numbered = {"value": numbered} if isinstance(numbered, int) else numbered
@@ -53,8 +52,7 @@ class Leaves:
         """The user's tree, from what Orbax read."""
         found = dict(zip(self._order, self._stored.flatten_up_to(stored), strict=True))
         values = [_restored(found[i], like) for i, like in enumerate(self.values)]
-        with trees.tracking_objects():
-            return self._structure.build(values, inner=True)[0]
+        return self._structure.build(values)[0]
 
     def require_data(self) -> None:
         for path, leaf in zip(self.types, self.values, strict=True):

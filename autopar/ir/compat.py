@@ -1,6 +1,7 @@
 """Everything that differs between the supported JAX releases, told apart by features."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -76,3 +77,20 @@ def varying(x: Any, axes: Iterable[str]) -> Any:
     """`x`, typed as varying along these axes too."""
     missing = tuple(sorted({*axes} - varying_axes(x)))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+# JAX tells these errors apart only by their messages.
+
+
+def asks_for_mesh(error: Exception) -> bool:
+    return "requires a non-empty mesh" in str(error)
+
+
+def rejects_spec(error: Exception) -> bool:
+    return any(text in str(error) for text in ("not found in mesh", "has duplicate entries"))
+
+
+def missing_axis(error: Exception) -> str | None:
+    """The axis that a sharding constraint names and its mesh lacks."""
+    found = re.search(r"Resource axis: (\S+) of", str(error))
+    return found[1] if found else None

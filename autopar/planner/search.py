@@ -1,7 +1,6 @@
 """Fills in what the user left open, and plans the call."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -12,7 +11,7 @@ from autopar.compiler.remat.budget import HEADROOM
 from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.stages.manual import find_targets
 from autopar.errors import CouplingError, LayoutError, MeshError, StrategyError
-from autopar.ir import primitives
+from autopar.ir import compat, primitives
 from autopar.layout.mesh import (
     BATCH_AXES,
     EXPERT_AXIS,
@@ -32,10 +31,9 @@ from autopar.planner.ranking import Candidate, Ranking
 from autopar.planner.space import Given, Space
 from autopar.report.plan import Plan
 from autopar.step.compiled import CompiledStep, check_memory
-from autopar.tracing.call import Call
 from autopar.tracing.request import Request
 from autopar.tracing.shardings import named_axes
-from autopar.tracing.step import TracedStep, trace_step
+from autopar.tracing.step import TracedStep, Tracer
 from autopar.waiting import note, waiting, without_collections
 
 # Plans are made in full, which takes time by the op, until there are enough that fit.
@@ -44,20 +42,20 @@ _OPS_FOR_FINALISTS, _MOST_FINALISTS, _MOST_MISSES = 20_000, 4, 12
 _OPTIMISM = 0.7
 
 
-def plan_call(request: Request, call: Call, finalists: int = 0) -> list[CompiledStep]:
+def plan_call(request: Request, trace: Tracer, finalists: int = 0) -> list[CompiledStep]:
     """Traces and plans a call. After the chosen plan come others that fit, the fastest first."""
     auto = request.strategy.auto
     is_search = request.is_open or (auto.fill_in and auto.enable is not False)
     with without_collections(), waiting("planning"):
-        return (_search if is_search else _on_mesh)(request, call, finalists)
+        return (_search if is_search else _on_mesh)(request, trace, finalists)
 
 
-def _on_mesh(request: Request, call: Call, finalists: int) -> list[CompiledStep]:
+def _on_mesh(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:
     """Takes the leaner layouts only if the others do not fit."""
-    step, found = trace_step(request, call), list[CompiledStep]()
+    step, found = trace(request), list[CompiledStep]()
     limit = memory_limit(request.strategy)
     for variant in _with_layouts(request, step):
-        own = step if variant is request else trace_step(variant, call, known=step)
+        own = step if variant is request else trace(variant)
         found.append(CompiledStep(variant, own))
         if not finalists and (not limit or found[-1].plan.peak_bytes <= limit):
             return found[-1:]
@@ -97,9 +95,9 @@ def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
         yield request
 
 
-def _search(request: Request, call: Call, finalists: int) -> list[CompiledStep]:
+def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:
     strategy, hardware = request.strategy, hardware_for(request.strategy)
-    step = _trace_unsplit(request, call)
+    step = _trace_unsplit(request, trace)
     note("estimating the candidates")
     analysis = Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
     RematPolicy(strategy.recompute).check(analysis.program)
@@ -119,7 +117,7 @@ def _search(request: Request, call: Call, finalists: int) -> list[CompiledStep]:
             break
     else:
         raise StrategyError(nothing_possible(analysis, given))
-    finals = _Finals(request, call, step, ranking, limit, target, space.recompute)
+    finals = _Finals(request, trace, ranking, limit, target, space.recompute)
     finals.run(finalists or min(affordable, _MOST_FINALISTS), min(2 * affordable, _MOST_MISSES))
     if not (fitting := finals.fitting()):
         raise finals.error(hardware, analysis)
@@ -129,38 +127,32 @@ def _search(request: Request, call: Call, finalists: int) -> list[CompiledStep]:
     return fitting
 
 
-def _trace_unsplit(request: Request, call: Call) -> TracedStep:
+def _trace_unsplit(request: Request, trace: Tracer) -> TracedStep:
     """JAX tells of each axis that a sharding constraint names, and the stand-in mesh lacks."""
     request = dataclasses.replace(request, strategy=Strategy())
     while True:
         try:
-            return trace_step(request, call)
+            return trace(request)
         except LayoutError as error:
             sizes = dict(zip(request.mesh.dim_names, request.mesh.shape, strict=True))
-            missing = re.search(r"Resource axis: (\S+) of", str(error))
-            if not request.is_open or not missing or missing[1] in sizes:
+            missing = compat.missing_axis(error)
+            if not request.is_open or not missing or missing in sizes:
                 raise
-            request = dataclasses.replace(request, mesh=make_mesh(**sizes, **{missing[1]: 1}))
+            request = dataclasses.replace(request, mesh=make_mesh(**sizes, **{missing: 1}))
 
 
+@dataclasses.dataclass
 class _Finals:
-    """Plans candidates in full."""
+    """Plans candidates in full. `recompute` gives the level that keeps within a budget."""
 
-    def __init__(
-        self,
-        request: Request,
-        call: Call,
-        step: TracedStep,
-        ranking: Ranking,
-        limit: float,
-        target: float,
-        recompute: Callable[[float], Recompute],
-    ):
-        self._request, self._call, self._step, self._ranking = request, call, step, ranking
-        self._limit, self.target = limit, target
-        self._recompute = recompute
-        self.made: list[CompiledStep] = []
-        self.refused: list[tuple[Candidate, StrategyError | CouplingError]] = []
+    _request: Request
+    _trace: Tracer
+    _ranking: Ranking
+    _limit: float
+    target: float
+    _recompute: Callable[[float], Recompute]
+    made: list[CompiledStep] = dataclasses.field(default_factory=list)
+    refused: list[tuple[Candidate, Exception]] = dataclasses.field(default_factory=list)
 
     def run(self, wanted: int, misses: int) -> None:
         """If none should fit, the leanest get their turn, since estimates can be too high."""
@@ -198,7 +190,7 @@ class _Finals:
         given, own = self._request.strategy.pipeline, self._request.strategy.recompute
         is_auto = level_of(own) == "auto"
         request = at_level(Strategy().recompute if is_auto else own)
-        step = trace_step(request, self._call, known=self._step)
+        step = self._trace(request)
         if not given._given & {"accumulate_steps", "micro_batch_size"}:
             step = dataclasses.replace(step, retrace=None)  # Only the user may ask for an average.
         try:

@@ -1,6 +1,7 @@
 """Plans a model's `decode` for prefill and for single tokens, with weights and cache in place."""
 
 import dataclasses
+import functools
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.api.parallelize import parallelize
+from autopar.api.parallelize import core_of, parallelize
 from autopar.errors import GenerationError, StrategyError
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
@@ -23,10 +24,8 @@ from autopar.runtime.executable import Script
 from autopar.serving.from_plan import can_be_symbolic, plan_like, planned_script, symbolic_script
 from autopar.serving.quantize import Quantizer
 from autopar.step.compiled import CompiledStep
-from autopar.tracing import trees
 from autopar.tracing.batch import example_axes
-from autopar.tracing.call import Call
-from autopar.tracing.step import trace_step
+from autopar.tracing.step import TracedStep, Tracer, tracer
 
 BATCH, CHUNK, LENGTH = "batch", "chunk", "length"
 
@@ -66,7 +65,7 @@ class Decoder:
         def decode(params: Any, cache: Any, tokens: Any, start: Any) -> Any:
             return _checked(run(params, cache, tokens, start), cache, tokens)
 
-        self._step = parallelize(
+        step = parallelize(
             decode,
             mesh,
             strategy=strategy,
@@ -74,15 +73,12 @@ class Decoder:
             batch_argnames=("tokens", "start"),
             donate_argnames="cache",
         )
-        with trees.tracking_objects():
-            call = self._step._call((params,), {})
-            call.require_data()
+        self._core = core_of(step)
+        call = self._core.call((params,), {}).with_data()
         self.paths = [call.path(i) for i in range(len(call.leaves))]
         self._params, self._weights = params, dict(enumerate(call.leaves))
         self._quantizer = Quantizer.of(quantize, self._weights, self.paths)
-        self._request = dataclasses.replace(
-            self._step._request, edit=self._quantizer, amend=self._with_cache
-        )
+        self._request = self._core.request
         self._first: CompiledStep | None = None
         self.can_be_symbolic = can_be_symbolic(self._request)
 
@@ -94,32 +90,31 @@ class Decoder:
     def script(self, sizes: Mapping[str, Any]) -> Script:
         """The one for a chunk if `sizes` has one, and else that for a single token."""
         dropped = int(CHUNK in sizes)
-        with trees.tracking_objects():
-            if self.can_be_symbolic:
-                step = trace_step(self._request, self._call(sizes))
-                script = symbolic_script(step, self._request.mesh, dropped)
-                known = {name: n for name, n in sizes.items() if isinstance(n, int)}
-                return dataclasses.replace(script, sizes=known)
-            return planned_script(self.planned(sizes), sizes)
+        if self.can_be_symbolic:
+            step = self._tracer(sizes)(self._request)
+            script = symbolic_script(step, self._request.mesh, dropped)
+            known = {name: n for name, n in sizes.items() if isinstance(n, int)}
+            return dataclasses.replace(script, sizes=known)
+        return planned_script(self.planned(sizes), sizes)
 
     def planned(self, sizes: Mapping[str, int]) -> CompiledStep:
         """The first plan for single tokens says where the weights lie, for all."""
         if self._first is None:
             single = {name: sizes[name] for name in (BATCH, LENGTH)}
-            self._first = plan_call(self._request, self._call(single))[0]
+            self._first = plan_call(self._request, self._tracer(single))[0]
             cache = self._model.cache_shapes(sizes[BATCH], sizes[LENGTH])
             _warn_of_travel(self._first, jax.tree.leaves(cache))
             if CHUNK not in sizes:
                 return self._first
-        return plan_like(self._first, self._call(sizes), int(CHUNK in sizes))
+        return plan_like(self._first, self._tracer(sizes), int(CHUNK in sizes))
 
-    def _with_cache(self, boundary: Boundary, call: Call) -> Boundary:
+    def _with_cache(self, batch: Any, step: TracedStep) -> TracedStep:
         """Each new leaf of the cache replaces the old one, and replicas hold only their rows.
 
         Unless a layout says otherwise, its heads follow those of the keys and values.
         """
-        leaves, first = list(boundary.leaves), len(self._weights)
-        mesh, (batch, _) = self._request.mesh, call.types[-2][0]
+        step = self._quantizer(step) if self._quantizer else step
+        leaves, first, mesh = list(step.boundary.leaves), len(self._weights), self._request.mesh
         axes = example_axes([("", Value((batch,), np.int32))], mesh, 1) if mesh.size > 1 else ()
         for i, (a, b) in enumerate(zip(*self._caches, strict=True), first):
             rows = [
@@ -132,13 +127,15 @@ class Decoder:
                 for d, own in enumerate(constraint.dims_mapping)
             )
             leaves[i] = dataclasses.replace(leaves[i], constraint=Constraint(dims, is_open=True))
-        return Boundary(tuple(leaves), (*range(first, first + len(self._caches[0])), None))
+        aliases = (*range(first, first + len(self._caches[0])), None)
+        return dataclasses.replace(step, boundary=Boundary(tuple(leaves), aliases))
 
-    def _call(self, sizes: Mapping[str, Any]) -> Call:
+    def _tracer(self, sizes: Mapping[str, Any]) -> Tracer:
         cache = self._model.cache_shapes(sizes[BATCH], sizes[LENGTH])
         shapes = (sizes[BATCH], sizes.get(CHUNK, 1)), (sizes[BATCH],)
         tokens, start = (jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes)
-        return self._step._call((self._params, cache, tokens, start), {})
+        call = self._core.call((self._params, cache, tokens, start), {})
+        return tracer(call, functools.partial(self._with_cache, sizes[BATCH]))
 
 
 def _check(model: Any, mesh: ProcessMesh, strategy: Strategy) -> None:

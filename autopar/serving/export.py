@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.api.parallelize import Step, parallelize
+from autopar.api.parallelize import Step, core_of, parallelize
 from autopar.checkpoints.folder import PathLike
 from autopar.errors import ArgumentError, ExportError, unknown_name
 from autopar.ir.origin import line_of
@@ -32,11 +32,10 @@ from autopar.serving.stored_generator import export_generator
 from autopar.serving.symbols import BranchError, refusing_branches, symbols_for
 from autopar.serving.treedef_json import outline
 from autopar.step.compiled import CompiledStep
-from autopar.tracing import trees
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
 from autopar.tracing.signature import Signature
-from autopar.tracing.step import Result, trace_call, trace_step
+from autopar.tracing.step import Result, Tracer, trace_call, trace_step, tracer
 
 
 def export(
@@ -81,13 +80,14 @@ def export(
             return export_generator(step, folder, buckets, platforms)
     if not isinstance(step, Step):
         step = parallelize(step, make_mesh(dp=1))
-    with trees.tracking_objects(), portable():
-        call = step._call(args, kwargs)
-        example = _Example(call, dynamic, buckets, weights, len(step._bound))
+    with portable():
+        core = core_of(step)
+        call = core.call(args, kwargs)
+        example = _Example(call, dynamic, buckets, weights, len(core.bound))
         padded, fills = example.padding(pad, pad_values)
         stored = {i: call.leaves[i] for i in example.stored}
-        quantizer = Quantizer.of(quantize, stored, example.paths)
-        request = dataclasses.replace(step._request.as_single_program(), edit=quantizer)
+        example.quantizer = quantizer = Quantizer.of(quantize, stored, example.paths)
+        request = core.request.as_single_program()
         mesh, result, scripts, symbols = _programs(request, example, padded)
         _require_plain(result)
         trims = _trims(request, example, () if symbols else padded, result)
@@ -95,7 +95,7 @@ def export(
     with Writer(folder, mesh, platforms) as writer, portable():
         limits = Dimensions(bool(symbols), example.buckets, padded, fills, trims)
         content = {
-            **example.described(step._signature, stored, writer),
+            **example.described(core.signature, stored, writer),
             "result": outline(result.structure.tree.children()[0], result.paths, example.trees),
             "dimensions": dataclasses.asdict(limits),
             "scripts": [writer.script(script, symbols) for script in scripts],
@@ -113,6 +113,8 @@ def _platforms(given: Any) -> tuple[str, ...]:
 
 class _Example:
     """The example call, with what the options say of its leaves."""
+
+    quantizer: Quantizer | None = None
 
     def __init__(self, call: Call, dynamic: Any, buckets: Any, weights: Any, bound: int) -> None:
         self.call, self.paths = call, [call.path(i) for i in range(len(call.leaves))]
@@ -133,13 +135,16 @@ class _Example:
         given = weights if isinstance(weights, list | tuple | set) else [weights]
         self._weights = {*names[:bound], *(_argument(x, names[bound:]) for x in given)}
         self.stored = [i for i in range(len(own)) if call.owner(i).name in self._weights]
-        call.require_data(self.stored)
+        call.with_data(self.stored)
         for i in self.stored:
             if self.shapes[i] != own[i]:
                 raise ExportError(f"{self.paths[i]} is among the weights, so it cannot be dynamic.")
 
     def at(self, sizes: Mapping[str, Any]) -> Call:
         return self.call.resized({i: dimensions.at(x, sizes) for i, x in enumerate(self.shapes)})
+
+    def tracer(self, sizes: Mapping[str, Any]) -> Tracer:
+        return tracer(self.at(sizes), self.quantizer)
 
     def padding(self, pad: Any, values: Any) -> tuple[list[str], list[Any]]:
         padded = [x.strip() for x in pad.split(",")] if isinstance(pad, str) else pad
@@ -245,7 +250,7 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
         limits = (f"{name} <= {sizes[-1]}" for name, sizes in example.buckets.items())
         symbols = symbols_for(example.names, limits) if example.names else {}
         with refusing_branches() if symbols else contextlib.nullcontext():
-            step = trace_step(request, example.at(symbols))
+            step = example.tracer(symbols)(request)
     except Exception as error:
         if not example.names or isinstance(error, ExportError):
             raise
@@ -278,7 +283,7 @@ def _require_buckets(example: _Example) -> None:
 def _first_plan(request: Request, example: _Example, buckets: Buckets) -> CompiledStep:
     largest = dimensions.combinations(buckets)[0]
     with dimensions.naming_bucket(largest):
-        planned = plan_call(request, example.at(largest))[0]
+        planned = plan_call(request, example.tracer(largest))[0]
     planned.warn_of_host_memory("The export")
     return planned
 
@@ -288,7 +293,7 @@ def _bucketed(buckets: Buckets, first: CompiledStep, example: _Example) -> _Prog
     scripts = [planned_script(first, largest)]
     for sizes in others:
         with dimensions.naming_bucket(sizes):
-            planned = plan_like(first, example.at(sizes))
+            planned = plan_like(first, example.tracer(sizes))
         if planned.result.paths != first.result.paths:
             raise ExportError(f"The function returns other pytrees at {sizes} than at {largest}.")
         scripts.append(planned_script(planned, sizes))

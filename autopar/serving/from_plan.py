@@ -22,24 +22,24 @@ from autopar.runtime.executable import JOIN, RUN, SEND, BufferType, Instruction,
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.step.compiled import CompiledStep, check_memory
 from autopar.tracing.batch import splits_batch
-from autopar.tracing.call import Call
 from autopar.tracing.request import Request
-from autopar.tracing.step import TracedStep, trace_step
+from autopar.tracing.step import TracedStep, Tracer
 from autopar.waiting import waiting, without_collections
 
 
-def plan_like(first: CompiledStep, call: Call, dropped: int = 0) -> CompiledStep:
+def plan_like(first: CompiledStep, trace: Tracer, dropped: int = 0) -> CompiledStep:
     """Plans a call at other shapes, so that its weights stay where `first` has them.
 
     The last `dropped` results count for the cuts, and are then not computed.
     """
     with without_collections(), waiting("planning"):
-        step = _without_last(trace_step(first.request, call), dropped)
+        step = _without_last(trace(first.request), dropped)
         leaves = list(step.boundary.leaves)
-        for i, attrs in enumerate(first.layouts[: len(call.leaves)]):
-            if attrs and not leaves[i].holds_examples:
-                constraint = Constraint.of(across_stages(attrs))
-                leaves[i] = dataclasses.replace(leaves[i], constraint=constraint)
+        for i, (leaf, attrs) in enumerate(zip(leaves, first.layouts, strict=False)):
+            if attrs and not leaf.holds_examples and not leaf.is_captured:
+                leaves[i] = dataclasses.replace(
+                    leaf, constraint=Constraint.of(across_stages(attrs))
+                )
         boundary = dataclasses.replace(step.boundary, leaves=tuple(leaves))
         planned = CompiledStep(first.request, dataclasses.replace(step, boundary=boundary))
     check_memory(planned.plan)

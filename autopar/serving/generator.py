@@ -21,7 +21,6 @@ from autopar.runtime.executable import Sizes
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH, Decoder
 from autopar.serving.dimensions import Buckets
 from autopar.serving.runner import Resident, Runner
-from autopar.tracing import trees
 
 # Prompts go through in chunks. Longer ones add little speed, and their scores need room.
 _SHORTEST, _LONGEST_CHUNK = 16, 256
@@ -89,9 +88,8 @@ class Generator:
 
     def plan(self) -> Plan:
         """What decoding one token for one micro-batch does, with the longest cache."""
-        with trees.tracking_objects():
-            sizes = self._sizes(1, 1, self.max_length)
-            return self._decoder("a plan").planned({k: sizes[k] for k in (BATCH, LENGTH)}).plan
+        sizes = self._sizes(1, 1, self.max_length)
+        return self._decoder("a plan").planned({k: sizes[k] for k in (BATCH, LENGTH)}).plan
 
     def _decoder(self, purpose: str) -> Decoder:
         if not isinstance(self._source, Decoder):

@@ -68,8 +68,7 @@ class LoadedFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the exported function's arguments. Stored and static ones may be left out."""
         given = self._by_name(args, kwargs)
-        with trees.tracking_objects():
-            found, structure, _ = trees.flatten(tuple(given.values()))
+        found, structure, _ = trees.flatten(tuple(given.values()))
         if (key := (tuple(given), structure)) not in self._orders:
             self._orders[key] = self._order(given, structure, found)
         order = self._orders[key]

@@ -11,16 +11,16 @@ from autopar.errors import ExportError, unknown_name
 from autopar.ir.edit import prune
 from autopar.ir.origin import Role
 from autopar.ir.program import Program
-from autopar.ir.trace import Traced
 from autopar.rewrites.uses import is_usual_float
 from autopar.runtime.arrays import gather
 from autopar.serving.int8 import LARGEST, Dims, summed_dims, with_int8
+from autopar.tracing.step import TracedStep, captured_leaves
 
 _MOST_LEFT = 0.4  # An embedding that is only looked up can be a third of a small model.
 
 
 class Quantizer:
-    """A `Request.edit`. The first trace decides which weights are quantised, and along what.
+    """Edits a `TracedStep`. The first decides which weights are quantised, and along what.
 
     Attributes:
         quantized: The int8 values, by the number of their leaf. The trace captures their scales.
@@ -37,8 +37,8 @@ class Quantizer:
             raise ExportError(unknown_name("quantize", str(option), ["int8"]))
         return option and Quantizer(weights, paths)
 
-    def __call__(self, traced: Traced) -> Traced:
-        program = prune(traced.program)
+    def __call__(self, step: TracedStep) -> TracedStep:
+        program = prune(step.traced.program)
         if backward := [op for op in program.ops if op.role is Role.BACKWARD]:
             raise ExportError(
                 f"{backward[0].source}: the function takes a gradient, but quantize is for "
@@ -47,8 +47,14 @@ class Quantizer:
         if not self.quantized:
             self._choose(program)
         summed = {program.inputs[i]: dims for i, (dims, _) in self._scales.items()}
-        captured = (*traced.captured, *(scales for _, scales in self._scales.values()))
-        return dataclasses.replace(traced, program=with_int8(program, summed), captured=captured)
+        captured = (*step.traced.captured, *(scales for _, scales in self._scales.values()))
+        traced = dataclasses.replace(
+            step.traced, program=with_int8(program, summed), captured=captured
+        )
+        leaves = (*step.boundary.leaves, *captured_leaves(captured)[len(step.traced.captured) :])
+        aliases = tuple(None if old in self.quantized else old for old in step.boundary.aliases)
+        boundary = dataclasses.replace(step.boundary, leaves=leaves, aliases=aliases)
+        return dataclasses.replace(step, traced=traced, boundary=boundary)
 
     def _choose(self, program: Program) -> None:
         leaves = {program.inputs[i]: i for i in self._weights if is_usual_float(program.inputs[i])}

@@ -82,8 +82,7 @@ def plain_fields(argument: Any) -> dict[str, str]:
 
 def _nodes(argument: Any) -> tuple[list[tuple[type, Any]], list[Any]]:
     """The type and static data of each node of a pytree, and its NNX modules."""
-    with trees.tracking_objects():
-        _, structure, objects = trees.flatten(argument)
+    _, structure, objects = trees.flatten(argument)
     nodes = [structure.tree]
     for node in nodes:
         nodes += node.children()

@@ -18,7 +18,6 @@ from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, make_mesh, require_d
 from autopar.options.strategy import Sharding, Strategy
 from autopar.runtime.arrays import Placer, sharding_of, stand_in, with_sharding
 from autopar.step.compiled import CompiledStep
-from autopar.tracing import trees
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
 from autopar.tracing.signature import Signature
@@ -37,9 +36,8 @@ def create_state(
     # Without gradients every input would count as a weight for `fsdp` to split in its own way.
     strategy = Strategy(sharding=Sharding(enable=False))
     request = Request(make, make_mesh(one=1), strategy, {}, ())
-    with trees.tracking_objects():
-        call = Call(signature, given, {})
-        maker = trace_step(request, call)
+    call = Call(signature, given, {})
+    maker = trace_step(request, call)
     if call.objects:
         raise ArgumentError("make_args must create its NNX objects, and not be given them.")
     on_host = maker.boundary.on_host
@@ -47,10 +45,8 @@ def create_state(
         stand_in(value.struct(), i in on_host)
         for i, value in enumerate(maker.traced.program.outputs)
     ]
-    with trees.tracking_objects():
-        (outline,), _ = maker.result.structure.build(shapes, inner=True)
-    with trees.tracking_objects():
-        step_call, planned = plan_for(outline)
+    (outline,), _ = maker.result.structure.build(shapes)
+    step_call, planned = plan_for(outline)
     mesh = planned.request.mesh
     require_devices(mesh)
 
@@ -67,8 +63,7 @@ def create_state(
         Placer(attrs, i in on_host).join([parts[i, attr] for attr in attrs])
         for i, attrs in enumerate(layouts)
     ]
-    with trees.tracking_objects():
-        return maker.result.structure.build(arrays, inner=True)[0][0]
+    return maker.result.structure.build(arrays)[0][0]
 
 
 def _create_on(
@@ -113,7 +108,7 @@ def _create_on(
         arguments=call.structure,
     )
     planned = CompiledStep(dataclasses.replace(request, mesh=mesh), step)
-    call.require_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
+    call.with_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])
     arrays = planned.run(call.leaves)[0]
     return [
         with_sharding(arrays[j], sharding_of(attr, j in on_host))

@@ -16,7 +16,6 @@ from autopar.runtime.arrays import Placer, moved, sharding_of, stand_in
 from autopar.runtime.shards import assemble
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.step.compiled import CompiledStep
-from autopar.tracing import trees
 
 
 class Label(NamedTuple):
@@ -108,8 +107,7 @@ class Packer:
         arrays = {self._names[port.slot]: array for port, array in outputs}
         found = [_wrapped(label, arrays) for label in self._output_labels if label]
         structure = self._planned.result.structure
-        with trees.tracking_objects():
-            return structure.build(found, inner=True)[0][0]
+        return structure.build(found)[0][0]
 
     @functools.cached_property
     def _closure(self) -> dict[Hashable, jax.Array]:

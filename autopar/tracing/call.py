@@ -16,14 +16,20 @@ from autopar.tracing.signature import Argument, Signature
 
 
 class Call:
-    """The arguments of a call, flattened. Create and use it within `trees.tracking_objects`."""
+    """The arguments of a call, flattened. See `trees.flatten` for what it `tracks`."""
 
-    def __init__(self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]):
+    def __init__(
+        self,
+        signature: Signature,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        tracks: bool = False,
+    ):
         self.arguments = signature.describe(len(args), kwargs)
         given = list(zip(self.arguments, (*args, *kwargs.values()), strict=True))
         self.static = tuple(value if argument.is_static else None for argument, value in given)
         self._tree = tuple(None if argument.is_static else value for argument, value in given)
-        self.leaves, self.structure, self.objects = trees.flatten(self._tree)
+        self.leaves, self.structure, self.objects = trees.flatten(self._tree, tracks=tracks)
         self.types = tuple(self._type(i) for i in range(len(self.leaves)))
 
     @property
@@ -70,8 +76,8 @@ class Call:
         """The argument that an array belongs to."""
         return self.arguments[self.paths.owners[leaf] or 0]
 
-    def require_data(self, among: Sequence[int] | None = None) -> None:
-        """Raises unless each leaf has contents, before any of them is donated."""
+    def with_data(self, among: Sequence[int] | None = None) -> "Call":
+        """This call, once each leaf is known to have contents. That precedes any donation."""
         for i in range(len(self.leaves)) if among is None else among:
             leaf = self.leaves[i]
             if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -84,6 +90,7 @@ class Call:
                     f"{self.path(i)} has been deleted, most likely by donation to an earlier call. "
                     "Pass what that call returned, or leave the argument out of donate_argnums."
                 )
+        return self
 
     def with_static(self, dynamic: Sequence[Any]) -> tuple[Any, ...]:
         """All the arguments in order, given the others with `None` for each static one."""

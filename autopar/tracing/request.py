@@ -4,14 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from autopar.ir.boundary import Boundary
 from autopar.ir.program import Program
-from autopar.ir.trace import Traced
 from autopar.layout.constraint import Layout
 from autopar.layout.mesh import ProcessMesh
 from autopar.options.choice import Choice, sections_of
 from autopar.options.strategy import SINGLE_PROGRAM, Strategy
-from autopar.tracing.call import Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +16,7 @@ class Request:
     """What the user gave `parallelize`.
 
     With `is_open`, the mesh is a stand-in. With `takes_any_size`, a batch that does not divide
-    runs as fewer micro-batches, or as one that the replicas share unevenly. `edit` may change the
-    dtypes of the trace's inputs and capture more arrays, and `amend` correct its boundary.
+    runs as fewer micro-batches, or as one that the replicas share unevenly.
     """
 
     fn: Callable[..., Any]
@@ -30,8 +26,6 @@ class Request:
     passes: Sequence[Callable[[Program], Program]]
     is_open: bool = False
     takes_any_size: bool = False
-    edit: Callable[[Traced], Traced] | None = None
-    amend: Callable[[Boundary, Call], Boundary] | None = None
 
     def with_choice(self, choice: Choice) -> "Request":
         sections = sections_of(choice.strategy)

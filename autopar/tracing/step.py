@@ -11,6 +11,7 @@ from jax.dtypes import float0
 from jax.sharding import AbstractMesh, AxisType
 
 from autopar.errors import CouplingError, LayoutError, UnsupportedError
+from autopar.ir import compat
 from autopar.ir.boundary import Boundary, Leaf
 from autopar.ir.origin import line_of
 from autopar.ir.program import Value
@@ -73,6 +74,27 @@ class TracedStep:
         """Whether it has 64-bit values."""
         return is_wide(self.traced.program)
 
+    def edited(self, edit: Callable[["TracedStep"], "TracedStep"]) -> "TracedStep":
+        """The step after `edit`, which a trace for one micro-batch will get too."""
+        retrace = self.retrace
+        return dataclasses.replace(edit(self), retrace=retrace and (lambda: retrace().edited(edit)))
+
+
+Tracer = Callable[[Request], TracedStep]
+"""Gives one call's step under any request, as the planner tries several."""
+
+
+def tracer(call: Call, edit: Callable[[TracedStep], TracedStep] | None = None) -> Tracer:
+    """It runs the user's function only once. Each step that it gives has had the `edit`."""
+    known = None
+
+    def trace(request: Request) -> TracedStep:
+        nonlocal known
+        known = trace_step(request, call, known=known)
+        return known.edited(edit) if edit else known
+
+    return trace
+
 
 def trace_step(
     request: Request, call: Call, is_micro: bool = False, known: TracedStep | None = None
@@ -95,7 +117,6 @@ def trace_step(
     traced, result = (
         (known.traced, known.result) if known else trace_call(request.fn, call, values, mesh)
     )
-    traced = request.edit(traced) if request.edit and not known else traced
     unchanged, on_host = set(result.unchanged), set(call.on_host)
     leaves = []
     state: dict[int, Path] = {}
@@ -112,7 +133,7 @@ def trace_step(
         leaves.append(
             Leaf(path, owner.holds_examples, is_donated, constraint, is_on_host=i in on_host)
         )
-    leaves += [Leaf(f"<closed over>.{i}", is_captured=True) for i in range(len(traced.captured))]
+    leaves += captured_leaves(traced.captured)
     for keys, value in zip(result.paths, traced.program.outputs, strict=True):
         if value.dtype == float0:
             raise UnsupportedError(
@@ -124,7 +145,6 @@ def trace_step(
     if not result.fetches_itself:
         hosted |= {j for j, old in enumerate(aliases) if old in on_host}
     boundary = Boundary(tuple(leaves), aliases, on_host=hosted)
-    boundary = request.amend(boundary, call) if request.amend else boundary
     return TracedStep(
         traced,
         boundary,
@@ -134,6 +154,10 @@ def trace_step(
         call.structure,
         lambda: _retrace(request, call, result),
     )
+
+
+def captured_leaves(captured: Sequence[Any]) -> list[Leaf]:
+    return [Leaf(f"<closed over>.{i}", is_captured=True) for i in range(len(captured))]
 
 
 def _retrace(request: Request, call: Call, whole: Result) -> TracedStep:
@@ -163,7 +187,7 @@ def trace_call(
             kwargs = {argument.name: value for argument, value in given if argument.is_keyword}
             with reporting() as rewrites:
                 returned = (fn(*args, **kwargs),)
-            outputs, structure, _ = trees.flatten(returned, objects)
+            outputs, structure, _ = trees.flatten(returned, objects, tracks=True)
         paths = trees.find_paths(returned, ["result"], structure, outputs, call.paths.objects)
         nnx_state = range(call.structure.plain_count, len(leaves))
         before = {(call.paths.arrays[i], id(leaves[i])): i for i in nnx_state}
@@ -184,7 +208,7 @@ def trace_call(
         try:
             return trace(flat, values, None if ambient.empty else _auto(ambient.shape), on_host)
         except RuntimeError as error:
-            if "requires a non-empty mesh" not in str(error):
+            if not compat.asks_for_mesh(error):
                 raise
             return trace(flat, values, _auto(dict.fromkeys(mesh.dim_names, 1)), on_host)
 
@@ -202,7 +226,7 @@ def _naming_bad_specs() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not any(text in str(error) for text in ("not found in mesh", "has duplicate entries")):
+        if not compat.rejects_spec(error):
             raise
         raise LayoutError(f"{line_of(error)}: {error}") from error
 

@@ -19,7 +19,7 @@ def _nnx() -> Any:
 
 
 def tracking_objects() -> contextlib.AbstractContextManager[Any]:
-    """Within this, NNX objects that were flattened are updated when they are rebuilt."""
+    """Within this, NNX objects that `flatten` tracks are updated in place when they are rebuilt."""
     return nnx.update_context(_TAG) if (nnx := _nnx()) else contextlib.nullcontext()
 
 
@@ -43,11 +43,15 @@ class Structure:
     def plain_count(self) -> int:
         return self.tree.num_leaves - len(self.objects)
 
-    def build(self, leaves: Sequence[Any], *, inner: bool) -> tuple[Any, Sequence[Any]]:
-        """The pytree and its NNX objects: new ones if `inner`, else the caller's own, updated."""
+    def build(self, leaves: Sequence[Any], inner: bool | None = None) -> tuple[Any, Sequence[Any]]:
+        """The pytree, and its NNX objects, which by default are new ones.
+
+        Within `tracking_objects`, `inner=True` makes the objects for a traced function, and
+        `inner=False` writes that function's changes into the caller's own.
+        """
         objects: Sequence[Any] = ()
         if self.graph is not None:
-            with _nnx().merge_context(_TAG, inner) as context:
+            with _nnx().merge_context(None if inner is None else _TAG, inner) as context:
                 objects = context.merge(self.graph, self.states(leaves))
         return self.around(leaves, objects), objects
 
@@ -68,7 +72,9 @@ class Structure:
         return self.tree.unflatten(flat)
 
 
-def flatten(tree: Any, extra: Sequence[Any] = ()) -> tuple[list[Any], Structure, Sequence[Any]]:
+def flatten(
+    tree: Any, extra: Sequence[Any] = (), tracks: bool = False
+) -> tuple[list[Any], Structure, Sequence[Any]]:
     """The arrays, structure and NNX objects of a pytree, with those of `extra` objects too."""
     nnx = _nnx()
     objects = find_objects(tree) if nnx else ()
@@ -79,7 +85,7 @@ def flatten(tree: Any, extra: Sequence[Any] = ()) -> tuple[list[Any], Structure,
     leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda node: id(node) in ids)
     positions = tuple(i for i, leaf in enumerate(leaves) if id(leaf) in ids)
     objects = (*(leaves[i] for i in positions), *extra)
-    with nnx.split_context(_TAG) as context:
+    with nnx.split_context(_TAG if tracks else None) as context:
         graph, state = context.split(objects)
     arrays, state_tree = jax.tree.flatten(state)
     plain = [leaf for leaf in leaves if id(leaf) not in ids]

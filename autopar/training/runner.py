@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.api.parallelize import Step, parallelize
+from autopar.api.core import StepCore
+from autopar.api.parallelize import Step, core_of, parallelize
 from autopar.layout.constraint import Layout
 from autopar.layout.mesh import require_devices
 from autopar.options.strategy import Auto, Recompute, Strategy
@@ -44,6 +45,7 @@ class EngineSteps:
         self.train: Step = parallelize(
             train_step, strategy=strategy, donate_argnums=donated, **options
         )
+        self._core = core_of(self.train)
         self._first: CompiledStep | None = None
         self._usual_size = 0
         self._placers: dict[Hashable, Any] = {}
@@ -98,21 +100,19 @@ class EngineSteps:
         return run
 
     def _planned(self, state: TrainState, batch: Any) -> CompiledStep:
-        step = self._training(batch)
-        with trees.tracking_objects():
-            return step._planned(step._call(_arguments(state, batch), {}))
+        return self._training(batch).lower(*_arguments(state, batch))
 
-    def _training(self, batch: Any) -> Step:
-        return self._short if size_of(batch) < self._usual_size else self.train
+    def _training(self, batch: Any) -> StepCore:
+        return self._short if size_of(batch) < self._usual_size else self._core
 
     @functools.cached_property
-    def _short(self) -> Step:
+    def _short(self) -> StepCore:
         assert self._first is not None
         request = dataclasses.replace(self._first.request, takes_any_size=True)
-        return Step(request, self.train._signature)
+        return self._core.with_request(request)
 
     def _forward_step(self, fn: Callable[..., Any], state: TrainState) -> Step:
-        request = self._first.request if self._first else self.train._request
+        request = self._first.request if self._first else self._core.request
         strategy = dataclasses.replace(request.strategy, recompute=Recompute(enable=None))
         if self._first:
             strategy = dataclasses.replace(
@@ -126,7 +126,7 @@ class EngineSteps:
             shardings=shardings,
             takes_any_size=not request.is_open,
         )
-        return Step(request, parallelize(fn)._signature)
+        return Step(core_of(parallelize(fn)).with_request(request))
 
 
 def _arguments(state: TrainState, batch: Any) -> tuple[Any, ...]:

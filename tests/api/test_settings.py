@@ -85,12 +85,12 @@ def test_a_healthy_step_runs_in_the_debugging_modes(layout, mode):
 
     batch, step = normal(8, 4, 8), parallel(fn, **layout)
     build = {"fuse_dot_product_attention": True, "tile": True}
-    strategy = {"pipeline": step._request.strategy.pipeline, "build": build}
+    strategy = {"pipeline": step._core.request.strategy.pipeline, "build": build}
     expected = jax.jit(fn)(WS, batch)
     with mode():
         found = (
             step(WS, batch),
-            ap.parallelize(fn, step._request.mesh, strategy=strategy)(WS, batch),
+            ap.parallelize(fn, step._core.request.mesh, strategy=strategy)(WS, batch),
         )
     assert_same(found, (expected, expected))
 

@@ -101,7 +101,7 @@ def test_state_is_created_on_the_host(layout, is_scanned):
     found, expected = step.init(make, batch), jax.jit(make)()
     assert kinds(found) == kinds(expected)
     assert_same(step(*found, batch), jax.jit(momentum_step)(*expected, batch))
-    assert len(step._cache) == 1
+    assert len(step._core.cache) == 1
 
 
 @pytest.mark.parametrize("has_batch", [False, True])

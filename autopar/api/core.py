@@ -1,0 +1,57 @@
+"""`StepCore`: the inner interface of a `Step`, on which `check`, `Engine` and serving build."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from autopar.planner.search import plan_call
+from autopar.step.compiled import CompiledStep
+from autopar.tracing import trees
+from autopar.tracing.call import Call
+from autopar.tracing.request import Request
+from autopar.tracing.signature import Signature
+from autopar.tracing.step import tracer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StepCore:
+    """A request, and a `CompiledStep` for each set of argument types that it has met.
+
+    Attributes:
+        bound: The instance, if the function is a method. It comes before a call's arguments.
+    """
+
+    request: Request
+    signature: Signature
+    bound: tuple[Any, ...] = ()
+    cache: dict[Hashable, CompiledStep] = dataclasses.field(default_factory=dict)
+
+    def with_request(self, request: Request) -> "StepCore":
+        """The same arguments under another mesh or strategy, with nothing planned yet."""
+        return StepCore(request, self.signature, self.bound)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], tracks: bool = False) -> Call:
+        return Call(self.signature, (*self.bound, *args), kwargs, tracks)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> CompiledStep:
+        """What these arguments would run. Shapes are enough."""
+        return self.lower_call(self.call(args, kwargs))
+
+    def lower_call(self, call: Call) -> CompiledStep:
+        key = call.key
+        compiled = self.cache.get(key)
+        if compiled and (placement := compiled.other_placement(call.leaves)):
+            key = key, placement
+            compiled = self.cache.get(key)
+        if compiled is None:
+            self.cache[key] = compiled = plan_call(self.request, tracer(call))[0]
+        return compiled
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with trees.tracking_objects(), jax.disable_jit(False):
+            call = self.call(args, kwargs, tracks=True).with_data()
+            compiled = self.lower_call(call)
+            leaves = compiled.result.leaves(*compiled.run(call.leaves))
+            return compiled.result.structure.build(leaves, inner=False)[0][0]
