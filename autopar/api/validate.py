@@ -11,6 +11,7 @@ from autopar.ir.program import Program
 from autopar.layout.constraint import Layout
 from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh
 from autopar.options.choice import Choice, sections_of
+from autopar.options.sections import given_fields
 from autopar.options.strategy import Strategy, as_strategy
 from autopar.planner.weights import after
 from autopar.tracing.batch import splits_batch
@@ -82,11 +83,16 @@ def _following(request: Request, choice: Choice) -> Request:
     if not request.is_open and request.mesh != choice.mesh:
         raise MeshError(f"The mesh is {request.mesh!r}, but the choice is for {choice.mesh!r}.")
     sections = sections_of(choice.strategy)
-    if "executor" in (own := request.strategy.pipeline)._given:  # The planner does not choose it.
+    if "executor" in given_fields(
+        own := request.strategy.pipeline
+    ):  # The planner does not choose it.
         sections["pipeline"] = dataclasses.replace(sections["pipeline"], executor=own.executor)
     for name, chosen in sections.items():
         given = getattr(request.strategy, name)
-        fields = {*given._given, *(["level"] if name == "recompute" and given.enable else [])}
+        fields = {
+            *given_fields(given),
+            *(["level"] if name == "recompute" and given.enable else []),
+        }
         for field in sorted(fields):
             if (own := getattr(given, field)) not in (None, getattr(chosen, field)):
                 raise StrategyError(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import sys
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Self
@@ -10,31 +9,31 @@ from typing import Any, Self
 from autopar.errors import ArgumentError, StrategyError, unknown_name
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Section:
     """Gives a dataclass a constructor that suggests the nearest field for an unknown one.
 
-    It notes the fields that were given, since the planner may choose only the others.
+    It notes the fields that were given, since the planner may choose only the others. `_given` is
+    None in a user's own call. `dataclasses.replace` passes it on, along with every field.
     """
 
-    _given: frozenset[str]
+    _given: dataclasses.InitVar[frozenset[str] | None] = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        fields = {field.name: field.default for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    def __new__(cls, *args: Any, _given: frozenset[str] | None = None, **kwargs: Any) -> Self:
+        fields = {field.name: field.default for field in dataclasses.fields(cls)}
         for name in kwargs:
             if name not in fields:
                 raise StrategyError(unknown_name(f"{cls.__name__} field", name, fields))
         section = super().__new__(cls)
-        # `dataclasses.replace` passes every field, so there only a changed one counts.
-        is_copy = sys._getframe(1).f_globals.get("__name__") == "dataclasses"
-        given = (name for name, value in kwargs.items() if not is_copy or value != fields[name])
-        section._set("_given", frozenset(given))
+        changed = (name for name, value in kwargs.items() if value != fields[name])
+        section._set("_given", frozenset(kwargs) if _given is None else _given.union(changed))
         return section
 
-    def _with(self, **changes: Any) -> Self:
-        """A copy that remembers what was given."""
-        section = dataclasses.replace(self, **changes)  # type: ignore[type-var]
-        section._set("_given", self._given | {*changes})
-        return section
+    def __post_init__(self, _given: frozenset[str] | None) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        """Raises unless the fields are valid, and gives them their canonical forms."""
 
     def _set(self, field: str, value: Any) -> None:
         object.__setattr__(self, field, value)
@@ -48,6 +47,11 @@ class Section:
         if isinstance(given, Mapping):
             return cls(**given)
         raise ArgumentError(f"Expected ap.{cls.__name__}(...) or a dict, but got {given!r}.")
+
+
+def given_fields(section: Any) -> frozenset[str]:
+    """The fields that the user set, if only to their defaults."""
+    return section._given
 
 
 def as_names(

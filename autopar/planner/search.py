@@ -23,6 +23,7 @@ from autopar.layout.mesh import (
     make_mesh,
 )
 from autopar.options.hardware import Hardware
+from autopar.options.sections import given_fields
 from autopar.options.strategy import Recompute, Strategy, hardware_for, level_of, memory_limit
 from autopar.planner import weights
 from autopar.planner.analysis import Analysis
@@ -191,7 +192,7 @@ class _Finals:
         is_auto = level_of(own) == "auto"
         request = at_level(Strategy().recompute if is_auto else own)
         step = self._trace(request)
-        if not given._given & {"accumulate_steps", "micro_batch_size"}:
+        if not given_fields(given) & {"accumulate_steps", "micro_batch_size"}:
             step = dataclasses.replace(step, retrace=None)  # Only the user may ask for an average.
         try:
             tries = [CompiledStep(request, step)]

@@ -23,6 +23,7 @@ from autopar.layout.mesh import (
 )
 from autopar.options.choice import Choice
 from autopar.options.hardware import Hardware
+from autopar.options.sections import given_fields
 from autopar.options.strategy import Recompute, Sharding, Strategy, level_of
 from autopar.planner import weights
 from autopar.planner.analysis import Analysis
@@ -148,13 +149,13 @@ class Space:
         sharding = self._given.strategy.sharding
         if sizes.get(FSDP_AXIS, 1) == 1 or sharding.enable is False:
             return [0]
-        is_fixed = "stage" in sharding._given or not self._analysis.has_backward
+        is_fixed = "stage" in given_fields(sharding) or not self._analysis.has_backward
         return [sharding.stage] if is_fixed else [1, 2, 3]
 
     def _orders(self, sizes: Mapping[str, int]) -> Iterator[tuple[Any, int, np.ndarray]]:
         """Each schedule, with its degree and the numbers of micro-batches that suit it."""
         pipeline, ranks = self._pipeline, sizes.get(PIPELINE_AXIS, 1)
-        mode, given = pipeline.schedule_mode, pipeline._given
+        mode, given = pipeline.schedule_mode, given_fields(pipeline)
         degrees = [pipeline.vpp_degree] if "vpp_degree" in given else list(_DEGREES)
         orders = [(mode, pipeline.vpp_degree)]
         if "schedule_mode" not in given and ranks > 1 and self._analysis.has_backward:
@@ -174,7 +175,7 @@ class Space:
 
     def _counts(self, replicas: int, experts: int, segments: int) -> np.ndarray:
         pipeline, (rows, rest) = self._pipeline, divmod(self._analysis.examples, replicas)
-        fixed = "accumulate_steps" in pipeline._given or isinstance(
+        fixed = "accumulate_steps" in given_fields(pipeline) or isinstance(
             pipeline.schedule_mode, Schedule
         )
         counts = [] if rest else [n for n in _divisors(rows) if rows // n % experts == 0]

@@ -49,7 +49,7 @@ class Decoder:
     ) -> None:
         _check(model, mesh, strategy)
         # A plan is for one micro-batch. `generate` overlaps them.
-        pipeline = strategy.pipeline._with(enable=False, generation_batch_size=1)
+        pipeline = dataclasses.replace(strategy.pipeline, enable=False, generation_batch_size=1)
         strategy = dataclasses.replace(strategy, pipeline=pipeline)
         # Two batch sizes show which dimension holds the rows. The model may refuse the length, too.
         narrow, wide = (model.cache_shapes(n, max_length) for n in (1, 2))

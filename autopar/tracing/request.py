@@ -40,6 +40,6 @@ class Request:
         return self.strategy.pipeline.executor == SINGLE_PROGRAM
 
     def as_single_program(self) -> "Request":
-        pipeline = self.strategy.pipeline._with(executor=SINGLE_PROGRAM)
+        pipeline = dataclasses.replace(self.strategy.pipeline, executor=SINGLE_PROGRAM)
         strategy = dataclasses.replace(self.strategy, pipeline=pipeline)
         return dataclasses.replace(self, strategy=strategy)

@@ -68,5 +68,5 @@ def test_sites_sort_in_the_order_in_which_they_run():
     loop = Phase(0, is_loop=True)
     jobs = [("FORWARD", 0), ("FORWARD", 2), ("FUSED", 4), ("BACKWARD", 2), ("BACKWARD", 0)]
     sites = [Site(), *(Site(loop, 0, JobKind[kind], n) for kind, n in jobs), Site(Phase(1))]
-    assert sorted(sites[::-1]) == sites
+    assert sorted(sites, reverse=True) == sites[::-1]
     assert all(a <= b and b > a and b >= a for a, b in itertools.pairwise(sites))

@@ -1,9 +1,11 @@
 import copy
 import dataclasses
+import pickle
 
 import pytest
 
 import autopar as ap
+from autopar.options.sections import given_fields
 
 
 def test_dicts_and_letter_case_give_the_same_frozen_record():
@@ -37,5 +39,12 @@ def test_bad_fields(fields, match):
 
 
 def test_a_field_counts_as_given_at_its_default_unless_it_was_merely_copied():
-    assert "stage" in ap.Sharding(enable=True, stage=3)._given
-    assert "stage" not in dataclasses.replace(ap.Sharding(), enable=False)._given
+    assert "stage" in given_fields(ap.Sharding(enable=True, stage=3))
+    assert "stage" not in given_fields(dataclasses.replace(ap.Sharding(), enable=False))
+
+
+def test_a_copy_keeps_what_was_given_and_shows_no_more_fields():
+    copy = dataclasses.replace(ap.Pipeline(accumulate_steps=1), exact=False)
+    assert given_fields(copy) == given_fields(pickle.loads(pickle.dumps(copy)))
+    assert given_fields(copy) == {"accumulate_steps", "exact"}
+    assert ap.Pipeline(**dataclasses.asdict(copy)) == copy and "_given" not in repr(copy)
