@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -66,6 +67,7 @@ def trace(
     `mesh` gives meaning to the axis names in its sharding constraints. The inputs `on_host` are in
     the host's memory.
     """
+    _require_roles()
     reader = _Reader(ScopeNamer(), captured={})
     jaxpr = _jaxpr_of(fn, inputs, mesh, on_host)
     program = reader.read(jaxpr, inputs, Origin())
@@ -83,12 +85,29 @@ def trace(
     )
 
 
+@functools.cache
+def _require_roles() -> None:
+    """Roles come from JAX's name stacks. Without them, training would be planned as inference."""
+    with own_settings():
+        inputs = [Value((), np.dtype(np.float32))]
+        program = _read(jax.value_and_grad(jax.lax.sin), inputs)
+    if not {Role.FORWARD, Role.BACKWARD} <= {op.role for op in program.ops}:
+        raise UnsupportedError(
+            f"JAX {jax.__version__} does not mark a gradient's ops as autopar expects, so it "
+            "cannot tell the backward pass from the forward one. Use a release that it supports."
+        )
+
+
+def _read(fn: Callable[..., Any], inputs: Sequence[Value]) -> Program:
+    return _Reader(ScopeNamer()).read(_jaxpr_of(fn, inputs), inputs, Origin())
+
+
 def trace_snippet(
     fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], origin: Origin
 ) -> Program:
     """Traces a pass's own `fn` into ops over `inputs`, all of the given origin."""
     with jax.enable_x64(jax.enable_x64.value or has_64_bits(inputs)):
-        program = _Reader(ScopeNamer()).read(_jaxpr_of(fn, inputs), inputs, Origin())
+        program = _read(fn, inputs)
     return program.replace(ops=tuple(op.replace(origin=origin) for op in program.ops))
 
 
@@ -97,12 +116,8 @@ def trace_on_axes(
 ) -> Program:
     """Traces what one device runs, with collectives along axes of these names and sizes."""
     found = []
-
-    def read() -> None:  # Reading a `while` traces it again, which needs the axes too.
-        found.append(_Reader(ScopeNamer()).read(_jaxpr_of(fn, inputs), inputs, Origin()))
-
-    with compat.no_ambient_mesh():
-        jax.make_jaxpr(read, axis_env=axes)()
+    with compat.no_ambient_mesh():  # Reading a `while` traces it again, which needs the axes too.
+        jax.make_jaxpr(lambda: found.append(_read(fn, inputs)), axis_env=axes)()
     return found[0]
 
 

@@ -39,8 +39,8 @@ def refusing_branches() -> Iterator[None]:
 
     It has no hook for that, so Python's profiler watches for the calls.
     """
-    compare, found = type(jax.export.symbolic_shape("n")[0]).__eq__, list[BranchError]()
-    code, before = compare.__code__, sys.getprofile()
+    (probe,), found, callers = jax.export.symbolic_shape("n"), list[BranchError](), set[str]()
+    code, before = type(probe).__eq__.__code__, sys.getprofile()
 
     def watch(frame: FrameType, event: str, _: Any) -> None:
         if frame.f_code is not code or event != "call" or not (caller := frame.f_back):
@@ -48,11 +48,17 @@ def refusing_branches() -> Iterator[None]:
         while caller.f_back and caller.f_code.co_name in ("__ne__", "__eq__"):
             caller = caller.f_back
         a, b = (frame.f_locals[name] for name in code.co_varnames[:2])
-        if is_users(file := caller.f_code.co_filename) and _is_open(a, b):
+        callers.add(file := caller.f_code.co_filename)
+        if is_users(file) and _is_open(a, b):
             found.append(BranchError(f"{shorten(file)}:{caller.f_lineno}", f"{a} == {b}"))
 
     sys.setprofile(watch)
     try:
+        if probe == 1 or __file__ not in callers:
+            raise ExportError(
+                "Branches on a symbolic size cannot be detected here, as sys.setprofile does not "
+                "report JAX's comparisons. Export without dynamic, once for each size."
+            )
         yield
     finally:
         sys.setprofile(before if callable(before) else None)

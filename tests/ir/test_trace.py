@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+import autopar as ap
+from autopar.ir import trace as ir_trace
 from autopar.ir.canonicalize import canonicalize
 from autopar.ir.evaluate import evaluate
 from autopar.ir.program import Value
@@ -68,3 +70,10 @@ def test_a_simplified_program_gives_the_same_bits(fn, args):
 def test_a_checkpoint_keeps_its_barrier():
     program = traced(jax.grad(jax.checkpoint(lambda x: jnp.sin(x @ x.T).sum())), X)
     assert "optimization_barrier" in str(jax.make_jaxpr(lambda x: evaluate(program, [x]))(X))
+
+
+def test_a_jax_that_marks_no_gradients_is_refused(monkeypatch):
+    monkeypatch.setattr("autopar.ir.compat.name_stack", lambda eqn: ())
+    ir_trace._require_roles.cache_clear()
+    with pytest.raises(ap.UnsupportedError, match="does not mark a gradient's ops"):
+        traced(jnp.sin, np.float32(1))

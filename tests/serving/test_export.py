@@ -441,3 +441,9 @@ def test_equal_statics_have_equal_digests_in_another_process():
         print(static_fields(model), static_fields(nnx.split(model)))
     """
     assert run_script(source.replace("SEED", "0")) == run_script(source.replace("SEED", "1"))
+
+
+def test_symbolic_sizes_are_refused_where_branches_would_go_unseen(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.setprofile", lambda _: None)
+    with pytest.raises(ap.ExportError, match="cannot be detected"):
+        ap.export(lambda x: x + 1, np.ones(3), path=tmp_path / "x", dynamic={"x": "n"})
