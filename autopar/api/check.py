@@ -11,12 +11,12 @@ import numpy as np
 
 from autopar.api.parallelize import Step, core_of
 from autopar.errors import ArgumentError, MismatchError
-from autopar.ir import compat
+from autopar.ir import compat, kinds
 from autopar.ir.boundary import Boundary
 from autopar.ir.edit import prune, substitute
 from autopar.ir.evaluate import bind_verbatim, evaluate
 from autopar.ir.origin import Role
-from autopar.ir.program import Constant, Program, Value, is_key
+from autopar.ir.program import Program, Value, is_key
 from autopar.layout.mesh import is_distributed
 from autopar.runtime.arrays import gather
 from autopar.runtime.shards import from_all_processes
@@ -51,7 +51,7 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
         unbuilt = dataclasses.replace(request, fn=request.fn.__wrapped__)  # type: ignore[attr-defined]
         traced = trace_step(unbuilt, call).traced
     # A gradient that is made and used inside one call, such as a scan, does not show.
-    gradients = _gradients(prune(traced.verbatim))
+    gradients = dict.fromkeys(kinds.gradients(prune(traced.verbatim)))
     arrays, _ = probing.run(call.leaves)
 
     count, oracle = len(program.outputs), _fed_with(traced.verbatim, gradients)
@@ -112,17 +112,9 @@ def _is_low_precision(program: Program) -> bool:
     return any(jnp.issubdtype(dtype, np.floating) and dtype.itemsize < 4 for dtype in dtypes)
 
 
-def _gradients(program: Program) -> dict[Value, None]:
-    """The results of backward ops that the rest of the step reads."""
-    used = {v for op in program.ops if op.role is not Role.BACKWARD for v in op.inputs}
-    made = (value for op in program.ops if op.role is Role.BACKWARD for value in op.outputs)
-    used.update(program.outputs)
-    return dict.fromkeys(v for v in made if v in used and not isinstance(v, Constant))
-
-
 def _probing(step: TracedStep) -> TracedStep:
     """The step with its gradients as further outputs, and with nothing donated."""
-    gradients = _gradients(prune(step.traced.verbatim))
+    gradients = dict.fromkeys(kinds.gradients(prune(step.traced.verbatim)))
     program = step.traced.program.replace(outputs=(*step.traced.program.outputs, *gradients))
     leaves = tuple(dataclasses.replace(leaf, donated=False) for leaf in step.boundary.leaves)
     boundary = Boundary(leaves, (*step.boundary.aliases, *[None] * len(gradients)))

@@ -59,7 +59,7 @@ def _split(c: Context) -> Program:
         return split_micro_batches(program, c.boundary.batch(program), count, c.step.replicas)
     has_stages = len(c.schedule.placement) > 1 or find_targets(program, c.request.mesh)
     if has_stages or c.policy.has_matmuls:
-        return loop_once(program, c.boundary.data(program))
+        return loop_once(program, c.boundary.kinds(program).batch)
     return program
 
 
@@ -86,9 +86,10 @@ def _fuse_last_jobs(c: Context) -> Program:
 
 
 def _distribute(c: Context) -> Program:
-    sharding, state = c.strategy.sharding, c.boundary.weights(c.step.traced.program)
+    sharding, state = c.strategy.sharding, c.boundary.kinds(c.step.traced.program).weights
     options = LayoutOptions(
         fsdp_stage=0 if sharding.enable is False else sharding.stage,
+        micro_batches=c.step.micro_batches,
         regathers=regathers(sum(value.nbytes for value in state), memory_limit(c.strategy)),
         in_branch=c.request.is_single_program and c.stages.meshes != (c.request.mesh,),
     )
@@ -100,7 +101,10 @@ def _tile(c: Context) -> Program:
     if sizes is None:
         return c.program
     traced = c.step.traced.program
-    data, ports = set(c.boundary.data(traced)), zip(traced.inputs, c.stages.arguments, strict=True)
+    data, ports = (
+        set(c.boundary.kinds(traced).batch),
+        zip(traced.inputs, c.stages.arguments, strict=True),
+    )
     batch = [c.program.inputs[i] for value, port in ports if value in data for i in port.inputs]
     return tile_large_values(c.program, dependents(c.program, batch), sizes)
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from autopar.ir.program import Program, Value, is_key, is_weight
+from autopar.ir.kinds import Kinds, is_weight
+from autopar.ir.program import Program, Value, is_key
 from autopar.layout.constraint import Constraint
 
 _LARGEST_SMALL = 64
@@ -63,15 +64,11 @@ class Boundary:
             v for v, leaf in zip(program.inputs, self.leaves, strict=True) if leaf.holds_examples
         ]
 
-    def data(self, program: Program) -> list[Value]:
-        """What flows through the model: the batch, or else all that the step does not replace."""
+    def kinds(self, program: Program) -> Kinds:
+        """Without a batch, all that the step does not replace counts as one."""
         replaced = set(self.aliases)
-        return self.batch(program) or [v for i, v in enumerate(program.inputs) if i not in replaced]
-
-    def weights(self, program: Program) -> list[Value]:
-        """The inputs that belong to the stages that read them, unlike counters and keys."""
-        data = set(self.data(program))
-        return [value for value in program.inputs if value not in data and is_weight(value)]
+        others = [value for i, value in enumerate(program.inputs) if i not in replaced]
+        return Kinds(program, self.batch(program) or others)
 
     def weight_paths(self, program: Program) -> dict[Value, str]:
         """The path of each input that could be a weight: all that is not known to be the batch."""

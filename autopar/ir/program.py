@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Primitive
 
 from autopar.ir.origin import Origin, Role
@@ -58,13 +57,6 @@ class Value:
     def struct(self) -> jax.ShapeDtypeStruct:
         """This type, as JAX takes it for tracing."""
         return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type)
-
-
-def is_weight(value: Value) -> bool:
-    """Whether an input could be a weight, quantized or not. A raw key has 2 elements."""
-    if is_key(value.dtype):
-        return False
-    return jax.dtypes.issubdtype(value.dtype, np.inexact) or value.size > 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)

@@ -12,12 +12,14 @@ from autopar.compiler.spmd.propagate import Axis
 from autopar.errors import CouplingError
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
-from autopar.ir.dataflow import dependents
-from autopar.ir.program import Op, Program, Value
+from autopar.ir.program import Op, Program
 from autopar.layout.attrs import entry_of
 from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import EXPERT_AXIS, make_mesh
 from autopar.layout.placements import Entry, Split
+
+# Layouts are found before the number of micro-batches is chosen. Pipelines have at least this many.
+_TYPICAL_MICRO_BATCHES = 4
 
 
 class Analysis:
@@ -32,7 +34,7 @@ class Analysis:
 
     def __init__(self, program: Program, boundary: Boundary) -> None:
         self.boundary = boundary
-        self.program = program = loop_once(program, boundary.data(program))
+        self.program = program = loop_once(program, boundary.kinds(program).batch)
         self.graph, batch = LayoutGraph(program), boundary.batch(program)
         sizes = {value.shape[0] if value.ndim else 1 for value in batch}
         self.examples = max(sizes.pop(), 1) if len(sizes) == 1 else 1
@@ -47,7 +49,7 @@ class Analysis:
             self.graph.link([(program, replaced[i])] if i in replaced else [], [value])
             for i, value in enumerate(program.inputs)
         ]
-        self.batch_dependent = dependents(program, boundary.data(program))
+        self.kinds = boundary.kinds(program)
         self.has_backward = program.has_gradient
         self.times: dict[Op | Program, int] = {}
         self._count(program, 1)
@@ -100,14 +102,9 @@ class Analysis:
                 n: Split(0) for n, x in zip(self.ports, leaves, strict=True) if x.holds_examples
             }
         propagation = propagate_axis(
-            graph, Axis(name, size), entries, {}, self.batch_dependent, self._raw_data
+            graph, Axis(name, size), entries, {}, self.kinds, _TYPICAL_MICRO_BATCHES
         )
         return place_reductions(graph, propagation.choices, constrained={})
-
-    @functools.cached_property
-    def _raw_data(self) -> set[Value]:
-        state = set(self.program.inputs) - self.batch_dependent
-        return self.batch_dependent - dependents(self.program, state)
 
 
 def _entry(constraint: Constraint, axis: str) -> Entry:

@@ -15,7 +15,8 @@ from autopar.cost.ops import inner_work, matmul_flops
 from autopar.cost.oversized import TileSizes, oversized
 from autopar.cost.time import matmul_seconds, memory_seconds
 from autopar.ir import primitives
-from autopar.ir.dataflow import dependents, narrow_points
+from autopar.ir.dataflow import narrow_points
+from autopar.ir.kinds import gradients
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Value
 from autopar.options.hardware import Hardware
@@ -62,7 +63,9 @@ class OpCosts:
             ]
         )
         large = (
-            (oversized(p, analysis.batch_dependent, tiles.ratio) for p in programs) if tiles else ()
+            (oversized(p, analysis.kinds.batch_dependent, tiles.ratio) for p in programs)
+            if tiles
+            else ()
         )
         self._tiled = {
             v
@@ -93,32 +96,21 @@ class OpCosts:
     def _groups(self) -> dict[str, dict[Value, float]]:
         """The values of each kind, with the multiple of their size that they take."""
         analysis, program, boundary = self.analysis, self.analysis.program, self.analysis.boundary
-        looped = {value for op in program.ops if op.site.in_loop for value in op.outputs}
-        state = [v for v in program.inputs if v not in analysis.batch_dependent]
-        of_state = dependents(program, state) - analysis.batch_dependent
-        read = {v: 1.0 for op in program.ops if op.site.in_loop for v in op.inputs if v in of_state}
-        after = [v for op in program.ops if not op.site.in_loop for v in op.inputs]
-        gradients = {
-            v: max(4 / v.dtype.itemsize, 1)
-            for v in (*after, *program.outputs)
-            if v in looped
-            and program.producers[v].role is Role.BACKWARD
-            and v not in analysis.by_example
-        }
-        weights, copies = set(read), dict.fromkeys(state, 1.0)
-        for op in reversed(program.ops):
-            weights.update(op.inputs if op.outputs[0] in weights and not op.site.in_loop else ())
+        kinds, made = analysis.kinds, program.producers
+        prepared = kinds.prepared_weights - kinds.batch_dependent
+        read = {v: 1.0 for op in program.ops if op.site.in_loop for v in op.inputs if v in prepared}
+        summed = [v for v in gradients(program) if v not in analysis.by_example]
+        copies = dict.fromkeys(kinds.state, 1.0)
         for value, old in zip(program.results, boundary.aliases, strict=True):
             if old is None or not boundary.leaves[old].donated:
                 same = value if old is None else program.inputs[old]
                 copies[same] = copies.get(same, 0) + (value not in analysis.by_example)
-        made = {value: program.producers.get(value) for value in read}
         return {
             "read": read,
-            "prepared": {v: 1 for v, op in made.items() if op and op.name not in primitives.VIEWS},
-            "gradients": gradients,
-            "weights": {value: n for value, n in copies.items() if value in weights},
-            "state": {value: n for value, n in copies.items() if value not in weights},
+            "prepared": {v: 1 for v in read if v in made and made[v].name not in primitives.VIEWS},
+            "gradients": {v: max(4 / v.dtype.itemsize, 1) for v in summed if made[v].site.in_loop},
+            "weights": {value: n for value, n in copies.items() if value in kinds.parameters},
+            "state": {value: n for value, n in copies.items() if value not in kinds.parameters},
         }
 
     def _residuals(self, recompute: Recompute) -> Residuals:

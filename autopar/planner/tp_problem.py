@@ -168,7 +168,9 @@ class LayoutProblem:
             seconds = matmul_seconds(self._hardware, op, flops)
             self._own[variable][0] += seconds * (1 - 1 / self._devices)
             if weights := [
-                value for value in node.operands if value not in self._analysis.batch_dependent
+                value
+                for value in node.operands
+                if value not in self._analysis.kinds.batch_dependent
             ]:
                 self._work[variable] += seconds
                 states = filter(None, map(self._states.get, weights))

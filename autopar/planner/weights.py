@@ -97,7 +97,7 @@ def _counts_experts(analysis: Analysis, weight: Value, dim: int) -> bool:
                 continue
             entries = node.factors.entries(choice)
             if node.op and node.op.name in primitives.MATMULS:
-                has_tokens = not analysis.batch_dependent.isdisjoint(node.operands)
+                has_tokens = not analysis.kinds.batch_dependent.isdisjoint(node.operands)
                 is_depthwise = node.op.name == "conv_general_dilated"
                 if (
                     has_tokens

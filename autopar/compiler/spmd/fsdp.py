@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from autopar.compiler.spmd.graph import Node
 from autopar.compiler.spmd.propagate import Axis, Choices, Propagation
 from autopar.ir import primitives
-from autopar.ir.origin import Role
-from autopar.ir.program import Program, Value, is_weight
+from autopar.ir.kinds import Kinds, is_weight
+from autopar.ir.program import Program, Value
 from autopar.layout.placements import Split
 
 # Below this, dropping the gathered weights would save no memory that matters.
@@ -19,16 +19,19 @@ def regathers(state_bytes: float, memory_limit: float | None) -> bool:
 
 
 def shard_state(
-    propagation: Propagation, ports: Sequence[Node], stage: int, taken: Mapping[Axis, Choices]
+    propagation: Propagation,
+    kinds: Kinds,
+    ports: Sequence[Node],
+    stage: int,
+    taken: Mapping[Axis, Choices],
 ) -> None:
     """Stage 1 splits the optimizer's state, stage 2 the gradients too, and stage 3 the weights.
 
     Gathers and reduce-scatters then follow from the conflicts with the batch's own split.
     """
     graph = propagation.graph
-    weights, stacked = _read_by_model(graph.program)
     ports = [node for node in ports if is_weight(node.results[0])]
-    of_weights = [node for node in ports if not weights.isdisjoint(node.results)]
+    of_weights = [node for node in ports if not kinds.parameters.isdisjoint(node.results)]
     # What a loop reads whole in each trip is gathered before it, once.
     propagation.constrain(dict.fromkeys(graph.loop_inputs))
     if stage < 3:
@@ -36,7 +39,7 @@ def shard_state(
     if stage < 2:
         sums = [node for op, node in graph.node_of.items() if op.name == primitives.LOOP_REDUCE]
         propagation.constrain(dict.fromkeys(sums))
-    split_in_turn(propagation, (*of_weights, *ports), stacked, taken)
+    split_in_turn(propagation, (*of_weights, *ports), _stacked(graph.program), taken)
 
 
 def split_in_turn(
@@ -53,17 +56,15 @@ def split_in_turn(
             propagation.propagate([node])
 
 
-def _read_by_model(program: Program) -> tuple[set[Value], set[Value]]:
-    """What the differentiated part of the step reads, and what of that a scan takes layers from."""
-    read, stacked = set[Value](), set[Value]()
+def _stacked(program: Program) -> set[Value]:
+    """The values from which a scan takes its layers."""
+    stacked: set[Value] = set()
     for op in reversed(program.ops):
-        if not program.has_gradient or op.role is not Role.OTHER or not read.isdisjoint(op.outputs):
-            read.update(op.inputs)
         if op.name == "scan":
             stacked.update(op.inputs[op.carries.stop :])
         elif len(op.inputs) == 1 and not stacked.isdisjoint(op.outputs):
             stacked.update(op.inputs)
-    return read, stacked
+    return stacked
 
 
 def _free_split(

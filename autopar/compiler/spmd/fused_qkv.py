@@ -14,13 +14,16 @@ from autopar.ir.program import Value
 from autopar.layout.placements import Split
 from autopar.rules.factor_map import FactorChoice
 
-# An activation moves for each micro-batch, and a weight once. Pipelines have at least this many.
-_MICRO_BATCHES = 4
 _MARGIN = 2  # A weight takes more collectives, with its bias and gradient.
 
 
-def take_strides(propagation: Propagation, taken: Mapping[Axis, Choices]) -> None:
-    """`taken` has the axes before this one, which make the activations smaller."""
+def take_strides(
+    propagation: Propagation, taken: Mapping[Axis, Choices], micro_batches: int
+) -> None:
+    """`taken` has the axes before this one, which make the activations smaller.
+
+    An activation moves for each of the `micro_batches`, and a weight once.
+    """
     choices = propagation.choices
 
     def moved(values: Iterable[Value]) -> float:
@@ -29,7 +32,7 @@ def take_strides(propagation: Propagation, taken: Mapping[Axis, Choices]) -> Non
             users = propagation.graph.neighbours.get(value, [])
             layouts = [{e for v, e in _splits(n, choices.get(n)) if v is value} for n in users]
             if len(set().union(*layouts)) > 1:
-                times = _MICRO_BATCHES if _is_in_loop(propagation, value) else 1
+                times = micro_batches if _is_in_loop(propagation, value) else 1
                 total += times * value.size / pieces(users[0], value)
         return total
 

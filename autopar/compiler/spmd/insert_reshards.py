@@ -30,13 +30,15 @@ class LayoutOptions(NamedTuple):
     """
 
     fsdp_stage: int
+    micro_batches: int
     regathers: bool
     in_branch: bool
 
 
 def distribute(program: Program, stages: Stages, options: LayoutOptions) -> Program:
     """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
-    layouts, meshes = Layouts(program, stages, options.fsdp_stage), stages.meshes
+    meshes = stages.meshes
+    layouts = Layouts(program, stages, options.fsdp_stage, options.micro_batches)
     stage_of = {i: stage for port in stages.ports for i, stage in port.inputs.items()}
     input_attrs = [
         storable(layouts.produced(value, meshes[stage_of[i]]), value.shape)
@@ -182,7 +184,7 @@ class _Inserter:
 
     def _gathers_weight(self, value: Value, consumed: TensorDistAttr) -> bool:
         given = self.attrs.get(value)
-        if given is None or given is consumed or value in self.layouts.batch_dependent:
+        if given is None or given is consumed or value in self.layouts.kinds.batch_dependent:
             return False
         return isinstance(entry_of(given, FSDP_AXIS), Split) and not entry_of(consumed, FSDP_AXIS)
 

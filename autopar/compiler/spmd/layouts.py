@@ -1,13 +1,13 @@
 """Chooses the layout of every tensor, one mesh axis after another."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from autopar.compiler.spmd.fsdp import shard_state, split_in_turn
 from autopar.compiler.spmd.fused_qkv import take_strides
 from autopar.compiler.spmd.graph import LayoutGraph, Node, Use, used_value
 from autopar.compiler.spmd.partial_sums import AxisLayout, place_reductions
 from autopar.compiler.spmd.propagate import Axis, Choices, Propagation
-from autopar.ir.dataflow import dependents
+from autopar.ir.kinds import Kinds
 from autopar.ir.primitives import ANNOTATE, RESTACK
 from autopar.ir.program import Program, Value
 from autopar.ir.stages import Port, Stages
@@ -30,14 +30,15 @@ _DATA_AXES = (*BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS)
 class Layouts:
     """The layout in which each value of a program is made, and in which each user wants it."""
 
-    def __init__(self, program: Program, stages: Stages, fsdp_stage: int) -> None:
+    def __init__(
+        self, program: Program, stages: Stages, fsdp_stage: int, micro_batches: int
+    ) -> None:
         self.meshes = meshes = stages.meshes
         self.graph, self.whole = LayoutGraph(program, meshes), stages.whole
         links = {self._link(port): port for port in stages.ports}
         batch = [v for node, port in links.items() if port.holds_examples for v in node.results]
         state = [node for node, port in links.items() if port.inputs and not port.holds_examples]
-        self.batch_dependent = dependents(program, batch)
-        raw_data = self.batch_dependent - dependents(program, [v for n in state for v in n.results])
+        self.kinds = kinds = Kinds(program, batch)
         constraints = {node: port.constraint for node, port in links.items() if port.constraint}
         constraints |= {
             n: op.params["constraint"]
@@ -55,12 +56,12 @@ class Layouts:
                 entries = {node: e for node, e in entries.items() if e}
             partial[axis] = {node: e for node, e in entries.items() if isinstance(e, Partial)}
             propagations[axis] = propagate_axis(
-                self.graph, axis, entries, taken, self.batch_dependent, raw_data
+                self.graph, axis, entries, taken, kinds, micro_batches
             )
             taken[axis] = propagations[axis].choices
         for axis, propagation in propagations.items():
             if axis.name == FSDP_AXIS and fsdp_stage:
-                shard_state(propagation, state, fsdp_stage, taken)
+                shard_state(propagation, kinds, state, fsdp_stage, taken)
                 propagation.undo_needless()
             if axis.name == PIPELINE_AXIS:  # Stacks of layers whose cuts are not even.
                 stacks = [node for node in state if node.meshes == (self.whole,)]
@@ -107,13 +108,11 @@ def propagate_axis(
     axis: Axis,
     entries: Mapping[Node, Entry],
     taken: Mapping[Axis, Choices],
-    batch_dependent: Collection[Value],
-    raw_data: Collection[Value],
+    kinds: Kinds,
+    micro_batches: int,
 ) -> Propagation:
-    """Spreads pinned `entries`. An axis's name says whose split wins where batch and weights meet.
-
-    `flowing` has what depends on the batch, and `raw_data` what depends on nothing else.
-    """
+    """Propagates `entries`. The axis's name says whose split wins where batch and weights meet."""
+    batch_dependent = kinds.batch_dependent
     propagation = Propagation(graph, axis, taken, batch_dependent)
     propagation.constrain(
         {node: e if isinstance(e, Split) else None for node, e in entries.items()}
@@ -128,9 +127,9 @@ def propagate_axis(
         )
     if axis.name == PIPELINE_AXIS:
         propagation.propagate_from(_restacked(graph.program))
-    propagation.propagate(entries, resumes=raw_data)
+    propagation.propagate(entries, resumes=kinds.raw_data)
     propagation.undo_needless()
-    take_strides(propagation, taken)
+    take_strides(propagation, taken, micro_batches)
     return propagation
 
 

@@ -47,7 +47,9 @@ def assign_stages(
     anchors = {op: stage for op, stage in cut.segment_of.items() if not op.site.in_loop}
     program, sites = place_loops(cut, boundary)
     restacks = {op: op.site.stage for op in program.ops if op.name == primitives.RESTACK}
-    program, owners = find_owners(program, boundary.weights(program), sites, anchors | restacks)
+    program, owners = find_owners(
+        program, boundary.kinds(program).weights, sites, anchors | restacks
+    )
     demands = Demands(program, boundary, sites, owners, cut.placement)
 
     copies = _Copies(program, demands)

@@ -77,7 +77,7 @@ def cut_backward(
     segments = max(forward.values(), default=0) + 1
     if segments == 1:
         return dict.fromkeys(ops, 0)
-    holders = _holders(program, boundary.weights(program), forward, again)
+    holders = _holders(program, boundary.kinds(program).weights, forward, again)
     return _mirror(ops, holders, _owners(program, boundary, holders), segments)
 
 

@@ -75,8 +75,7 @@ def cut_forward(
 
 def forward_lines(program: Program, boundary: Boundary) -> tuple[list[ForwardPass], ForwardPass]:
     """The line of each loop, and the longest."""
-    weights = dependents(program, boundary.weights(program))
-    weights -= {value for op in program.ops if op.site.in_loop for value in op.outputs}
+    weights = boundary.kinds(program).prepared_weights
     loops = tied_ops(program, boundary, ())
     lines = [ForwardPass(program, forward_and_backward(ops)[0], weights) for ops in loops.values()]
     return lines, max(
@@ -117,7 +116,9 @@ def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Si
 def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict[Phase, list[Op]]:
     """For each loop's phase, the ops that follow from a weight, a matmul or a `placed` op."""
     roots = [*placed, *filter(primitives.has_matmul, program.ops)]
-    tied = dependents(program, [*boundary.weights(program), *(v for o in roots for v in o.outputs)])
+    tied = dependents(
+        program, [*boundary.kinds(program).weights, *(v for o in roots for v in o.outputs)]
+    )
     loops = collections.defaultdict(list)
     for op in program.ops:
         if op.site.in_loop and op.outputs[0] in tied:

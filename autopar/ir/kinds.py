@@ -1,0 +1,74 @@
+"""`Kinds`: which values are batch data, parameters, optimizer state, activations or gradients.
+
+The passes and the planner all ask this one analysis, so they agree on what a weight is.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from autopar.ir.dataflow import ancestors, dependents
+from autopar.ir.origin import Role
+from autopar.ir.program import Constant, Program, Value, is_key
+
+
+def is_weight(value: Value) -> bool:
+    """Whether an input could be a weight, quantized or not. A raw key has 2 elements."""
+    if is_key(value.dtype):
+        return False
+    return jax.dtypes.issubdtype(value.dtype, np.inexact) or value.size > 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kinds:
+    """The kinds of a program's values, given the inputs that are its `batch`."""
+
+    program: Program
+    batch: Sequence[Value]
+
+    @functools.cached_property
+    def state(self) -> list[Value]:
+        """All the other inputs."""
+        batch = set(self.batch)
+        return [value for value in self.program.inputs if value not in batch]
+
+    @functools.cached_property
+    def weights(self) -> list[Value]:
+        """The state that belongs to the stages that read it, unlike counters and keys."""
+        return list(filter(is_weight, self.state))
+
+    @functools.cached_property
+    def parameters(self) -> set[Value]:
+        """The state that the differentiated part of the step reads. The rest is the optimizer's."""
+        has_gradient = self.program.has_gradient
+        model = ancestors(
+            self.program.ops, lambda op: op.role is not Role.OTHER or not has_gradient
+        )
+        return {value for op in model for value in op.inputs}.intersection(self.state)
+
+    @functools.cached_property
+    def batch_dependent(self) -> set[Value]:
+        """The batch, the activations, the gradients, and all else that follows from the batch."""
+        return dependents(self.program, self.batch)
+
+    @functools.cached_property
+    def raw_data(self) -> set[Value]:
+        """What depends on the batch and on no state, as shifted tokens and masks do."""
+        return self.batch_dependent - dependents(self.program, self.state)
+
+    @functools.cached_property
+    def prepared_weights(self) -> set[Value]:
+        """The weights, and what is made from them outside the loops, such as their casts."""
+        in_loops = {value for op in self.program.ops if op.site.in_loop for value in op.outputs}
+        return dependents(self.program, self.weights) - in_loops
+
+
+def gradients(program: Program) -> list[Value]:
+    """The results of backward ops that the rest of the step reads or returns."""
+    read = {value for op in program.ops if op.role is not Role.BACKWARD for value in op.inputs}
+    read.update(program.outputs)
+    made = (value for op in program.ops if op.role is Role.BACKWARD for value in op.outputs)
+    return list(dict.fromkeys(v for v in made if v in read and not isinstance(v, Constant)))
