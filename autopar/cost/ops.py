@@ -8,15 +8,11 @@ from autopar.ir.program import Op, Value
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Shape
 
-# Other ops are bound by memory, and mostly fuse: each element counts as this many matmul FLOPs.
-_FLOPS_PER_ELEMENT = 8
 
-
-def local_bytes(value: Value, attr: TensorDistAttr) -> int:
-    """The size of one device's piece of `value`, unless that is in the host's memory."""
-    return (
-        0 if value.is_on_host else math.prod(attr.local_shape(value.shape)) * value.dtype.itemsize
-    )
+def local_bytes(value: Value, attr: TensorDistAttr | None) -> int:
+    """The size of one device's shard of `value`, unless that is in the host's memory."""
+    shape = attr.local_shape(value.shape) if attr else value.shape
+    return 0 if value.is_on_host else math.prod(shape) * value.dtype.itemsize
 
 
 def trip_count(op: Op) -> int:
@@ -56,15 +52,6 @@ def inner_work(op: Op) -> Work:
         return Work()
     (operands, results), whole = local_shapes(op), [v.shape for v in (*op.inputs, *op.outputs)]
     return box.fn.work(box.sizes([*operands, *results]), box.sizes(whole))
-
-
-def work(op: Op) -> int:
-    """The time that an op takes one device, in matmul FLOPs."""
-    if op.regions:
-        return trip_count(op) * max(sum(map(work, region.ops)) for region in op.regions)
-    if op.name in primitives.VIEWS:
-        return 0
-    return matmul_flops(op) or _FLOPS_PER_ELEMENT * sum(map(math.prod, local_shapes(op)[1]))
 
 
 def local_shapes(op: Op) -> tuple[list[Shape], list[Shape]]:

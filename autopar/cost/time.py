@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from autopar.cost.ops import matmul_flops
 from autopar.ir.program import Op
 from autopar.layout.mesh import ProcessMesh
 from autopar.options.hardware import Hardware
@@ -38,9 +39,9 @@ class Estimate:
         return sum(self.memory.values())
 
 
-def matmul_seconds(hardware: Hardware, op: Op, flops: float) -> float:
-    is_narrow = op.inputs[0].dtype.itemsize < 4
-    return flops / (hardware.flops if is_narrow else hardware.float32_flops) / hardware.efficiency
+def matmul_seconds(hardware: Hardware, op: Op) -> float:
+    rate = hardware.flops if op.inputs[0].dtype.itemsize < 4 else hardware.float32_flops
+    return matmul_flops(op) / rate / hardware.efficiency
 
 
 def memory_seconds(hardware: Hardware, nbytes: Any) -> Any:

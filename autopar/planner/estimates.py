@@ -88,10 +88,11 @@ class Estimator:
         layer = sizes["repeated"] / layers / 2  # About half of a layer's values are live at once.
         batch = self.op_costs.batch_bytes / self._dp / self._fsdp
         whole_weights = 6 if self._stage == 3 else 2  # With its gradient; FSDP gathers some ahead.
+        live = in_flight(self.setting.mode, self._ranks, self.setting.degree, self._count)
         parts = np.broadcast_arrays(
             sizes["weights"] / weights + sizes["state"] / state + batch,
             sizes["gradients"] / gradients + sizes["prepared"] / weights,
-            sizes["kept"] * self._share * self._in_flight(),
+            sizes["kept"] * self._share * live,
             (2 * activation + layer) * self._share + weight * whole_weights,
         )
         fullest = np.sum(parts, axis=0).argmax(-1)
@@ -153,17 +154,6 @@ class Estimator:
             self._hardware, reductions, backward * is_one_job
         )
 
-    def _in_flight(self) -> np.ndarray:
-        """The most micro-batches whose activations each rank holds, in all its segments."""
-        mode, degree, ranks = self.setting.mode, self.setting.degree, self._ranks
-        after = np.arange(ranks)[::-1]
-        if isinstance(mode, Schedule):
-            return np.array(peak_live(mode)) / degree
-        if mode in _SPLIT_MODES:  # Cotangents wait for the weights' gradients too.
-            return np.minimum(self._count, ranks) + 0.5 * np.minimum(self._count, ranks - after)
-        lead = after * (1 if mode == "1F1B" else 2) + (degree - 1) * ranks
-        return np.minimum(self._count, math.inf if mode == "FThenB" else (lead + 1) / degree)
-
     def _simulated(self, seconds: np.ndarray) -> float:
         mode, count = self.setting.mode, int(self.counts[0])
         schedule = (
@@ -180,3 +170,17 @@ class Estimator:
             return table[job.kind][job.segment]
 
         return simulate(schedule, duration).length
+
+
+def in_flight(mode: str | Schedule, ranks: int, degree: int, count: Any) -> np.ndarray:
+    """The most micro-batches whose activations each rank holds, in all its segments.
+
+    It is `peak_live` in closed form, so that many counts are filtered without making schedules.
+    """
+    later = np.arange(ranks)[::-1]
+    if isinstance(mode, Schedule):
+        return np.array(peak_live(mode)) / degree
+    if mode in _SPLIT_MODES:  # Cotangents wait for the weights' gradients too.
+        return np.minimum(count, ranks) + 0.5 * np.minimum(count, ranks - later)
+    lead = later * (1 if mode == "1F1B" else 2) + (degree - 1) * ranks
+    return np.minimum(count, math.inf if mode == "FThenB" else (lead + 1) / degree)

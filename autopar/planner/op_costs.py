@@ -11,9 +11,8 @@ from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.remat.residuals import scan_cuts
 from autopar.compiler.stages.cuts import forward_and_backward, forward_lines
 from autopar.cost.fusion import stored_values
-from autopar.cost.ops import inner_work, matmul_flops
 from autopar.cost.oversized import TileSizes, oversized
-from autopar.cost.time import matmul_seconds, memory_seconds
+from autopar.cost.seconds import op_seconds
 from autopar.ir import primitives
 from autopar.ir.dataflow import narrow_points
 from autopar.ir.kinds import gradients
@@ -35,7 +34,7 @@ class OpCosts:
 
     Attributes:
         stored: The bytes of an op's results that XLA would not fuse away.
-        matmuls: The seconds of its FLOPs.
+        launch, matmuls, memory: Those parts of its `Seconds`.
         is_tiled: Whether tiles should keep its result from being held whole.
     """
 
@@ -53,15 +52,8 @@ class OpCosts:
         self.stored = np.array(
             [sum(v.nbytes for v in op.outputs if v in stored) for op in self.ops]
         )
-        self.matmuls = np.array(
-            [
-                matmul_seconds(hardware, op, matmul_flops(op))
-                + memory_seconds(hardware, inner_work(op).moved)
-                if op.name in primitives.MATMULS
-                else 0.0
-                for op in self.ops
-            ]
-        )
+        seconds = [op_seconds(op, hardware, stored) for op in self.ops]
+        self.launch, self.matmuls, self.memory = np.reshape(seconds, (-1, 5)).T[:3]
         large = (
             (oversized(p, analysis.kinds.batch_dependent, tiles.ratio) for p in programs)
             if tiles

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.compiler.spmd.partial_sums import AxisLayout
-from autopar.cost.time import link_among, memory_seconds
+from autopar.cost.time import link_among
 from autopar.ir.program import Value
 from autopar.layout.placements import Entry, Split
 from autopar.options.strategy import Recompute
@@ -78,16 +78,17 @@ class CostProfile:
     """The costs under one set of model axes and one setting of recomputation, for any cuts."""
 
     def __init__(self, op_costs: OpCosts, axes: Sequence[ModelAxis], recompute: Recompute) -> None:
-        self._op_costs, self._axes, hardware = op_costs, axes, op_costs.hardware
+        self._op_costs, self._axes = op_costs, axes
         kept, repeated = op_costs.residuals(recompute)
         is_repeated = np.array([op in repeated for op in op_costs.ops], bool)
         passes = [op_costs.in_loop & ~op_costs.is_backward, op_costs.in_loop & op_costs.is_backward]
         self._passes = np.array([passes[0], passes[1] | is_repeated])
-        stored = op_costs.stored / self._divisor([a.effects.splits_result for a in axes])
+        shards = self._divisor([a.effects.splits_result for a in axes])
+        stored = op_costs.stored / shards
         matmuls = op_costs.matmuls / self._divisor([a.effects.splits_work for a in axes])
-        moved, makes = memory_seconds(hardware, 2 * stored), op_costs.makes_examples
+        moved, makes = op_costs.memory / shards, op_costs.makes_examples
         shrinking = matmuls * (makes | op_costs.reads_examples) + moved * makes
-        whole = matmuls + moved + hardware.op_seconds * (stored > 0)
+        whole = matmuls + moved + op_costs.launch
         sent, fixed, once = self._traffic()
         self._sums = {
             "compute": self._by_pass(shrinking, whole - shrinking),

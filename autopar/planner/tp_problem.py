@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.compiler.spmd.graph import Node
-from autopar.cost.ops import matmul_flops
+from autopar.compiler.spmd.partial_sums import can_carry_sum
 from autopar.cost.time import Link, matmul_seconds, memory_seconds
 from autopar.ir import primitives
 from autopar.ir.program import Op, Value
@@ -164,8 +164,8 @@ class LayoutProblem:
         key = re.sub(r"_?\d+", "", op.struct_name), place[1:], self._seen[place]
         variable = self._variable(key, 1 + len(rows))
         if rows and op.name in primitives.MATMULS:
-            flops = self._analysis.times[op] * matmul_flops(op) * self._share(*node.values)
-            seconds = matmul_seconds(self._hardware, op, flops)
+            seconds = matmul_seconds(self._hardware, op)
+            seconds *= self._analysis.times[op] * self._share(*node.values)
             self._own[variable][0] += seconds * (1 - 1 / self._devices)
             if weights := [
                 value
@@ -201,14 +201,17 @@ class LayoutProblem:
         return node.factors.entries(choice)
 
     def _carried(self, node: Node, index: int) -> tuple[int, ...]:
-        """The operands with which a partial sum passes through an op, as in `partial_sums.py`."""
-        graph = self._analysis.graph
-        for group in (group for group in node.factors.rule.linear_in if index in group):
-            terms = [node.operands[i] for i in group if node.operands[i] not in graph.zeros]
-            states = [self._states.get(value) for value in terms]
-            are_sums = all(state and SUM in state.entries for state in states)
-            shrinks = sum(v.size for v in node.results) <= sum(v.size for v in terms)
-            if are_sums and shrinks and all(graph.use_counts[value] == 1 for value in terms):
+        """The operands with which a partial sum passes through an op."""
+
+        def is_sum(value: Value) -> bool:
+            state = self._states.get(value)
+            return state is not None and SUM in state.entries
+
+        for group in node.factors.rule.linear_in:
+            operands = [node.operands[i] for i in group]
+            if index in group and can_carry_sum(
+                self._analysis.graph, operands, node.results, is_sum
+            ):
                 return tuple(group)
         return ()
 

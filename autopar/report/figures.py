@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import durations
 from autopar.cost.ops import trip_count
+from autopar.cost.seconds import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program
 from autopar.layout.mesh import PIPELINE_AXIS
@@ -72,10 +73,13 @@ def fallbacks(program: Program) -> list[Fallback]:
 
 
 def stage_work(execution: Execution) -> list[float]:
-    """Each stage's work in the loops."""
-    duration = durations(execution.program)
-    return [sum(map(duration, jobs)) for jobs in execution.schedule.ranks]
+    """Each stage's work in the loops, as the cuts weigh it."""
+    totals = [0.0] * len(execution.stages)
+    for op in execution.program.ops:
+        if op.site.in_loop and op.name not in (*primitives.RESHARDS, *primitives.TRANSFERS):
+            totals[op.site.stage] += work(op)
+    return totals
 
 
 def bubble(execution: Execution) -> float:
-    return simulate(execution.schedule, durations(execution.program)).bubble
+    return simulate(execution.schedule, durations(execution.jobs)).bubble

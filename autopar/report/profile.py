@@ -11,7 +11,6 @@ from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import JobProgram, Spans
 from autopar.compiler.predict import predict_spans
 from autopar.ir.site import JobKind
-from autopar.options.strategy import hardware_for
 from autopar.report.plan import Plan
 from autopar.report.units import seconds_text
 
@@ -87,7 +86,7 @@ def _events(process: int, title: str, spans: Sequence[Span]) -> Iterator[dict[st
 
 def scaled_spans(plan: Plan) -> Spans:
     """Stretched to the estimate, which also counts dispatch and devices that share cores."""
-    spans = predict_spans(plan._execution, hardware_for(plan.strategy))
+    spans = {key: x for key, x in predict_spans(plan._execution).items() if key[0].program.ops}
     scale = plan.estimate.seconds / (max((end for _, end in spans.values()), default=0) or 1)
     return {key: (scale * start, scale * end) for key, (start, end) in spans.items()}
 

@@ -103,7 +103,7 @@ def _large_reshard(collectives: Sequence[Collective]) -> Iterator[str]:
 
 def _unbalanced(execution: Execution) -> Iterator[str]:
     work = figures.stage_work(execution)
-    if len(work) > 1 and (ratio := max(work) * len(work) / sum(work)) > _UNBALANCED:
+    if len(work) > 1 and any(work) and (ratio := max(work) * len(work) / sum(work)) > _UNBALANCED:
         yield (
             f"The stages are unbalanced: stage {work.index(max(work))} has {ratio:.1f} times the "
             "mean work. Use fewer stages, other cuts, or tp for a layer that is too large."

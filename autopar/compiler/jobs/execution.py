@@ -8,7 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from autopar.compiler.jobs.liveness import Buffer, Buffers, with_donations
-from autopar.compiler.jobs.programs import JOB_KINDS, JobProgram, by_round, durations, make_jobs
+from autopar.compiler.jobs.programs import (
+    JobProgram,
+    by_round,
+    durations,
+    programs_of,
+)
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Op, Program, Value
@@ -94,6 +99,7 @@ def unroll(
     program: Program,
     stages: Stages,
     boundary: Boundary,
+    jobs: Sequence[JobProgram],
     schedule: Schedule,
 ) -> Execution:
     """Orders the jobs of a laid-out program, with what each can reuse and free."""
@@ -108,8 +114,7 @@ def unroll(
         for old, new in zip(port.inputs, port.outputs, strict=False)
     }
 
-    jobs = make_jobs(program, len(schedule.ranks))
-    turns = list(_turns(jobs, simulate(schedule, durations(program))))
+    turns = list(_turns(jobs, simulate(schedule, durations(jobs))))
     buffers = Buffers(program, [(turn.reads, turn.micro_batch) for turn in turns], kept)
     frees = [buffers.dying(turn.reads, turn.micro_batch, i) for i, turn in enumerate(turns)]
     donating = _donate(
@@ -141,12 +146,11 @@ def _turns(jobs: Sequence[JobProgram], timeline: Timeline) -> Iterator[_Turn]:
     for _, at in by_round(jobs):
         turns = [_Turn(job, sends, 0) for sends in (False, True) for job in at]
         if turns[0].job.site.in_loop:
-            found = {(job.site.segment, job.site.scheduled_kind): job for job in at}
+            programs = programs_of(at)
             turns = [
-                _Turn(found[segment, kind], not starts, micro_batch)
-                for _, starts, (segment, letter, micro_batch) in events
-                for kind in JOB_KINDS[letter]
-                if (segment, kind) in found
+                _Turn(program, not starts, job.micro_batch)
+                for _, starts, job in events
+                for program in programs(job)
             ]
         yield from (t for t in turns if (t.job.transfers if t.is_transfer else t.job.program.ops))
 

@@ -4,22 +4,25 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from autopar.cost.ops import local_bytes, work
+import numpy as np
+
+from autopar.cost.ops import local_bytes
+from autopar.cost.seconds import job_seconds
 from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.site import JobKind, Phase, Site
-from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Duration
+from autopar.options.hardware import Hardware
+from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Duration, Job
 
-JOB_KINDS = {
-    FORWARD: (JobKind.FORWARD,),
-    INPUT_GRAD: (JobKind.BACKWARD,),
-    WEIGHT_GRAD: (JobKind.WEIGHTS,),
-    BACKWARD: (JobKind.BACKWARD, JobKind.WEIGHTS),
+_SCHEDULED_AS = {
+    JobKind.FORWARD: [FORWARD],
+    JobKind.BACKWARD: [INPUT_GRAD, BACKWARD],
+    JobKind.WEIGHTS: [WEIGHT_GRAD, BACKWARD],
 }
-"""The programs that each kind of job runs, where they exist."""
+"""The jobs of a schedule in which each kind of program runs."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class JobProgram:
         round: Outside the loops, the jobs of a round need nothing from each other.
         ops: All its ops, with the transfers that follow it and the micro-batch number.
         program: The part that is compiled. Its inputs and outputs are values of the whole program.
+        seconds: Its compute, and the traffic that this does not hide.
         donated: How many of its first inputs give their memory to its first outputs.
     """
 
@@ -40,6 +44,7 @@ class JobProgram:
     round: int
     ops: tuple[Op, ...]
     program: Program
+    seconds: np.ndarray
     donated: int = 0
 
     @functools.cached_property
@@ -51,7 +56,7 @@ class JobProgram:
         return f"{self.name} {micro_batch}" if self.site.in_loop else self.name
 
 
-def make_jobs(program: Program, stages: int) -> list[JobProgram]:
+def make_jobs(program: Program, stages: int, hardware: Hardware) -> list[JobProgram]:
     """The job programs, in an order in which they can run."""
     rounds = _rounds_left(program)
     groups = collections.defaultdict(list)
@@ -74,7 +79,8 @@ def make_jobs(program: Program, stages: int) -> list[JobProgram]:
         name = f"{owner}.{_kind_name(site, has_loop)}"
         seen[name] += bool(compiled.ops)
         name += str(seen[name]) if seen[name] > 1 else ""
-        jobs.append(JobProgram(name, site, -key[1], tuple(ops), compiled))
+        seconds = job_seconds(compiled, ops, hardware)
+        jobs.append(JobProgram(name, site, -key[1], tuple(ops), compiled, seconds))
     return jobs
 
 
@@ -138,13 +144,21 @@ Spans = dict[tuple[JobProgram, int], tuple[float, float]]
 """For a job and its micro-batch, the seconds at which it starts and ends."""
 
 
-def durations(program: Program) -> Duration:
-    """The work of each job on one device. None is 0, so that jobs have an order in time."""
-    totals: collections.Counter[tuple[int, JobKind]] = collections.Counter()
-    for op in program.ops:
-        if op.site.in_loop:
-            totals[op.site.segment, op.site.scheduled_kind] += work(op)
-    return lambda job: 1 + sum(totals[job.segment, kind] for kind in JOB_KINDS[job.kind])
+def programs_of(jobs: Iterable[JobProgram]) -> Callable[[Job], list[JobProgram]]:
+    """Gives the programs that run for a job of the schedule, in order."""
+    found = collections.defaultdict(list)
+    for job in jobs:
+        if job.site.in_loop:
+            for letter in _SCHEDULED_AS[job.site.scheduled_kind]:
+                found[job.site.segment, letter].append(job)
+    return lambda job: found[job.segment, job.kind]
+
+
+def durations(jobs: Iterable[JobProgram]) -> Duration:
+    """The seconds of each job of the schedule. None is 0, so that jobs have an order in time."""
+    programs = programs_of(jobs)
+    seconds = functools.cache(lambda job: sum(float(x.seconds.sum()) for x in programs(job)))
+    return lambda job: seconds(job._replace(micro_batch=0)) or 1e-15
 
 
 def activation_bytes(program: Program, segments: int) -> list[int]:

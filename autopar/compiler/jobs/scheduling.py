@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autopar.compiler.jobs.execution import Execution, unroll
 from autopar.compiler.jobs.memory import peak_bytes
-from autopar.compiler.jobs.programs import activation_bytes, durations
+from autopar.compiler.jobs.programs import activation_bytes, durations, make_jobs
 from autopar.errors import StrategyError
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Program
@@ -57,22 +57,17 @@ def order_jobs(
     program: Program, stages: Stages, boundary: Boundary, schedule: Schedule, strategy: Strategy
 ) -> Execution:
     """Orders the jobs. The mode `Auto` does so again, now that their costs are known."""
-    if strategy.pipeline.schedule_mode == AUTO and any(op.site.has_backward for op in program.ops):
-        return _by_costs(program, stages, boundary, schedule.micro_batches, strategy)
-    return unroll(program, stages, boundary, schedule)
-
-
-def _by_costs(
-    program: Program, stages: Stages, boundary: Boundary, count: int, strategy: Strategy
-) -> Execution:
-    limit = memory_limit(strategy)
+    jobs = make_jobs(program, len(schedule.ranks), hardware_for(strategy))
+    if strategy.pipeline.schedule_mode != AUTO or not any(job.site.has_backward for job in jobs):
+        return unroll(program, stages, boundary, jobs, schedule)
+    count, limit = schedule.micro_batches, memory_limit(strategy)
     placement, ranks = stages.placement, max(stages.placement) + 1
     sizes = activation_bytes(program, len(placement))
     least = [sum(n for n, r in zip(sizes, placement, strict=True) if r == i) for i in range(ranks)]
     # With no limit, a rank holds as many micro-batches as the first one does under 1F1B.
-    costs = JobCosts(durations(program), sizes, [n * (count if limit else ranks) for n in least])
+    costs = JobCosts(durations(jobs), sizes, [n * (count if limit else ranks) for n in least])
     while True:
-        execution = unroll(program, stages, boundary, fastest(placement, count, costs))
+        execution = unroll(program, stages, boundary, jobs, fastest(placement, count, costs))
         if not limit:
             return execution
         excess = [max(0, peak - limit) for peak in peak_bytes(execution, hardware_for(strategy))]

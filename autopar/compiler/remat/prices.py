@@ -12,7 +12,7 @@ import numpy as np
 from autopar.compiler.remat import residuals
 from autopar.compiler.remat.min_cut import Forward, is_cheap, minimum_cut, ops_between
 from autopar.compiler.remat.policy import RematPolicy
-from autopar.cost.ops import work
+from autopar.cost.seconds import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Phase

@@ -15,7 +15,6 @@ from autopar.compiler.jobs.execution import Execution, JobCall
 from autopar.compiler.jobs.liveness import Buffer
 from autopar.compiler.jobs.programs import JobProgram
 from autopar.compiler.single_program.slots import Branches, JobBranch, Place, Slot, Slots
-from autopar.cost.ops import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Value
 from autopar.ir.site import JobKind, Phase
@@ -218,14 +217,12 @@ def assign_ticks(instructions: Sequence[JobCall], ranks: Sequence[Sequence[int]]
     A tick lasts as long as its slowest rank. If it holds a job of each kind, short jobs do not
     wait for long ones, but transfers wait longer. Which is better depends on the schedule.
     """
-    costs = {
-        step.job: sum(map(work, step.job.ops)) for step in {s.job: s for s in instructions}.values()
-    }
+    nanoseconds = {step.job: round(1e9 * step.job.seconds.sum()) for step in instructions}
 
     def length(ticks: Ticks) -> tuple[int, int]:
         busy: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
         for (job, _), tick in ticks.of.items():
-            busy[tick].update(dict.fromkeys(ranks[job.site.stage], costs[job]))
+            busy[tick].update(dict.fromkeys(ranks[job.site.stage], nanoseconds[job]))
         return sum(max(loads.values()) for loads in busy.values()), len(busy)
 
     forward, backward = JobKind.FORWARD, (JobKind.BACKWARD, JobKind.WEIGHTS)

@@ -1,7 +1,7 @@
 """Decides, once the splits are chosen, how far each pending sum travels before it is reduced."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from autopar.compiler.spmd.graph import LayoutGraph, Node, Use, used_value
 from autopar.compiler.spmd.propagate import Choices
@@ -51,6 +51,19 @@ def place_micro_batch_reductions(graph: LayoutGraph, choices: Choices) -> AxisLa
         if op.regions:
             sweep.visit(op)
     return AxisLayout(sweep.produced, sweep.consumed)
+
+
+def can_carry_sum(
+    graph: LayoutGraph,
+    operands: Sequence[Value],
+    results: Sequence[Value],
+    is_sum: Callable[[Value], bool],
+) -> bool:
+    """Whether partial sums should pass through a linear op: they have no other user, nor grow."""
+    terms = [value for value in operands if value not in graph.zeros]
+    if not terms or not all(is_sum(value) and graph.use_counts[value] == 1 for value in terms):
+        return False
+    return sum(value.size for value in results) <= sum(value.size for value in terms)
 
 
 class _PartialSums:
@@ -139,10 +152,7 @@ class _PartialSums:
         return self.produced.get(value) == SUM and self.graph.use_counts[value] == 1
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
-        terms = [value for value in operands if value not in self.graph.zeros]
-        if not terms or not all(map(self._is_free_term, terms)):
-            return False
-        return sum(value.size for value in op.outputs) <= sum(value.size for value in terms)
+        return can_carry_sum(self.graph, operands, op.outputs, self._is_free_term)
 
     def _visit_control_flow(self, op: Op) -> None:
         count = len(op.carries)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopar.cost.ops import work
+from autopar.cost.seconds import work
 from autopar.ir import primitives
 from autopar.ir.dataflow import crossing_bytes, narrow_points
 from autopar.ir.origin import Role

@@ -1,0 +1,112 @@
+"""The one cost of an op: its seconds on some hardware.
+
+Cuts, recomputation, schedules, the planner and `plan.estimate` all use `op_seconds`.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.cost.fusion import stored_values
+from autopar.cost.ops import inner_work, local_bytes, trip_count
+from autopar.cost.time import exposed, link_along, link_among, matmul_seconds, memory_seconds
+from autopar.ir import primitives
+from autopar.ir.program import Op, Program, Value
+from autopar.layout.mesh import BATCH_AXES
+from autopar.options.hardware import KNOWN, Hardware
+from autopar.resharding.functions import changed_axes
+from autopar.resharding.search import Move
+
+_UNIT_RATES = dataclasses.replace(
+    KNOWN["h100"], flops=1.0, float32_flops=1.0, memory_bandwidth=1.0, efficiency=1.0, op_seconds=0
+)
+
+
+class Seconds(NamedTuple):
+    """The parts of an op's time on one device.
+
+    Attributes:
+        launch: Starting its kernel.
+        matmul: Its FLOPs, and the memory traffic inside a custom call.
+        memory: Writing its results, and reading them again later.
+        traffic: Collectives and transfers that the device must wait for.
+        weight_traffic: Collectives of weights and gradients, which compute can hide.
+    """
+
+    launch: float = 0.0
+    matmul: float = 0.0
+    memory: float = 0.0
+    traffic: float = 0.0
+    weight_traffic: float = 0.0
+
+    @property
+    def compute(self) -> float:
+        return self.launch + self.matmul + self.memory
+
+
+def op_seconds(op: Op, hardware: Hardware, stored: Collection[Value]) -> Seconds:
+    """An op whose result is not among the `stored` values is fused into its users, and is free."""
+    if op.regions:
+        trips = (program_seconds(r, hardware, op.params.get("num_consts", 0)) for r in op.regions)
+        return Seconds(*(trip_count(op) * part for part in max(trips, key=sum)))
+    if op.name in primitives.RESHARDS:
+        return _traffic(op, hardware)
+    if op.outputs[0] not in stored:
+        return Seconds()
+    attrs = op.dist_attr.results if op.dist_attr else itertools.repeat(None)
+    written = memory_seconds(hardware, 2 * sum(map(local_bytes, op.outputs, attrs)))
+    if op.name not in primitives.MATMULS:
+        return Seconds(hardware.op_seconds, 0.0, written)
+    inner = memory_seconds(hardware, inner_work(op).moved)
+    return Seconds(hardware.op_seconds, matmul_seconds(hardware, op) + inner, written)
+
+
+def work(op: Op) -> float:
+    """An op's compute if a FLOP and a byte each took a second, and only views were fused.
+
+    Cuts and recomputation use these fixed rates. So a model is cut at the same places on simulated
+    devices and on a cluster, and a saved `Choice` need not hold its cuts.
+    """
+    if op.regions:
+        return trip_count(op) * max(sum(map(work, region.ops)) for region in op.regions)
+    return op_seconds(op, _UNIT_RATES, () if op.name in primitives.VIEWS else op.outputs).compute
+
+
+def program_seconds(program: Program, hardware: Hardware, reread: int | None = None) -> Seconds:
+    """The sum over a job's ops, with one read of each input.
+
+    A loop's body reads only its constants again on each trip: they are its first `reread` inputs.
+    The one read of its carries and stacks is counted where they are made.
+    """
+    stored = stored_values(program)
+    read = sum(local_bytes(value, program.attrs.get(value)) for value in program.inputs[:reread])
+    parts = (op_seconds(op, hardware, stored) for op in program.ops)
+    return Seconds(
+        *map(sum, zip(Seconds(memory=memory_seconds(hardware, read)), *parts, strict=True))
+    )
+
+
+def job_seconds(program: Program, ops: Sequence[Op], hardware: Hardware) -> np.ndarray:
+    """The compute of a job's program, and its unhidden traffic, with the transfers among `ops`."""
+    own = program_seconds(program, hardware)
+    sends = sum(_traffic(op, hardware).traffic for op in ops if op.name == primitives.TRANSFER)
+    unhidden = exposed(hardware, own.weight_traffic, own.compute)
+    return np.array([own.compute, own.traffic + sends + unhidden])
+
+
+def _traffic(op: Op, hardware: Hardware) -> Seconds:
+    move, (value,) = Move.of(op), op.inputs
+    if not (sent := move.sent(value.shape) * value.dtype.itemsize):
+        return Seconds()
+    if op.name == primitives.TRANSFER:
+        hosts = {a.mesh.process_ids[0] // hardware.devices_per_host for a in (move.src, move.dst)}
+        return Seconds(traffic=link_among(hardware, 2, 2 // len(hosts)).seconds(sent))
+    axes = changed_axes(move.src, move.dst)
+    link = link_along(hardware, move.src.mesh, axes)
+    if not {*axes} <= {*BATCH_AXES}:
+        return Seconds(traffic=link.seconds(sent))
+    is_merged = move.func.kind == "all_reduce"  # XLA joins those of the gradients.
+    return Seconds(weight_traffic=link.seconds(sent, not is_merged))
