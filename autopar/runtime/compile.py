@@ -19,8 +19,6 @@ from autopar.ir.program import Value
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.dispatch import CompiledJit
-from autopar.runtime.shards import is_local
 from autopar.waiting import note, waiting, without_collections
 
 T = TypeVar("T")
@@ -34,21 +32,6 @@ def buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
         shape, value.dtype, weak_type=value.weak_type, sharding=sharding_of(attr, value.is_on_host)
     )
-
-
-def compile_jobs(jobs: Sequence[JobProgram]) -> dict[JobProgram, CompiledJit]:
-    """Each executable returns its job's outputs, then a flag that can be waited on.
-
-    A process compiles only the jobs of the stages in which it has a device.
-    """
-    own = sorted(filter(_runs_here, jobs), key=lambda job: -len(job.program.ops))
-    jitted = {job: jit_job(job) for job in own}
-
-    def lower(job: JobProgram) -> jax.stages.Lowered:
-        return jitted[job].lower(*map(buffer_type, job.program.inputs, job.program.input_attrs))
-
-    compiled = compile_all(own, lower)
-    return {job: CompiledJit(jitted[job], compiled[job]) for job in jobs if job in compiled}
 
 
 def compile_all(
@@ -71,12 +54,8 @@ def compile_all(
     return compiled
 
 
-def _runs_here(job: JobProgram) -> bool:
-    return bool(job.program.ops) and is_local(job.program.ops[0].dist.mesh)
-
-
-def jit_job(job: JobProgram) -> Any:
-    """A function from the job's buffers to its outputs and a flag."""
+def jit_job(job: JobProgram, has_flag: bool) -> Any:
+    """A function from the job's buffers to its outputs, and perhaps a flag to wait on."""
     program = job.program
     input_attrs, output_attrs = program.input_attrs, [program.attrs[v] for v in program.outputs]
     flag = sharding_of(attr_of(program.ops[0].dist.mesh, 0))
@@ -85,14 +64,14 @@ def jit_job(job: JobProgram) -> Any:
         pieces = [x[0] if a.partial else x for x, a in zip(buffers, input_attrs, strict=True)]
         results = zip(run_on_shards(program, pieces), output_attrs, strict=True)
         outputs = [jnp.expand_dims(x, 0) if a.partial else x for x, a in results]
-        return *outputs, np.True_
+        return *outputs, *[np.True_] * has_flag
 
     run.__name__ = job.name.replace(".", "_")
     ins, outs = (
         [sharding_of(program.attrs[v], v.is_on_host) for v in side]
         for side in (program.inputs, program.outputs)
     )
-    return jit_on_shards(run, ins, (*outs, flag), job.donated)
+    return jit_on_shards(run, ins, outs + [flag] * has_flag, job.donated)
 
 
 def jit_on_shards(

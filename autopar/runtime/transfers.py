@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir import compat, primitives
+from autopar.ir import compat
 from autopar.ir.program import Op
 from autopar.layout.attrs import attr_of
 from autopar.layout.mesh import is_distributed
@@ -29,31 +29,23 @@ class Transfers:
     """The transfers that follow one job. Those that go the same way go together."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
-        operands = [value for op in ops for value in op.inputs]
         groups = collections.defaultdict(list)
         for op in (op for op in ops if is_local(op.dist.mesh)):
-            carrier = (
-                _restack if op.name == primitives.RESTACK else _put if _is_plain(op) else _Route
-            )
+            carrier = _put if _is_plain(op) else _Route
             groups[carrier, op.dist.mesh if carrier is _Route else None].append(op)
         self._count = len(ops)
         self._carriers = [
-            (
-                make(group),
-                [operands.index(value) for op in group for value in op.inputs],
-                [ops.index(op) for op in group],
-            )
-            for (make, _), group in groups.items()
+            (make(group), [ops.index(op) for op in group]) for (make, _), group in groups.items()
         ]
 
     @property
     def executables(self) -> list[jax.stages.Compiled]:
-        return [route.compiled for route, _, _ in self._carriers if isinstance(route, _Route)]
+        return [route.compiled for route, _ in self._carriers if isinstance(route, _Route)]
 
     def __call__(self, *buffers: Any) -> Sequence[Any]:
         results: list[Any] = [None] * self._count
-        for carry, reads, writes in self._carriers:
-            for i, result in zip(writes, carry([buffers[i] for i in reads]), strict=True):
+        for carry, positions in self._carriers:
+            for i, result in zip(positions, carry([buffers[i] for i in positions]), strict=True):
                 results[i] = result
         return results
 
@@ -68,16 +60,6 @@ def _is_plain(op: Op) -> bool:
 def _put(ops: Sequence[Op]) -> _Carrier:
     targets = [sharding_of(op.dist.results[0]) for op in ops]
     return lambda buffers: jax.device_put(buffers, targets)
-
-
-def _restack(ops: Sequence[Op]) -> _Carrier:
-    targets = [(buffer_type(op.outputs[0], op.dist.results[0]), len(op.inputs)) for op in ops]
-
-    def carry(buffers: Sequence[Any]) -> list[jax.Array]:
-        rest = iter(buffers)
-        return [assemble(target, [next(rest) for _ in range(count)]) for target, count in targets]
-
-    return carry
 
 
 class _Route:

@@ -1,6 +1,8 @@
 """An artifact's folder: a manifest, scripts with their StableHLO, and safetensors files."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import json
 import re
@@ -20,10 +22,12 @@ from autopar.checkpoints.manifests import Format
 from autopar.checkpoints.meeting import Meeting
 from autopar.errors import ExportError
 from autopar.ir import compat
-from autopar.ir.program import is_key
+from autopar.ir.program import Value, is_key
+from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, make_mesh
 from autopar.runtime.arrays import gather
-from autopar.runtime.executable import RUN, Script, dtype_named, from_json, to_json
+from autopar.runtime.compile import buffer_type
+from autopar.runtime.executable import RUN, BufferType, Executable, Instruction
 from autopar.stored_array import STORABLE, open_safetensors
 from autopar.waiting import waiting
 
@@ -39,6 +43,8 @@ ARTIFACT = Format(
 PLATFORMS = ("cpu", "cuda", "tpu")
 # Weights pass through the host's memory one file at a time.
 _FILE_BYTES = 1 << 30
+_ENDS = ("arguments", "results", "donated", "on_host")
+_GENERATORS = ("threefry2x32", "rbg", "unsafe_rbg")
 
 
 def target_folder(path: PathLike) -> Path:
@@ -65,7 +71,7 @@ class Writer:
         self._tensors: dict[Any, str] = {}
         self._pending: dict[str, np.ndarray] = {}
         self._files: dict[str, Any] = {}
-        self._scripts = 0
+        self._executables = 0
 
     def __enter__(self) -> "Writer":
         try:
@@ -110,15 +116,17 @@ class Writer:
                 self._write_tensors()
         return [self._tensors[content], str(dtype)]
 
-    def script(self, script: Script, symbols: Mapping[str, Any]) -> dict[str, Any]:
+    def executable(self, executable: Executable, symbols: Mapping[str, Any]) -> dict[str, Any]:
         """Stores a script and what it needs. Gives its entry for the manifest."""
-        stem, self._scripts = f"script{self._scripts}", self._scripts + 1
+        stem, self._executables = f"script{self._executables}", self._executables + 1
         functions = []
-        for run in (x for x in script.instructions if x.kind == RUN):
-            types = [script.buffers[i].struct(symbols) for i in run.inputs]
+        for run in (x for x in executable.instructions if x.kind == RUN):
+            types = [executable.buffers[i].struct(symbols) for i in run.inputs]
             try:
                 with compat.no_ambient_mesh(), _without_tracebacks(), waiting("exporting"):
-                    exported = jax.export.export(script.jit(run), platforms=self._platforms)(*types)
+                    exported = jax.export.export(executable.jit(run), platforms=self._platforms)(
+                        *types
+                    )
                 data = exported.serialize()
             except (NotImplementedError, ValueError) as error:
                 raise ExportError(
@@ -126,12 +134,14 @@ class Writer:
                     'If an op exists on some platforms only, name those, as in platforms=["cuda"].'
                 ) from error
             functions.append(self._write(f"{stem}.{run.function}.stablehlo", data))
-        text = json.dumps(to_json(script, self._mesh), separators=(",", ":"))
+        text = json.dumps(_to_json(executable, self._mesh), separators=(",", ":"))
         return {
-            "sizes": dict(script.sizes),
+            "sizes": dict(executable.sizes),
             "file": self._write(f"{stem}.json", text.encode()),
             "functions": functions,
-            "constants": [self.tensor(f"{stem}.{i}", x) for i, x in enumerate(script.constants)],
+            "constants": [
+                self.tensor(f"{stem}.{i}", x) for i, x in enumerate(executable.constants)
+            ],
         }
 
     def commit(self, kind: str, content: Mapping[str, Any]) -> None:
@@ -178,10 +188,11 @@ class Artifact:
             return stored
         return jax.random.wrap_key_data(gather(stored), dtype=dtype_named(dtype))
 
-    def script(self, entry: Mapping[str, Any]) -> Script:
+    def executable(self, entry: Mapping[str, Any]) -> Executable:
         functions = [self._function(name) for name in entry["functions"]]
         constants = [self.tensor(*stored) for stored in entry["constants"]]
-        return from_json(json.loads(self._data[entry["file"]]), self.mesh, functions, constants)
+        found = _from_json(json.loads(self._data[entry["file"]]), self.mesh)
+        return dataclasses.replace(found, functions=functions, constants=constants)
 
     def _function(self, name: str) -> Callable[..., Any]:
         try:
@@ -266,3 +277,45 @@ def _require_inside(folder: Path, files: Mapping[str, Any]) -> None:
                 f"The manifest of {folder} points outside its folder, at {name!r}. Nothing was "
                 "read. An artifact's files must lie beside its manifest."
             )
+
+
+def _to_json(executable: Executable, mesh: ProcessMesh) -> dict[str, Any]:
+    """All but its functions and constants. Devices are numbered by their places in `mesh`.
+
+    A buffer is stored as the array that holds it, with its padding and its partial terms.
+    """
+    meshes = list(dict.fromkeys(buffer.attr.mesh for buffer in executable.buffers))
+    places = {device: i for i, device in enumerate(mesh.process_ids)}
+    buffers = []
+    for value, attr in executable.buffers:
+        shape = value.shape if attr.is_replicated else buffer_type(value, attr).shape
+        dims = [tuple(attr.partial)] * bool(attr.partial) + list(attr.dims_mapping)
+        buffers.append([shape, str(value.dtype), meshes.index(attr.mesh), dims])
+    return {
+        "sizes": dict(executable.sizes),
+        "meshes": [[m.dim_names, m.shape, [places[i] for i in m.process_ids]] for m in meshes],
+        "buffers": buffers,
+        **{key: getattr(executable, key) for key in _ENDS},
+        "instructions": [instruction[:5] for instruction in executable.instructions],
+    }
+
+
+def _from_json(data: Mapping[str, Any], mesh: ProcessMesh) -> Executable:
+    ids = np.array(mesh.process_ids)
+    meshes = [ProcessMesh(ids[at].reshape(shape), names) for names, shape, at in data["meshes"]]
+    buffers = [
+        BufferType(Value(tuple(shape), dtype_named(dtype)), TensorDistAttr(meshes[i], dims))
+        for shape, dtype, i, dims in data["buffers"]
+    ]
+    instructions = [Instruction(k, (*a,), (*b,), *rest) for k, a, b, *rest in data["instructions"]]
+    ends = {key: data.get(key, ()) for key in _ENDS}
+    return Executable(data["sizes"], buffers, instructions=instructions, **ends)
+
+
+@functools.cache
+def dtype_named(name: str) -> Any:
+    """The dtype whose `str` is `name`."""
+    if not name.startswith("key<"):
+        return jnp.dtype(name)
+    makers = (functools.partial(jax.random.key, 0, impl=impl) for impl in _GENERATORS)
+    return next(d for d in (jax.eval_shape(make).dtype for make in makers) if str(d) == name)

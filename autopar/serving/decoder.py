@@ -20,8 +20,13 @@ from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh
 from autopar.options.strategy import Strategy
 from autopar.planner.search import plan_call
-from autopar.runtime.executable import Script
-from autopar.serving.from_plan import can_be_symbolic, plan_like, planned_script, symbolic_script
+from autopar.runtime.executable import Executable
+from autopar.serving.from_plan import (
+    can_be_symbolic,
+    plan_like,
+    planned_executable,
+    symbolic_executable,
+)
 from autopar.serving.quantize import Quantizer
 from autopar.step.compiled import CompiledStep
 from autopar.tracing.batch import example_axes
@@ -87,15 +92,15 @@ class Decoder:
         """Each leaf as the scripts so far take it."""
         return self._weights | (self._quantizer.quantized if self._quantizer else {})
 
-    def script(self, sizes: Mapping[str, Any]) -> Script:
+    def executable(self, sizes: Mapping[str, Any]) -> Executable:
         """The one for a chunk if `sizes` has one, and else that for a single token."""
         dropped = int(CHUNK in sizes)
         if self.can_be_symbolic:
             step = self._tracer(sizes)(self._request)
-            script = symbolic_script(step, self._request.mesh, dropped)
+            executable = symbolic_executable(step, self._request.mesh, dropped)
             known = {name: n for name, n in sizes.items() if isinstance(n, int)}
-            return dataclasses.replace(script, sizes=known)
-        return planned_script(self.planned(sizes), sizes)
+            return dataclasses.replace(executable, sizes=known)
+        return planned_executable(self.planned(sizes), sizes)
 
     def planned(self, sizes: Mapping[str, int]) -> CompiledStep:
         """The first plan for single tokens says where the weights lie, for all."""

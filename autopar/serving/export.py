@@ -19,11 +19,16 @@ from autopar.planner.search import plan_call
 from autopar.report.plan import Plan
 from autopar.rewrites.attention.kernels import portable
 from autopar.rewrites.build import ATTENTION, TILE, Rewrite
-from autopar.runtime.executable import Script, Sizes
+from autopar.runtime.executable import Executable, Sizes
 from autopar.serving import dimensions
 from autopar.serving.artifact import PLATFORMS, Writer, target_folder
 from autopar.serving.dimensions import Buckets, Dimensions, Shape
-from autopar.serving.from_plan import can_be_symbolic, plan_like, planned_script, symbolic_script
+from autopar.serving.from_plan import (
+    can_be_symbolic,
+    plan_like,
+    planned_executable,
+    symbolic_executable,
+)
 from autopar.serving.generator import Generator
 from autopar.serving.loaded import FUNCTION
 from autopar.serving.quantize import Quantizer
@@ -88,7 +93,7 @@ def export(
         stored = {i: call.leaves[i] for i in example.stored}
         example.quantizer = quantizer = Quantizer.of(quantize, stored, example.paths)
         request = core.request.as_single_program()
-        mesh, result, scripts, symbols = _programs(request, example, padded)
+        mesh, result, executables, symbols = _programs(request, example, padded)
         _require_plain(result)
         trims = _trims(request, example, () if symbols else padded, result)
     stored |= quantizer.quantized if quantizer else {}
@@ -98,7 +103,7 @@ def export(
             **example.described(core.signature, stored, writer),
             "result": outline(result.structure.tree.children()[0], result.paths, example.trees),
             "dimensions": dataclasses.asdict(limits),
-            "scripts": [writer.script(script, symbols) for script in scripts],
+            "scripts": [writer.executable(executable, symbols) for executable in executables],
         }
         writer.commit(FUNCTION, content)
 
@@ -212,7 +217,7 @@ def _argument(given: Any, names: Sequence[str]) -> str:
     return given
 
 
-_Programs = tuple[ProcessMesh, Result, list[Script], Mapping[str, Any]]
+_Programs = tuple[ProcessMesh, Result, list[Executable], Mapping[str, Any]]
 
 
 def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Programs:
@@ -230,7 +235,7 @@ def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Pr
     more = _rewrites_beyond(first.plan, symbolic[1])
     if not any(rewrite.bytes_saved or not example.names for rewrite in more):
         return symbolic
-    mesh, result, scripts, _ = planned = _bucketed(buckets, first, example)
+    mesh, result, executables, _ = planned = _bucketed(buckets, first, example)
     if all(name in padded and name in example.buckets for name in example.names):
         return planned
     warnings.warn(
@@ -239,7 +244,7 @@ def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Pr
         f"size, give buckets for {', '.join(example.names)}, and name those in pad.",
         stacklevel=3,
     )
-    return mesh, result, [*scripts, *symbolic[2]], symbolic[3]
+    return mesh, result, [*executables, *symbolic[2]], symbolic[3]
 
 
 def _symbolic(request: Request, example: _Example) -> _Programs | None:
@@ -263,7 +268,7 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
             f"symbolic: {str(error).splitlines()[0]} Give buckets for each name. The largest is "
             "then a limit, and if that is not enough, each gets its own program."
         ) from error
-    return request.mesh, step.result, [symbolic_script(step, request.mesh)], symbols
+    return request.mesh, step.result, [symbolic_executable(step, request.mesh)], symbols
 
 
 def _rewrites_beyond(plan: Plan, traced: Result) -> list[Rewrite]:
@@ -290,14 +295,14 @@ def _first_plan(request: Request, example: _Example, buckets: Buckets) -> Compil
 
 def _bucketed(buckets: Buckets, first: CompiledStep, example: _Example) -> _Programs:
     largest, *others = dimensions.combinations(buckets)
-    scripts = [planned_script(first, largest)]
+    executables = [planned_executable(first, largest)]
     for sizes in others:
         with dimensions.naming_bucket(sizes):
             planned = plan_like(first, example.tracer(sizes))
         if planned.result.paths != first.result.paths:
             raise ExportError(f"The function returns other pytrees at {sizes} than at {largest}.")
-        scripts.append(planned_script(planned, sizes))
-    return first.request.mesh, first.result, scripts, {}
+        executables.append(planned_executable(planned, sizes))
+    return first.request.mesh, first.result, executables, {}
 
 
 def _require_plain(result: Result) -> None:

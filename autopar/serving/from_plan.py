@@ -1,14 +1,13 @@
-"""Turns a call into a `Script`: by its plan, or on one device, with symbolic sizes."""
+"""Turns a call into a `Executable`: by its plan, or on one device, with symbolic sizes."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
 
-from autopar.compiler.jobs.execution import Execution
+from autopar.compiler.jobs.liveness import Buffer
+from autopar.compiler.single_program.arguments import SlotArray
 from autopar.compiler.single_program.program import SingleProgram
-from autopar.ir import primitives
 from autopar.ir.edit import prune
 from autopar.ir.evaluate import evaluate
 from autopar.ir.program import Value
@@ -17,8 +16,16 @@ from autopar.layout.constraint import Constraint
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 from autopar.options.strategy import memory_limit
-from autopar.runtime.compile import buffer_type, jit_job
-from autopar.runtime.executable import JOIN, RUN, SEND, BufferType, Instruction, Script, Sizes
+from autopar.runtime.executable import (
+    JOIN,
+    RUN,
+    SEND,
+    BufferType,
+    Executable,
+    ExecutableBuilder,
+    Instruction,
+    Sizes,
+)
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.step.compiled import CompiledStep, check_memory
 from autopar.tracing.batch import splits_batch
@@ -53,101 +60,38 @@ def _without_last(step: TracedStep, count: int) -> TracedStep:
     return dataclasses.replace(step, traced=traced, boundary=boundary)
 
 
-class _Writer:
-    """Gathers a script. Anything hashable can name a buffer."""
-
-    def __init__(self) -> None:
-        self.numbers: dict[Hashable, int] = {}
-        self.buffers: list[BufferType] = []
-        self.instructions: list[Instruction] = []
-        self.functions: list[Callable[..., Any]] = []
-
-    def buffer(self, name: Hashable, like: Any, mesh: ProcessMesh) -> int:
-        if name not in self.numbers:
-            self.numbers[name] = len(self.buffers)
-            attr = TensorDistAttr.from_spec(mesh, like.sharding.spec, len(like.shape))
-            self.buffers.append(BufferType(like.shape, like.dtype, attr))
-        return self.numbers[name]
-
-    def values(self, values: Iterable[Value], attrs: Mapping[Value, Any]) -> tuple[int, ...]:
-        return tuple(self.buffer(v, buffer_type(v, attrs[v]), attrs[v].mesh) for v in values)
-
-    def add(self, kind: str, inputs: Iterable[int], outputs: Iterable[int]) -> None:
-        self.instructions.append(Instruction(kind, tuple(inputs), tuple(outputs)))
-
-    def run(self, fn: Any, inputs: Iterable[int], outputs: Iterable[int], donated: int) -> None:
-        number = len(self.functions)
-        self.instructions.append(Instruction(RUN, (*inputs,), (*outputs,), number, donated))
-        self.functions.append(fn)
+def planned_executable(planned: CompiledStep, sizes: Sizes) -> Executable:
+    """The executable of a single program, or of jobs that have one micro-batch."""
+    builder = ExecutableBuilder(planned.execution, sizes)
+    builder.executable.constants = planned.closure
+    return _with_single_program(builder, planned.single) if planned.single else builder.with_jobs()
 
 
-def planned_script(planned: CompiledStep, sizes: Sizes) -> Script:
-    """The script of a single program, or of jobs that have one micro-batch."""
-    writer, execution = _Writer(), planned.execution
-    arguments, results = (
-        [writer.values(parts, execution.program.attrs) for parts in side]
-        for side in (execution.arguments, execution.results)
-    )
-    if planned.single:
-        _add_single_program(writer, planned.single)
-    else:
-        _add_jobs(writer, execution)
-    donated = [i for i, leaf in enumerate(execution.boundary.leaves) if leaf.donated]
-    body = (
-        writer.instructions,
-        writer.functions,
-        planned.closure,
-        sorted(execution.boundary.on_host),
-    )
-    return Script(sizes, writer.buffers, arguments, results, donated, *body)
+def _with_single_program(builder: ExecutableBuilder, program: SingleProgram) -> Executable:
+    """Joins the stages' arrays into the program's slots, runs it, and takes its results apart."""
+    executor, own, ports = SingleProgramExecutor(program), builder.executable, program.ports
 
+    def slot_and_members(side: str, port: SlotArray, like: Any) -> tuple[int, tuple[int, ...]]:
+        members = builder.values(Buffer(member.value) for member in port.members)
+        attr = TensorDistAttr.from_spec(program.mesh, like.sharding.spec, len(like.shape))
+        return builder.buffer((side, port.slot), Value(like.shape, like.dtype), attr), members
 
-def _add_jobs(writer: _Writer, execution: Execution) -> None:
-    assert execution.micro_batches == 1 and not execution.counters
-    for step in execution.instructions:
-        inputs, outputs = (
-            writer.values((buffer.value for buffer in side), execution.program.attrs)
-            for side in (step.inputs, step.outputs)
-        )
-        if not step.is_transfer:
-            jitted = jit_job(step.job)
-            writer.run(lambda *xs, fn=jitted: fn(*xs)[:-1], inputs, outputs, step.job.donated)
-            continue
-        operands, sent = iter(inputs), list[tuple[int, int]]()
-        for op, output in zip(step.job.transfers, outputs, strict=True):
-            sources = [next(operands) for _ in op.inputs]
-            if op.name == primitives.RESTACK:
-                writer.add(JOIN, sources, [output])
-            else:
-                sent.append((sources[0], output))
-        if sent:
-            writer.add(SEND, *zip(*sent, strict=True))
-
-
-def _add_single_program(writer: _Writer, program: SingleProgram) -> None:
-    executor, attrs, ports = (
-        SingleProgramExecutor(program),
-        program.execution.program.attrs,
-        program.ports,
-    )
-    inputs, outputs, after = [], [], []
+    inputs = []
     for port, like in zip(ports.inputs, executor.input_types, strict=True):
-        members = writer.values((member.value for member in port.members), attrs)
-        slot = writer.buffer(("in", port.slot), like, program.mesh)
-        if writer.buffers[slot] == writer.buffers[members[0]]:
+        slot, members = slot_and_members("in", port, like)
+        if port.whole and own.buffers[slot].attr == own.buffers[members[0]].attr:
             slot = members[0]
         elif port.whole and port.unused:
-            writer.add(SEND, members[:1], [slot])
+            own.instructions.append(Instruction(SEND, members[:1], (slot,)))
         else:
-            writer.add(JOIN, members, [slot])
+            own.instructions.append(Instruction(JOIN, members, (slot,)))
         inputs.append(slot)
-    for port, like in zip(ports.outputs, executor.output_types, strict=True):
-        outputs.append(writer.buffer(("out", port.slot), like, program.mesh))
-        after.append(writer.values((member.value for member in port.members), attrs))
-    if outputs:
-        writer.run(executor.traceable, inputs, outputs, ports.donated)
-    for slot, members in zip(outputs, after, strict=True):
-        writer.add(JOIN, [slot], members)
+    pairs = zip(ports.outputs, executor.output_types, strict=True)
+    if outputs := dict(slot_and_members("out", port, like) for port, like in pairs):
+        own.functions = [executor.traceable]
+        own.instructions.append(Instruction(RUN, (*inputs,), (*outputs,), 0, ports.donated))
+    own.instructions += [Instruction(JOIN, (slot,), members) for slot, members in outputs.items()]
+    return own
 
 
 def can_be_symbolic(request: Request) -> bool:
@@ -159,15 +103,14 @@ def can_be_symbolic(request: Request) -> bool:
     return not (is_split or asks_more or request.is_open)
 
 
-def symbolic_script(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Script:
+def symbolic_executable(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Executable:
     """The script that runs a trace as it is, without its last `dropped` results."""
     step = _without_last(step, dropped)
     boundary, program = step.boundary, step.traced.program
     program = prune(program.replace(outputs=program.results, keep_alive=0))
     buffers = [
         BufferType(
-            tuple(n if isinstance(n, int) else str(n) for n in v.shape),
-            v.dtype,
+            Value(tuple(n if isinstance(n, int) else str(n) for n in v.shape), v.dtype),
             attr_of(mesh, v.ndim),
         )
         for v in (*program.inputs, *program.outputs)
@@ -189,4 +132,4 @@ def symbolic_script(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Sc
     ends = [(i,) for i in range(count)], [(i,) for i in range(count, len(buffers))]
     run = [Instruction(RUN, inputs, outputs, 0, len(reused))] if outputs else []
     captured, on_host = step.traced.captured, sorted(boundary.on_host)
-    return Script({}, buffers, *ends, list(reused), run, [function], captured, on_host)
+    return Executable({}, buffers, *ends, list(reused), run, [function], captured, on_host)

@@ -13,10 +13,9 @@ from autopar.ir import compat
 from autopar.layout.attrs import across_stages, on_mesh
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.shards import to_host
+from autopar.runtime.shards import to_host, with_zeros
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH
 from autopar.serving.generator import Generator
-from autopar.serving.runner import with_zeros
 from autopar.serving.sampling import NOT_FINITE, Sampling
 
 
@@ -144,15 +143,15 @@ class _Loop:
             len(prompts), int(lengths.max()), int(max(lengths + budgets))
         )
         self._decode = generator._phase({name: self._sizes[name] for name in (BATCH, LENGTH)})
-        script = self._decode.runner.script
-        logits = script.buffers[script.results[-1][0]]
+        executable = self._decode.runner.executable
+        logits = executable.buffers[executable.results[-1][0]]
         named = {f"prompts[{i}]": prompt for i, prompt in enumerate(prompts)}
-        _require_in_vocabulary({**named, "stop_tokens": stops}, logits.shape[-1])
+        _require_in_vocabulary({**named, "stop_tokens": stops}, logits.value.shape[-1])
         self._prefill = generator._phase(self._sizes) if lengths.max() > 1 else None
         # In the layout of the first stage, tokens travel there without a wait.
-        *_, own, _ = script.arguments[: len(script.arguments) - len(script.constants)]
-        tokens = script.buffers[own[0]]
-        ends = across_stages([script.buffers[i].attr for i in script.results[-1]])
+        *_, own, _ = executable.arguments[: len(executable.arguments) - len(executable.constants)]
+        tokens = executable.buffers[own[0]]
+        ends = across_stages([executable.buffers[i].attr for i in executable.results[-1]])
         self._sample = sampling.sampler(sharding_of(on_mesh(tokens.attr, ends.mesh)))
         self._most_groups = 2 * generator.mesh.axis_size(PIPELINE_AXIS) - 1
 
@@ -204,10 +203,10 @@ class _Loop:
         return group
 
     def _empty_cache(self) -> list[jax.Array]:
-        script, cache = self._decode.runner.script, []
-        for parts in script.results[:-1]:
-            attr = across_stages([script.buffers[i].attr for i in parts])
-            like = script.buffers[parts[0]]._replace(attr=attr).struct(self._sizes)
+        executable, cache = self._decode.runner.executable, []
+        for parts in executable.results[:-1]:
+            attr = across_stages([executable.buffers[i].attr for i in parts])
+            like = executable.buffers[parts[0]]._replace(attr=attr).struct(self._sizes)
             cache.append(with_zeros(like, {}))
         return cache
 

@@ -18,9 +18,10 @@ from autopar.layout.mesh import (
 from autopar.options.strategy import Strategy, as_strategy
 from autopar.report.plan import Plan
 from autopar.runtime.executable import Sizes
+from autopar.runtime.runner import Runner
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH, Decoder
 from autopar.serving.dimensions import Buckets
-from autopar.serving.runner import Resident, Runner
+from autopar.serving.runner import BoundRunner, Resident
 
 # Prompts go through in chunks. Longer ones add little speed, and their scores need room.
 _SHORTEST, _LONGEST_CHUNK = 16, 256
@@ -117,8 +118,10 @@ class Generator:
             )
         if (key := tuple(sorted(sizes.items()))) not in self._phases:
             require_devices(self.mesh)
-            runner = Runner(self._source.script(sizes), sizes)
-            self._phases[key] = Phase(runner, runner.bound(self._source.weights, self._resident))
+            runner = Runner(self._source.executable(sizes), sizes)
+            self._phases[key] = Phase(
+                runner, BoundRunner(runner, self._source.weights, self._resident)
+            )
         return self._phases[key]
 
 

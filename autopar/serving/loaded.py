@@ -11,12 +11,13 @@ import numpy as np
 
 from autopar.errors import ArgumentError, ExportError, unknown_name
 from autopar.ir.program import is_key
-from autopar.runtime.executable import Sizes, dtype_named
+from autopar.runtime.executable import Sizes
+from autopar.runtime.runner import Runner
 from autopar.runtime.shards import unshared
 from autopar.serving import dimensions
-from autopar.serving.artifact import Artifact
+from autopar.serving.artifact import Artifact, dtype_named
 from autopar.serving.dimensions import Dimensions
-from autopar.serving.runner import Resident, Runner
+from autopar.serving.runner import BoundRunner, Resident
 from autopar.serving.statics import is_same, plain_fields, static_digest, static_fields, static_text
 from autopar.serving.treedef_json import rebuild
 from autopar.stored_array import StoredArray
@@ -59,7 +60,7 @@ class LoadedFunction:
             for i, leaf in enumerate(self._leaves)
             if leaf["tensor"] is not None
         }
-        self._scripts = [artifact.script(entry) for entry in manifest["scripts"]]
+        self._executables = [artifact.executable(entry) for entry in manifest["scripts"]]
         self._orders: dict[Hashable, _Order] = {}
         self._runners: dict[Hashable, Runner] = {}
         self._bound: dict[Hashable, Callable[..., list[Any]]] = {}
@@ -87,17 +88,17 @@ class LoadedFunction:
         return rebuild(self._result, trimmed, order.trees)
 
     def _run(self, sizes: Sizes, arrays: dict[int, Any]) -> list[jax.Array]:
-        script = next(s for s in self._scripts if s.sizes.items() <= sizes.items())
+        executable = next(s for s in self._executables if s.sizes.items() <= sizes.items())
         uses = collections.Counter(map(id, arrays.values()))
-        for i in script.donated:  # What is stored, or passed twice, must outlive the donation.
+        for i in executable.donated:  # What is stored, or passed twice, must outlive the donation.
             if i not in arrays or uses[id(arrays[i])] > 1:
                 arrays[i] = unshared(arrays.get(i, self._stored.get(i)))
         at = tuple(sorted(sizes.items()))
         if at not in self._runners:
-            self._runners[at] = Runner(script, sizes)
+            self._runners[at] = Runner(executable, sizes)
         if (key := (at, frozenset(arrays))) not in self._bound:
             weights = {i: stored for i, stored in self._stored.items() if i not in arrays}
-            self._bound[key] = self._runners[at].bound(weights, self._resident)
+            self._bound[key] = BoundRunner(self._runners[at], weights, self._resident)
         return self._bound[key](*(arrays[i] for i in sorted(arrays)))
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

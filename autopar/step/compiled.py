@@ -19,8 +19,9 @@ from autopar.options.strategy import memory_limit
 from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.debugging import require_numbers
-from autopar.runtime.jobs_executor import JobsExecutor
+from autopar.runtime.executable import ExecutableBuilder
 from autopar.runtime.processes import require_agreement
+from autopar.runtime.runner import Runner
 from autopar.runtime.shards import unshared, with_weak_type
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.schedules.modes import AUTO
@@ -47,12 +48,12 @@ class CompiledStep:
         self._traced, self._is_agreed = lowered.step.traced.program, False
 
     @functools.cached_property
-    def executor(self) -> JobsExecutor | SingleProgramExecutor:
+    def executor(self) -> Runner | SingleProgramExecutor:
         self._check_devices()
         with self.execution.settings():
-            return (
-                SingleProgramExecutor(self.single) if self.single else JobsExecutor(self.execution)
-            )
+            if self.single:
+                return SingleProgramExecutor(self.single)
+            return Runner(ExecutableBuilder(self.execution, {}).with_jobs(), {})
 
     def warn_of_host_memory(self, subject: str) -> None:
         """For a single program whose plan, with its warning, the user does not see."""

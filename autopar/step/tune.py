@@ -13,7 +13,7 @@ from autopar.report.plan import Plan, RunnerUp
 from autopar.report.profile import Profile, as_spans
 from autopar.report.units import seconds_text
 from autopar.runtime.job_timer import JobTimer
-from autopar.runtime.jobs_executor import JobsExecutor
+from autopar.runtime.runner import Runner
 from autopar.runtime.shards import from_all_processes, unshared
 from autopar.step.compiled import CompiledStep
 
@@ -47,7 +47,7 @@ def _time(plans: Sequence[CompiledStep], leaves: Sequence[Any], steps: int) -> l
 
 def profile(planned: CompiledStep, leaves: Sequence[Any]) -> Profile:
     """The second of two steps on copies."""
-    if not isinstance(executor := planned.executor, JobsExecutor):
+    if not isinstance(executor := planned.executor, Runner):
         raise StrategyError(
             "The single program has no separate jobs to time. Profile the step with "
             'Pipeline(executor="jobs"), or trace it with jax.profiler.'
