@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax.extend.random import threefry2x32_p
 from autopar.ir import cudnn, primitives
 from autopar.ir.dataflow import use_counts
 from autopar.ir.edit import Builder, clone, prune, rewrite
+from autopar.ir.folding import FOLDS, fold
 from autopar.ir.program import Constant, Op, Program, Value
 
 # Normalising an index takes about five ops. A bound keeps the search short elsewhere.
@@ -171,35 +171,11 @@ def _fold(value: Value, producers: Mapping[Value, Op], depth: int) -> np.ndarray
     if isinstance(value, Constant):
         return np.asarray(value.data)
     op = producers.get(value)
-    if op is None or op.name not in _FOLDS or depth == 0:
+    if op is None or op.name not in FOLDS or depth == 0:
         return None
     args = []
     for operand in op.inputs:
-        args.append(_fold(operand, producers, depth - 1))
-        if args[-1] is None:
+        if (folded := _fold(operand, producers, depth - 1)) is None:
             return None
-    return np.broadcast_to(_FOLDS[op.name](op, *args), value.shape).astype(value.dtype)
-
-
-def _expand(op: Op, x: np.ndarray, dims: Sequence[int]) -> np.ndarray:
-    return np.expand_dims(x, [d for d in range(op.outputs[0].ndim) if d not in dims])
-
-
-def _fold_iota(op: Op) -> np.ndarray:
-    dim = op.params["dimension"]
-    return _expand(op, np.arange(op.outputs[0].shape[dim]), [dim])
-
-
-def _fold_reshape(op: Op, x: np.ndarray) -> np.ndarray:
-    return x.transpose(op.params["dimensions"] or range(x.ndim)).reshape(op.outputs[0].shape)
-
-
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "add": lambda op, x, y: x + y,
-    "broadcast_in_dim": lambda op, x: _expand(op, x, op.params["broadcast_dimensions"]),
-    "convert_element_type": lambda op, x: x,
-    "iota": _fold_iota,
-    "lt": lambda op, x, y: x < y,
-    "reshape": _fold_reshape,
-    "select_n": lambda op, which, *cases: np.choose(which.astype(int), cases),
-}
+        args.append(folded)
+    return np.broadcast_to(fold(op, args), value.shape)

@@ -28,7 +28,7 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
     signals = _Signals() if any(op.name == primitives.FENCE for op in program.ops) else None
 
     def read(value: Value) -> Any:
-        return value.data if isinstance(value, Constant) else env[value]
+        return value.data if isinstance(value, Constant) and value not in env else env[value]
 
     for checkpoint, group in itertools.groupby(program.ops, lambda op: op.origin.checkpoint):
         ops = list(group)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 
 from autopar.errors import UnsupportedError
@@ -16,6 +16,7 @@ from autopar.ir import compat, control_flow, primitives
 from autopar.ir.annotation import annotate_p
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.ir.reader import constant_of, read_jaxpr, value_of
 from autopar.ir.settings import has_64_bits, own_settings
 from autopar.ir.struct_names import RECOMPUTATION, ScopeNamer
 from autopar.layout.constraint import Constraint
@@ -138,14 +139,6 @@ def is_on_host(aval: Any) -> bool:
     return getattr(aval, "memory_space", None) == jax.memory.Space.Host
 
 
-def _value(aval: Any) -> Value:
-    return Value(aval.shape, aval.dtype, aval.weak_type)
-
-
-def _constant(aval: Any, data: Any) -> Constant:
-    return Constant(aval.shape, aval.dtype, aval.weak_type, data)
-
-
 class _Reader:
     """Reads one jaxpr, and the calls inside it, into one list of ops."""
 
@@ -160,29 +153,16 @@ class _Reader:
         return Program(tuple(inputs), tuple(self.ops), tuple(outputs))
 
     def _inline(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> list[Value]:
-        jaxpr, consts = compat.open_jaxpr(jaxpr)
-        env = dict(zip(jaxpr.invars, inputs, strict=True))
-        env.update(zip(jaxpr.constvars, map(self._closed_over, consts), strict=True))
-
-        def read(atom: Any) -> Value:
-            if isinstance(atom, Literal):
-                return _constant(atom.aval, compat.literal_data(atom))
-            return env[atom]
-
-        for eqn in jaxpr.eqns:
-            operands, origin, name = (
-                tuple(map(read, eqn.invars)),
-                self._origin(eqn, caller),
-                eqn.primitive.name,
-            )
-            start = len(self.verbatim)
+        def equation(eqn: JaxprEqn, operands: tuple[Value, ...]) -> Sequence[Value]:
+            origin, name, start = self._origin(eqn, caller), eqn.primitive.name, len(self.verbatim)
             results = tuple(self._equation(eqn, operands, origin))
             # Gradients must show, so a `jit` around the whole step stays inlined there too.
             if name not in _IDENTITIES and (name != "jit" or origin.role is not Role.OTHER):
                 op = Op(name, operands, results, eqn.params, eqn.primitive, origin=origin)
                 self.verbatim[start:] = [op]
-            env.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+            return results
+
+        return read_jaxpr(jaxpr, inputs, equation, self._closed_over)
 
     def _closed_over(self, array: Any) -> Value:
         if isinstance(array, jax.core.Tracer):
@@ -190,14 +170,14 @@ class _Reader:
                 "The function closes over a value that jax.jit, jax.grad or jax.vmap is tracing. "
                 "Put ap.parallelize outermost, with those transformations inside it."
             )
-        value = _value(jax.typeof(array))
+        value = value_of(jax.typeof(array))
         if self.captured is not None and (is_key(value.dtype) or value.size > _LARGEST_EMBEDDED):
             return self.captured.setdefault(id(array), (value, array))[0]
         # On the host, a constant is tied to no device.
         data = (
             array if is_key(value.dtype) or not isinstance(array, jax.Array) else np.asarray(array)
         )
-        return _constant(value, data)
+        return constant_of(value, data)
 
     def _equation(
         self, eqn: JaxprEqn, inputs: tuple[Value, ...], origin: Origin
@@ -230,7 +210,7 @@ class _Reader:
                 f"{origin.source}: {name} cannot run under ap.parallelize, where every device "
                 "would repeat it. Return the values from the step, and use them outside it."
             )
-        outputs = tuple(_value(var.aval) for var in eqn.outvars)
+        outputs = tuple(value_of(var.aval) for var in eqn.outvars)
         op = Op(name, inputs, outputs, params, eqn.primitive, origin=origin)
         if eqn.primitive is annotate_p or name in _CONSTRAINTS:
             op = _read_annotation(op)
@@ -267,7 +247,7 @@ class _Reader:
         """Reads a jaxpr of `op`, or a function of its operands."""
         with own_settings(has_64_bits(op.inputs)):
             jaxpr = _jaxpr_of(body, op.inputs) if callable(body) else body
-        inputs = [_value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+        inputs = [value_of(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
         caller = dataclasses.replace(op.origin, checkpoint=None)
         return _Reader(self.namer).read(jaxpr, inputs, caller)
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import TypeGuard
 
+import jax
 import numpy as np
 
 from autopar.ir import primitives
@@ -19,7 +20,7 @@ Meaning = Callable[[Op], Hashable | None]
 
 def find_duplicates(program: Program) -> dict[Value, Value]:
     """For each forward or recomputed value that repeats an earlier one of its phase, that one."""
-    numbering, first, duplicates = _Numbering(), dict[Hashable, Value](), dict[Value, Value]()
+    numbering, first, duplicates = Numbering(), dict[Hashable, Value](), dict[Value, Value]()
     for op in program.ops:
         if op.role is not Role.BACKWARD or op.origin.is_recomputed:
             numbering.add(op, op.site.stage)
@@ -31,7 +32,7 @@ def find_duplicates(program: Program) -> dict[Value, Value]:
 
 def first_equals(program: Program) -> dict[Value, Value]:
     """For each value that repeats an earlier one, whatever their roles, the first such."""
-    numbering, first, found = _Numbering(), dict[int, Value](), dict[Value, Value]()
+    numbering, first, found = Numbering(), dict[int, Value](), dict[Value, Value]()
     for op in program.ops:
         numbering.add(op, 0)
         for value in (*op.inputs, *op.outputs):
@@ -45,17 +46,23 @@ def signatures(program: Program, meaning: Meaning) -> dict[Op, Hashable]:
 
     Ops in the bodies of two scans repeat each other only if the scans' own keys are equal too.
     """
-    numbering = _Numbering(meaning)
+    numbering = Numbering(meaning)
     for op in program.ops:
         numbering.add(op, 0)
     return {op: numbering.scans.get(op, numbering.of(op.outputs[0])) for op in program.walk()}
+
+
+def _is_opaque(constant: Constant) -> bool:
+    return is_key(constant.dtype) or isinstance(constant.data, jax.core.Tracer)
 
 
 def _is_literal(value: Value, cast: Op) -> TypeGuard[Constant]:
     return isinstance(value, Constant) and not value.ndim and value.dtype == cast.outputs[0].dtype
 
 
-class _Numbering:
+class Numbering:
+    """Gives equal values equal numbers. Ops that are added in different scopes are never equal."""
+
     def __init__(self, meaning: Meaning = lambda _: None) -> None:
         self._meaning = meaning
         self._numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
@@ -64,14 +71,14 @@ class _Numbering:
         self.scans: dict[Op, Hashable] = {}
 
     def of(self, value: Value) -> int:
-        if isinstance(value, Constant) and not is_key(value.dtype):
+        if isinstance(value, Constant) and not _is_opaque(value):
             data = np.asarray(value.data, value.dtype).tobytes()
             return self._numbers[value.shape, value.dtype, data]
         return self._known[value] if value in self._known else self._numbers[value]
 
-    def add(self, op: Op, stage: int) -> None:
+    def add(self, op: Op, scope: Hashable) -> None:
         if op.name == "scan":
-            self._add_scan(op, stage)
+            self._add_scan(op, scope)
         elif op.name == "convert_element_type" and _is_literal(source := op.inputs[0], op):
             # JAX folds the cast of a literal in one copy of an op, and not always in the other.
             (result,) = op.outputs
@@ -80,11 +87,11 @@ class _Numbering:
             self._known[op.outputs[0]] = self.of(op.inputs[0])
         elif not op.regions:
             params = self._meaning(op) or tuple(op.params.items())
-            key = op.name, params, tuple(map(self.of, op.inputs)), stage
+            key = op.name, params, tuple(map(self.of, op.inputs)), scope
             with contextlib.suppress(TypeError):  # A param that cannot be compared.
                 self._known.update({v: self._numbers[key, i] for i, v in enumerate(op.outputs)})
 
-    def _add_scan(self, op: Op, stage: int) -> None:
+    def _add_scan(self, op: Op, scope: Hashable) -> None:
         """Two scans whose carries start and step alike end alike, whatever else they stack."""
         scan, known, numbers = ScanParts.of(op), self._known, self._numbers
         self._depth += 1
@@ -93,7 +100,7 @@ class _Numbering:
         for i, (outer, inner) in enumerate(scan.inits):
             known[inner] = numbers["carry", self._depth, i, self.of(outer)]
         for inner_op in scan.ops:
-            self.add(inner_op, stage)
+            self.add(inner_op, scope)
         self._depth -= 1
         carries = tuple(self.of(pair.inner) for pair in (*scan.inits, *scan.finals))
         key = self.scans[op] = op.params["length"], op.params["reverse"], carries

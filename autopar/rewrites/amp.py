@@ -1,7 +1,7 @@
 """Runs a jaxpr with its matmuls, and the plain ops between them, in 16 bits."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,11 +39,11 @@ def run_mixed(jaxpr: Any, args: Sequence[Any], options: Amp, is_whole_model: boo
     for name in options.custom_white_list:
         if _is_primitive(name) and name not in _LOWERABLE:
             raise StrategyError(f"custom_white_list has {name!r}, which cannot run in 16 bits.")
-    runner = _Runner(options)
-    results = runner.run_as_typed(jaxpr, args, frozenset())
+    caster = _Caster(options)
+    results = caster.run_as_typed(jaxpr, args, frozenset())
     for name in (*options.custom_white_list, *options.custom_black_list):
-        if is_whole_model and name not in runner.seen and not _is_primitive(name):
-            raise StrategyError(unknown_name("primitive or scope", name, sorted(runner.seen)))
+        if is_whole_model and name not in caster.seen and not _is_primitive(name):
+            raise StrategyError(unknown_name("primitive or scope", name, sorted(caster.seen)))
     return results
 
 
@@ -51,7 +51,7 @@ def _is_primitive(name: str) -> bool:
     return name in _LOWERABLE or hasattr(lax, f"{name}_p")
 
 
-class _Runner:
+class _Caster:
     def __init__(self, options: Amp) -> None:
         self._options, self._low = options, jnp.dtype(options.dtype)
         self.seen: set[str] = set()
@@ -62,39 +62,33 @@ class _Runner:
         return [_as(item.array, v.dtype) for item, v in zip(results, program.outputs, strict=True)]
 
     def _run(self, program: Program, args: Sequence[_Item], scopes: frozenset[str]) -> list[_Item]:
-        env = dict(zip(program.inputs, args, strict=True))
+        casts: dict[tuple[Value, bool], Any] = {}  # So cotangents are summed before they are cast.
 
-        def read(value: Value) -> _Item:
-            return self._item(value.data) if isinstance(value, Constant) else env[value]
-
-        @functools.cache  # So that a value's cotangents are summed before they are cast.
-        def cast(value: Value, is_low: bool) -> Any:
-            return _as(
-                read(value).array, self._low if is_low and _is_single(value) else value.dtype
+        def apply(op: Op, operands: Sequence[Any]) -> list[_Item]:
+            items, inside = (
+                list(map(self._item, operands)),
+                {e.name for e in op.origin.scopes.stack},
             )
-
-        for op in program.ops:
-            inside = scopes | {entry.name for entry in op.origin.scopes.stack}
             self.seen |= {*inside, op.name}
-            with replay.at(op):
-                results = self._apply(op, list(map(read, op.inputs)), cast, inside)
-            env.update(zip(op.outputs, results, strict=True))
-        return list(map(read, program.outputs))
+            if op.name == "remat2":
+                return self._checkpointed(op, items, scopes | inside)
+            is_low = self._is_low(op, items, scopes | inside)
+            for value, item in zip(op.inputs, items, strict=True):
+                if (value, is_low) not in casts:
+                    dtype = self._low if is_low and _is_single(value) else value.dtype
+                    casts[value, is_low] = _as(item.array, dtype)
+            if is_low and op.params.get("preferred_element_type") is not None:
+                op = op.replace(params={**op.params, "preferred_element_type": self._low})
+            if replay.has_bodies(op):
+                op = replay.with_bodies(
+                    op, functools.partial(self.run_as_typed, scopes=scopes | inside)
+                )
+            spreads = not is_low and op.name in _PLAIN | {"convert_element_type", "sub"}
+            is_fragile = spreads and any(item.is_fragile for item in items)
+            arrays = [casts[value, is_low] for value in op.inputs]
+            return [_Item(x, is_fragile) for x in replay.bind(op, arrays)]
 
-    def _apply(
-        self, op: Op, items: list[_Item], cast: Callable[..., Any], scopes: frozenset[str]
-    ) -> list[_Item]:
-        if op.name == "remat2":
-            return self._checkpointed(op, items, scopes)
-        is_low = self._is_low(op, items, scopes)
-        arrays = [cast(value, is_low) for value in op.inputs]
-        if is_low and op.params.get("preferred_element_type") is not None:
-            op = op.replace(params={**op.params, "preferred_element_type": self._low})
-        if replay.has_bodies(op):
-            op = replay.with_bodies(op, functools.partial(self.run_as_typed, scopes=scopes))
-        spreads = not is_low and op.name in _PLAIN | {"convert_element_type", "sub"}
-        is_fragile = spreads and any(item.is_fragile for item in items)
-        return [_Item(x, is_fragile) for x in replay.bind(op, arrays)]
+        return list(map(self._item, replay.run(program, args, apply)))
 
     def _is_low(self, op: Op, items: Sequence[_Item], scopes: frozenset[str]) -> bool:
         options, labels = self._options, {op.name, *scopes}
@@ -130,6 +124,9 @@ class _Runner:
         return [item._replace(array=x) for item, x in zip(found, results, strict=True)]
 
     def _item(self, array: Any) -> _Item:
+        """The evaluator gives a constant as its bare data."""
+        if isinstance(array, _Item):
+            return array
         if isinstance(array, jax.core.Tracer) or jax.typeof(array).dtype != np.float32:
             return _Item(array)
         is_remote = isinstance(array, jax.Array) and array.ndim

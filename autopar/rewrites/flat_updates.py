@@ -8,12 +8,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from autopar.ir import primitives
 from autopar.ir.origin import Role
-from autopar.ir.program import Constant, Op, Value
+from autopar.ir.program import Op, Value
 from autopar.ir.replace import Replacement
+from autopar.ir.value_numbering import Numbering
 from autopar.rewrites.buckets import flattened, from_gradients, unflattened
 from autopar.rewrites.formula import Formula, Term
 from autopar.rewrites.replay import fused
@@ -54,11 +54,15 @@ Emit = Callable[[FlatUpdate, Sequence[Value], Sequence[Value], Op], Op]
 def flat_updates(graph: Uses, emit: Emit | None = None) -> Iterator[Replacement]:
     """Small leaves that go through the same elementwise ops do so together."""
     gradients = from_gradients(graph)
-    numbering, groups = _Scalars(graph), collections.defaultdict(list)
+    groups, numbering = collections.defaultdict(list), Numbering()
+    for op in graph.ops:  # Each leaf's update computes its own copies of the scalars.
+        is_pure = op.primitive and (op.name in primitives.ELEMENTWISE or op.name == "pvary")
+        if is_pure and not op.outputs[0].ndim:
+            numbering.add(op, op.site)
     for level, ops in _chains(graph):
         if len(ops) > 1 and any(op.outputs[0] in gradients for op in ops):
             formula, inputs, outputs = _as_formula(graph, ops, numbering)
-            kinds = tuple(v.dtype if v.ndim else numbering.key(v) for v in inputs)
+            kinds = tuple(v.dtype if v.ndim else numbering.of(v) for v in inputs)
             if any(v.ndim for v in inputs) and outputs:
                 groups[level, _where(ops[0]), formula, kinds].append((ops, inputs, outputs))
     for (_, _, formula, _), leaves in groups.items():
@@ -109,38 +113,18 @@ def _chains(graph: Uses) -> list[tuple[int, list[Op]]]:
     return [(levels[chain[0]], graph.in_order(chain)) for chain in chains.values()]
 
 
-class _Scalars:
-    """Tells which scalars are equal, though each leaf's update computes its own."""
-
-    def __init__(self, graph: Uses) -> None:
-        self._producers = graph.producers
-        self.key = functools.cache(self._key)
-
-    def source(self, value: Value) -> Value:
-        op = self._producers.get(value)
-        is_spread = op and op.name == "broadcast_in_dim" and not op.inputs[0].ndim
-        return op.inputs[0] if op and is_spread else value
-
-    def _key(self, value: Value) -> Hashable:
-        if isinstance(value, Constant) and isinstance(
-            value.data, int | float | np.generic | np.ndarray
-        ):
-            return value.dtype, repr(float(value.data))
-        op = self._producers.get(value)
-        if op and op.primitive and (op.name in primitives.ELEMENTWISE or op.name == "pvary"):
-            return op.name, str(op.params), op.site, *map(self.key, op.inputs)
-        return value
-
-
 def _as_formula(
-    graph: Uses, ops: Sequence[Op], scalars: _Scalars
+    graph: Uses, ops: Sequence[Op], numbering: Numbering
 ) -> tuple[Formula, list[Value], list[Value]]:
     slots: dict[Hashable, int] = {}
     inputs, steps = list[Value](), list[Term]()
     for op in ops:
         operands = []
-        for value in map(scalars.source, op.inputs):
-            if (key := value if value.ndim else scalars.key(value)) not in slots:
+        for value in op.inputs:
+            source = graph.producers.get(value)
+            if source and source.name == "broadcast_in_dim" and not source.inputs[0].ndim:
+                value = source.inputs[0]
+            if (key := value if value.ndim else numbering.of(value)) not in slots:
                 inputs.append(value)
                 slots[key] = -len(inputs)
             operands.append(slots[key])

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
 from autopar.ir import compat
 from autopar.ir.edit import prune
 from autopar.ir.origin import Origin
-from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.reader import read_jaxpr, value_of
 from autopar.ir.replace import has_effects
 from autopar.ops.operands import FLOATS
 
@@ -29,38 +29,21 @@ def read(jaxpr: Any, opens_fused: bool = False) -> Program:
     ops: list[Op] = []
 
     def inline(jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> list[Value]:
-        jaxpr, consts = compat.open_jaxpr(jaxpr)
-        env = dict(zip(jaxpr.invars, inputs, strict=True))
-        env.update((v, _constant(v.aval, x)) for v, x in zip(jaxpr.constvars, consts, strict=True))
         copies: dict[int, Any] = {}
 
-        def value(atom: Any) -> Value:
-            return _constant(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            operands, origin = tuple(map(value, eqn.invars)), _origin(eqn, caller, copies)
-            name = _name(eqn)
+        def equation(eqn: Any, operands: tuple[Value, ...]) -> Sequence[Value]:
+            origin, name = _origin(eqn, caller, copies), _name(eqn)
             if name == "jit" or (opens_fused and name.startswith(FUSED)):
-                results = inline(eqn.params["jaxpr"], operands, origin)
-            else:
-                results = [_value(var.aval) for var in eqn.outvars]
-                ops.append(
-                    Op(name, operands, tuple(results), eqn.params, eqn.primitive, (), origin)
-                )
-            env.update(zip(eqn.outvars, results, strict=True))
-        return list(map(value, jaxpr.outvars))
+                return inline(eqn.params["jaxpr"], operands, origin)
+            results = tuple(value_of(var.aval) for var in eqn.outvars)
+            ops.append(Op(name, operands, results, eqn.params, eqn.primitive, (), origin))
+            return results
 
-    inputs = tuple(_value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars)
+        return read_jaxpr(jaxpr, inputs, equation)
+
+    inputs = tuple(value_of(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars)
     outputs = inline(jaxpr, inputs, Origin(scopes=source_info_util.new_name_stack()))
     return prune(Program(inputs, tuple(ops), tuple(outputs)), keep=has_effects)
-
-
-def _value(aval: Any) -> Value:
-    return Value(getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype("V")))
-
-
-def _constant(aval: Any, data: Any) -> Constant:
-    return Constant(aval.shape, aval.dtype, data=data)
 
 
 def _origin(eqn: Any, caller: Origin, copies: dict[int, Any]) -> Origin:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import source_info_util
 
-from autopar.ir.evaluate import bind_primitive
+from autopar.ir.evaluate import Apply, bind_primitive, evaluate
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ops.fused import recomputed
 from autopar.rewrites.read import FUSED
@@ -18,16 +18,12 @@ from autopar.rewrites.read import FUSED
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 
 
-def run(program: Program, args: Sequence[Any]) -> list[Any]:
-    env = dict(zip(program.inputs, args, strict=True))
-
-    def get(value: Value) -> Any:
-        return value.data if isinstance(value, Constant) and value not in env else env[value]
-
-    for op in program.ops:
+def run(program: Program, args: Sequence[Any], apply: Apply | None = None) -> list[Any]:
+    def traced_at(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         with at(op):
-            env.update(zip(op.outputs, bind(op, list(map(get, op.inputs))), strict=True))
-    return list(map(get, program.outputs))
+            return (apply or bind)(op, operands)
+
+    return evaluate(program, args, traced_at)
 
 
 @contextlib.contextmanager

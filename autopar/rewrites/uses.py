@@ -1,14 +1,14 @@
 """What patterns ask of a program: who reads a value, and which values are known numbers."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir import primitives
+from autopar.ir.folding import FOLDS, fold
 from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ops.operands import FLOATS
 
@@ -27,7 +27,9 @@ class Uses:
             self.users[value].append(None)
         self._scalars: dict[Value, Any] = {}
         for op in program.ops:
-            self._fold(op)
+            numbers = [self.scalar(value) for value in op.inputs] if op.name in FOLDS else []
+            if numbers and None not in numbers and op.outputs[0].dtype.kind != "c":
+                self._scalars[op.outputs[0]] = float(fold(op, [*map(np.asarray, numbers)]))
 
     def only_user(self, value: Value) -> Op | None:
         return self.users[value][0] if len(self.users[value]) == 1 else None
@@ -51,27 +53,12 @@ class Uses:
             return float(value.data)
         return self._scalars.get(value)
 
-    def _fold(self, op: Op) -> None:
-        numbers = [self.scalar(value) for value in op.inputs]
-        if numbers and None not in numbers and op.name in _FOLDS:
-            self._scalars[op.outputs[0]] = float(
-                np.asarray(_FOLDS[op.name](*numbers)).astype(op.outputs[0].dtype)
-            )
-
 
 def _is_number(constant: Constant) -> bool:
     is_real = jnp.issubdtype(constant.dtype, np.number) and not jnp.issubdtype(
         constant.dtype, np.complexfloating
     )
     return (is_real or constant.dtype == bool) and not isinstance(constant.data, jax.core.Tracer)
-
-
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys([*primitives.VIEWS, "convert_element_type", "pvary"], lambda x: x),
-    "gt": np.greater,
-    "sqrt": np.sqrt,
-    "sub": np.subtract,
-}
 
 
 def is_cast(op: Op) -> bool:

@@ -1,0 +1,48 @@
+"""Constant folding with NumPy, for index arithmetic and for scalars such as a softmax's scale."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autopar.ir.program import Op
+
+
+def fold(op: Op, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """The result of an op in `FOLDS`. A scalar stands for an array that is filled with it."""
+    is_filled = op.name in _MOVES and not operands[0].ndim
+    result = operands[0] if is_filled else FOLDS[op.name](op, *operands)
+    return np.asarray(result).astype(op.outputs[0].dtype)
+
+
+def _expand(op: Op, x: np.ndarray, dims: Sequence[int]) -> np.ndarray:
+    return np.expand_dims(x, [d for d in range(op.outputs[0].ndim) if d not in dims])
+
+
+def _iota(op: Op) -> np.ndarray:
+    dim = op.params["dimension"]
+    return _expand(op, np.arange(op.outputs[0].shape[dim]), [dim])
+
+
+def _reshape(op: Op, x: np.ndarray) -> np.ndarray:
+    order = op.params["dimensions"] if op.name == "reshape" else None
+    return x.transpose(order or range(x.ndim)).reshape(op.outputs[0].shape)
+
+
+_MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+FOLDS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ["annotate", "convert_element_type", "copy", "identity", "pvary"], lambda _, x: x
+    ),
+    "add": lambda _, x, y: x + y,
+    "broadcast_in_dim": lambda op, x: _expand(op, x, op.params["broadcast_dimensions"]),
+    "gt": lambda _, x, y: x > y,
+    "iota": _iota,
+    "lt": lambda _, x, y: x < y,
+    "reshape": _reshape,
+    "select_n": lambda _, which, *cases: np.choose(which.astype(int), cases),
+    "sqrt": lambda _, x: np.sqrt(x),
+    "squeeze": _reshape,
+    "sub": lambda _, x, y: x - y,
+    "transpose": lambda op, x: x.transpose(op.params["permutation"]),
+}
