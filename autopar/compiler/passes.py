@@ -31,6 +31,7 @@ from autopar.ir.edit import prune
 from autopar.ir.program import Program
 from autopar.ir.verify import Form
 from autopar.layout.mesh import FSDP_AXIS
+from autopar.options.hardware import is_cpu
 from autopar.options.strategy import hardware_for, memory_limit
 from autopar.schedules.modes import AUTO
 from autopar.schedules.schedule import can_fuse_last
@@ -75,8 +76,8 @@ def _remat(c: Context) -> Program:
 
 
 def _suits_xla_cpu(c: Context) -> bool:
-    """Gradients that `fsdp` scatters keep their dimensions in order, which suits the scatter."""
-    return c.request.mesh.axis_size(FSDP_AXIS) == 1
+    """Not under `fsdp`, whose reduce-scatters want a gradient's dimensions in their order."""
+    return is_cpu(hardware_for(c.strategy)) and c.request.mesh.axis_size(FSDP_AXIS) == 1
 
 
 def _fuse_last_jobs(c: Context) -> Program:

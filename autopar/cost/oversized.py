@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autopar.ir import primitives
 from autopar.ir.program import Program, Value
-from autopar.options.hardware import Hardware
+from autopar.options.hardware import Hardware, is_cpu
 from autopar.options.strategy import BuildStrategy
 
 # Logits and scores are tens of times wider than the activations. An MLP's hidden layer is not.
@@ -33,7 +33,7 @@ def tile_sizes(build: BuildStrategy, hardware: Hardware) -> TileSizes | None:
     """A CPU's tiles stay in its cache. An accelerator's must fill its matmul units."""
     if build.enable is False or build.tile is False:
         return None
-    if hardware.at_once is not None:
+    if is_cpu(hardware):
         sizes = TileSizes(32 * _MIB, 2 * _MIB)
     else:
         sizes = TileSizes(int(hardware.memory_bytes / 128), int(hardware.memory_bytes / 512))

@@ -83,7 +83,11 @@ def signal_for(fence: Op, matmuls: Sequence[Any]) -> Any:
 
 
 def _fenced(x: Any, signal: jax.Array) -> Any:
-    """Makes `x` depend on `signal`. XLA:CPU 0.10 would ignore an optimization barrier."""
+    """Makes `x` wait for `signal`, by a select whose predicate is always true.
+
+    XLA:CPU 0.10 drops an optimization barrier. On GPUs one holds, but costs more memory and overlap
+    than the select does: see docs/performance.md.
+    """
     entry = lax.slice(signal, [0] * signal.ndim, [1] * signal.ndim).reshape(())
     return jnp.where((entry <= np.inf) | jnp.isnan(entry), x, jnp.zeros_like(x))
 

@@ -84,6 +84,11 @@ class Hardware:
         return KNOWN[canonical_mode("hardware", name, list(KNOWN))]
 
 
+def is_cpu(hardware: Hardware) -> bool:
+    """Whether it describes simulated devices, whose programs XLA:CPU compiles."""
+    return hardware.at_once is not None
+
+
 def _gpu(name: str, tflops: float, gb: float, memory: float, nvlink: float, nic: float) -> Hardware:
     """An SXM board of eight, with a network card for each. Rates are in GB/s."""
     return Hardware(

@@ -27,3 +27,11 @@ def test_a_pass_that_breaks_its_form_is_named_and_its_program_recorded(monkeypat
     with record_passes() as after, pytest.raises(ap.ProgramError, match="has no dist") as caught:
         parallel(sgd_step, 2, pp=2).plan(*mlp())
     assert list(after)[-1] == "early" and "after the pass early" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("hardware", [None, "h100"])
+def test_gradients_are_transposed_only_for_a_cpu(hardware):
+    strategy = {"pipeline": {"accumulate_steps": 2}, "auto": {"hardware": hardware}}
+    with record_passes() as after:
+        ap.parallelize(sgd_step, ap.make_mesh(dp=2), strategy=strategy).plan(*mlp())
+    assert ("transpose_gradients" in after) == (hardware is None)

@@ -14,7 +14,7 @@ from autopar.cost.ops import local_bytes
 from autopar.ir import primitives
 from autopar.ir.program import Value
 from autopar.layout.mesh import ProcessMesh
-from autopar.options.hardware import Hardware
+from autopar.options.hardware import Hardware, is_cpu
 
 
 def bytes_by_stage(execution: Execution, value: Value) -> np.ndarray:
@@ -29,7 +29,7 @@ def _stages_within(mesh: ProcessMesh, stages: tuple[ProcessMesh, ...]) -> np.nda
 
 
 def temporaries_on(hardware: Hardware) -> Callable[[JobProgram], int]:
-    return lambda job: temporary_bytes(job.program, on_cpu=hardware.at_once is not None)
+    return lambda job: temporary_bytes(job.program, on_cpu=is_cpu(hardware))
 
 
 def peak_bytes(execution: Execution, hardware: Hardware) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from autopar.options.hardware import Hardware
+from autopar.options.hardware import Hardware, is_cpu
 from autopar.rewrites.attention.blockwise import PORTABLE, Attention, Kernel
 from autopar.rewrites.attention.forms import Band
 from autopar.rewrites.attention.libraries import CUDNN, SPLASH, band_fits_cudnn, bias_fits_cudnn
@@ -32,7 +32,7 @@ def _local_target() -> Target:
 
 def target_for(hardware: Hardware | None) -> Target:
     """This machine's accelerator, or without one, the hardware that the plan is for."""
-    if (local := _local_target()).platform != "cpu" or not hardware or hardware.at_once is not None:
+    if (local := _local_target()).platform != "cpu" or not hardware or is_cpu(hardware):
         return local
     if hardware.name.startswith("tpu"):
         return Target("tpu")
