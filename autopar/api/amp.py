@@ -111,10 +111,8 @@ def _adjusted(state: LossScaleState, finite: jax.Array, options: Amp) -> tuple[A
     if not options.use_dynamic_loss_scaling:
         return state.scale, state.streak
     streak = jnp.where(finite, jnp.maximum(state.streak, 0) + 1, jnp.minimum(state.streak, 0) - 1)
-    grows, shrinks = (
-        streak >= options.incr_every_n_steps,
-        -streak >= options.decr_every_n_nan_or_inf,
-    )
+    grows = streak >= options.incr_every_n_steps
+    shrinks = -streak >= options.decr_every_n_nan_or_inf
     ratio = jnp.where(grows, options.incr_ratio, jnp.where(shrinks, options.decr_ratio, 1))
     scale = jnp.clip(state.scale * ratio, _SMALLEST_SCALE, _LARGEST_SCALE)
     return scale, jnp.where(grows | shrinks, 0, streak)

@@ -154,10 +154,8 @@ def _restored(found: Any, like: Any) -> Any:
 
 
 def _on_devices(found: Any, like: Any) -> jax.Array:
-    sharding, wrap = (
-        sharding_to_read(like),
-        functools.partial(jax.random.wrap_key_data, dtype=like.dtype),
-    )
+    sharding = sharding_to_read(like)
+    wrap = functools.partial(jax.random.wrap_key_data, dtype=like.dtype)
     if is_empty(like):
         found = jnp.zeros(like.shape, like.dtype)
         return put(found, sharding) if sharding else found

@@ -72,10 +72,8 @@ class _Placer:
             self._hosted[value] if i in stay else self._on_device(value, sites[i])
             for i, value in enumerate(op.inputs)
         )
-        regions, is_hosted = (
-            op.regions,
-            [op.name == primitives.OFFLOAD or bool(stay)] * len(op.outputs),
-        )
+        regions = op.regions
+        is_hosted = [op.name == primitives.OFFLOAD or bool(stay)] * len(op.outputs)
         if regions:
             regions = tuple(self._region(op, region, stay) for region in regions)
             is_hosted = [value.is_on_host for value in regions[0].outputs]

@@ -102,10 +102,8 @@ def _tile(c: Context) -> Program:
     if sizes is None:
         return c.program
     traced = c.step.traced.program
-    data, ports = (
-        set(c.boundary.kinds(traced).batch),
-        zip(traced.inputs, c.stages.arguments, strict=True),
-    )
+    data = set(c.boundary.kinds(traced).batch)
+    ports = zip(traced.inputs, c.stages.arguments, strict=True)
     batch = [c.program.inputs[i] for value, port in ports if value in data for i in port.inputs]
     return tile_large_values(c.program, dependents(c.program, batch), sizes)
 

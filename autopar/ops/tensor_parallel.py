@@ -117,10 +117,8 @@ def c_softmax_with_cross_entropy(
     label, (*rows, classes) = operand("label", label, INTEGERS), logits.shape
     if label.shape not in ((*rows,), (*rows, 1)):
         raise OperandError(f"label has shape {label.shape}, but logits has {logits.shape}.")
-    label, x = (
-        label.reshape(*rows, 1).astype(int),
-        logits.astype(jnp.promote_types(logits.dtype, "float32")),
-    )
+    label = label.reshape(*rows, 1).astype(int)
+    x = logits.astype(jnp.promote_types(logits.dtype, "float32"))
     x -= lax.pmax(lax.stop_gradient(x).max(-1, keepdims=True), axis_name)
     is_label = label - lax.axis_index(axis_name) * classes == lax.broadcasted_iota(
         int, x.shape, x.ndim - 1

@@ -102,10 +102,8 @@ def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledSte
     note("estimating the candidates")
     analysis = Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
     RematPolicy(strategy.recompute).check(analysis.program)
-    axes, limit = (
-        named_axes(request.shardings, request.mesh),
-        memory_limit(strategy) or hardware.memory_bytes,
-    )
+    axes = named_axes(request.shardings, request.mesh)
+    limit = memory_limit(strategy) or hardware.memory_bytes
     target = limit * (1 - HEADROOM)
     affordable = max(_OPS_FOR_FINALISTS // max(len(analysis.graph.nodes), 1), 1)
     optimism = _OPTIMISM if affordable >= _MOST_FINALISTS else 1.0

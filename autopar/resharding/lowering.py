@@ -23,10 +23,8 @@ def lower_move(move: Move, x: jax.Array, shape: Shape) -> jax.Array:
         return jnp.zeros(move.dst.local_shape(shape), x.dtype)
     x = jnp.asarray(x)
     piece = move.func.lower(x, move.src, move.dst, shape)
-    found, wanted = (
-        (jnp.shape(piece), jnp.result_type(piece)),
-        (move.dst.local_shape(shape), x.dtype),
-    )
+    found = (jnp.shape(piece), jnp.result_type(piece))
+    wanted = (move.dst.local_shape(shape), x.dtype)
     if found != wanted:
         raise ProgramError(
             f"From {move.src} to {move.dst}, the reshard function {move.func.name} must give a "

@@ -65,10 +65,8 @@ class _Caster:
         casts: dict[tuple[Value, bool], Any] = {}  # So cotangents are summed before they are cast.
 
         def apply(op: Op, operands: Sequence[Any]) -> list[_Item]:
-            items, inside = (
-                list(map(self._item, operands)),
-                {e.name for e in op.origin.scopes.stack},
-            )
+            items = list(map(self._item, operands))
+            inside = {e.name for e in op.origin.scopes.stack}
             self.seen |= {*inside, op.name}
             if op.name == "remat2":
                 return self._checkpointed(op, items, scopes | inside)

@@ -75,10 +75,8 @@ def report(flag: str, replacements: Sequence[Replacement], order: Any) -> None:
 
 def attention_options(build: BuildStrategy) -> dict[str, Any]:
     """From how many scores on attention is fused, and why it must be portable, if it must."""
-    is_default, is_portable = (
-        build.fuse_dot_product_attention is None,
-        build.attention_kernel == "portable",
-    )
+    is_default = build.fuse_dot_product_attention is None
+    is_portable = build.attention_kernel == "portable"
     return {
         "least_scores": is_default * _SCORES_WORTH_FUSING,
         "unfit": 'attention_kernel is "portable"' if is_portable else None,

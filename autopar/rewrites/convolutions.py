@@ -124,10 +124,8 @@ def _folded(conv: Op, steps: Sequence[str], x: Any, kernel: Any, *operands: Any)
     numbers, scale, shift = conv.params["dimension_numbers"], jnp.ones(1), jnp.zeros(1)
     for name, operand in zip(steps, operands, strict=True):
         apply, vector = _ARITHMETIC[name], jnp.ravel(operand).astype("float32")
-        scale, shift = (
-            apply(scale, vector) if name in ("div", "mul") else scale,
-            apply(shift, vector),
-        )
+        scale = apply(scale, vector) if name in ("div", "mul") else scale
+        shift = apply(shift, vector)
 
     def along(vector: Any, dim: int) -> Any:
         return jnp.expand_dims(vector, [d for d in range(x.ndim) if d != dim])

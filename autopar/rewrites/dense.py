@@ -118,10 +118,8 @@ def residual_norms(graph: Uses) -> Iterator[Replacement]:
     kinds = {"layer": layer_patterns.STANDARDISED, "RMS": layer_patterns.RMS_NORM}
     for root, match in matches(graph, either(*(labelled("kind", *pair) for pair in kinds.items()))):
         h, axes = uncast(graph, match.bound["x"]), layer_patterns.norm_axes(match)
-        add, vectors = (
-            graph.producers.get(h),
-            {n: match.bound[n] for n in ("weight", "shift") if n in match.bound},
-        )
+        add = graph.producers.get(h)
+        vectors = {n: match.bound[n] for n in ("weight", "shift") if n in match.bound}
         if (
             not axes
             or axes != tuple(range(axes[0], h.ndim))

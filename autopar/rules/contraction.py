@@ -36,10 +36,8 @@ def _ragged_dot(op: Op) -> Rule | None:
     (lhs_summed, rhs_summed), (lhs_batch, _) = numbers.dot_dimension_numbers
     if lhs_batch or op.inputs[2].ndim > 1 or op.params["group_offset"] is not None:
         return None
-    lhs, rhs = (
-        factors(op.inputs[0].shape),
-        keeping(factors(op.inputs[1].shape), numbers.rhs_group_dimensions),
-    )
+    lhs = factors(op.inputs[0].shape)
+    rhs = keeping(factors(op.inputs[1].shape), numbers.rhs_group_dimensions)
     for left, right in zip(lhs_summed, rhs_summed, strict=True):
         rhs[right] = lhs[left]
     result: list[Any] = [None] if numbers.lhs_ragged_dimensions[0] in lhs_summed else []

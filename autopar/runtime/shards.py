@@ -197,10 +197,8 @@ def _read(leaf: Any, box: _Box) -> Any:
 def with_zeros(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
     """An array of the type of `like`, whose pieces are `shards`, and zeros on the other devices."""
     zeros = jnp.zeros if is_key(like.dtype) else np.zeros
-    shape, missing = (
-        like.sharding.shard_shape(like.shape),
-        like.sharding.addressable_devices - {*shards},
-    )
+    shape = like.sharding.shard_shape(like.shape)
+    missing = like.sharding.addressable_devices - {*shards}
     # The copy is JAX's own memory. It could not update that of NumPy in place.
     added = {d: unshared(jax.device_put(zeros(shape, like.dtype), d)) for d in missing}
     return from_shards(like, {**shards, **added})

@@ -75,10 +75,8 @@ def _create_on(
 ) -> list[jax.Array]:
     # Stacks of layers are split over `pp`, which here is to be an axis like any other.
     axes = ["stacks" if axis == PIPELINE_AXIS else axis for axis in mesh.dim_names]
-    mesh, program = (
-        ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes),
-        maker.traced.program,
-    )
+    mesh = ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes)
+    program = maker.traced.program
     constraints = [
         Op(
             primitives.ANNOTATE,

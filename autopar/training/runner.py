@@ -73,10 +73,8 @@ class EngineSteps:
         leaves, tree = jax.tree.flatten(batch)
         key = tree, *((leaf.shape, leaf.dtype) for leaf in leaves)
         if key not in self._placers:
-            planned, end = (
-                self._planned(state, batch),
-                len(jax.tree.leaves(_arguments(state, batch))),
-            )
+            planned = self._planned(state, batch)
+            end = len(jax.tree.leaves(_arguments(state, batch)))
             require_devices(planned.request.mesh)
             self._placers[key] = planned.inputs[end - len(leaves) : end]
         return jax.tree.unflatten(tree, map(Placer.place, self._placers[key], leaves))

@@ -117,12 +117,10 @@ def accumulate_in_place(program: Program) -> Program:
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if op.name not in _IN_PLACE:
             return None
-        (total,), (attr,), mesh, kind = (
-            op.outputs,
-            op.dist.results,
-            op.dist.mesh,
-            op.params.get("kind"),
-        )
+        (total,) = op.outputs
+        (attr,) = op.dist.results
+        mesh = op.dist.mesh
+        kind = op.params.get("kind")
         start = {"value": neutral(kind, total.dtype) if kind in ("max", "min") else 0}
         sources = {
             attr: Op(primitives.FULL, (), (total.like(),), start, site=op.site.before_loop())

@@ -76,18 +76,14 @@ def _bucketed(graph: Uses) -> Iterator[Replacement]:
     ):
         last = ops[-1]
         _, dtype, splitting, (before, after), scattering = _kind(last)
-        mesh, shapes = (
-            last.dist.mesh,
-            tuple(op.dist.results[0].local_shape(op.outputs[0].shape) for op in ops),
-        )
+        mesh = last.dist.mesh
+        shapes = tuple(op.dist.results[0].local_shape(op.outputs[0].shape) for op in ops)
         shape = (
             mesh.axis_size(*scattering),
             sum(map(math.prod, shapes)) * mesh.axis_size(*splitting),
         )
-        src, dst = (
-            TensorDistAttr(mesh, ((), splitting), dict(before)),
-            TensorDistAttr(mesh, (scattering, splitting), dict(after)),
-        )
+        src = TensorDistAttr(mesh, ((), splitting), dict(before))
+        dst = TensorDistAttr(mesh, (scattering, splitting), dict(after))
         packed, reduced = Value(shape, dtype), Value(shape, dtype)
         members = [(op.inputs[0], op.dist.operands[0]) for op in ops]
         new = [

@@ -74,12 +74,10 @@ class _PartialSums:
         constrained: Mapping[Node, Partial],
         others: Sequence[Choices],
     ) -> None:
-        self.graph, self.choices, self.constrained, self.others = (
-            graph,
-            choices,
-            constrained,
-            others,
-        )
+        self.graph = graph
+        self.choices = choices
+        self.constrained = constrained
+        self.others = others
         self.produced: dict[Value, Entry] = {}
         self.consumed: dict[Use, Entry] = {}
         for node, choice in choices.items():

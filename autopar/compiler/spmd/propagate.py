@@ -43,12 +43,10 @@ class Propagation:
         taken: Mapping[Axis, Choices],
         batch_dependent: Collection[Value],
     ) -> None:
-        self.graph, self.axis, self._taken, self._batch_dependent = (
-            graph,
-            axis,
-            taken,
-            batch_dependent,
-        )
+        self.graph = graph
+        self.axis = axis
+        self._taken = taken
+        self._batch_dependent = batch_dependent
         self.choices: dict[Node, FactorChoice | None] = {}
         self._seeds: set[Node] = set()
         self._hints: dict[Value, Split] = {}

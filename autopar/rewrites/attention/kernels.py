@@ -74,16 +74,12 @@ class Half:
     def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
         """That of the device whose queries see the most keys."""
         (rows, columns), block = (sizes.get(k, 1) for k in "ts"), self.attention.block
-        shares, heads = (
-            self.attention.form.shares,
-            math.prod(n for k, n in sizes.items() if k[0] == "b"),
-        )
+        shares = self.attention.form.shares
+        heads = math.prod(n for k, n in sizes.items() if k[0] == "b")
         pieces = np.array_split(shares, min(-(-whole.get("t", 1) // rows), len(shares)))
         edge = (block if self._is_portable else 128) / columns / 2
-        share, is_backward = (
-            min(max(piece.mean() for piece in pieces) + edge, 1),
-            self.wanted is not None,
-        )
+        share = min(max(piece.mean() for piece in pieces) + edge, 1)
+        is_backward = self.wanted is not None
         sums = (
             is_backward * 4 * heads * sizes.get("d", 1) * (rows + 2 * columns * self._is_portable)
         )

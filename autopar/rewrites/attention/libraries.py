@@ -171,10 +171,8 @@ class Library:
             if not rows:
                 yield _Case(True, banded)
                 return
-            queries, keys = (
-                (~rows.is_dead).sum(2, keepdims=True),
-                rows.last.max(2, keepdims=True) + 1,
-            )
+            queries = (~rows.is_dead).sum(2, keepdims=True)
+            keys = rows.last.max(2, keepdims=True) + 1
             first, last = band.span(at := jnp.arange(count)[:, None], columns)
             fits = rows.is_span & (rows.first == first) & (rows.last == jnp.minimum(last, keys - 1))
             lengths = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}

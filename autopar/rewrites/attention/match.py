@@ -221,10 +221,8 @@ def _values_and_result(
     dot: Op, weights: Value, labels: Labels, s: str
 ) -> tuple[Labelled, Labels] | None:
     side = dot.inputs.index(weights)
-    (summed, batch, free), (v_summed, v_batch, v_free) = (
-        dot_dims(dot, side),
-        dot_dims(dot, 1 - side),
-    )
+    (summed, batch, free) = dot_dims(dot, side)
+    (v_summed, v_batch, v_free) = dot_dims(dot, 1 - side)
     v = dot.inputs[1 - side]
     if [labels[d] for d in summed if labels[d]] != [s] or len(
         long_dims([v.shape[d] for d in v_free])
