@@ -1,4 +1,4 @@
-"""Arrays that stay in their files until each device reads its own piece."""
+"""Arrays that stay in their files until each device reads its own shard."""
 
 import dataclasses
 import json
@@ -40,7 +40,7 @@ def open_safetensors(path: str | os.PathLike[str]) -> dict[str, StoredArray]:
     """The tensors of a safetensors file, an index of shards or a folder, without reading them.
 
     A folder gives what its index names, or without one, all its files. Give the tensors to
-    `step.init` or `step.place`, and each device reads only its own pieces.
+    `step.init` or `step.place`, and each device reads only its own shards.
     """
     path = Path(path).expanduser()
     if not path.exists():

@@ -83,9 +83,8 @@ def scaled(optimizer: Any, options: Amp) -> Any:
 
     def init(params: Any) -> LossScaleState:
         scale = jnp.asarray(options.init_loss_scaling, jnp.float32)
-        return LossScaleState(
-            scale, jnp.zeros((), "int32"), jnp.zeros((), "int32"), inner.init(params)
-        )
+        streak, skipped = jnp.zeros((), "int32"), jnp.zeros((), "int32")
+        return LossScaleState(scale, streak, skipped, inner.init(params))
 
     def update(grads: Any, state: LossScaleState, params: Any = None, **extra: Any) -> Any:
         grads = jax.tree.map(lambda g: _unscaled(g, state.scale), grads)
@@ -95,9 +94,8 @@ def scaled(optimizer: Any, options: Amp) -> Any:
         updates = jax.tree.map(lambda u: jnp.where(finite, u, 0), updates)
         kept = jax.tree.map(functools.partial(jnp.where, finite), stepped, state.inner_state)
         scale, streak = _adjusted(state, finite, options)
-        return updates, LossScaleState(
-            scale, streak, state.skipped + (~finite).astype("int32"), kept
-        )
+        skipped = state.skipped + (~finite).astype("int32")
+        return updates, LossScaleState(scale, streak, skipped, kept)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

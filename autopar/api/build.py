@@ -64,9 +64,8 @@ def built(
         return fn
     if build.cache_runtime_context:
         keep_compiled_programs(build.cache_runtime_context)
-    return rewritten(
-        fn, functools.partial(run_built, build=build, is_under_parallelize=is_under_parallelize)
-    )
+    run = functools.partial(run_built, build=build, is_under_parallelize=is_under_parallelize)
+    return rewritten(fn, run)
 
 
 def for_parallelize(
@@ -79,9 +78,8 @@ def for_parallelize(
     if known := next((pair for key, pair in _originals.items() if key is fn), None):
         fn, own = for_parallelize(*known)
         if own.enable and own.fuse_all_optimizer_ops:
-            return built(fn, build), dataclasses.replace(
-                own if not build.enable else build, fuse_all_optimizer_ops=True
-            )
+            later = build if build.enable else own
+            return built(fn, build), dataclasses.replace(later, fuse_all_optimizer_ops=True)
     return built(fn, build), build
 
 

@@ -92,7 +92,7 @@ class Step:
         ]
 
     def init(self, make_args: Callable[..., Any], *example_args: Any, source: Any = None) -> Any:
-        """What `make_args` returns, with each device computing only its own pieces of it.
+        """What `make_args` returns, with each device computing only its own shards of it.
 
         Args:
             make_args: Creates the step's first argument, or its first few as a tuple. If it has

@@ -47,11 +47,8 @@ def make_request(
         raise MeshError(
             "With Auto(enable=False), parallelize needs a mesh, such as ap.make_mesh(dp=8)."
         )
-    if (
-        not request.is_open
-        and auto.enable is not False
-        and auto.devices not in (None, request.mesh.size)
-    ):
+    devices = None if auto.enable is False else auto.devices
+    if not request.is_open and devices not in (None, request.mesh.size):
         raise MeshError(
             f"Auto.devices is {auto.devices}, but the mesh {request.mesh} has {request.mesh.size}. "
             "Give just one of them."
@@ -83,26 +80,22 @@ def _following(request: Request, choice: Choice) -> Request:
     if not request.is_open and request.mesh != choice.mesh:
         raise MeshError(f"The mesh is {request.mesh!r}, but the choice is for {choice.mesh!r}.")
     sections = sections_of(choice.strategy)
-    if "executor" in given_fields(
-        own := request.strategy.pipeline
-    ):  # The planner does not choose it.
+    own = request.strategy.pipeline
+    if "executor" in given_fields(own):  # The planner does not choose it.
         sections["pipeline"] = dataclasses.replace(sections["pipeline"], executor=own.executor)
     for name, chosen in sections.items():
         given = getattr(request.strategy, name)
-        fields = {
-            *given_fields(given),
-            *(["level"] if name == "recompute" and given.enable else []),
-        }
+        fields = set(given_fields(given))
+        if name == "recompute" and given.enable:
+            fields.add("level")
         for field in sorted(fields):
             if (own := getattr(given, field)) not in (None, getattr(chosen, field)):
                 raise StrategyError(
                     f"strategy.{name}.{field} is {own!r}, but in the choice it is "
                     f"{getattr(chosen, field)!r}. Change one of them, or leave it out of strategy."
                 )
-    strategy = Strategy(**sections)
-    return request.with_choice(
-        Choice(choice.mesh, strategy, after(request.shardings, choice.shardings))
-    )
+    shardings = after(request.shardings, choice.shardings)
+    return request.with_choice(Choice(choice.mesh, Strategy(**sections), shardings))
 
 
 def check_axes(request: Request, signature: Signature) -> None:

@@ -1,1 +1,21 @@
-"""The split in time, stage cuts, residuals, and the jobs that result."""
+"""Turns a traced step into jobs, each of which one pipeline stage can compile and run.
+
+In: a `TracedStep` from `tracing`, which is what one device would run. Out: a `Lowered`, whose
+`Execution` lists the jobs and transfers in order. docs/architecture.md follows an MLP through it.
+
+    passes.py        the order of the passes: start here
+    context.py       what a pass reads and gives, and the loop that runs and verifies passes
+    prepare.py       names the ops, and runs the user's own passes
+    attention.py     fuses attention, and later picks its kernel
+    microbatch/      whole batch -> loops over micro-batches
+    stages/          ops -> pipeline stages, with transfers between them
+    remat/           what the backward pass keeps, and what it recomputes
+    spmd/            sharding propagation, reshards, and lowering to one device's shards
+    tiling/          loops over tiles of very large values, such as logits
+    host_memory.py   what stays in the host's memory, and where it is fetched
+    jobs/            ops -> compiled units, their order, buffer liveness and peak memory
+    single_program/  the second backend: all the jobs as one `shard_map`
+    driver.py        `lower_step`, the entry, which runs the passes again where it must
+    predict.py       the time of a finished plan
+    advice.py        how a step could have more micro-batches
+"""

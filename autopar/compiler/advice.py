@@ -20,7 +20,7 @@ class Advice(NamedTuple):
 
 
 def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> Advice | None:
-    """How to get about so many, or None if the step cannot have more.
+    """How to get about `wanted` micro-batches, or None if the step cannot have more.
 
     `step` is the trace of the whole batch.
     """
@@ -29,7 +29,7 @@ def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> Advic
     sizes = {value.shape[0] if value.ndim else 0 for value in batch}
     if len(sizes) != 1 or options.enable is False or not isinstance(options.schedule_mode, str):
         return None
-    each = sizes.pop() // step.replicas
+    each = sizes.pop() // step.replicas  # The examples of one data-parallel replica.
     most = min(each, max(wanted, MOST_JOBS // MOST_SEGMENTS))
     larger = [n for n in range(count + 1, most + 1) if each % n == 0]
     if not larger:
@@ -47,6 +47,7 @@ def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> Advic
 
 
 def _is_coupled(request: Request, step: TracedStep, count: int) -> bool:
+    """Whether `count` micro-batches would be refused, because the examples interact."""
     with own_settings(step.is_wide):
         program = simplified(prepare(request, step), request.strategy, count * request.mesh.size)
         try:

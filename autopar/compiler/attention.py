@@ -23,10 +23,11 @@ from autopar.rewrites.attention.match_backward import fuse_halves, is_forward_ma
 from autopar.rewrites.build import ATTENTION, Rewrite, attention_options, record
 
 
-def simplified(program: Program, strategy: Strategy, pieces: int = 1) -> Program:
-    """The program simplified, with its attention fused, and with no very large value stacked.
+def simplified(program: Program, strategy: Strategy, shards: int = 1) -> Program:
+    """The program canonicalized, with each attention as one forward and one backward op.
 
-    A device is expected to hold one of so many `pieces` of each value.
+    A scan over layers also stops saving very large residuals, such as scores, for its backward
+    scan, which recomputes them. `shards` is how many parts micro-batches and devices make of each.
     """
     build, hardware = strategy.build, hardware_for(strategy)
     fuses = build.enable is not False and build.fuse_dot_product_attention is not False
@@ -37,18 +38,21 @@ def simplified(program: Program, strategy: Strategy, pieces: int = 1) -> Program
         return keep_across_rescans(body, _forward_meaning)
 
     def for_tiles(body: Program) -> list[Value]:
-        """Stacked by a scan, these would be beyond the reach of tiles.
+        """The values to recompute: once a scan stacks them, no tile could shrink them.
 
-        Whether tiles pay is not known yet, so they must be twice as far from their sources.
+        Whether tiles will pay is not known yet, so this asks for twice the usual growth in size.
         """
-        found = oversized(body, (), 2 * sizes.ratio) if sizes else ()
-        return [v for v in found if sizes and v.nbytes >= pieces * sizes.least_bytes]
+        if sizes is None:
+            return []
+        found = oversized(body, (), 2 * sizes.ratio)
+        return [v for v in found if v.nbytes >= shards * sizes.least_bytes]
 
     program = canonicalize(program, keep=is_forward_matmul)
     return prune(at_every_depth(program, fuse if fuses else lambda body: body, for_tiles))
 
 
 def _is_half(op: Op) -> bool:
+    """Whether the op is the forward or the backward half of a fused attention."""
     return op.name == primitives.CUSTOM_CALL and isinstance(op.params["box"].fn, Half)
 
 
@@ -57,7 +61,7 @@ def _is_forward_half(op: Op) -> bool:
 
 
 def _forward_meaning(op: Op) -> Hashable | None:
-    """What a forward half computes, whichever kernel it has."""
+    """A key that is equal for forward halves that compute the same, whatever their kernels."""
     if not _is_forward_half(op):
         return None
     attention = op.params["box"].fn.attention
@@ -65,7 +69,7 @@ def _forward_meaning(op: Op) -> Hashable | None:
 
 
 def choose_kernels(program: Program, strategy: Strategy) -> Program:
-    """Gives each attention the kernel for a device's share of it, and reports that."""
+    """Picks each attention's kernel for the shapes of one device's shards, and reports it."""
     target, reported = target_for(hardware_for(strategy)), set[object]()
 
     def visit(op: Op) -> Op:
@@ -85,14 +89,16 @@ def choose_kernels(program: Program, strategy: Strategy) -> Program:
 
 
 def _local(op: Op) -> list[jax.ShapeDtypeStruct]:
+    """The types of one device's shards of the operands."""
     pairs = zip(local_shapes(op)[0], op.inputs, strict=True)
     return [jax.ShapeDtypeStruct(shape, value.dtype) for shape, value in pairs]
 
 
 def _for_device(op: Op, target: Target) -> Op:
+    """The op with its kernel. `unfit` says why only the portable one will do, if that is so."""
     box, arrays, unfit = op.params["box"], _local(op), None
     attention, whole = box.fn.attention, op.inputs[0].shape
-    if any(size % piece for size, piece in zip(whole, arrays[0].shape, strict=True)):
+    if any(size % shard for size, shard in zip(whole, arrays[0].shape, strict=True)):
         unfit = "the devices' shares are uneven"
     elif whole[-2] != arrays[0].shape[-2] and attention.form.band != Band():
         unfit = "the devices share the queries of a mask by position"
@@ -101,16 +107,13 @@ def _for_device(op: Op, target: Target) -> Op:
 
 
 def _rewrite(op: Op) -> Rewrite:
+    """The entry for `plan.rewrites`. It saves the float32 scores, less the kernel's scratch."""
     attention, (q, k, *_) = op.params["box"].fn.attention, _local(op)
     kernel, lengths = attention.kernel, [value.shape[-2] for value in op.inputs[:2]]
-    name = (
-        f"the portable kernel in blocks of {attention.block}"
-        if kernel.name == PORTABLE
-        else kernel.name
-    )
+    portable = f"the portable kernel in blocks of {attention.block}"
+    name = portable if kernel.name == PORTABLE else kernel.name
     what = f"attention over {lengths[0]} x {lengths[1]} positions, with {name} ({kernel.why})"
     batch = map(max, q.shape[:-2], k.shape[:-2])
     scores = 4 * math.prod(batch) * q.shape[-2] * k.shape[-2]
-    return Rewrite(
-        ATTENTION, what, op.source, op.struct_name, max(scores - inner_work(op).scratch, 0)
-    )
+    saved = max(scores - inner_work(op).scratch, 0)
+    return Rewrite(ATTENTION, what, op.source, op.struct_name, saved)

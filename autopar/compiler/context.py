@@ -43,7 +43,7 @@ class Context:
     policy: RematPolicy
     boundary: Boundary
     schedule: Schedule
-    stages: Stages = Stages()  # noqa: RUF009
+    stages: Stages = Stages()  # noqa: RUF009 (it is frozen)
 
     @property
     def strategy(self) -> Strategy:
@@ -51,9 +51,13 @@ class Context:
 
 
 class Pass(NamedTuple):
-    """`run` gives the next program, or the next context if it decides more than the program.
+    """One step of the compiler.
 
-    The verifier checks that the program then has the `form`. The pass runs only `when` that holds.
+    Attributes:
+        name: Its key in `record_passes`.
+        form: The form that the program must have afterwards, which the verifier checks.
+        run: Gives the next program, or the next context if it decides more than the program.
+        when: Whether the pass applies to this step.
     """
 
     name: str
@@ -82,6 +86,7 @@ def record_passes() -> Iterator[dict[str, Program]]:
 def first_context(
     request: Request, step: TracedStep, policy: RematPolicy, whole_batch: TracedStep | None = None
 ) -> Context:
+    """The context before the first pass."""
     program, boundary = step.traced.program, step.boundary
     if request.is_single_program or is_distributed():
         boundary = boundary.shared(program, request.is_single_program)
@@ -91,6 +96,7 @@ def first_context(
 
 
 def run_passes(passes: Sequence[Pass], context: Context) -> Context:
+    """Runs the passes that apply, in order, and verifies the program after each."""
     with own_settings(context.step.is_wide):
         for name, form, run, when in passes:
             if not when(context):

@@ -68,7 +68,12 @@ class Lowered:
 
 
 def lower_step(request: Request, step: TracedStep, first_try: Lowered | None = None) -> Lowered:
-    """`first_try` spares the level `"auto"` one run: it is the same step at the level `"cheap"`."""
+    """Runs the passes, and orders the jobs.
+
+    Under `Recompute(level="auto")` it runs `LOWERING` again and again, recomputing more or less on
+    each stage, until the step just fits. That search starts from the step with no matmul
+    recomputed, which a caller who has it already passes as `first_try`.
+    """
     lowered = first_try or _exact_or_averaged(request, step)
     if level_of(request.strategy.recompute) != "auto":
         return lowered
@@ -77,15 +82,15 @@ def lower_step(request: Request, step: TracedStep, first_try: Lowered | None = N
     @functools.cache
     def staged() -> Context:
         policy = RematPolicy.leanest(recompute)
-        return run_passes(
-            STAGING, first_context(request, lowered.step, policy, lowered.whole_batch)
-        )
+        first = first_context(request, lowered.step, policy, lowered.whole_batch)
+        return run_passes(STAGING, first)
 
     def with_shares(shares: Sequence[float]) -> Lowered:
         context = dataclasses.replace(staged(), policy=RematPolicy(recompute, shares))
         return _finish(context, lowered.coupling)
 
     def peaks(attempt: Lowered) -> list[tuple[int, int]]:
+        """Each stage's peak, and how much of that is activations and temporaries."""
         return [(sum(parts), sum(parts[-2:])) for parts in attempt.peaks.T.tolist()]
 
     best = fitted(lowered, with_shares, peaks, budget_of(request.strategy))
@@ -93,6 +98,7 @@ def lower_step(request: Request, step: TracedStep, first_try: Lowered | None = N
 
 
 def _exact_or_averaged(request: Request, step: TracedStep) -> Lowered:
+    """If examples interact and `exact=False`, averages a trace of one micro-batch instead."""
     # `retrace` holds the call's arrays, which a plan must not keep alive.
     retrace, step = step.retrace, dataclasses.replace(step, retrace=None)
     policy = RematPolicy(request.strategy.recompute)
@@ -107,6 +113,7 @@ def _exact_or_averaged(request: Request, step: TracedStep) -> Lowered:
 
 
 def _finish(staged: Context, coupling: str | None) -> Lowered:
+    """Runs `LOWERING` on a staged program, and groups its ops into jobs."""
     with reporting() as rewrites:
         c = run_passes(LOWERING, staged)
     execution = order_jobs(c.program, c.stages, c.boundary, c.schedule, c.strategy)

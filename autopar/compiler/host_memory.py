@@ -16,7 +16,7 @@ from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 
 
 def keep_on_host(program: Program, stages: Stages, boundary: Boundary) -> Program:
-    """The laid-out program with the arguments and results that `boundary` says in host memory."""
+    """Keeps on the host the arguments and results that `boundary` marks, and offloaded values."""
     arguments = zip(stages.arguments, boundary.leaves, strict=True)
     inputs = {i for port, leaf in arguments if leaf.is_on_host for i in port.inputs}
     results = (port for j, port in enumerate(stages.results) if j in boundary.on_host)
@@ -42,7 +42,10 @@ def _on_host(value: Value) -> Value:
 
 
 class _Placer:
-    """Rebuilds one program or region."""
+    """Rebuilds one program or region, with a `fetch` before each read of a value on the host.
+
+    `inputs` are the positions of the inputs that are on the host.
+    """
 
     def __init__(self, program: Program, inputs: Collection[int]) -> None:
         self._program, self._ops = program, list[Op]()
@@ -52,7 +55,7 @@ class _Placer:
             self._add(op)
 
     def finish(self, on_host: Sequence[bool | None], site: Site | None = None) -> Program:
-        """`on_host` says where each output must be. With None, it stays where it is."""
+        """The new program. For each output, `on_host` is True, False, or None to leave it be."""
         program, outputs = self._program, []
         for value, is_wanted in zip(program.outputs, on_host, strict=True):
             at = site or program.producers[value].site
@@ -66,6 +69,7 @@ class _Placer:
         return program.replace(inputs=inputs, ops=tuple(self._ops), outputs=tuple(outputs))
 
     def _add(self, op: Op) -> None:
+        """Adds `op` with its operands fetched, except for those that may stay on the host."""
         stay = {i for i in self._may_stay(op) if op.inputs[i] in self._hosted}
         sites = op.operand_sites(op.site)
         inputs = tuple(
@@ -82,18 +86,23 @@ class _Placer:
         self._ops.append(op.replace(inputs=inputs, outputs=outputs, regions=regions))
 
     def _may_stay(self, op: Op) -> Sequence[int]:
-        """A scan fetches a layer at a time, and a stage's share of a stack is not moved at all."""
+        """The operands that need no fetch: a scan's stacks, and what a restack only renames.
+
+        A scan's body then fetches one layer at a time.
+        """
         if op.name == "scan":
             return range(op.carries.stop, len(op.inputs))
         return [0] if op.name == primitives.RESTACK and len(op.inputs) == 1 else []
 
     @staticmethod
     def _region(op: Op, region: Program, stay: Collection[int]) -> Program:
+        """A region returns its results on the device, except for what a scan stacks."""
         fixed = len(op.carries) if op.name == "scan" else len(region.outputs)
         on_host = [False if j < fixed else None for j in range(len(region.outputs))]
         return _Placer(region, stay).finish(on_host, Site(stage=op.site.stage))
 
     def _on_device(self, value: Value, site: Site) -> Value:
+        """`value` for a reader at `site`. Each job fetches its own copy, once."""
         if value not in self._hosted:
             return value
         if (value, site) not in self._fetched:
@@ -103,8 +112,6 @@ class _Placer:
 
     def _move(self, name: str, value: Value, source: Value, result: Value, site: Site) -> Value:
         attr: TensorDistAttr = self._program.attrs[value]
-        op = Op(
-            name, (source,), (result,), site=site, dist_attr=OpDistAttr(attr.mesh, (attr,), (attr,))
-        )
-        self._ops.append(op)
+        dist = OpDistAttr(attr.mesh, (attr,), (attr,))
+        self._ops.append(Op(name, (source,), (result,), site=site, dist_attr=dist))
         return result

@@ -1,4 +1,8 @@
-"""The order of the passes. Start with the two lists, `STAGING` and `LOWERING`, near the end."""
+"""The order of the passes: read the two lists at the end, `STAGING` and `LOWERING`, first.
+
+The functions before them only hand each pass what it needs from the `Context`. To add a pass, write
+a function from `Program` to `Program` in the folder of its subject, and give it a line in a list.
+"""
 
 import dataclasses
 
@@ -44,6 +48,7 @@ def _prepare(c: Context) -> Program:
 
 
 def _average(c: Context) -> Program:
+    """Under `exact=False`: loops over a trace of one micro-batch, and averages the results."""
     assert c.whole_batch is not None
     traces = prune(c.program), prune(prepare(c.request, c.whole_batch))
     return average_micro_batches(*traces, c.boundary, c.step.micro_batches, c.step.replicas)
@@ -72,15 +77,20 @@ def _assign_stages(c: Context) -> Context:
 
 
 def _remat(c: Context) -> Program:
+    """Copies forward ops into backward: as each stage's budget needs, or else by the level."""
     return (remat_to_shares if any(c.policy.shares) else remat_layers)(c.program, c.policy)
 
 
 def _suits_xla_cpu(c: Context) -> bool:
-    """Not under `fsdp`, whose reduce-scatters want a gradient's dimensions in their order."""
+    """Whether to accumulate gradients transposed, which spares XLA:CPU a copy.
+
+    Not under `fsdp`, whose reduce-scatters want a gradient's dimensions in their order.
+    """
     return is_cpu(hardware_for(c.strategy)) and c.request.mesh.axis_size(FSDP_AXIS) == 1
 
 
 def _fuse_last_jobs(c: Context) -> Program:
+    """Joins the last segment's forward and backward jobs, if one always follows the other."""
     if c.strategy.pipeline.schedule_mode == AUTO or can_fuse_last(c.schedule):
         return fuse_jobs(c.program, len(c.stages.placement) - 1)
     return c.program
@@ -98,6 +108,7 @@ def _distribute(c: Context) -> Program:
 
 
 def _tile(c: Context) -> Program:
+    """Tiling tells activations from weights, so this finds the batch among the staged inputs."""
     sizes = tile_sizes(c.strategy.build, hardware_for(c.strategy))
     if sizes is None:
         return c.program

@@ -1,4 +1,4 @@
-"""Predicts the time and memory of a finished plan."""
+"""Predicts the time of a finished plan. `jobs/memory.py` predicts its memory."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from autopar.schedules.schedule import simulate
 def predict_time(execution: Execution, is_single: bool, hardware: Hardware) -> dict[str, float]:
     """The parts of a step's time. Besides its jobs, they count dispatch and idle stages."""
     devices = len({device for stage in execution.stages for device in stage.process_ids})
-    busy = np.zeros(2)
+    busy = np.zeros(2)  # The mean device's seconds of compute, and of traffic.
     for job in execution.jobs:
         times = execution.micro_batches if job.site.in_loop else 1
         busy += times * job.seconds * execution.meshes[job.site.stage].size / devices
@@ -39,5 +39,6 @@ def predict_spans(execution: Execution) -> Spans:
         for turn, (start, _) in simulate(execution.schedule, durations(jobs)).spans.items():
             end = before + start
             for job in programs(turn):
-                spans[job, turn.micro_batch] = end, (end := end + job.seconds.sum())
+                start, end = end, end + job.seconds.sum()
+                spans[job, turn.micro_batch] = start, end
     return spans

@@ -13,7 +13,7 @@ from autopar.tracing.step import TracedStep
 
 
 def prepare(request: Request, step: TracedStep) -> Program:
-    """The traced program with its names, after the user's passes."""
+    """The traced program with struct names, after the user's passes, and with its loss kept."""
     program = step.traced.program
     program = name_by_weights(program, step.boundary.weight_paths(program))
     for users_pass in request.passes:
@@ -22,6 +22,7 @@ def prepare(request: Request, step: TracedStep) -> Program:
 
 
 def _run_users_pass(users_pass: Callable[[Program], Program], program: Program) -> Program:
+    """Runs one, and raises unless it gives a valid program with the same input and output types."""
     name = f"The pass {getattr(users_pass, '__name__', users_pass)}"
     result = users_pass(program)
     if not isinstance(result, Program):

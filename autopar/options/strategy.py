@@ -288,7 +288,7 @@ class BuildStrategy(Section):
         attention_kernel: `"auto"` takes cuDNN or the TPU's kernel where they fit. `"portable"`
             takes only XLA's own ops.
         tile: Under `parallelize`, ops whose values are far larger than their inputs and results
-            run as a loop over pieces: with `None` where that pays, with `True` wherever they can.
+            run as a loop over shards: with `None` where that pays, with `True` wherever they can.
         fuse_gemm_epilogue: A matmul, bias and activation become one op; so do sibling matmuls.
         fuse_elewise_add_act_ops: An add with an activation or a norm becomes one of `ap.ops`.
         fuse_bn_act_ops: A batch norm and its relu become one op.

@@ -16,7 +16,7 @@ from autopar.tracing.shardings import nearest_paths
 
 
 def plot_layout(what: jax.Array | Plan, path: str | None = None) -> Any:
-    """A matplotlib figure of a tensor's pieces, beside the mesh's devices in their colours.
+    """A matplotlib figure of a tensor's shards, beside the mesh's devices in their colours.
 
     Args:
         what: An array, or a `Plan`.
@@ -26,24 +26,24 @@ def plot_layout(what: jax.Array | Plan, path: str | None = None) -> Any:
     holders = collections.defaultdict(list)
     for device, index in indices.items():
         holders[index].append(device)
-    pieces = dict(zip(sorted(holders), itertools.cycle(PALETTE)))
+    shards = dict(zip(sorted(holders), itertools.cycle(PALETTE)))
     figure = new_figure(3.2)
     left, right = figure.subplots(1, 2)
     # The dimensions that are split are drawn, so those past the second lie within the first two.
-    split = [d for d in range(len(shape)) if len({index[d] for index in pieces}) > 1]
+    split = [d for d in range(len(shape)) if len({index[d] for index in shards}) > 1]
     dims = sorted(
         split + [d for d in range(len(shape)) if d not in split][: max(2 - len(split), 0)]
     )
     down, across = dims[:-1] or dims, dims[1:][-1:]
-    row, column = (_positions(pieces, own) for own in (down, across))
-    _draw_grid(left, {(row[i], column[i]): (pieces[i], ranges_text(holders[i], 3)) for i in pieces})
+    row, column = (_positions(shards, own) for own in (down, across))
+    _draw_grid(left, {(row[i], column[i]): (shards[i], ranges_text(holders[i], 3)) for i in shards})
     for axis, own in (left.yaxis, down), (left.xaxis, across):
         axis.set_label_text(", ".join(f"dimension {d}: {shape[d]}" for d in own))
     name = (path or "array").replace("$", r"\$")
     figure.suptitle(f"{name} {list(shape)}", size=11)
     left.set_title("its pieces, with the devices that hold each", loc="left", size=10)
     rows = ids.reshape(-1, ids.shape[-1] if ids.ndim else 1)
-    colour = {device: pieces[index] for device, index in indices.items()}
+    colour = {device: shards[index] for device, index in indices.items()}
     _draw_grid(right, {at: (colour.get(i, "white"), str(i)) for at, i in np.ndenumerate(rows)})
     right.set(ylabel=", ".join(names[:-1]), xlabel="".join(names[-1:]))
     right.set_title("the mesh", loc="left", size=10)
@@ -51,13 +51,13 @@ def plot_layout(what: jax.Array | Plan, path: str | None = None) -> Any:
 
 
 Index = tuple[Any, ...]
-"""For each dimension, something by which the pieces sort."""
+"""For each dimension, something by which the shards sort."""
 
 
 def _located(
     what: Any, path: Any
 ) -> tuple[Index, dict[int, Index], tuple[np.ndarray, Sequence[str]]]:
-    """The shape, each device's piece, and the mesh's ids and axes."""
+    """The shape, each device's shard, and the mesh's ids and axes."""
     if isinstance(what, jax.Array) and path is None:
         found = what.sharding.devices_indices_map(what.shape)
         starts = {
@@ -79,9 +79,9 @@ def _located(
     return shape, starts, (np.reshape(what.mesh.process_ids, what.mesh.shape), what.mesh.dim_names)
 
 
-def _positions(pieces: Collection[Index], dims: Sequence[int]) -> dict[Index, int]:
-    """Each piece's place in the order along these dimensions."""
-    keys = {index: tuple(index[d] for d in dims) for index in pieces}
+def _positions(shards: Collection[Index], dims: Sequence[int]) -> dict[Index, int]:
+    """Each shard's place in the order along these dimensions."""
+    keys = {index: tuple(index[d] for d in dims) for index in shards}
     places = {key: place for place, key in enumerate(sorted({*keys.values()}))}
     return {index: places[key] for index, key in keys.items()}
 

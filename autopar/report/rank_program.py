@@ -34,7 +34,7 @@ class RankProgram:
 
     @functools.cached_property
     def jaxpr(self) -> Any:
-        """The same at the shapes of this device's pieces, with the collectives spelled out.
+        """The same at the shapes of this device's shards, with the collectives spelled out.
 
         What the device receives follows its inputs, and what it sends follows its outputs.
         """
@@ -45,7 +45,7 @@ class RankProgram:
         outputs = (*program.outputs, *(op.inputs[0] for op in sends))
         left_out = {*given, *sends}
         local = Program(inputs, tuple(op for op in program.ops if op not in left_out), outputs)
-        pieces = [
+        shards = [
             jax.core.ShapedArray(
                 attrs[v].local_shape(v.shape),
                 v.dtype,
@@ -62,7 +62,7 @@ class RankProgram:
                 "sizes, so its ops form no single jaxpr. Read step.compile(...) instead."
             )
         with own_settings(is_wide(program)), compat.no_ambient_mesh():
-            return jax.make_jaxpr(lambda *xs: run_on_shards(local, xs), axis_env=axes)(*pieces)
+            return jax.make_jaxpr(lambda *xs: run_on_shards(local, xs), axis_env=axes)(*shards)
 
     def __repr__(self) -> str:
         return program_text(self._program)

@@ -1,1 +1,17 @@
-"""Placing arrays, compiling and running jobs."""
+"""Runs lowered steps on the devices. In: an `Execution` and arrays. Out: arrays.
+
+executable.py      the jobs as instructions over numbered buffers
+runner.py          compiles those instructions, and dispatches them
+compile.py         one job as a jitted `shard_map`, and JAX's cache on disk
+transfers.py       moves buffers between stages
+single_program.py  the other executor, which runs the step as one `shard_map`
+arrays.py          splits the user's arrays among stages, and joins them again
+shards.py          builds arrays from shards without copies, across processes too
+dispatch.py        bounds the calls that are queued on simulated devices
+job_timer.py       times jobs, for profiles
+debugging.py       `jax.debug_nans` and `jax.debug_infs`
+devices.py         `simulate_devices`
+processes.py       what several processes must agree on, and their shares of a batch
+worker.py          the entry of a process that `autopar.launch` starts
+calibrate.py       measures this machine's rates
+"""

@@ -59,7 +59,7 @@ class Placer:
 
 
 def with_sharding(array: jax.Array, sharding: Any, others: Sequence[jax.Array] = ()) -> jax.Array:
-    """`array` under a sharding whose pieces it, or the `others`, have on the right devices."""
+    """`array` under a sharding whose shards it, or the `others`, have on the right devices."""
     like = jax.ShapeDtypeStruct(
         array.shape, array.dtype, sharding=sharding, weak_type=jax.typeof(array).weak_type
     )
@@ -80,7 +80,7 @@ def stand_in(like: jax.ShapeDtypeStruct, is_on_host: bool) -> jax.ShapeDtypeStru
 
 
 def sharding_of(attr: TensorDistAttr, is_on_host: bool = False) -> NamedSharding:
-    """How pieces lie in a `jax.Array`: side by side, and partial terms on a new first dimension.
+    """How shards lie in a `jax.Array`: side by side, and partial terms on a new first dimension.
 
     The mesh is abstract if the machine lacks the devices.
     """

@@ -27,8 +27,8 @@ T = TypeVar("T")
 def buffer_type(value: Value, attr: TensorDistAttr) -> jax.ShapeDtypeStruct:
     """The array that holds a value between jobs, with its padding and its partial terms."""
     count = attr.mesh.axis_size
-    pieces = zip(attr.local_shape(value.shape), attr.dims_mapping, strict=True)
-    shape = [count(*attr.partial)] * bool(attr.partial) + [n * count(*axes) for n, axes in pieces]
+    shards = zip(attr.local_shape(value.shape), attr.dims_mapping, strict=True)
+    shape = [count(*attr.partial)] * bool(attr.partial) + [n * count(*axes) for n, axes in shards]
     return jax.ShapeDtypeStruct(
         shape, value.dtype, weak_type=value.weak_type, sharding=sharding_of(attr, value.is_on_host)
     )
@@ -61,8 +61,8 @@ def jit_job(job: JobProgram, has_flag: bool) -> Any:
     flag = sharding_of(attr_of(program.ops[0].dist.mesh, 0))
 
     def run(*buffers: Any) -> tuple[Any, ...]:
-        pieces = [x[0] if a.partial else x for x, a in zip(buffers, input_attrs, strict=True)]
-        results = zip(run_on_shards(program, pieces), output_attrs, strict=True)
+        shards = [x[0] if a.partial else x for x, a in zip(buffers, input_attrs, strict=True)]
+        results = zip(run_on_shards(program, shards), output_attrs, strict=True)
         outputs = [jnp.expand_dims(x, 0) if a.partial else x for x, a in results]
         return *outputs, *[np.True_] * has_flag
 
@@ -77,7 +77,7 @@ def jit_job(job: JobProgram, has_flag: bool) -> Any:
 def jit_on_shards(
     run: Callable[..., Any], ins: Sequence[Any], outs: Sequence[Any], donated: int = 0
 ) -> Any:
-    """`run` as a function of each device's pieces, which donates its first inputs."""
+    """`run` as a function of each device's shards, which donates its first inputs."""
     # The primitives were traced outside `shard_map`, so they carry no types for it to check.
     mapped = jax.shard_map(
         run,

@@ -36,8 +36,8 @@ def batch_share(mesh: ProcessMesh | jax.sharding.Mesh) -> tuple[int, int]:
     (0, 1)
     """
     sharding, replicas = _by_replica(as_mesh(mesh))
-    pieces = sharding.addressable_devices_indices_map((replicas,)).values()
-    own = sorted({index[0].start or 0 for index in pieces}) or [0]
+    shards = sharding.addressable_devices_indices_map((replicas,)).values()
+    own = sorted({index[0].start or 0 for index in shards}) or [0]
     if own[-1] - own[0] >= len(own) or own[0] % len(own) or replicas % len(own):
         raise MeshError(
             f"Process {jax.process_index()} has the replicas {own} of {replicas}, which are not an "
@@ -57,12 +57,12 @@ def global_batch(local: Any, mesh: ProcessMesh | jax.sharding.Mesh) -> Any:
                 f"batch{jax.tree_util.keystr(path)} has shape {leaf.shape}, but this process has "
                 f"{replicas // count} replicas. Give each of them the same number of examples."
             )
-        shape, pieces = (len(leaf) * count, *leaf.shape[1:]), []
+        shape, shards = (len(leaf) * count, *leaf.shape[1:]), []
         for device, (rows, *_) in sharding.addressable_devices_indices_map(shape).items():
             start, stop = (end - index * len(leaf) for end in rows.indices(shape[0])[:2])
-            pieces.append(jax.device_put(leaf[start:stop], device))
+            shards.append(jax.device_put(leaf[start:stop], device))
         dtype = jax.typeof(leaf).dtype
-        return assemble(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), pieces)
+        return assemble(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), shards)
 
     return jax.tree.map_with_path(whole, local)
 

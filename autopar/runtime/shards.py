@@ -161,7 +161,7 @@ def per_shard(fn: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Arra
 
 
 def _boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Any, _Box]:
-    """The start and end along each dimension of each device's piece."""
+    """The start and end along each dimension of each device's shard."""
     return {
         device: tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
         for device, index in sharding.devices_indices_map(shape).items()
@@ -178,7 +178,7 @@ def _contains(outer: _Box, inner: _Box) -> bool:
 
 
 def _is_at_hand(leaf: jax.Array, wanted: dict[Any, _Box]) -> bool:
-    """Whether every process has all the pieces that its devices want."""
+    """Whether every process has all the shards that its devices want."""
     held = _by_process(_boxes(leaf.sharding, leaf.shape))
     return all(any(_contains(h, box) for h in held[d.process_index]) for d, box in wanted.items())
 
@@ -195,7 +195,7 @@ def _read(leaf: Any, box: _Box) -> Any:
 
 
 def with_zeros(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
-    """An array of the type of `like`, whose pieces are `shards`, and zeros on the other devices."""
+    """An array of the type of `like`, whose shards are `shards`, and zeros on the other devices."""
     zeros = jnp.zeros if is_key(like.dtype) else np.zeros
     shape = like.sharding.shard_shape(like.shape)
     missing = like.sharding.addressable_devices - {*shards}

@@ -65,14 +65,14 @@ def _put(ops: Sequence[Op]) -> _Carrier:
 class _Route:
     """Runs reshard functions on the merge of their two meshes.
 
-    The pieces there pose as replicated arrays. JAX takes that on trust, so none is copied.
+    The shards there pose as replicated arrays. JAX takes that on trust, so none is copied.
     """
 
     def __init__(self, ops: Sequence[Op]) -> None:
         merged = sharding_of(attr_of(ops[0].dist.mesh, 0))
         sources = [buffer_type(op.inputs[0], op.dist.operands[0]) for op in ops]
         self._targets = [buffer_type(op.outputs[0], op.dist.results[0]) for op in ops]
-        self._pieces = [
+        self._shards = [
             jax.ShapeDtypeStruct(t.sharding.shard_shape(t.shape), t.dtype, sharding=merged)
             for t in sources
         ]
@@ -82,7 +82,7 @@ class _Route:
 
         with compat.no_ambient_mesh():
             jitted = jit_on_shards(transfer, [merged] * len(ops), [merged] * (len(ops) + 1))
-            self.compiled = jitted.lower(*self._pieces).compile()
+            self.compiled = jitted.lower(*self._shards).compile()
         self._run = throttled(CompiledJit(jitted, self.compiled))
         self._receivers = [merged.addressable_devices - t.sharding.device_set for t in sources]
 
@@ -90,17 +90,17 @@ class _Route:
     def _blanks(self) -> list[list[jax.Array]]:
         with compat.no_ambient_mesh():
             return [
-                [jax.device_put(jnp.zeros(piece.shape, piece.dtype), device) for device in devices]
-                for piece, devices in zip(self._pieces, self._receivers, strict=True)
+                [jax.device_put(jnp.zeros(shard.shape, shard.dtype), device) for device in devices]
+                for shard, devices in zip(self._shards, self._receivers, strict=True)
             ]
 
     def __call__(self, buffers: Sequence[Any]) -> list[jax.Array]:
-        given = zip(self._pieces, buffers, self._blanks, strict=True)
-        moved = self._run(*(assemble(piece, [buffer, *blanks]) for piece, buffer, blanks in given))
+        given = zip(self._shards, buffers, self._blanks, strict=True)
+        moved = self._run(*(assemble(shard, [buffer, *blanks]) for shard, buffer, blanks in given))
         return [assemble(target, [x]) for target, x in zip(self._targets, moved, strict=False)]
 
 
 def _moved(op: Op, buffer: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
     move, shape = Move.of(op), op.inputs[0].shape
-    piece = lower_move(move, buffer.reshape(move.src.local_shape(shape)), shape)
-    return piece.reshape(target.sharding.shard_shape(target.shape))
+    shard = lower_move(move, buffer.reshape(move.src.local_shape(shape)), shape)
+    return shard.reshape(target.sharding.shard_shape(target.shape))

@@ -44,7 +44,7 @@ class CompiledStep:
         self._weights = [i for i in range(self._count) if not leaves[i].holds_examples]
         self._donated = [i for i, leaf in enumerate(leaves) if leaf.donated]
         self._handed_back = [i for i in self.result.unchanged if i is not None]
-        self._on_host = [i for i, leaf in enumerate(leaves) if leaf.is_on_host]
+        self._to_fetch = [i for i, leaf in enumerate(leaves) if leaf.is_on_host and self.single]
         self._traced, self._is_agreed = lowered.step.traced.program, False
 
     @functools.cached_property
@@ -123,7 +123,7 @@ class CompiledStep:
             for j in self.execution.boundary.on_host:
                 results[j][:] = [moved(part, is_on_host=True) for part in results[j]]
         outputs = [p.join(parts) for p, parts in zip(self.outputs, results, strict=True)]
-        for j, value in enumerate(self._traced.outputs[: len(outputs)]):
+        for j, value in enumerate(self._traced.results):
             if value.weak_type:
                 outputs[j] = with_weak_type(outputs[j])
         return outputs
@@ -131,16 +131,14 @@ class CompiledStep:
     def split(self, leaves: Sequence[Any]) -> list[Sequence[jax.Array]]:
         """The parts of each argument, then of each array that the step closes over."""
         parts = [placer.split(leaf) for placer, leaf in zip(self.inputs, leaves, strict=False)]
-        for i in self._on_host if self.single else ():
+        for i in self._to_fetch:
             parts[i] = [moved(part, is_on_host=False) for part in parts[i]]
         return parts + self.closure_parts
 
     @functools.cached_property
     def inputs(self) -> list[Placer]:
-        return [
-            Placer(attrs, leaf.is_on_host)
-            for attrs, leaf in zip(self.layouts, self.execution.boundary.leaves, strict=True)
-        ]
+        pairs = zip(self.layouts, self.execution.boundary.leaves, strict=True)
+        return [Placer(attrs, leaf.is_on_host) for attrs, leaf in pairs]
 
     @functools.cached_property
     def outputs(self) -> list[Placer]:

@@ -40,11 +40,8 @@ def create_state(
     maker = trace_step(request, call)
     if call.objects:
         raise ArgumentError("make_args must create its NNX objects, and not be given them.")
-    on_host = maker.boundary.on_host
-    shapes = [
-        stand_in(value.struct(), i in on_host)
-        for i, value in enumerate(maker.traced.program.outputs)
-    ]
+    on_host, outputs = maker.boundary.on_host, maker.traced.program.outputs
+    shapes = [stand_in(value.struct(), i in on_host) for i, value in enumerate(outputs)]
     (outline,), _ = maker.result.structure.build(shapes)
     step_call, planned = plan_for(outline)
     mesh = planned.request.mesh
@@ -54,10 +51,9 @@ def create_state(
     spare = stage_meshes(mesh)[-1]  # For what the step does not read.
     layouts = [found.get(id(shape)) or [attr_of(spare, shape.ndim)] for shape in shapes]
     parts: dict[tuple[int, TensorDistAttr], jax.Array] = {}
-    for stage in dict.fromkeys(attr.mesh for attrs in layouts for attr in attrs):
-        wanted = [
-            (i, attr) for i, attrs in enumerate(layouts) for attr in attrs if attr.mesh == stage
-        ]
+    every = [(i, attr) for i, attrs in enumerate(layouts) for attr in attrs]
+    for stage in dict.fromkeys(attr.mesh for _, attr in every):
+        wanted = [(i, attr) for i, attr in every if attr.mesh == stage]
         parts.update(zip(wanted, _create_on(stage, request, maker, call, wanted), strict=True))
     arrays = [
         Placer(attrs, i in on_host).join([parts[i, attr] for attr in attrs])
@@ -77,33 +73,23 @@ def _create_on(
     axes = ["stacks" if axis == PIPELINE_AXIS else axis for axis in mesh.dim_names]
     mesh = ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes)
     program = maker.traced.program
-    constraints = [
-        Op(
-            primitives.ANNOTATE,
-            (value,),
-            (value.like(),),
-            {"constraint": Constraint.of(attr_of(mesh, attr.ndim, entries_of(attr)))},
-        )
-        for value, attr in ((program.outputs[i], attr) for i, attr in wanted)
-    ]
     # The maker's own annotations would move values to other stages.
     ops = [
         op.replace(name=primitives.IDENTITY) if op.name == primitives.ANNOTATE else op
         for op in program.ops
     ]
-    program = program.replace(
-        ops=(*ops, *constraints), outputs=tuple(op.outputs[0] for op in constraints)
-    )
+    outputs = []
+    for i, attr in wanted:
+        params = {"constraint": Constraint.of(attr_of(mesh, attr.ndim, entries_of(attr)))}
+        outputs.append(program.outputs[i].like())
+        ops.append(Op(primitives.ANNOTATE, (program.outputs[i],), (outputs[-1],), params))
+    program = program.replace(ops=tuple(ops), outputs=tuple(outputs))
     on_host = frozenset(j for j, (i, _) in enumerate(wanted) if i in maker.boundary.on_host)
+    aliases = (None,) * len(outputs)
+    boundary = Boundary(maker.boundary.leaves, aliases, is_constrained=True, on_host=on_host)
+    traced = dataclasses.replace(maker.traced, program=program)
     step = TracedStep(
-        traced=dataclasses.replace(maker.traced, program=program),
-        boundary=Boundary(
-            maker.boundary.leaves, (None,) * len(constraints), is_constrained=True, on_host=on_host
-        ),
-        result=Result(maker.result.structure, (), ()),
-        micro_batches=1,
-        replicas=1,
-        arguments=call.structure,
+        traced, boundary, Result(maker.result.structure, (), ()), 1, 1, call.structure
     )
     planned = CompiledStep(dataclasses.replace(request, mesh=mesh), step)
     call.with_data([i for i, attrs in enumerate(planned.layouts[: len(call.leaves)]) if attrs])

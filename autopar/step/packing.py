@@ -106,8 +106,7 @@ class Packer:
         outputs = zip(ports.outputs, executor.traceable(*inputs), strict=True)
         arrays = {self._names[port.slot]: array for port, array in outputs}
         found = [_wrapped(label, arrays) for label in self._output_labels if label]
-        structure = self._planned.result.structure
-        return structure.build(found)[0][0]
+        return self._planned.result.structure.build(found)[0][0]
 
     @functools.cached_property
     def _closure(self) -> dict[Hashable, jax.Array]:
@@ -116,12 +115,8 @@ class Packer:
             own = self._planned.closure_parts
             count = len(self._input_labels) - len(own)
             parts = [*[()] * count, *own]
-            ports = enumerate(self._executor.ports.inputs)
-            return {
-                p.slot: self._executor.pack(i, parts)
-                for i, p in ports
-                if p.members[0].leaf >= count
-            }
+            ports, pack = enumerate(self._executor.ports.inputs), self._executor.pack
+            return {p.slot: pack(i, parts) for i, p in ports if p.members[0].leaf >= count}
 
     def _labels(self, ports: Sequence[SlotArray], on_host: Sequence[bool]) -> list[Label | None]:
         found: list[list[tuple[int, Any, SlotArray]]] = [[] for _ in on_host]
@@ -136,10 +131,8 @@ class Packer:
     def _label(self, parts: Sequence[tuple[int, Any, SlotArray]], is_on_host: bool) -> Label:
         def is_first(value: Any, port: SlotArray) -> bool:
             """Results come in another order than arguments, but their devices do not."""
-            return (
-                value
-                is min(port.members, key=lambda m: self._attrs[m.value].mesh.process_ids).value
-            )
+            first = min(port.members, key=lambda m: self._attrs[m.value].mesh.process_ids)
+            return value is first.value
 
         names = [self._names[port.slot] for _, _, port in parts]
         owned = [name for name, (_, v, port) in zip(names, parts, strict=True) if is_first(v, port)]
@@ -164,13 +157,11 @@ def unpack(tree: Any) -> Any:
     found, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_packed)
     slots = collections.defaultdict(list)
     for _, leaf in found:
-        for name, array in (
-            zip(leaf.label.owned, leaf.slots, strict=True) if is_packed(leaf) else ()
-        ):
-            slots[name].append(array)
-    return jax.tree.unflatten(
-        treedef, [_unpacked(x, path, slots) if is_packed(x) else x for path, x in found]
-    )
+        if is_packed(leaf):
+            for name, array in zip(leaf.label.owned, leaf.slots, strict=True):
+                slots[name].append(array)
+    leaves = [_unpacked(x, path, slots) if is_packed(x) else x for path, x in found]
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def _unpacked(leaf: Packed, path: Any, slots: dict[Hashable, list[Any]]) -> jax.Array:
@@ -181,11 +172,8 @@ def _unpacked(leaf: Packed, path: Any, slots: dict[Hashable, list[Any]]) -> jax.
             raise ArgumentError("step.unpack cannot run under jax.jit. Return the packed arrays.")
         sharding = sharding_of(attr)
         like = jax.ShapeDtypeStruct(label.shape, label.dtype, sharding=sharding)
-        if (
-            array is None
-            or others
-            or array.sharding.shard_shape(array.shape) != sharding.shard_shape(label.shape)
-        ):
+        shard_shape = sharding.shard_shape(label.shape)
+        if array is None or others or array.sharding.shard_shape(array.shape) != shard_shape:
             raise ArgumentError(
                 f"The tree does not hold exactly one slot for {jax.tree_util.keystr(path)}. Unpack "
                 "a whole argument or result of one call, as step.pack or step.packed gave it."

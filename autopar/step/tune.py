@@ -22,12 +22,10 @@ def keep_fastest(plans: Sequence[CompiledStep], leaves: Sequence[Any], steps: in
     """The plan that runs fastest, with the others as its runners-up."""
     timed = sorted(zip(_time(plans, leaves, steps), plans, strict=True), key=lambda pair: pair[0])
     (best, fastest), *others = timed
-    losers = (
-        RunnerUp(
-            p.plan.choice, p.plan.estimate, f"took {seconds_text(t)}, against {seconds_text(best)}"
-        )
-        for t, p in others
-    )
+    losers = []
+    for seconds, other in others:
+        reason = f"took {seconds_text(seconds)}, against {seconds_text(best)}"
+        losers.append(RunnerUp(other.plan.choice, other.plan.estimate, reason))
     fastest.plan = Plan(fastest.lowered, tuple(losers))
     return fastest
 
