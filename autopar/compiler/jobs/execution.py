@@ -3,20 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autopar.compiler.jobs.liveness import Buffer, Buffers, with_donations
-from autopar.compiler.jobs.programs import (
-    JobProgram,
-    by_round,
-    durations,
-    programs_of,
-)
+from autopar.compiler.jobs.programs import JobProgram, by_round, durations, programs_of
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
-from autopar.ir.program import Op, Program, Value
+from autopar.ir.program import Program, Value
 from autopar.ir.settings import is_wide, own_settings
 from autopar.ir.stages import Stages
 from autopar.layout.mesh import ProcessMesh
@@ -73,7 +67,7 @@ class Execution:
         return self.meshes[: len(self.schedule.ranks)]
 
 
-class _Turn(NamedTuple):
+class _Call(NamedTuple):
     """An instruction before its buffers are known."""
 
     job: JobProgram
@@ -82,49 +76,48 @@ class _Turn(NamedTuple):
 
     @property
     def reads(self) -> Sequence[Value]:
-        transfers: Sequence[Op] = self.job.transfers
-        return (
-            [v for op in transfers for v in op.inputs]
-            if self.is_transfer
-            else self.job.program.inputs
-        )
+        if self.is_transfer:
+            return [value for op in self.job.transfers for value in op.inputs]
+        return self.job.program.inputs
 
     @property
     def writes(self) -> Sequence[Value]:
-        transfers: Sequence[Op] = self.job.transfers
-        return [op.outputs[0] for op in transfers] if self.is_transfer else self.job.program.outputs
+        if self.is_transfer:
+            return [op.outputs[0] for op in self.job.transfers]
+        return self.job.program.outputs
 
 
 def unroll(
-    program: Program,
-    stages: Stages,
-    boundary: Boundary,
-    jobs: Sequence[JobProgram],
-    schedule: Schedule,
+    program: Program, stages: Stages, boundary: Boundary, jobs: list[JobProgram], schedule: Schedule
 ) -> Execution:
     """Orders the jobs of a laid-out program, with what each can reuse and free."""
     arguments = tuple(tuple(program.inputs[i] for i in port.inputs) for port in stages.arguments)
     results = tuple(tuple(program.outputs[i] for i in port.outputs) for port in stages.results)
     counters = frozenset(op.outputs[0] for op in program.ops if op.name == primitives.MICRO_BATCH)
-    lent = [vs for vs, leaf in zip(arguments, boundary.leaves, strict=True) if not leaf.donated]
-    kept = {*program.outputs, *counters, *itertools.chain(*lent)}
-    successors = {
+    leaves = zip(arguments, boundary.leaves, strict=True)
+    not_donated = [value for values, leaf in leaves if not leaf.donated for value in values]
+    kept = {*program.outputs, *counters, *not_donated}
+    aliases = {
         program.inputs[old]: program.outputs[new]
         for port in stages.arguments
         for old, new in zip(port.inputs, port.outputs, strict=False)
     }
 
-    turns = list(_turns(jobs, simulate(schedule, durations(jobs))))
-    buffers = Buffers(program, [(turn.reads, turn.micro_batch) for turn in turns], kept)
-    frees = [buffers.dying(turn.reads, turn.micro_batch, i) for i, turn in enumerate(turns)]
-    donating = _donate(
-        jobs, turns, [buffers.owned({b.value for b in f}) for f in frees], successors
-    )
+    calls = list(_ordered_calls(jobs, simulate(schedule, durations(jobs))))
+    buffers = Buffers(program, [(call.reads, call.micro_batch) for call in calls], kept)
+    frees = [buffers.dying(call.reads, call.micro_batch, i) for i, call in enumerate(calls)]
+    # A job is compiled once, so it can donate only the inputs that die in every one of its calls.
+    dying = {job: set(job.program.inputs) for job in jobs}
+    for call, freed in zip(calls, frees, strict=True):
+        if not call.is_transfer:
+            dying[call.job] &= buffers.owned({buffer.value for buffer in freed})
+    donating = {job: with_donations(job, dying[job], aliases) for job in jobs}
+
     instructions = []
-    for turn, freed in zip(turns, frees, strict=True):
-        turn = turn._replace(job=donating[turn.job])
-        inputs, outputs = (buffers.of(vs, turn.micro_batch) for vs in (turn.reads, turn.writes))
-        instructions.append(JobCall(*turn, inputs, outputs, freed))
+    for call, freed in zip(calls, frees, strict=True):
+        call = call._replace(job=donating[call.job])
+        inputs, outputs = (buffers.of(vs, call.micro_batch) for vs in (call.reads, call.writes))
+        instructions.append(JobCall(*call, inputs, outputs, freed))
     return Execution(
         program=program,
         boundary=boundary,
@@ -138,32 +131,18 @@ def unroll(
     )
 
 
-def _turns(jobs: Sequence[JobProgram], timeline: Timeline) -> Iterator[_Turn]:
+def _ordered_calls(jobs: Sequence[JobProgram], timeline: Timeline) -> Iterator[_Call]:
     """A transfer comes when its job should end. Any earlier, its receiver could wait for it."""
     events = [(end, False, job) for job, (_, end) in timeline.spans.items()]
     events += [(start, True, job) for job, (start, _) in timeline.spans.items()]
     events.sort(key=lambda event: event[:2])
-    for _, at in by_round(jobs):
-        turns = [_Turn(job, sends, 0) for sends in (False, True) for job in at]
-        if turns[0].job.site.in_loop:
-            programs = programs_of(at)
-            turns = [
-                _Turn(program, not starts, job.micro_batch)
+    for _, group in by_round(jobs):
+        calls = [_Call(job, sends, 0) for sends in (False, True) for job in group]
+        if calls[0].job.site.in_loop:
+            programs = programs_of(group)
+            calls = [
+                _Call(program, not starts, job.micro_batch)
                 for _, starts, job in events
                 for program in programs(job)
             ]
-        yield from (t for t in turns if (t.job.transfers if t.is_transfer else t.job.program.ops))
-
-
-def _donate(
-    jobs: Sequence[JobProgram],
-    turns: Sequence[_Turn],
-    frees: Sequence[set[Value]],
-    successors: Mapping[Value, Value],
-) -> dict[JobProgram, JobProgram]:
-    """A job is compiled once, so it can donate only what dies in every one of its turns."""
-    dying = {job: set(job.program.inputs) for job in jobs}
-    for turn, freed in zip(turns, frees, strict=True):
-        if not turn.is_transfer:
-            dying[turn.job] &= freed
-    return {job: with_donations(job, dying[job], successors) for job in jobs}
+        yield from (c for c in calls if (c.job.transfers if c.is_transfer else c.job.program.ops))

@@ -27,18 +27,14 @@ class Buffers:
     """
 
     def __init__(
-        self,
-        program: Program,
-        reads: Iterable[tuple[Sequence[Value], int]],
-        kept: Collection[Value],
+        self, program: Program, reads: Iterable[tuple[Sequence[Value], int]], kept: set[Value]
     ) -> None:
         merges = [op for op in program.ops if op.name in primitives.MERGES]
         self._totals = {op.inputs[1]: op.outputs[0] for op in merges}
         self._varying = {v for op in program.ops if op.site.in_loop for v in op.outputs}
         self._varying.difference_update(self._totals.values())
-        self._shared = {
-            op.outputs[0]: op.inputs for op in program.ops if op.name == primitives.RESTACK
-        }
+        restacks = [op for op in program.ops if op.name == primitives.RESTACK]
+        self._shared = {op.outputs[0]: op.inputs for op in restacks}
         # A restacked value keeps the memory of its operands in use.
         self._last_read = {
             buffer: i
@@ -49,8 +45,9 @@ class Buffers:
 
     def _with_shared(self, values: Iterable[Value]) -> list[Value]:
         found = list(values)
-        for value in found if self._shared else ():
-            found += self._shared.get(value, ())
+        if self._shared:
+            for value in found:  # The list grows as it is walked, which follows chains of restacks.
+                found += self._shared.get(value, ())
         return found
 
     def owned(self, dying: Collection[Value]) -> set[Value]:
@@ -70,32 +67,30 @@ class Buffers:
 
 
 def with_donations(
-    job: JobProgram, dying: Collection[Value], successors: Mapping[Value, Value]
+    job: JobProgram, dying: Collection[Value], aliases: Mapping[Value, Value]
 ) -> JobProgram:
-    """Pairs inputs that die in a job with outputs of their type, their own successors first."""
+    """Pairs inputs that die in a job with outputs of their type, their own aliases first."""
     program, attrs = job.program, job.program.attrs
     outputs = set(program.outputs)
 
-    def kind(value: Value) -> Hashable:
+    def buffer_type(value: Value) -> Hashable:
         return value.shape, value.dtype, value.is_on_host, attrs[value]
 
     reused = {op.outputs[0]: op.inputs[1] for op in program.ops if op.name in primitives.MERGES}
     dying = [value for value in program.inputs if value in dying]
     for old in dying:
-        if (new := successors.get(old)) and new in outputs and new.is_on_host == old.is_on_host:
+        if (new := aliases.get(old)) and new in outputs and new.is_on_host == old.is_on_host:
             reused[new] = old
     spare, taken = collections.defaultdict(list), set(reused.values())
     for value in dying:
         if value not in taken:
-            spare[kind(value)].append(value)
+            spare[buffer_type(value)].append(value)
     for value in program.outputs:
-        if value not in reused and (same := spare[kind(value)]):
+        if value not in reused and (same := spare[buffer_type(value)]):
             reused[value] = same.pop(0)
     # JAX pairs donated inputs with outputs in order, so the pairs go first on both sides.
     inputs = tuple(dict.fromkeys([*reused.values(), *program.inputs]))
-    ordered = program.replace(
-        inputs=inputs,
-        outputs=tuple(dict.fromkeys([*reused, *program.outputs])),
-        input_attrs=tuple(attrs[value] for value in inputs),
-    )
+    results = tuple(dict.fromkeys([*reused, *program.outputs]))
+    input_attrs = tuple(attrs[value] for value in inputs)
+    ordered = program.replace(inputs=inputs, outputs=results, input_attrs=input_attrs)
     return dataclasses.replace(job, program=ordered, donated=len(reused))

@@ -51,14 +51,16 @@ def held_parts(
     """The same at the start, during each instruction, and at the end."""
     program, stages = execution.program, execution.stages
     shared = {op.outputs[0] for op in program.ops if op.name == primitives.RESTACK}
-    ends = {*program.inputs, *program.outputs}
+    step_io = {*program.inputs, *program.outputs}
 
     @functools.cache
     def size(value: Value) -> tuple[tuple[int, ProcessMesh], int]:
         op, attr = program.producers.get(value), program.attrs[value]
         is_activation = op and op.site.in_loop and op.name not in primitives.MERGES
-        name = "arguments" if value in ends else "activations" if is_activation else "gradients"
-        part = MEMORY_PARTS.index(name)
+        if value in step_io:
+            part = MEMORY_PARTS.index("arguments")
+        else:
+            part = MEMORY_PARTS.index("activations" if is_activation else "gradients")
         return (part, attr.mesh), 0 if value in shared else local_bytes(value, attr)
 
     held, live = np.zeros((len(MEMORY_PARTS), len(stages)), np.int64), set[Buffer]()
@@ -85,10 +87,11 @@ def held_parts(
         for job in execution.jobs
         if job.program.ops
     }
-    for step in execution.instructions:
-        donated, held[-1] = (0, 0) if step.is_transfer else (step.job.donated, scratch[step.job])
-        free(step.inputs[:donated])
-        allocate(step.outputs)
+    for call in execution.instructions:
+        held[-1] = 0 if call.is_transfer else scratch[call.job]
+        if not call.is_transfer:
+            free(call.inputs[: call.job.donated])
+        allocate(call.outputs)
         yield held.copy()
-        free(step.frees)
+        free(call.frees)
     yield held

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -66,21 +65,22 @@ def make_jobs(program: Program, stages: int, hardware: Hardware) -> list[JobProg
     for ops in groups.values():
         made_here = {value for op in ops for value in op.outputs}
         for op in ops:
-            exported.update(
-                v for v in op.inputs if op.name in primitives.TRANSFERS or v not in made_here
-            )
+            is_transfer = op.name in primitives.TRANSFERS
+            exported.update(value for value in op.inputs if is_transfer or value not in made_here)
 
     jobs, seen = [], collections.Counter[str]()
     has_loop = any(site.in_loop for site, _ in groups)
-    for key in sorted(groups, key=lambda key: _turn(*key)):
-        site, ops = key[0], groups[key]
+    for site, rounds_left in sorted(groups, key=lambda key: _run_order(*key)):
+        ops = groups[site, rounds_left]
         compiled = _compiled_part(program, ops, exported)
         owner = f"stage{site.stage}" if site.stage < stages else "stacks"
         name = f"{owner}.{_kind_name(site, has_loop)}"
-        seen[name] += bool(compiled.ops)
-        name += str(seen[name]) if seen[name] > 1 else ""
+        if compiled.ops:
+            seen[name] += 1
+        if seen[name] > 1:
+            name += str(seen[name])
         seconds = job_seconds(compiled, ops, hardware)
-        jobs.append(JobProgram(name, site, -key[1], tuple(ops), compiled, seconds))
+        jobs.append(JobProgram(name, site, -rounds_left, tuple(ops), compiled, seconds))
     return jobs
 
 
@@ -90,14 +90,16 @@ def by_round(jobs: Iterable[JobProgram]) -> Iterator[tuple[tuple[Phase, int], li
     return ((key, list(group)) for key, group in groups)
 
 
-def _turn(site: Site, rounds_left: int) -> tuple[Any, ...]:
+def _run_order(site: Site, rounds_left: int) -> tuple[Phase, int, tuple[JobKind, int], int]:
     return site.phase, -rounds_left, site.job_order, site.stage
 
 
 def _kind_name(site: Site, has_loop: bool) -> str:
     if site.in_loop:
         return site.scheduled_kind.name.lower()
-    return "update" if site.phase.loops_done else "prepare" if has_loop else "step"
+    if site.phase.loops_done:
+        return "update"
+    return "prepare" if has_loop else "step"
 
 
 def _rounds_left(program: Program) -> dict[Op, int]:
@@ -110,18 +112,16 @@ def _rounds_left(program: Program) -> dict[Op, int]:
     for op in reversed(program.ops):
         phase = op.site.phase
         waits = [needed_with[v, phase] for v in op.outputs if (v, phase) in needed_with]
-        rounds[op] = (
-            0 if op.site.in_loop or not waits else max(waits) + (op.name in primitives.TRANSFERS)
-        )
+        own_round = int(op.name in primitives.TRANSFERS)
+        rounds[op] = 0 if op.site.in_loop or not waits else max(waits) + own_round
         for value in op.inputs:
             needed_with[value, phase] = max(needed_with.get((value, phase), 0), rounds[op])
     return rounds
 
 
 def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) -> Program:
-    ops = tuple(
-        op for op in group if op.name not in (*primitives.TRANSFERS, primitives.MICRO_BATCH)
-    )
+    by_executor = primitives.TRANSFERS | {primitives.MICRO_BATCH}
+    ops = tuple(op for op in group if op.name not in by_executor)
     made = dict.fromkeys(value for op in ops for value in op.outputs)
     used = dict.fromkeys(value for op in ops for value in op.inputs)
     inputs = tuple(v for v in used if v not in made and not isinstance(v, Constant))
@@ -131,9 +131,8 @@ def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) ->
 
 def fuse_jobs(program: Program, segment: int) -> Program:
     """Joins a segment's forward and backward jobs, so that nothing is kept between them."""
-    backward = {
-        op.site for op in program.ops if op.site.has_backward and op.site.segment == segment
-    }
+    sites = {op.site for op in program.ops}
+    backward = [site for site in sites if site.has_backward and site.segment == segment]
     parts = JobKind.FORWARD, JobKind.BACKWARD
     fused = {site.in_job(kind): site.in_job(JobKind.FUSED) for site in backward for kind in parts}
     ops = [op.replace(site=fused[op.site]) if op.site in fused else op for op in program.ops]

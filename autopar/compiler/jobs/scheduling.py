@@ -22,11 +22,8 @@ def first_schedule(options: Pipeline, mesh: ProcessMesh, count: int) -> Schedule
     given = options.schedule_mode
     if not isinstance(given, Schedule):
         return make_schedule(given, mesh.axis_size(PIPELINE_AXIS), count, options.vpp_degree)
-    if (
-        count != given.micro_batches
-        and (count > 1 or options.micro_batch_size)
-        and options.enable is not False
-    ):
+    is_count_given = options.enable is not False and (count > 1 or options.micro_batch_size)
+    if is_count_given and count != given.micro_batches:
         raise StrategyError(
             f"The schedule has {given.micro_batches} micro-batches, but micro_batch_size makes "
             f"{count}. Give just one of them."

@@ -26,10 +26,8 @@ def split_backward(program: Program, schedule: Schedule) -> Program:
             if sources and sources <= early and _saves_memory(op):
                 early.add(op)
         late.update(op for op in ops if op not in early)
-    ops = [
-        op.replace(site=op.site.in_job(JobKind.WEIGHTS)) if op in late else op for op in program.ops
-    ]
-    return program.with_ops(ops)
+    moved = {op: op.replace(site=op.site.in_job(JobKind.WEIGHTS)) for op in late}
+    return program.with_ops(moved.get(op, op) for op in program.ops)
 
 
 def split_backward_scans(program: Program, schedule: Schedule) -> Program:
@@ -97,10 +95,8 @@ def _early_part(scan: ScanParts, wanted: set[Value]) -> tuple[list[Op], set[Valu
     while True:
         needed = set(wanted)
         parts = _split_scans(scan.ops, needed)
-        carried = {
-            o.inner for i, o in zip(scan.inits, scan.finals, strict=True) if i.inner in needed
-        }
+        carries = zip(scan.inits, scan.finals, strict=True)
+        carried = {final.inner for init, final in carries if init.inner in needed}
         if carried <= wanted:
-            ops = [new for op in scan.ops for new in parts.get(op, [op])]
-            return ops, needed
+            return [new for op in scan.ops for new in parts.get(op, [op])], needed
         wanted = wanted | carried

@@ -15,18 +15,14 @@ from autopar.layout.dist_attr import OpDistAttr
 from autopar.resharding.shards import neutral
 from autopar.rules.registry import rule_for
 
-_MOVABLE = frozenset(
+_LINEAR_OPS = frozenset(
     {"add", "add_any", "convert_element_type", "reduce_sum", "reshape", "squeeze", "transpose"}
 )
-_IN_PLACE = {
-    primitives.LOOP_REDUCE: primitives.ACCUMULATE,
-    primitives.LOOP_STACK: primitives.COLLECT,
-}
 
 
 def widen_accumulators(program: Program) -> Program:
     """Sums 16-bit gradients in float32, each as soon as it is computed."""
-    return rewrite(_hoist(program), _widen)
+    return rewrite(_hoist_merges(program), _widen)
 
 
 def _is_sum(op: Op) -> bool:
@@ -41,14 +37,11 @@ def merge_accumulators(program: Program) -> Program:
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if _is_sum(op) and counts[op.outputs[0]] == 1:
             sums[op.outputs[0]] = op
-        if op.name not in _MOVABLE or not all(value in sums for value in op.inputs):
+        if op.name not in _LINEAR_OPS or not all(value in sums for value in op.inputs):
             return None
         parts, rule = [sums[value] for value in op.inputs], rule_for(op)
-        if (
-            not rule
-            or not rule.linear_in
-            or len({(p.site.phase, p.site.segment) for p in parts}) > 1
-        ):
+        segments = {(part.site.phase, part.site.segment) for part in parts}
+        if not rule or not rule.linear_in or len(segments) > 1:
             return None
         site = max(part.site for part in parts)
         term = builder.add(clone(op, [part.inputs[0] for part in parts], site=site))
@@ -67,30 +60,32 @@ def narrow_first(program: Program) -> Program:
     """
     counts = use_counts(program)
     sums = {op.inputs[0]: op for op in program.ops if _is_sum(op) and counts[op.inputs[0]] == 1}
-    builder, done = Builder(), set[Op]()
+    builder, replaced = Builder(), set[Op]()
     for op in program.ops:
         total = sums.get(op.outputs[0]) if op.name == "dot_general" else None
-        if total and op.outputs[0].ndim == 2 and _starts_large(op):
+        if total and op.outputs[0].ndim == 2 and _should_swap(op):
             term = builder.add(swapped(op))
-            found = builder.add(total.replace(inputs=term, outputs=(term[0].like(),)))
-            builder.call(jnp.transpose, found, total.replace(site=total.site.after_loop()))
+            transposed = builder.add(total.replace(inputs=term, outputs=(term[0].like(),)))
+            builder.call(jnp.transpose, transposed, total.replace(site=total.site.after_loop()))
             builder.ops[-1] = builder.ops[-1].replace(outputs=total.outputs)
-            done.add(total)
-        elif op not in done:
+            replaced.add(total)
+        elif op not in replaced:
             builder.add(op)
     return program.with_ops(builder.ops)
 
 
-def _starts_large(dot: Op) -> bool:
-    (first, second), summed = dot.inputs, dot.params["dimension_numbers"][0][0]
-    return can_swap(dot) and first.ndim == len(summed) + 1 and first.size > second.size
+def _should_swap(dot: Op) -> bool:
+    lhs, rhs = dot.inputs
+    contracted = dot.params["dimension_numbers"][0][0]
+    return can_swap(dot) and lhs.ndim == len(contracted) + 1 and lhs.size > rhs.size
 
 
-def _hoist(program: Program) -> Program:
+def _hoist_merges(program: Program) -> Program:
     """Puts each merge right after its term. The optimizer's order differs between like stages."""
-    counts, terms, hoisted = use_counts(program), set[Value](), set[Op]()
+    counts = use_counts(program)
+    terms, hoisted = set[Value](), set[Op]()
     for op in reversed(program.ops):
-        is_term = op.name in _MOVABLE and op.outputs[0] in terms and counts[op.outputs[0]] == 1
+        is_term = op.name in _LINEAR_OPS and op.outputs[0] in terms and counts[op.outputs[0]] == 1
         if op.name in primitives.MERGES or (is_term and op.site.in_loop):
             hoisted.add(op)
             terms.update(op.inputs)
@@ -115,25 +110,23 @@ def accumulate_in_place(program: Program) -> Program:
     """Turns each merge into an in-place update of a buffer that is filled before its loop."""
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
-        if op.name not in _IN_PLACE:
+        if op.name not in (primitives.LOOP_REDUCE, primitives.LOOP_STACK):
             return None
         (total,) = op.outputs
         (attr,) = op.dist.results
         mesh = op.dist.mesh
         kind = op.params.get("kind")
         start = {"value": neutral(kind, total.dtype) if kind in ("max", "min") else 0}
-        sources = {
-            attr: Op(primitives.FULL, (), (total.like(),), start, site=op.site.before_loop())
-        }
+        fill = Op(primitives.FULL, (), (total.like(),), start, site=op.site.before_loop())
+        name, sources = primitives.ACCUMULATE, {attr: fill}
         if op.name == primitives.LOOP_STACK:
-            sources[attr_of(mesh, 0)] = Op(
-                primitives.MICRO_BATCH, (), (primitives.counter(),), site=op.site
-            )
+            index = Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=op.site)
+            name, sources = primitives.COLLECT, {attr: fill, attr_of(mesh, 0): index}
         inputs = op.inputs
         for layout, source in sources.items():
             dist = OpDistAttr(mesh, (), (layout,))
             inputs += builder.add(source.replace(origin=op.origin, dist_attr=dist))
         dist = OpDistAttr(mesh, (*op.dist.operands, *sources), op.dist.results)
-        return builder.add(op.replace(name=_IN_PLACE[op.name], inputs=inputs, dist_attr=dist))
+        return builder.add(op.replace(name=name, inputs=inputs, dist_attr=dist))
 
     return rewrite(program, rewriter)

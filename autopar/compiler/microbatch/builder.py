@@ -28,46 +28,43 @@ class MicroBatchAxis:
     zeros: set[Value]
 
     def consumed(self, user: Op | Program) -> list[Entry]:
-        used = user.inputs if isinstance(user, Op) else user.outputs
-        return [self.layout.consumed.get((user, i)) for i in range(len(used))]
+        return [self.layout.consumed.get((user, i)) for i in range(len(_operands(user)))]
 
     def produced(self, values: Sequence[Value]) -> list[Entry]:
         return [self.layout.produced.get(value) for value in values]
 
-    def piece(self, value: Value) -> Value:
+    def shard(self, value: Value) -> Value:
         """A new value with the type of one micro-batch's share of `value`."""
         entry = self.layout.produced.get(value)
         if not isinstance(entry, Split):
             return value.like()
         return value.like(with_dim(value.shape, entry.dim, value.shape[entry.dim] // self.count))
 
-    def obstacle(self, op: Op) -> Op | None:
+    def blocker(self, op: Op) -> Op | None:
         """The first op in `op`'s regions that needs, or leaves, other micro-batches' values."""
         for region in op.regions:
-            for inner in self.hindered(region):
-                return self.obstacle(inner) or inner
+            for inner in self.blocked_ops(region):
+                return self.blocker(inner) or inner
             # A masked loop leaves finished examples alone, so each micro-batch may stop early.
             stops_alone = op.params.get("masked") and region is op.regions[-1]
-            if not stops_alone and not self._has_what_it_wants(region, region.outputs):
+            if not stops_alone and self.incomplete_operands(region):
                 return op
         return None
 
-    def hindered(self, region: Program) -> Iterator[Op]:
+    def blocked_ops(self, region: Program) -> Iterator[Op]:
         """The ops of a region that are such obstacles, or hold one."""
         for op in region.ops:
-            if self.obstacle(op) or not self._has_what_it_wants(op, op.inputs):
+            if self.blocker(op) or self.incomplete_operands(op):
                 yield op
 
-    def unfinished(self, region: Program) -> list[Value]:
-        """The outputs of a region that lack other micro-batches' values."""
-        found = zip(
-            region.outputs, self.produced(region.outputs), self.consumed(region), strict=True
-        )
+    def incomplete_operands(self, user: Op | Program) -> list[Value]:
+        values = _operands(user)
+        found = zip(values, self.produced(values), self.consumed(user), strict=True)
         return [value for value, produced, consumed in found if produced not in (None, consumed)]
 
-    def _has_what_it_wants(self, user: Op | Program, values: Sequence[Value]) -> bool:
-        pairs = zip(self.produced(values), self.consumed(user), strict=True)
-        return all(produced is None or produced == consumed for produced, consumed in pairs)
+
+def _operands(user: Op | Program) -> tuple[Value, ...]:
+    return user.inputs if isinstance(user, Op) else user.outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,14 +76,14 @@ class LoopBuilder:
     index: Value
     site: Site
 
-    def add(self, op: Op, pieces: Sequence[Value]) -> tuple[Value, ...]:
+    def add(self, op: Op, shards: Sequence[Value]) -> tuple[Value, ...]:
         """Adds `op` at the size of a micro-batch."""
-        outputs = tuple(map(self.axis.piece, op.outputs))
+        outputs = tuple(map(self.axis.shard, op.outputs))
         params = op.params
         if rule := rule_for(op):
-            shapes = [[value.shape for value in values] for values in (pieces, outputs)]
+            shapes = [[value.shape for value in values] for values in (shards, outputs)]
             params = factor_map(rule).resized(params, *shapes)
-        op = op.replace(inputs=tuple(pieces), outputs=outputs, params=params, site=self.site)
+        op = op.replace(inputs=tuple(shards), outputs=outputs, params=params, site=self.site)
         if op.regions:
             regions = [self._region(region, op.origin) for region in op.regions]
             op = with_first_operand(op, self.index, regions)
@@ -97,7 +94,7 @@ class LoopBuilder:
         if entry is None or (isinstance(entry, Partial) and (is_zero or entry != SUM)):
             return whole
         if isinstance(entry, Partial):
-            return self._call(_first_only, [whole, self.index], origin, self.site)
+            return self.call(_only_in_first_micro_batch, [whole, self.index], origin, self.site)
         dim, outer, count = entry.dim, entry.outer, self.axis.count
         rest = whole.shape[dim] // (outer * count)
         stacked = with_dim(whole.shape, dim, outer, count, rest)
@@ -106,54 +103,46 @@ class LoopBuilder:
             row = lax.dynamic_index_in_dim(x.reshape(stacked), index, dim + 1)
             return row.reshape(with_dim(whole.shape, dim, outer * rest))
 
-        return self._call(take, [whole, self.index], origin, self.site)
+        return self.call(take, [whole, self.index], origin, self.site)
 
-    def merge(self, piece: Value, entry: Entry, whole: Value, origin: Origin) -> Value:
+    def merge(self, shard: Value, entry: Entry, whole: Value, origin: Origin) -> Value:
         """The whole value after the loop, from each micro-batch's share."""
         if not isinstance(entry, Split):
             kind = entry.reduce_type if entry else "last"
-            op = Op(primitives.LOOP_REDUCE, (piece,), (whole.like(),), {"kind": kind})
+            op = Op(primitives.LOOP_REDUCE, (shard,), (whole.like(),), {"kind": kind})
             return self.builder.add(op.replace(origin=origin, site=self.site))[0]
-        dim, outer, rest = entry.dim, entry.outer, piece.shape[entry.dim] // entry.outer
-        rows = self._reshape(piece, with_dim(piece.shape, dim, outer, rest), origin, self.site)
-        stack = piece.like(with_dim(piece.shape, dim, outer, self.axis.count, rest))
-        op = Op(
-            primitives.LOOP_STACK,
-            (rows,),
-            (stack,),
-            {"dim": dim + 1},
-            origin=origin,
-            site=self.site,
-        )
+        dim, outer, rest = entry.dim, entry.outer, shard.shape[entry.dim] // entry.outer
+        rows = self._reshape(shard, with_dim(shard.shape, dim, outer, rest), origin, self.site)
+        stack = shard.like(with_dim(shard.shape, dim, outer, self.axis.count, rest))
+        params = {"dim": dim + 1}
+        op = Op(primitives.LOOP_STACK, (rows,), (stack,), params, origin=origin, site=self.site)
         return self._reshape(self.builder.add(op)[0], whole.shape, origin, self.site.after_loop())
 
     def _reshape(self, value: Value, shape: Shape, origin: Origin, site: Site) -> Value:
-        return self._call(lambda x: x.reshape(shape), [value], origin, site)
+        return self.call(lambda x: x.reshape(shape), [value], origin, site)
 
-    def _call(
-        self, fn: Callable[..., Any], inputs: list[Value], origin: Origin, site: Site
-    ) -> Value:
-        return self.builder.call(
-            fn, inputs, Op(primitives.IDENTITY, (), (), origin=origin, site=site)
-        )
+    def call(self, fn: Callable[..., Any], args: list[Value], origin: Origin, site: Site) -> Value:
+        like = Op(primitives.IDENTITY, (), (), origin=origin, site=site)
+        return self.builder.call(fn, args, like)
 
     def _region(self, region: Program, origin: Origin) -> Program:
         inner = LoopBuilder(self.axis, Builder(), self.index.like(), Site())
-        env = {value: self.axis.piece(value) for value in region.inputs}
+        env = {value: self.axis.shard(value) for value in region.inputs}
 
-        def pieces(user: Op | Program, values: Sequence[Value], origin: Origin) -> list[Value]:
+        def operand_shards(user: Op | Program, origin: Origin) -> list[Value]:
+            values = _operands(user)
             found = zip(values, substitute(values, env), self.axis.consumed(user), strict=True)
             return [
-                piece
+                shard
                 if self.axis.layout.produced.get(value)
-                else inner.divide(piece, consumed, origin, value in self.axis.zeros)
-                for value, piece, consumed in found
+                else inner.divide(shard, consumed, origin, value in self.axis.zeros)
+                for value, shard, consumed in found
             ]
 
         for op in region.ops:
-            results = inner.add(op, pieces(op, op.inputs, op.origin))
+            results = inner.add(op, operand_shards(op, op.origin))
             env.update(zip(op.outputs, results, strict=True))
-        outputs = tuple(pieces(region, region.outputs, origin))
+        outputs = tuple(operand_shards(region, origin))
         inputs = (inner.index, *substitute(region.inputs, env))
         return Program(inputs, tuple(inner.builder.ops), outputs)
 
@@ -166,5 +155,5 @@ def with_first_operand(op: Op, value: Value, regions: Sequence[Program]) -> Op:
     return op.replace(inputs=(value, *op.inputs), params=params, regions=tuple(regions))
 
 
-def _first_only(x: jax.Array, index: jax.Array) -> jax.Array:
+def _only_in_first_micro_batch(x: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.where(index == 0, x, jnp.zeros_like(x))

@@ -27,7 +27,7 @@ def defer_whole_batch_ops(
     """Works from the innermost regions out. It gives the new program's time axis too."""
     axis = axis_of(program)
     for depth in reversed(range(_depth(program))):
-        if (changed := _at_depth(program, axis, depth)) is not program:
+        if (changed := _defer_at_depth(program, axis, depth)) is not program:
             program, axis = changed, axis_of(changed)
     return program, axis
 
@@ -36,35 +36,37 @@ def _depth(program: Program) -> int:
     return max((1 + _depth(region) for op in program.ops for region in op.regions), default=0)
 
 
-def _at_depth(program: Program, axis: MicroBatchAxis, depth: int) -> Program:
+def _defer_at_depth(program: Program, axis: MicroBatchAxis, depth: int) -> Program:
     ops: list[Op] = []
     used = {*program.outputs, *(value for op in program.ops for value in op.inputs)}
     for op in program.ops:
-        if not op.regions or not axis.obstacle(op):
+        if not op.regions or not axis.blocker(op):
             ops.append(op)
         elif depth:
-            regions = tuple(_at_depth(region, axis, depth - 1) for region in op.regions)
+            regions = tuple(_defer_at_depth(region, axis, depth - 1) for region in op.regions)
             ops.append(op if regions == op.regions else op.replace(regions=regions))
         elif op.name == "scan":
             ops += _split_scan(op, axis, used)
-        else:  # A `while` has no stacks to hand its values over in.
-            ops += _split_cond(op, axis) if op.name == "cond" else [op]
+        elif op.name == "cond":
+            ops += _split_cond(op, axis)
+        else:  # A `while` has no stacked outputs in which to pass values to a second loop.
+            ops.append(op)
     return program.with_ops(ops)
 
 
-def _waiting(region: Program, axis: MicroBatchAxis) -> list[Value]:
-    return [*(v for op in axis.hindered(region) for v in op.outputs), *axis.unfinished(region)]
+def _deferred_roots(region: Program, axis: MicroBatchAxis) -> list[Value]:
+    blocked = [value for op in axis.blocked_ops(region) for value in op.outputs]
+    return blocked + axis.incomplete_operands(region)
 
 
 def _reads_examples(ops: Iterable[Op], axis: MicroBatchAxis) -> bool:
     return any(isinstance(entry, Split) for op in ops for entry in axis.produced(op.inputs))
 
 
-def _needs_model(ops: Iterable[Op], late: set[Value], axis: MicroBatchAxis) -> bool:
+def _defers_matmul(ops: Iterable[Op], late: set[Value], axis: MicroBatchAxis) -> bool:
     """Whether a matmul would have to wait for the whole batch's activations."""
-    return _reads_examples(
-        (op for op in ops if primitives.has_matmul(op) and op.outputs[0] in late), axis
-    )
+    matmuls = (op for op in ops if primitives.has_matmul(op) and op.outputs[0] in late)
+    return _reads_examples(matmuls, axis)
 
 
 def _split_scan(op: Op, axis: MicroBatchAxis, used: set[Value]) -> list[Op]:
@@ -73,8 +75,8 @@ def _split_scan(op: Op, axis: MicroBatchAxis, used: set[Value]) -> list[Op]:
     ys = [pair for pair in scan.ys if pair.outer in used]
     body = prune(Program((), tuple(scan.ops), tuple(inner for _, inner in (*scan.finals, *ys))))
     scan = dataclasses.replace(scan, ops=body.ops, ys=ys)
-    late = scan.dependents(_waiting(op.regions[0], axis))
-    if _needs_model(scan.ops, late, axis):
+    late = scan.dependents(_deferred_roots(op.regions[0], axis))
+    if _defers_matmul(scan.ops, late, axis):
         return [op]
     if (halves := scan.split(op, late)) == [op]:
         return [scan.build(op)]
@@ -83,49 +85,48 @@ def _split_scan(op: Op, axis: MicroBatchAxis, used: set[Value]) -> list[Op]:
         return halves
     # As plain ops on stacks, the gradients' casts run on the stages that hold their layers.
     rest = ScanParts.of(second)
-    in_turn = rest.dependents(inner for _, inner in rest.inits)
-    return [*first, *(x for half in rest.split(second, in_turn) for x in _vectorized(half))]
+    sequential = rest.dependents(inner for _, inner in rest.inits)
+    return [*first, *(x for half in rest.split(second, sequential) for x in _vectorized(half))]
 
 
 def _vectorized(scan: Op) -> list[Op]:
     """A scan without carries, as ops on its whole stacks. Their layouts follow by propagation."""
     (body,), count = scan.regions, scan.params["num_consts"]
-    is_known = all(
+    has_rules = all(
         op.regions or (rule_for(op) and op.name != primitives.CUSTOM_CALL) for op in body.walk()
     )
-    if scan.carries or not is_known:
+    if scan.carries or not has_rules:
         return [scan]
     axes = [None] * count + [0] * (len(scan.inputs) - count)
     mapped = jax.vmap(lambda *xs: evaluate(body, xs), axes, 0, None, scan.params["length"])
     builder = Builder(scan)
     results = builder.call_all(mapped, scan.inputs)
     pairs = zip(results, scan.outputs, strict=True)
-    return [
-        *builder.ops,
-        *(Op(primitives.IDENTITY, (x,), (y,), origin=scan.origin) for x, y in pairs),
-    ]
+    copies = [Op(primitives.IDENTITY, (x,), (y,), origin=scan.origin) for x, y in pairs]
+    return builder.ops + copies
 
 
 def _split_cond(op: Op, axis: MicroBatchAxis) -> list[Op]:
     """The first `cond` hands each branch's values to the second, and zeros for the others'."""
-    late = {v for region in op.regions for v in dependents(region, _waiting(region, axis))}
-    branches, everything = branches_of(op), range(len(op.outputs))
-    later = [j for j in everything if any(branch.results[j] in late for branch in branches)]
-    if not later or _needs_model(op.inner_ops(), late, axis):
+    late = {v for region in op.regions for v in dependents(region, _deferred_roots(region, axis))}
+    branches, positions = branches_of(op), range(len(op.outputs))
+    later = [j for j in positions if any(branch.results[j] in late for branch in branches)]
+    if not later or _defers_matmul(op.inner_ops(), late, axis):
         return [op]
-    earlier, handed = [j for j in everything if j not in later], list[list[Value]]()
+    earlier = [j for j in positions if j not in later]
+    passed_on: list[list[Value]] = []
     for ops, results in branches:
         read = [v for inner in ops if inner.outputs[0] in late for v in inner.inputs]
         early = {value for inner in ops for value in inner.outputs} - late
-        handed.append(
-            [v for v in dict.fromkeys([*read, *(results[j] for j in later)]) if v in early]
-        )
-    stash = {value: value.like() for values in handed for value in values}
+        read += [results[j] for j in later]
+        passed_on.append([value for value in dict.fromkeys(read) if value in early])
+    stash = {value: value.like() for values in passed_on for value in values}
     firsts, seconds = [], []
-    for (ops, results), own in zip(branches, handed, strict=True):
+    for (ops, results), own in zip(branches, passed_on, strict=True):
         given = [value if value in own else None for value in stash]
         firsts.append(Branch(ops, [*(results[j] for j in earlier), *given]))
         rest = [x.replace(inputs=substitute(x.inputs, stash)) for x in ops if x.outputs[0] in late]
         seconds.append(Branch(rest, [x and stash.get(x, x) for x in (results[j] for j in later)]))
     first = cond_like(op, firsts, [*(op.outputs[j] for j in earlier), *stash.values()])
-    return [first] * bool(first.outputs) + [cond_like(op, seconds, [op.outputs[j] for j in later])]
+    second = cond_like(op, seconds, [op.outputs[j] for j in later])
+    return [first, second] if first.outputs else [second]

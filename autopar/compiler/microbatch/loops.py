@@ -66,13 +66,12 @@ class _PhaseFinder:
             self.first_loop, self.backward_loop = self.backward_loop + 1, None
         is_in_pass = is_split and (op.role is not Role.OTHER or op in self.feeds_matmul)
         number = self._loop_for(op, self.first_loop if is_in_pass else 0)
-        is_deep = any(v in self.confined for v in op.inputs) or (
-            is_split and primitives.has_matmul(op)
-        )
-        if number is not None and is_deep:
+        is_confined = self._reads_confined(op) or (is_split and primitives.has_matmul(op))
+        if number is not None and is_confined:
             self.phases.looped[op] = number
             self.confined.update(dict.fromkeys(op.outputs, number))
-            self.backward_loop = number if op.role is Role.BACKWARD else self.backward_loop
+            if op.role is Role.BACKWARD:
+                self.backward_loop = number
             return
         if number is not None and any(isinstance(entry, Split) for entry in produced):
             self.phases.looped[op] = number
@@ -81,17 +80,19 @@ class _PhaseFinder:
     def _starts_pass(self, op: Op) -> bool:
         if op.role is not Role.OTHER:
             return op.role is Role.FORWARD
-        is_fresh = primitives.has_matmul(op) and not any(
-            value in self.confined for value in op.inputs
-        )
-        waited = max((self.waits[v].loops for v in op.inputs if v in self.waits), default=0)
-        return is_fresh or (op in self.feeds_matmul and waited > self.first_loop)
+        if primitives.has_matmul(op) and not self._reads_confined(op):
+            return True
+        return op in self.feeds_matmul and self._loops_awaited(op) > self.first_loop
+
+    def _reads_confined(self, op: Op) -> bool:
+        return any(value in self.confined for value in op.inputs)
+
+    def _loops_awaited(self, op: Op) -> int:
+        return max((self.waits[v].loops for v in op.inputs if v in self.waits), default=0)
 
     def _loop_for(self, op: Op, earliest: int) -> int | None:
         """The loop in which `op` could run, if any. It reads those before `earliest` merged."""
-        first_possible = max(
-            [earliest, *(self.waits[v].loops for v in op.inputs if v in self.waits)]
-        )
+        first_possible = max(earliest, self._loops_awaited(op))
         inside = {v: n for v in op.inputs if (n := self.confined.get(v, -1)) >= earliest}
         numbers = set(inside.values()) or {first_possible}
         needs_finished_loop = len(numbers) > 1 or min(numbers) < first_possible
@@ -101,7 +102,7 @@ class _PhaseFinder:
             for value, consumed in zip(op.inputs, self.axis.consumed(op), strict=True)
         )
         is_coupled = any(value in self.coupled for value in op.inputs)
-        if needs_finished_loop or needs_other_examples or is_coupled or self.axis.obstacle(op):
+        if needs_finished_loop or needs_other_examples or is_coupled or self.axis.blocker(op):
             return None
         return min(numbers)
 
@@ -138,14 +139,13 @@ class _PhaseFinder:
         inner = (o for o in op.inner_ops() if o.name in primitives.MATMULS)
         if not numbers and not any(any(self.axis.consumed(matmul)) for matmul in inner):
             return None
-        if awaited := [
-            w.op for w in waits if w.op is not op and w.loops > min(numbers or [w.loops])
-        ]:
+        others = [wait for wait in waits if wait.op is not op]
+        if awaited := [wait.op for wait in others if numbers and wait.loops > min(numbers)]:
             return (
                 f"{awaited[0].source}: {awaited[0].name} combines the whole batch, and its result "
                 f"goes back into each example at {op.source} ({op.name})."
             )
-        op = self.axis.obstacle(op) or op
+        op = self.axis.blocker(op) or op
         if not op.regions and rule_for(op) is None:
             return (
                 f"{op.source}: autopar has no rule that says how {op.name} can be split. If it "

@@ -44,9 +44,8 @@ def micro_batch_axis(
     propagation.propagate_batch(seeds)
     propagation.undo_needless()
     # Accumulators are merged once stages are known, or a tied gradient would cross every cut.
-    return MicroBatchAxis(
-        place_micro_batch_reductions(graph, propagation.choices), count, graph.zeros
-    )
+    layout = place_micro_batch_reductions(graph, propagation.choices)
+    return MicroBatchAxis(layout, count, graph.zeros)
 
 
 def loop_once(program: Program, data: Sequence[Value]) -> Program:
@@ -60,14 +59,16 @@ def loop_once(program: Program, data: Sequence[Value]) -> Program:
     loop, went_backward = Phase(0, is_loop=True), False
     for op in program.ops:
         ready = Site(max((phases.get(value, Phase()) for value in op.inputs), default=Phase()))
-        is_model = op.role is not Role.OTHER or not program.has_gradient
-        is_model |= op in model and not activations.isdisjoint(op.inputs)
+        feeds_model = op in model and not activations.isdisjoint(op.inputs)
+        is_model = op.role is not Role.OTHER or not program.has_gradient or feeds_model
         if is_model and not batch_dependent.isdisjoint(op.inputs):
             if ready.phase > loop or (went_backward and op.role is Role.FORWARD):
                 loop = Phase(max(loop.loops_done + 1, ready.phase.loops_done), is_loop=True)
                 went_backward = False
-            went_backward |= op.role is Role.BACKWARD
-            activations.update(op.outputs if op.role is not Role.BACKWARD else ())
+            if op.role is Role.BACKWARD:
+                went_backward = True
+            else:
+                activations.update(op.outputs)
             ops.append(op.replace(site=Site(loop)))
         else:
             ops.append(op.replace(site=ready.after_loop()))
@@ -85,9 +86,8 @@ def keep_losses(program: Program) -> Program:
         for value in op.outputs
         if not used[value] and not value.ndim and jnp.issubdtype(value.dtype, np.floating)
     ]
-    return program.replace(
-        outputs=(*program.outputs, *dropped), keep_alive=program.keep_alive + len(dropped)
-    )
+    outputs = (*program.outputs, *dropped)
+    return program.replace(outputs=outputs, keep_alive=program.keep_alive + len(dropped))
 
 
 class _Rewriter:
@@ -97,7 +97,7 @@ class _Rewriter:
         self.program, self.axis, self.phases = program, axis, phases
         self.builder = Builder()
         self.loops: dict[int, LoopBuilder] = {}
-        self.pieces: dict[tuple[Value, int, Entry], Value] = {}
+        self.shards: dict[tuple[Value, int, Entry], Value] = {}
         self.merged: dict[Value, Value] = {}
 
     def run(self) -> Program:
@@ -116,8 +116,8 @@ class _Rewriter:
             return value
         if value not in self.merged:
             number, entry = self.phases.looped[op], self.axis.layout.produced.get(value)
-            piece = self.pieces[value, number, entry]
-            self.merged[value] = self.loops[number].merge(piece, entry, value, op.origin)
+            shard = self.shards[value, number, entry]
+            self.merged[value] = self.loops[number].merge(shard, entry, value, op.origin)
         return self.merged[value]
 
     def _add_to_loop(self, op: Op, number: int) -> None:
@@ -127,17 +127,15 @@ class _Rewriter:
             (index,) = self.builder.add(counter.replace(origin=op.origin))
             self.loops[number] = LoopBuilder(self.axis, self.builder, index, site)
         operands = zip(op.inputs, self.axis.consumed(op), strict=True)
-        pieces = [self._piece(value, number, entry, op.origin) for value, entry in operands]
-        results = self.loops[number].add(op, pieces)
-        for value, entry, piece in zip(
-            op.outputs, self.axis.produced(op.outputs), results, strict=True
-        ):
-            self.pieces[value, number, entry] = piece
+        shards = [self._shard(value, number, entry, op.origin) for value, entry in operands]
+        results = self.loops[number].add(op, shards)
+        for value, shard in zip(op.outputs, results, strict=True):
+            self.shards[value, number, self.axis.layout.produced.get(value)] = shard
 
-    def _piece(self, value: Value, number: int, entry: Entry, origin: Origin) -> Value:
+    def _shard(self, value: Value, number: int, entry: Entry, origin: Origin) -> Value:
         key = value, number, entry
-        if key not in self.pieces:
-            whole = self.pieces.get((value, number, None)) or self._whole(value)
+        if key not in self.shards:
+            whole = self.shards.get((value, number, None)) or self._whole(value)
             is_zero = value in self.axis.zeros
-            self.pieces[key] = self.loops[number].divide(whole, entry, origin, is_zero)
-        return self.pieces[key]
+            self.shards[key] = self.loops[number].divide(whole, entry, origin, is_zero)
+        return self.shards[key]

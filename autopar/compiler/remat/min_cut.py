@@ -29,15 +29,16 @@ class Rematerializer:
     the forward ones.
     """
 
-    def __init__(self, forward: Forward, kept: Collection[Value], is_fenced: bool = False) -> None:
-        self.forward, self.kept, self.copies = forward, kept, dict[Value, Value]()
-        self.is_fenced, self.fences = is_fenced, dict[Value, Value]()
+    def __init__(self, forward: Forward, kept: Collection[Value], is_fenced: bool) -> None:
+        self.forward, self.kept, self.is_fenced = forward, kept, is_fenced
+        self.copies: dict[Value, Value] = {}
+        self.fences: dict[Value, Value] = {}
 
     def get(self, values: Sequence[Value], builder: Builder, site: Site) -> tuple[Value, ...]:
         pending = list(reversed(values))
         while pending:
-            op = self._missing(pending[-1])
-            operands = [value for value in op.inputs if self._missing(value)] if op else []
+            op = self._op_to_recompute(pending[-1])
+            operands = [value for value in op.inputs if self._op_to_recompute(value)] if op else []
             if op and not operands:
                 copy = clone(op, substitute(op.inputs, self.copies), site=site)
                 builder.add(self._fenced(copy, builder) if self.is_fenced else copy)
@@ -56,7 +57,7 @@ class Rematerializer:
                 (self.fences[value],) = builder.add(fence.replace(site=op.site))
         return op.replace(inputs=substitute(op.inputs, self.fences), origin=origin)
 
-    def _missing(self, value: Value) -> Op | None:
+    def _op_to_recompute(self, value: Value) -> Op | None:
         return None if value in self.kept or value in self.copies else self.forward.get(value)
 
 
@@ -91,22 +92,23 @@ def minimum_cut(
             continue
         for operand in op.inputs:
             if operand in forward:
-                pending += [] if operand in node else [operand]
+                if operand not in node:
+                    pending.append(operand)
                 links.add((node[operand] + 1, node[value]))
     sizes = np.array([size(v) + _ARRAY_OVERHEAD_BYTES for v in node])
-    prices = {
-        n: cost for v, n in node.items() if price and (op := forward[v]) and (cost := price(op))
-    }
+    producers = {n: op for value, n in node.items() if (op := forward[value])}
+    prices = {n: cost for n, op in producers.items() if price and (cost := price(op))}
     unit = max(1, 2 * sizes.sum() / _UNLIMITED)  # The solver counts in int32.
     units = np.ceil(np.concatenate([sizes, [*prices.values()]]) / unit).clip(None, _UNLIMITED)
     edges = [*((n, n + 1) for n in node.values()), *((_SOURCE, n) for n in prices), *links]
     capacities = np.concatenate([units, np.full(len(links), _UNLIMITED)]).astype(np.int32)
     count = 2 * len(node) + 2
     graph = sparse.csr_array((capacities, np.array(edges, np.int32).T), shape=(count, count))
-    spare = (graph - sparse.csgraph.maximum_flow(graph, _SOURCE, _SINK).flow) > 0
+    unsaturated = (graph - sparse.csgraph.maximum_flow(graph, _SOURCE, _SINK).flow) > 0
     # Of all the minimum cuts, the one nearest the sink recomputes least.
-    late = set(sparse.csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False))
-    return {value for value, n in node.items() if n not in late and n + 1 in late}
+    reached = sparse.csgraph.breadth_first_order(unsaturated.T, _SINK, return_predecessors=False)
+    sink_side = set(reached)
+    return {value for value, n in node.items() if n not in sink_side and n + 1 in sink_side}
 
 
 def ops_between(forward: Forward, kept: Collection[Value], needed: Iterable[Value]) -> set[Op]:

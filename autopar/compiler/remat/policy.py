@@ -16,7 +16,7 @@ from autopar.ir.program import Op, Program, Value
 from autopar.ir.struct_names import layer_named, list_names
 from autopar.options.strategy import Recompute, level_of
 
-_NEVER = primitives.MERGES | primitives.TRANSFERS | {primitives.OFFLOAD}
+_NEVER_RECOMPUTED = primitives.MERGES | primitives.TRANSFERS | {primitives.OFFLOAD}
 
 
 class RematPolicy:
@@ -28,7 +28,7 @@ class RematPolicy:
     def __init__(self, recompute: Recompute, shares: Sequence[float] = ()) -> None:
         self.level, self._skipped = level_of(recompute), recompute.no_recompute_segments
         self.has_matmuls = self.level in ("attention", "layers") or any(shares)
-        self.shares, self._has_layers = shares, self.level in ("layers", "auto")
+        self.shares, self._whole_layers = shares, self.level in ("layers", "auto")
         patterns = recompute.checkpoints if recompute.enable else ()
         self._patterns = [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
 
@@ -40,8 +40,8 @@ class RematPolicy:
     def check(self, program: Program) -> None:
         """Raises unless each pattern names something, if there is a backward pass."""
         found = dict.fromkeys(op.struct_name for op in program.walk() if op.role is Role.FORWARD)
-        for pattern in self._patterns if found else ():
-            if not any(layer_named(pattern, name) for name in found):
+        for pattern in self._patterns:
+            if found and not any(layer_named(pattern, name) for name in found):
                 raise StrategyError(
                     f"checkpoints has {pattern.pattern!r}, which names no op. {list_names(found)}"
                 )
@@ -64,17 +64,19 @@ class RematPolicy:
         results = (value for op in ops if primitives.has_matmul(op) for value in op.outputs)
         activations = dependents(Program((), tuple(ops), ()), [*results, *(carries or ())])
         layers = self._layers(ops, needed, activations, carries is not None)
-        is_free = self.level == "auto" and not self._patterns and not self._skipped
+        is_unrestricted = self.level == "auto" and not self._patterns and not self._skipped
         for op in ops:
             has_weights = primitives.has_matmul(op) and not activations.issuperset(op.inputs)
-            is_allowed = op in layers and (self._has_layers or not has_weights)
-            is_allowed |= is_free and not has_weights
-            if is_allowed and not op.regions and op.name not in _NEVER:
+            by_layer = op in layers and (self._whole_layers or not has_weights)
+            is_allowed = by_layer or (is_unrestricted and not has_weights)
+            if is_allowed and not op.regions and op.name not in _NEVER_RECOMPUTED:
                 forward.update(dict.fromkeys(op.outputs, op))
+        if not self._whole_layers:
+            return forward
         made_in = {value: layers[op] for op in layers for value in op.outputs}
-        for op in ops if self._has_layers else ():
-            for value in filter(activations.__contains__, op.inputs):
-                if value in made_in and made_in[value] != layers.get(op):  # It leaves its layer.
+        for op in ops:
+            for value in op.inputs:
+                if value in activations and value in made_in and made_in[value] != layers.get(op):
                     forward[value] = None
         return forward
 
@@ -94,7 +96,7 @@ class RematPolicy:
             )
         if is_body:
             return layers
-        if not self._patterns and (self._has_layers or self._skipped):
+        if not self._patterns and (self._whole_layers or self._skipped):
             layers = _find_layers(ops, set(needed), activations)
         order = list(dict.fromkeys(layers.values()))
         if beyond := [n for n in self._skipped if not 0 <= n < len(order)]:
@@ -113,19 +115,20 @@ def _find_layers(
 
     With k parts, k widths are kept and a k-th of the rest is live: k is the root of their ratio.
     """
-    line = [op for op in ops if op.outputs[0] in activations and op.name not in primitives.MERGES]
-    heavy = [i for i, op in enumerate(line) if primitives.has_matmul(op)]
-    if len(heavy) < 2:
+    path = [op for op in ops if op.outputs[0] in activations and op.name not in primitives.MERGES]
+    matmuls = [i for i, op in enumerate(path) if primitives.has_matmul(op)]
+    if len(matmuls) < 2:
         return {}
-    widths = crossing_bytes(line)
-    points = narrow_points(widths, heavy)
-    sizes = [sum(v.nbytes for v in op.outputs if v in needed and not op.regions) for op in line]
+    widths = crossing_bytes(path)
+    points = narrow_points(widths, matmuls)
+    sizes = [sum(v.nbytes for v in op.outputs if v in needed and not op.regions) for op in path]
     saved = np.cumsum([0.0, *sizes])
     count = max(2, round(math.sqrt(saved[-1] / max(np.percentile(widths[points], 25), 1))))
-    shares, starts = saved[points] * count / max(saved[-1], 1), set()
+    shares = saved[points] * count / max(saved[-1], 1)
+    starts = set()
     for target in range(1, count):
         distance = np.abs(shares - target)
         narrowest = np.lexsort((distance, widths[points], np.maximum(distance, 0.5)))[0]
-        starts.add(line[points[narrowest]])
+        starts.add(path[points[narrowest]])
     numbers = itertools.accumulate(int(op in starts) for op in ops)
     return {op: number for op, number in zip(ops, numbers, strict=True) if number < len(starts)}

@@ -1,7 +1,7 @@
 """Chooses what each stage keeps from forward to backward, and recomputes the rest."""
 
-import collections
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -20,30 +20,29 @@ from autopar.options.strategy import Strategy
 
 def remat_layers(program: Program, policy: RematPolicy) -> Program:
     """Has backward repeat the matmuls that the level allows. Layouts are yet to be chosen."""
-    for phase in with_backward(program) if policy.has_matmuls else ():
+    if not policy.has_matmuls:
+        return program
+    for phase in loops_with_backward(program):
         forward, needed = forward_and_needed(program, phase)
-        cut = policy.all(forward, needed)
-        program = recomputed(program, phase, cut, minimum_cut(cut, needed, _nbytes), is_fenced=True)
+        graph = policy.all(forward, needed)
+        kept = minimum_cut(graph, needed, lambda value: value.nbytes)
+        program = recomputed(program, phase, graph, kept, is_fenced=True)
     return program
 
 
 def choose_residuals(program: Program, policy: RematPolicy) -> Program:
     """Keeps the fewest bytes from which cheap ops can give all that the backward jobs read."""
     attrs = program.attrs
-    for phase in with_backward(program):
+    for phase in loops_with_backward(program):
         forward, needed = forward_and_needed(program, phase)
         if needed:
-            cut = policy.cheap(forward)
-            kept = minimum_cut(cut, needed, lambda value: local_bytes(value, attrs[value]))
-            program = recomputed(program, phase, cut, kept, is_fenced=False)
+            graph = policy.cheap(forward)
+            kept = minimum_cut(graph, needed, lambda value: local_bytes(value, attrs[value]))
+            program = recomputed(program, phase, graph, kept, is_fenced=False)
     return program
 
 
-def _nbytes(value: Value) -> int:
-    return value.nbytes
-
-
-def with_backward(program: Program) -> list[Phase]:
+def loops_with_backward(program: Program) -> list[Phase]:
     return sorted({op.site.phase for op in program.ops if op.site.has_backward})
 
 
@@ -59,13 +58,11 @@ def recomputed(
     program: Program, phase: Phase, forward: Forward, kept: set[Value], is_fenced: bool
 ) -> Program:
     """Repeats each op just before its first use, so that its results are not held for long."""
-    recomputers: dict[Site, Rematerializer] = collections.defaultdict(
-        lambda: Rematerializer(forward, kept, is_fenced)
-    )
+    remat_for = functools.cache(lambda site: Rematerializer(forward, kept, is_fenced))
     builder = Builder()
     for op in program.ops:
         if op.site.has_backward and op.site.phase == phase:
-            op = op.replace(inputs=recomputers[op.site].get(op.inputs, builder, op.site))
+            op = op.replace(inputs=remat_for(op.site).get(op.inputs, builder, op.site))
         builder.add(op)
     return prune(program.with_ops(builder.ops))
 
@@ -87,21 +84,19 @@ class ScanCut(NamedTuple):
         return [value for value in self.saved.values() if value in self.forward]
 
     def fewest_bytes(self) -> set[Value]:
-        return minimum_cut(self.forward, self.needed, _nbytes)
+        return minimum_cut(self.forward, self.needed, lambda value: value.nbytes)
 
 
 def scan_cuts(program: Program, policy: RematPolicy) -> Iterator[ScanCut]:
     scans = [op for op in program.ops if op.name == "scan"]
-    counts, paired = use_counts(program) if scans else {}, set[Op]()
+    counts = use_counts(program) if scans else {}
+    paired: set[Op] = set()
     for second in (op for op in scans if op.role is Role.BACKWARD):
         stacks = [value for value in second.inputs[second.carries.stop :] if counts[value] == 1]
         for first in filter(None, map(program.producers.get, stacks)):
-            is_pair = first.name == "scan" and first.role is Role.FORWARD
-            if (
-                is_pair
-                and first.site == second.site.in_job(JobKind.FORWARD)
-                and first not in paired
-            ):
+            is_forward_scan = first.name == "scan" and first.role is Role.FORWARD
+            in_same_segment = first.site == second.site.in_job(JobKind.FORWARD)
+            if is_forward_scan and in_same_segment and first not in paired:
                 paired.add(first)
                 scan = ScanParts.of(first)
                 saved = {outer: inner for outer, inner in scan.ys if outer in stacks}
@@ -121,22 +116,22 @@ def restacked(program: Program, cuts: Iterable[tuple[ScanCut, set[Value]]]) -> P
     """Each cut comes with the values to stack."""
     changed: dict[Op, Op] = {}
     for cut, kept in cuts:
-        changed |= _restacked(cut, kept) if kept != set(cut.saved.values()) else {}
+        if kept != set(cut.saved.values()):
+            changed |= _rebuild_scans(cut, kept)
     return program.with_ops(changed.get(op, op) for op in program.ops)
 
 
-def _restacked(cut: ScanCut, kept: set[Value]) -> dict[Op, Op]:
+def _rebuild_scans(cut: ScanCut, kept: set[Value]) -> dict[Op, Op]:
     first, second, saved, made = cut
     forward, backward = ScanParts.of(first), ScanParts.of(second)
-    stacks, builder = [stacked(value, first) for value in made if value in kept], Builder()
-    found = Rematerializer(made, kept).get(list(saved.values()), builder, Site())
+    stacks = [stacked(value, first) for value in made if value in kept]
+    builder = Builder()
+    found = Rematerializer(made, kept, is_fenced=False).get(list(saved.values()), builder, Site())
     new = dict(zip(saved, found, strict=True))
     env = {inner: new[outer] for outer, inner in backward.xs if outer in saved}
     builder.ops += [op.replace(inputs=substitute(op.inputs, env)) for op in backward.ops]
-    finals, ys = (
-        [Pair(outer, env.get(inner, inner)) for outer, inner in pairs]
-        for pairs in (backward.finals, backward.ys)
-    )
+    finals = [Pair(outer, env.get(inner, inner)) for outer, inner in backward.finals]
+    ys = [Pair(outer, env.get(inner, inner)) for outer, inner in backward.ys]
     consts, xs = [*backward.consts, *forward.consts], [*backward.xs, *forward.xs, *stacks]
     others = [pair for pair in forward.ys if pair.outer not in saved]
     return {
