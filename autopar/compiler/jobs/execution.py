@@ -1,4 +1,4 @@
-"""Unrolls a step into the list of jobs and transfers that an executor walks."""
+"""Unrolls a step into the flat list of jobs and transfers that an executor runs in order."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,16 @@ from autopar.schedules.schedule import Schedule, Timeline, simulate
 
 @dataclasses.dataclass(frozen=True)
 class JobCall:
-    """Runs a job's program, or else the transfers that follow it. Then frees buffers."""
+    """One instruction: run a job's program, or the transfers that follow it, then free buffers.
+
+    Attributes:
+        job: The job.
+        is_transfer: Whether to run `job.transfers` rather than `job.program`.
+        micro_batch: The number of the micro-batch, or 0 outside the loops.
+        inputs: The buffers to read.
+        outputs: The buffers to write.
+        frees: The buffers that no later instruction reads.
+    """
 
     job: JobProgram
     is_transfer: bool
@@ -31,13 +40,18 @@ class JobCall:
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """All that an executor needs to run a step.
+    """Everything that an executor needs to run a step.
 
     Attributes:
-        meshes: The mesh of each stage, then the whole one if that holds stacks of layers.
+        program: The whole program, of which each job holds a part.
+        boundary: Describes the user's arguments and results.
+        meshes: The mesh of each stage, followed by the whole mesh if that holds stacks of layers.
+        schedule: The order of the jobs on each stage.
+        jobs: The programs to compile.
+        instructions: The calls of one step, in order.
         arguments: For each of the step's inputs, its value on each stage that holds it.
-        results: The same for its outputs.
-        counters: The values that an executor provides: the number of the micro-batch.
+        results: The same for the step's outputs.
+        counters: The values that hold the number of the micro-batch, which the executor provides.
     """
 
     program: Program
@@ -55,7 +69,7 @@ class Execution:
         return self.schedule.micro_batches
 
     def settings(self) -> contextlib.AbstractContextManager[None]:
-        """Those under which its programs are traced, compiled and run."""
+        """A context with the JAX settings under which the jobs are traced, compiled and run."""
         return own_settings(self._is_wide)
 
     @functools.cached_property
@@ -64,11 +78,12 @@ class Execution:
 
     @property
     def stages(self) -> tuple[ProcessMesh, ...]:
+        """The mesh of each pipeline stage, without the whole mesh."""
         return self.meshes[: len(self.schedule.ranks)]
 
 
 class _Call(NamedTuple):
-    """An instruction before its buffers are known."""
+    """A `JobCall` whose buffers are not known yet."""
 
     job: JobProgram
     is_transfer: bool
@@ -90,13 +105,14 @@ class _Call(NamedTuple):
 def unroll(
     program: Program, stages: Stages, boundary: Boundary, jobs: list[JobProgram], schedule: Schedule
 ) -> Execution:
-    """Orders the jobs of a laid-out program, with what each can reuse and free."""
+    """Lists every job call and transfer of a step in order, with what each can donate and free."""
     arguments = tuple(tuple(program.inputs[i] for i in port.inputs) for port in stages.arguments)
     results = tuple(tuple(program.outputs[i] for i in port.outputs) for port in stages.results)
     counters = frozenset(op.outputs[0] for op in program.ops if op.name == primitives.MICRO_BATCH)
     leaves = zip(arguments, boundary.leaves, strict=True)
     not_donated = [value for values, leaf in leaves if not leaf.donated for value in values]
     kept = {*program.outputs, *counters, *not_donated}
+    # Input-output aliasing: the output that replaces each input, such as a weight's new value.
     aliases = {
         program.inputs[old]: program.outputs[new]
         for port in stages.arguments
@@ -132,7 +148,13 @@ def unroll(
 
 
 def _ordered_calls(jobs: Sequence[JobProgram], timeline: Timeline) -> Iterator[_Call]:
-    """A transfer comes when its job should end. Any earlier, its receiver could wait for it."""
+    """Yields the calls of one step in dispatch order, skipping those with nothing to do.
+
+    In a loop, the order is that of the simulated `timeline`. A job comes at its start time and its
+    transfers at its end time: dispatched any earlier, a transfer could block its receiver. Outside
+    the loops, all the programs of a round come first, then their transfers.
+    """
+    # Each event is (time, is_start, job), so at equal times an end sorts before a start.
     events = [(end, False, job) for job, (_, end) in timeline.spans.items()]
     events += [(start, True, job) for job, (start, _) in timeline.spans.items()]
     events.sort(key=lambda event: event[:2])

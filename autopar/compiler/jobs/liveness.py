@@ -1,4 +1,4 @@
-"""Which buffer holds each value, when it dies, and which result takes over its memory."""
+"""Buffer liveness: which buffer holds each value, when it dies, and which result reuses it."""
 
 import collections
 import dataclasses
@@ -11,19 +11,24 @@ from autopar.ir.program import Program, Value
 
 
 class Buffer(NamedTuple):
-    """A value on its stage: of one micro-batch, or with 0 there, of the whole step."""
+    """Identifies an array at run time: a value, and the micro-batch that it belongs to.
+
+    `micro_batch` is 0 for a value that exists once per step, such as a weight or an accumulator.
+    """
 
     value: Value
     micro_batch: int = 0
 
 
 class Buffers:
-    """The buffers of a step.
+    """Maps values to buffers, and knows where each buffer is last read.
+
+    An accumulator is updated in place, so its initial value and its total share one buffer.
 
     Args:
         program: The whole program.
-        reads: In order, the values that each job or transfer reads, with its micro-batch.
-        kept: The values that must outlive the step, or that the executor provides.
+        reads: For each job call or transfer in order, the values that it reads and its micro-batch.
+        kept: The values never to free: they outlive the step, or the executor provides them.
     """
 
     def __init__(
@@ -35,7 +40,7 @@ class Buffers:
         self._varying.difference_update(self._totals.values())
         restacks = [op for op in program.ops if op.name == primitives.RESTACK]
         self._shared = {op.outputs[0]: op.inputs for op in restacks}
-        # A restacked value keeps the memory of its operands in use.
+        # `restack` moves no data, so reading its result also counts as reading its operands.
         self._last_read = {
             buffer: i
             for i, (values, micro_batch) in enumerate(reads)
@@ -44,6 +49,7 @@ class Buffers:
         }
 
     def _with_shared(self, values: Iterable[Value]) -> list[Value]:
+        """Returns `values`, followed by the operands whose memory they share through `restack`."""
         found = list(values)
         if self._shared:
             for value in found:  # The list grows as it is walked, which follows chains of restacks.
@@ -51,7 +57,7 @@ class Buffers:
         return found
 
     def owned(self, dying: Collection[Value]) -> set[Value]:
-        """Those of the dying values whose memory nothing else uses."""
+        """The `dying` values that are safe to donate: all whose memory they share dies too."""
         return {value for value in dying if all(v in dying for v in self._with_shared([value]))}
 
     def of(self, values: Iterable[Value], micro_batch: int) -> tuple[Buffer, ...]:
@@ -61,7 +67,7 @@ class Buffers:
         )
 
     def dying(self, values: Iterable[Value], micro_batch: int, position: int) -> tuple[Buffer, ...]:
-        """Those of the buffers that are last read at this position of `reads`."""
+        """The buffers of `values` that are read for the last time at `position` in `reads`."""
         buffers = dict.fromkeys(self.of(self._with_shared(values), micro_batch))
         return tuple(buffer for buffer in buffers if self._last_read.get(buffer) == position)
 
@@ -69,7 +75,12 @@ class Buffers:
 def with_donations(
     job: JobProgram, dying: Collection[Value], aliases: Mapping[Value, Value]
 ) -> JobProgram:
-    """Pairs inputs that die in a job with outputs of their type, their own aliases first."""
+    """Returns `job` with inputs donated to outputs, so that XLA can reuse their memory.
+
+    An accumulator is always updated in place. An input that is `dying` goes to the output that
+    replaces it according to `aliases`, such as a weight's new value, or else to any output of the
+    same shape, dtype, memory kind and layout.
+    """
     program, attrs = job.program, job.program.attrs
     outputs = set(program.outputs)
 

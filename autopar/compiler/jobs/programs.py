@@ -21,21 +21,25 @@ _SCHEDULED_AS = {
     JobKind.BACKWARD: [INPUT_GRAD, BACKWARD],
     JobKind.WEIGHTS: [WEIGHT_GRAD, BACKWARD],
 }
-"""The jobs of a schedule in which each kind of program runs."""
+"""For each kind of program, the kinds of the schedule's jobs that run it."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class JobProgram:
-    """What one stage runs between two transfers.
+    """The ops that one stage runs between two transfers, compiled as one XLA program.
+
+    In a loop, the same program is called for every micro-batch.
 
     Attributes:
-        name: Such as `stage0.forward`, or `stage0.update2` for the stage's second of that kind.
-            Those of the whole mesh begin with `stacks`.
-        round: Outside the loops, the jobs of a round need nothing from each other.
-        ops: All its ops, with the transfers that follow it and the micro-batch number.
+        name: Such as `stage0.forward`, or `stage0.update2` for the stage's second job of that
+            kind. Jobs on the whole mesh begin with `stacks`.
+        site: The site of all its ops.
+        round: Orders the jobs of a phase outside the loops, counting up to 0. Jobs of the same
+            round need nothing from each other, and transfers run between rounds.
+        ops: All its ops, including the transfers that follow it and the micro-batch counter.
         program: The part that is compiled. Its inputs and outputs are values of the whole program.
-        seconds: Its compute, and the traffic that this does not hide.
-        donated: How many of its first inputs give their memory to its first outputs.
+        seconds: Two predicted times: compute, and the communication that compute does not hide.
+        donated: How many of its first inputs are donated to its first outputs.
     """
 
     name: str
@@ -51,16 +55,20 @@ class JobProgram:
         return [op for op in self.ops if op.name in primitives.TRANSFERS]
 
     def label(self, micro_batch: int) -> str:
-        """Its name in traces."""
+        """The name of one call in profiler traces, such as `stage0.forward 3`."""
         return f"{self.name} {micro_batch}" if self.site.in_loop else self.name
 
 
 def make_jobs(program: Program, stages: int, hardware: Hardware) -> list[JobProgram]:
-    """The job programs, in an order in which they can run."""
+    """Groups the ops by site and round into job programs, in an order in which they can run.
+
+    `stages` is the number of pipeline stages. A site beyond those is on the whole mesh.
+    """
     rounds = _rounds_left(program)
     groups = collections.defaultdict(list)
     for op in program.ops:
         groups[op.site, rounds[op]].append(op)
+    # A job must return the values that a transfer or another job reads.
     exported = set(program.outputs)
     for ops in groups.values():
         made_here = {value for op in ops for value in op.outputs}
@@ -85,7 +93,7 @@ def make_jobs(program: Program, stages: int, hardware: Hardware) -> list[JobProg
 
 
 def by_round(jobs: Iterable[JobProgram]) -> Iterator[tuple[tuple[Phase, int], list[JobProgram]]]:
-    """Each phase and round with its jobs, which must be in the order of `make_jobs`."""
+    """Groups `jobs` by (phase, round). They must be in the order that `make_jobs` returns."""
     groups = itertools.groupby(jobs, lambda job: (job.site.phase, job.round))
     return ((key, list(group)) for key, group in groups)
 
@@ -95,6 +103,7 @@ def _run_order(site: Site, rounds_left: int) -> tuple[Phase, int, tuple[JobKind,
 
 
 def _kind_name(site: Site, has_loop: bool) -> str:
+    """The last part of a job's name: its kind in a loop, or else where it lies around loops."""
     if site.in_loop:
         return site.scheduled_kind.name.lower()
     if site.phase.loops_done:
@@ -103,9 +112,10 @@ def _kind_name(site: Site, has_loop: bool) -> str:
 
 
 def _rounds_left(program: Program) -> dict[Op, int]:
-    """How many rounds of transfers follow each op in its phase.
+    """For each op outside the loops, the longest chain of transfers from it within its phase.
 
-    An op outside the loops runs as late as it can, so that little is held between jobs.
+    Grouping by this count runs each op as late as possible, so that little is held between jobs. A
+    transfer belongs to the round that it ends. Ops in a loop get 0, since the schedule orders them.
     """
     rounds: dict[Op, int] = {}
     needed_with: dict[tuple[Value, Phase], int] = {}
@@ -120,6 +130,10 @@ def _rounds_left(program: Program) -> dict[Op, int]:
 
 
 def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) -> Program:
+    """Builds the program that XLA compiles for a job, which returns its `exported` values.
+
+    Transfers and the micro-batch counter are left out, because the executor handles them.
+    """
     by_executor = primitives.TRANSFERS | {primitives.MICRO_BATCH}
     ops = tuple(op for op in group if op.name not in by_executor)
     made = dict.fromkeys(value for op in ops for value in op.outputs)
@@ -130,7 +144,10 @@ def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) ->
 
 
 def fuse_jobs(program: Program, segment: int) -> Program:
-    """Joins a segment's forward and backward jobs, so that nothing is kept between them."""
+    """Fuses a segment's forward and backward jobs, so that no residuals are kept between them.
+
+    This suits the last segment, whose backward job can directly follow its forward job.
+    """
     sites = {op.site for op in program.ops}
     backward = [site for site in sites if site.has_backward and site.segment == segment]
     parts = JobKind.FORWARD, JobKind.BACKWARD
@@ -140,11 +157,14 @@ def fuse_jobs(program: Program, segment: int) -> Program:
 
 
 Spans = dict[tuple[JobProgram, int], tuple[float, float]]
-"""For a job and its micro-batch, the seconds at which it starts and ends."""
+"""The start and end time, in seconds, of each (job, micro-batch)."""
 
 
 def programs_of(jobs: Iterable[JobProgram]) -> Callable[[Job], list[JobProgram]]:
-    """Gives the programs that run for a job of the schedule, in order."""
+    """Returns a lookup from a job of the schedule to the programs that run for it, in order.
+
+    There can be two: a full backward job runs both halves of a backward pass that was split.
+    """
     found = collections.defaultdict(list)
     for job in jobs:
         if job.site.in_loop:
@@ -154,14 +174,22 @@ def programs_of(jobs: Iterable[JobProgram]) -> Callable[[Job], list[JobProgram]]
 
 
 def durations(jobs: Iterable[JobProgram]) -> Duration:
-    """The seconds of each job of the schedule. None is 0, so that jobs have an order in time."""
+    """Returns a function that gives the predicted seconds of each job of the schedule.
+
+    No duration is 0, so that a job always ends after it starts, and sorting by time gives a valid
+    order.
+    """
     programs = programs_of(jobs)
     seconds = functools.cache(lambda job: sum(float(x.seconds.sum()) for x in programs(job)))
     return lambda job: seconds(job._replace(micro_batch=0)) or 1e-15
 
 
 def activation_bytes(program: Program, segments: int) -> list[int]:
-    """What each segment keeps of one micro-batch between its jobs, on one device."""
+    """The bytes per device that each segment keeps between its jobs for one micro-batch.
+
+    These are the values that a backward job reads from an earlier kind of job in the same loop.
+    Each size starts at 1, so that none is 0.
+    """
     kept = {
         (op.site.segment, value)
         for op in program.ops

@@ -1,4 +1,4 @@
-"""Chooses the schedule of a step, and holds it to the memory limit."""
+"""Chooses a step's pipeline schedule, and keeps the `Auto` schedule within the memory limit."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,7 +18,12 @@ from autopar.schedules.schedule import Schedule, forward_only, peak_live, unit_d
 
 
 def first_schedule(options: Pipeline, mesh: ProcessMesh, count: int) -> Schedule:
-    """The schedule that the user asked for, before the model is cut."""
+    """The schedule that the user asked for, for `count` micro-batches, before the model is cut.
+
+    If the user gave a `Schedule` object, its number of micro-batches must match, unless
+    micro-batching is off or the step has only one by default. Then the jobs of the other
+    micro-batches are dropped.
+    """
     given = options.schedule_mode
     if not isinstance(given, Schedule):
         return make_schedule(given, mesh.axis_size(PIPELINE_AXIS), count, options.vpp_degree)
@@ -34,7 +39,11 @@ def first_schedule(options: Pipeline, mesh: ProcessMesh, count: int) -> Schedule
 def fit_to_stages(
     schedule: Schedule, options: Pipeline, program: Program, placement: Sequence[int]
 ) -> Schedule:
-    """Stages that were placed by hand, or by where the weights lie, may need another schedule."""
+    """Adapts the schedule to `placement`, the stage that each segment actually ended up on.
+
+    The placement can differ from the schedule's if the user placed stages by hand, or if they
+    follow from where the weights are. A step without a backward pass keeps only the forward jobs.
+    """
     count, has_backward = schedule.micro_batches, any(op.site.has_backward for op in program.ops)
     if schedule.placement != tuple(placement):
         if not has_backward:
@@ -53,13 +62,19 @@ def fit_to_stages(
 def order_jobs(
     program: Program, stages: Stages, boundary: Boundary, schedule: Schedule, strategy: Strategy
 ) -> Execution:
-    """Orders the jobs. The mode `Auto` does so again, now that their costs are known."""
+    """Groups the ops into jobs, and unrolls them in the schedule's order.
+
+    The mode `Auto` first searches for a new schedule, now that the jobs' times and sizes are known.
+    While a stage exceeds the memory limit, it lowers that stage's allowance for activations by the
+    excess and searches again. It stops at one micro-batch per segment, even if that does not fit.
+    """
     jobs = make_jobs(program, len(schedule.ranks), hardware_for(strategy))
     if strategy.pipeline.schedule_mode != AUTO or not any(job.site.has_backward for job in jobs):
         return unroll(program, stages, boundary, jobs, schedule)
     count, limit = schedule.micro_batches, memory_limit(strategy)
     placement, ranks = stages.placement, max(stages.placement) + 1
     sizes = activation_bytes(program, len(placement))
+    # The least that each rank must hold: one micro-batch in each of its segments.
     least = [sum(n for n, r in zip(sizes, placement, strict=True) if r == i) for i in range(ranks)]
     # With no limit, a rank holds as many micro-batches as the first one does under 1F1B.
     costs = JobCosts(durations(jobs), sizes, [n * (count if limit else ranks) for n in least])

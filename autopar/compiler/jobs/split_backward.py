@@ -1,4 +1,8 @@
-"""Splits backward jobs in two: what earlier segments wait for, and the weights' gradients."""
+"""Splits backward jobs in two: the input gradients, and the weight gradients.
+
+Earlier segments wait only for the input gradients. Zero-bubble schedules therefore run those first,
+and fill idle time with the weight gradients.
+"""
 
 import collections
 import dataclasses
@@ -14,7 +18,11 @@ from autopar.schedules.schedule import Schedule, split_segments
 
 
 def split_backward(program: Program, schedule: Schedule) -> Program:
-    """Moves ops to their segment's job for the weights. No op is done twice."""
+    """Moves the ops that no other job waits for into their segment's `WEIGHTS` job.
+
+    This applies only to the segments that the schedule splits. An op stays in the first job if that
+    saves memory. No op is duplicated.
+    """
     if not (segments := split_segments(schedule)):
         return program
     awaited, late = _awaited(program), set[Op]()
@@ -31,7 +39,10 @@ def split_backward(program: Program, schedule: Schedule) -> Program:
 
 
 def split_backward_scans(program: Program, schedule: Schedule) -> Program:
-    """Makes two scans of each that would hold both halves of backward."""
+    """Splits each backward scan that computes both input and weight gradients into two scans.
+
+    `split_backward` moves whole ops, so it could not separate the two within one scan.
+    """
     if not (segments := split_segments(schedule)):
         return program
     awaited, parts = _awaited(program), dict[Op, Sequence[Op]]()
@@ -41,6 +52,7 @@ def split_backward_scans(program: Program, schedule: Schedule) -> Program:
 
 
 def _backward_jobs(program: Program, segments: Collection[int]) -> list[list[Op]]:
+    """The ops of each backward job of these segments, one list per job."""
     jobs: dict[Site, list[Op]] = collections.defaultdict(list)
     for op in program.ops:
         if op.site.has_backward and op.site.segment in segments:
@@ -49,7 +61,7 @@ def _backward_jobs(program: Program, segments: Collection[int]) -> list[list[Op]
 
 
 def _awaited(program: Program) -> set[Value]:
-    """The values that are sent, or that another job of their loop reads."""
+    """The values that a loop sends to another stage, or reads outside the job that made them."""
     return {
         value
         for op in program.ops
@@ -60,18 +72,27 @@ def _awaited(program: Program) -> set[Value]:
 
 
 def _is_urgent(op: Op, awaited: set[Value]) -> bool:
-    is_forward = op.role is Role.FORWARD and primitives.has_matmul(op)  # In a fused job.
+    """Whether `op` must be in the first job: it is a transfer or a forward matmul, or awaited."""
+    is_forward = op.role is Role.FORWARD and primitives.has_matmul(op)  # Only in a fused job.
     return is_forward or op.name == primitives.TRANSFER or not awaited.isdisjoint(op.outputs)
 
 
 def _saves_memory(op: Op) -> bool:
-    """Done at once, the gradient of a bias or a norm keeps no activation waiting."""
+    """Whether `op` is a merge, or shrinks its operands without a matmul.
+
+    The gradient of a bias or a norm's scale is such an op. It is cheap to compute at once, and
+    putting it off would keep a whole activation alive.
+    """
     shrinks = sum(v.size for v in op.outputs) < sum(v.size for v in op.inputs if v.ndim)
     return op.name in primitives.MERGES or (shrinks and not primitives.has_matmul(op))
 
 
 def _split_scans(ops: Sequence[Op], needed: set[Value]) -> dict[Op, Sequence[Op]]:
-    """The halves of each scan that has both kinds of result. Adds to `needed` all that it needs."""
+    """Splits the scans among `ops` so that the first half of each gives the `needed` values.
+
+    Returns the ops that replace each op that `needed` depends on. As it walks backwards, it adds
+    the operands of those ops (of a split scan, the first half's) to `needed`, in place.
+    """
     parts: dict[Op, Sequence[Op]] = {}
     for op in reversed(ops):
         if not needed.isdisjoint(op.outputs):
@@ -81,17 +102,22 @@ def _split_scans(ops: Sequence[Op], needed: set[Value]) -> dict[Op, Sequence[Op]
 
 
 def _split_scan(op: Op, needed: set[Value]) -> list[Op]:
+    """Splits a scan so that the matmuls that `needed` does not depend on run in a second scan."""
     scan = ScanParts.of(op)
     results = [*scan.finals, *scan.ys]
     ops, early = _early_part(scan, {inner for outer, inner in results if outer in needed})
-    # Only what follows from a matmul is worth putting off.
+    # Only matmuls, and the ops that depend on them, are worth putting off.
     matmuls = [o for o in ops if primitives.has_matmul(o) and early.isdisjoint(o.outputs)]
     scan = dataclasses.replace(scan, ops=ops)
     return scan.split(op, scan.dependents(v for o in matmuls for v in o.outputs))
 
 
 def _early_part(scan: ScanParts, wanted: set[Value]) -> tuple[list[Op], set[Value]]:
-    """The body with its own scans split, and the values that `wanted` needs in any trip."""
+    """Returns the scan's body with inner scans split, and the values that `wanted` depends on.
+
+    If a needed value reads a carry, the previous iteration's value for that carry is needed too, so
+    this iterates to a fixed point.
+    """
     while True:
         needed = set(wanted)
         parts = _split_scans(scan.ops, needed)

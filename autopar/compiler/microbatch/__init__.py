@@ -1,1 +1,16 @@
-"""Micro-batches."""
+"""Turns a step on the whole batch into loops over micro-batches (gradient accumulation).
+
+In: a traced `Program`, and the number of micro-batches. Out: a `Program` in which each op's
+`site.phase` says whether it runs in a loop, once per micro-batch, or once per step. A loop is only
+this label on its ops; `compiler/jobs` unrolls it. Values leave a loop through merge ops:
+`loop_reduce` (a gradient's sum, say) and `loop_stack` (per-example results).
+
+In reading order:
+
+- `split.py`: the entry point. It propagates the batch's split, then rewrites the ops.
+- `builder.py`: records how each value is divided, and builds ops at a micro-batch's size.
+- `loops.py`: decides which ops run in which loop, and refuses steps whose examples interact.
+- `defer.py`: moves ops that need the whole batch out of a `scan` or `cond`.
+- `inexact.py`: the fallback for `exact=False`, which averages over micro-batches.
+- `accumulators.py`: later passes that merge, widen and allocate the gradient accumulators.
+"""

@@ -1,4 +1,8 @@
-"""Tidies the sums over micro-batches: one accumulator per gradient, in float32 at least."""
+"""Optimizes the sums over micro-batches: one accumulator per gradient, in float32 at least.
+
+An accumulator is the result of a `loop_reduce` op, and its "term" is the operand that each
+micro-batch adds to it.
+"""
 
 from collections.abc import Sequence
 
@@ -15,13 +19,14 @@ from autopar.layout.dist_attr import OpDistAttr
 from autopar.resharding.shards import neutral
 from autopar.rules.registry import rule_for
 
+# Ops that may be applied to each term instead of to the sum, if their rule says they are linear.
 _LINEAR_OPS = frozenset(
     {"add", "add_any", "convert_element_type", "reduce_sum", "reshape", "squeeze", "transpose"}
 )
 
 
 def widen_accumulators(program: Program) -> Program:
-    """Sums 16-bit gradients in float32, each as soon as it is computed."""
+    """Accumulates each gradient as soon as it is computed, in float32 if it is narrower."""
     return rewrite(_hoist_merges(program), _widen)
 
 
@@ -30,7 +35,11 @@ def _is_sum(op: Op) -> bool:
 
 
 def merge_accumulators(program: Program) -> Program:
-    """A weight used many times on one stage would otherwise keep an accumulator for each use."""
+    """Moves linear ops on accumulators into the loop: `sum(a) + sum(b)` becomes `sum(a + b)`.
+
+    A weight that is used many times would otherwise keep an accumulator for each use. Only
+    accumulators of the same loop and segment are merged, so no term has to cross a cut.
+    """
     counts = use_counts(program)
     sums: dict[Value, Op] = {}  # The accumulators that have a single user.
 
@@ -54,9 +63,10 @@ def merge_accumulators(program: Program) -> Program:
 
 
 def narrow_first(program: Program) -> Program:
-    """Sums a weight's gradient transposed, if that puts the smaller operand of its matmul first.
+    """Accumulates a weight's gradient transposed, if that makes its matmul's lhs the smaller one.
 
-    XLA:CPU transposes the first operand for each micro-batch, and the sum needs that only once.
+    XLA:CPU transposes a matmul's lhs, for every micro-batch. So `sum(dot(large, small))` becomes
+    `sum(dot(small, large)).T`, whose last transpose runs only once, after the loop.
     """
     counts = use_counts(program)
     sums = {op.inputs[0]: op for op in program.ops if _is_sum(op) and counts[op.inputs[0]] == 1}
@@ -75,13 +85,18 @@ def narrow_first(program: Program) -> Program:
 
 
 def _should_swap(dot: Op) -> bool:
+    """Whether the operands can be swapped, and the lhs is larger and has one free dimension."""
     lhs, rhs = dot.inputs
     contracted = dot.params["dimension_numbers"][0][0]
     return can_swap(dot) and lhs.ndim == len(contracted) + 1 and lhs.size > rhs.size
 
 
 def _hoist_merges(program: Program) -> Program:
-    """Puts each merge right after its term. The optimizer's order differs between like stages."""
+    """Moves each merge op, with the linear ops that only feed it, to just after its operands.
+
+    Otherwise the merges come in the order in which the optimizer reads the gradients, and that
+    order differs between stages that are otherwise identical.
+    """
     counts = use_counts(program)
     terms, hoisted = set[Value](), set[Op]()
     for op in reversed(program.ops):
@@ -89,6 +104,7 @@ def _hoist_merges(program: Program) -> Program:
         if op.name in primitives.MERGES or (is_term and op.site.in_loop):
             hoisted.add(op)
             terms.update(op.inputs)
+    # A hoisted op takes the position of its last producer, and the stable sort puts it after that.
     position: dict[Op, int] = {}
     for i, op in enumerate(program.ops):
         produced = [position[program.producers[v]] for v in op.inputs if v in program.producers]
@@ -97,6 +113,7 @@ def _hoist_merges(program: Program) -> Program:
 
 
 def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
+    """Rewrites a sum of 16-bit or narrower floats to run in float32, cast back after the loop."""
     dtype = op.outputs[0].dtype
     if not _is_sum(op) or not jnp.issubdtype(dtype, np.floating) or dtype.itemsize >= 4:
         return None
@@ -107,7 +124,11 @@ def _widen(op: Op, builder: Builder) -> Sequence[Value] | None:
 
 
 def accumulate_in_place(program: Program) -> Program:
-    """Turns each merge into an in-place update of a buffer that is filled before its loop."""
+    """Turns each merge op into an in-place update of a buffer that is filled before its loop.
+
+    `loop_reduce(term)` becomes `accumulate(term, total)`, and `loop_stack(part)` becomes
+    `collect(part, stack, index)`. The buffer starts as zeros, or as the identity of a max or min.
+    """
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if op.name not in (primitives.LOOP_REDUCE, primitives.LOOP_STACK):
@@ -118,6 +139,7 @@ def accumulate_in_place(program: Program) -> Program:
         kind = op.params.get("kind")
         start = {"value": neutral(kind, total.dtype) if kind in ("max", "min") else 0}
         fill = Op(primitives.FULL, (), (total.like(),), start, site=op.site.before_loop())
+        # `sources` has the ops that produce the extra operands, keyed by the layout of each.
         name, sources = primitives.ACCUMULATE, {attr: fill}
         if op.name == primitives.LOOP_STACK:
             index = Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=op.site)

@@ -1,7 +1,9 @@
-"""Moves what needs the whole batch out of a `scan` or `cond`, so that it can run after the loop.
+"""Moves ops that need the whole batch out of a `scan` or `cond`, so they can run after the loop.
 
-That is a metric such as each layer's `std`, or anything that is not linear in a sum over the batch:
-a cast or a quotient of each micro-batch's term would not add up to that of the sum.
+Examples are a metric such as each layer's `std`, and any op that is not linear in a sum over the
+batch: casting or dividing by each micro-batch's term does not give the result for the whole sum.
+The `scan` or `cond` is split in two. The first runs per micro-batch, and the second computes the
+"late" values, those that need the whole batch.
 """
 
 import dataclasses
@@ -24,7 +26,11 @@ from autopar.rules.registry import rule_for
 def defer_whole_batch_ops(
     program: Program, axis_of: Callable[[Program], MicroBatchAxis]
 ) -> tuple[Program, MicroBatchAxis]:
-    """Works from the innermost regions out. It gives the new program's time axis too."""
+    """Splits each `scan` and `cond` that needs it, from the innermost regions outwards.
+
+    Returns the new program and its micro-batch axis. `axis_of` propagates that axis through a
+    program, and is called again after each depth at which something changed.
+    """
     axis = axis_of(program)
     for depth in reversed(range(_depth(program))):
         if (changed := _defer_at_depth(program, axis, depth)) is not program:
@@ -33,10 +39,12 @@ def defer_whole_batch_ops(
 
 
 def _depth(program: Program) -> int:
+    """How deeply regions are nested: 0 without control flow, 2 for a scan in a scan."""
     return max((1 + _depth(region) for op in program.ops for region in op.regions), default=0)
 
 
 def _defer_at_depth(program: Program, axis: MicroBatchAxis, depth: int) -> Program:
+    """Splits the scans and conds that lie `depth` regions deep and need the whole batch."""
     ops: list[Op] = []
     used = {*program.outputs, *(value for op in program.ops for value in op.inputs)}
     for op in program.ops:
@@ -55,22 +63,33 @@ def _defer_at_depth(program: Program, axis: MicroBatchAxis, depth: int) -> Progr
 
 
 def _deferred_roots(region: Program, axis: MicroBatchAxis) -> list[Value]:
+    """The values of a region from which its late values follow.
+
+    These are the results of ops that need other micro-batches, and the outputs that still need
+    them.
+    """
     blocked = [value for op in axis.blocked_ops(region) for value in op.outputs]
     return blocked + axis.incomplete_operands(region)
 
 
 def _reads_examples(ops: Iterable[Op], axis: MicroBatchAxis) -> bool:
+    """Whether any of the ops reads a value that is split by example, such as an activation."""
     return any(isinstance(entry, Split) for op in ops for entry in axis.produced(op.inputs))
 
 
 def _defers_matmul(ops: Iterable[Op], late: set[Value], axis: MicroBatchAxis) -> bool:
-    """Whether a matmul would have to wait for the whole batch's activations."""
+    """Whether a matmul on activations would be deferred, and so run on the whole batch at once."""
     matmuls = (op for op in ops if primitives.has_matmul(op) and op.outputs[0] in late)
     return _reads_examples(matmuls, axis)
 
 
 def _split_scan(op: Op, axis: MicroBatchAxis, used: set[Value]) -> list[Op]:
-    # JAX stacks residuals for a metric too, which no backward pass reads.
+    """Returns the ops that replace a scan: a scan per micro-batch, then the late values' ops.
+
+    The scan stays as it is if the split would defer a matmul on activations. `used` has the values
+    that the enclosing program reads; other stacked outputs are dropped.
+    """
+    # JAX also stacks residuals for a metric, though no backward pass reads them. Drop those first.
     scan = ScanParts.of(op)
     ys = [pair for pair in scan.ys if pair.outer in used]
     body = prune(Program((), tuple(scan.ops), tuple(inner for _, inner in (*scan.finals, *ys))))
@@ -83,14 +102,19 @@ def _split_scan(op: Op, axis: MicroBatchAxis, used: set[Value]) -> list[Op]:
     *first, second = halves
     if _reads_examples((inner for inner in scan.ops if inner.outputs[0] in late), axis):
         return halves
-    # As plain ops on stacks, the gradients' casts run on the stages that hold their layers.
+    # The late ops read no activations: they are casts of gradients, say. Vectorize those that
+    # depend on no carry, because plain ops on stacks can run on the stages that hold their layers.
     rest = ScanParts.of(second)
     sequential = rest.dependents(inner for _, inner in rest.inits)
     return [*first, *(x for half in rest.split(second, sequential) for x in _vectorized(half))]
 
 
 def _vectorized(scan: Op) -> list[Op]:
-    """A scan without carries, as ops on its whole stacks. Their layouts follow by propagation."""
+    """Replaces a scan without carries by its body, vmapped over the whole stacked operands.
+
+    Sharding then propagates through these ops as through any others. A scan that has carries, a
+    custom call, or an op without a sharding rule is returned unchanged.
+    """
     (body,), count = scan.regions, scan.params["num_consts"]
     has_rules = all(
         op.regions or (rule_for(op) and op.name != primitives.CUSTOM_CALL) for op in body.walk()
@@ -107,7 +131,12 @@ def _vectorized(scan: Op) -> list[Op]:
 
 
 def _split_cond(op: Op, axis: MicroBatchAxis) -> list[Op]:
-    """The first `cond` hands each branch's values to the second, and zeros for the others'."""
+    """Splits a `cond` into one that runs per micro-batch and one that computes the late results.
+
+    The first also returns the intermediate values that the second reads. All branches must return
+    the same types, so each returns zeros in place of the other branches' intermediates. The `cond`
+    stays as it is if no result is late, or if the split would defer a matmul on activations.
+    """
     late = {v for region in op.regions for v in dependents(region, _deferred_roots(region, axis))}
     branches, positions = branches_of(op), range(len(op.outputs))
     later = [j for j in positions if any(branch.results[j] in late for branch in branches)]
@@ -118,8 +147,8 @@ def _split_cond(op: Op, axis: MicroBatchAxis) -> list[Op]:
     for ops, results in branches:
         read = [v for inner in ops if inner.outputs[0] in late for v in inner.inputs]
         early = {value for inner in ops for value in inner.outputs} - late
-        read += [results[j] for j in later]
-        passed_on.append([value for value in dict.fromkeys(read) if value in early])
+        wanted = dict.fromkeys([*read, *(results[j] for j in later)])
+        passed_on.append([value for value in wanted if value in early])
     stash = {value: value.like() for values in passed_on for value in values}
     firsts, seconds = [], []
     for (ops, results), own in zip(branches, passed_on, strict=True):

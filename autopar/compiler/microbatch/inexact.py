@@ -1,6 +1,8 @@
-"""What `exact=False` does: runs a step that was traced for one micro-batch, and averages.
+"""Implements `exact=False`: runs a step that was traced for one micro-batch, and averages.
 
-The two traces of a step need not have the same ops, so only their shapes are compared.
+This is the fallback for steps whose examples interact, as they do in batch norm. The step is also
+traced for the whole batch, to find which values grow with the batch. The two traces need not have
+the same ops, so only their shapes are compared.
 """
 
 import collections
@@ -24,10 +26,13 @@ from autopar.ir.program import Op, Program, Value, is_key
 from autopar.ir.site import Phase, Site
 from autopar.layout.placements import SUM, Partial, Split
 
+# Ops that select or assemble elements of their operands, so a result can hold individual examples
+# even if its shape does not depend on the batch size.
 _PICKS = frozenset(
     {"concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "slice", "top_k"}
 )
 _PASSES_ELEMENTS_ON = _PICKS | primitives.ELEMENTWISE | primitives.VIEWS
+# How to combine the results of each op over the micro-batches.
 _REDUCTIONS = {"reduce_sum": "sum", "dot_general": "sum", "reduce_max": "max", "reduce_or": "max"}
 _REDUCTIONS |= {"reduce_min": "min", "reduce_and": "min"}
 
@@ -35,7 +40,19 @@ _REDUCTIONS |= {"reduce_min": "min", "reduce_and": "min"}
 def average_micro_batches(
     micro: Program, whole: Program, boundary: Boundary, count: int, replicas: int
 ) -> Program:
-    """The step for the whole batch, from its traces at the two sizes."""
+    """Builds a step for the whole batch that loops over `count` micro-batches.
+
+    The forward and backward passes of `micro` run in the loop, and the rest, such as the optimizer,
+    runs once on the mean of their results. Per-example outputs are concatenated instead. Raises
+    `CouplingError` if averaging makes no sense for the step.
+
+    Args:
+        micro: The step, traced for one micro-batch.
+        whole: The same step, traced for the whole batch.
+        boundary: Says which inputs hold examples.
+        count: The number of micro-batches.
+        replicas: The number of data-parallel replicas. A micro-batch takes rows from each.
+    """
     batch = [i for i, leaf in enumerate(boundary.leaves) if leaf.holds_examples]
     pairs = zip(micro.results, whole.results, strict=True)
     per_example = [j for j, (small, large) in enumerate(pairs) if small.shape != large.shape]
@@ -53,12 +70,14 @@ def average_micro_batches(
 
     @functools.cache
     def after(value: Value) -> Value:
+        """What stands for `value` outside the loop: its merged form, if it varies in the loop."""
         return _merge(loop, inside.get(value, value), micro) if value in body.values else value
 
     for op in micro.ops:
         if op in body.ops:
             builder.add(op.replace(inputs=substitute(op.inputs, inside), site=site))
         else:
+            # An op runs after the loop if it depends on the micro-batches, and else before it.
             when = Site(Phase(loops_done=op.outputs[0] in body.varying))
             builder.add(op.replace(inputs=tuple(map(after, op.inputs)), site=when))
     outputs = []
@@ -72,7 +91,20 @@ def average_micro_batches(
 
 
 class _LoopBody:
-    """The ops that run for each micro-batch. `per_example` has the outputs that hold examples."""
+    """Finds the ops of a trace that must run once per micro-batch.
+
+    Args:
+        program: The trace.
+        roots: The values that differ between micro-batches, such as the batch.
+        per_example: The positions of the outputs that grow with the batch.
+
+    Attributes:
+        varying: The roots, and all values computed from them.
+        from_gradients: The results of backward ops, and all values computed from them.
+        ops: The ops in the loop. `ordered` lists them in program order.
+        values: The roots, and the results of `ops`.
+        leaving: Those of `values` that must be averaged or reduced for use after the loop.
+    """
 
     def __init__(
         self, program: Program, roots: Sequence[Value], per_example: Collection[int]
@@ -83,7 +115,8 @@ class _LoopBody:
         self.from_gradients = dependents(program, gradients)
         read = {program.outputs[j] for j in per_example}
         self.ops = ancestors(candidates, self._seeds(candidates, roots, read).__contains__)
-        # Summed after the loop, the terms of a tied weight's gradient need not cross the stages.
+        # Add up the terms of a tied weight's gradient after the loop. Inside it, they would have to
+        # cross the stages for every micro-batch.
         for op in reversed(candidates):
             adds_gradients = op.name in ("add_any", "transpose") and op.role is Role.BACKWARD
             if adds_gradients and read.isdisjoint(op.outputs):
@@ -97,7 +130,13 @@ class _LoopBody:
         self.leaving = [value for value in dict.fromkeys(outside) if value in self.values]
 
     def _seeds(self, ops: Sequence[Op], roots: Sequence[Value], outputs: set[Value]) -> set[Op]:
-        """What is differentiated, and what else reads more than averages and sums of counts."""
+        """The ops that must be in the loop. The caller adds the ops that they depend on.
+
+        They are the differentiated ops, the producers of the per-example `outputs`, and the metrics
+        that cannot be computed from merged values. A metric cannot if it reads an array of the
+        loop, or does anything but add the loop's integer counts. One that reads only float scalars
+        can use their means.
+        """
         seeds, arrays, counts = set(), set(roots), set[Value]()
         for op in ops:
             reads_count = not counts.isdisjoint(op.inputs)
@@ -111,12 +150,17 @@ class _LoopBody:
         return seeds
 
     def check_against(self, whole: "_LoopBody") -> None:
+        """Raises `CouplingError` if averaging would be wrong. `whole` is the other trace's body.
+
+        It is wrong if the model runs again on the result of a gradient, or if a value to be
+        averaged holds individual examples.
+        """
         for op in self.ordered:
             is_plain_matmul = op.role is Role.OTHER and primitives.has_matmul(op)
             is_model = op.role is Role.FORWARD or is_plain_matmul
             if is_model and op.outputs[0] in self.from_gradients:
                 _refuse(op.source, "this runs the model again, on the result of a gradient")
-        # A shape that the whole batch's trace lacks has the batch size in it.
+        # A shape that is rarer in the whole batch's trace must contain the micro-batch size.
         averaged = self._averaged()
         ours = collections.Counter(value.shape for value in averaged)
         theirs = collections.Counter(value.shape for value in whole._averaged())
@@ -125,7 +169,12 @@ class _LoopBody:
                 _refuse(source, "this takes single examples, which a mean would blend")
 
     def _averaged(self) -> dict[Value, str]:
-        """What leaves the loop, and what that is picked from, as a queue's new entries are."""
+        """The values whose elements end up averaged, each with the source line to blame.
+
+        These are the values that leave the loop, and the arrays that they are sliced, gathered or
+        assembled from. For example, a MoCo queue has a fixed shape, but the new entries written to
+        it are examples.
+        """
         found = {value: _origin(value, self.program).source for value in self.leaving}
         reaches = set(found)
         for op in reversed(self.ordered):
@@ -139,7 +188,11 @@ class _LoopBody:
 
 
 def _merge(loop: LoopBuilder, value: Value, program: Program) -> Value:
-    """A float's mean over the micro-batches, or an integer's own reduction."""
+    """Combines a value over the micro-batches: the mean of a float, computed in float32 at least.
+
+    An integer or boolean has no mean, so it is combined by the reduction that produced it. For
+    example, counts of correct predictions are summed. Any other value is refused.
+    """
     origin, count = _origin(value, program), loop.axis.count
     if jnp.issubdtype(value.dtype, np.inexact):
         wide = jnp.promote_types(value.dtype if value.dtype.itemsize > 2 else "float32", "float32")
@@ -152,6 +205,11 @@ def _merge(loop: LoopBuilder, value: Value, program: Program) -> Value:
 
 
 def _reduction_kind(value: Value, program: Program) -> str | None:
+    """Whether an integer or boolean is a "sum", "max" or "min", or None if it is none of them.
+
+    It looks through views, casts that involve no boolean, and additions of sums. A scatter-add into
+    zeros, as in a histogram, is a sum.
+    """
     if (op := program.producers.get(value)) is None:
         return None
     if op.name in _REDUCTIONS:
@@ -165,7 +223,7 @@ def _reduction_kind(value: Value, program: Program) -> str | None:
 
 
 def _join(loop: LoopBuilder, shard: Value, whole: Value, replicas: int, origin: Origin) -> Value:
-    """Per-example results, along the one dimension that grows with the batch."""
+    """Concatenates a per-example result along the one dimension that grows with the batch."""
     sizes = zip(shard.shape, whole.shape, strict=False)
     dim, *others = [d for d, (small, large) in enumerate(sizes) if small != large] or [0]
     fits = shard.ndim == whole.ndim and not others and shard.shape[dim] % replicas == 0
@@ -190,12 +248,17 @@ def _refuse(source: str, problem: str) -> NoReturn:
 
 
 def vary_draws(micro: Program, whole: Program, batch: Sequence[int], index: Value) -> Program:
-    """Folds `index` into the key of each draw whose shape is another for the whole batch."""
+    """Gives each micro-batch its own random numbers, by folding `index` into the keys.
+
+    Without this, all micro-batches would get the same dropout mask. A draw keeps its key if it has
+    the same shape for the whole batch, as noise on weights does, or if its key comes from the
+    batch.
+    """
     ours, theirs = _draws_by_line(micro), _draws_by_line(whole)
     batch_dependent = dependents(micro, [micro.inputs[i] for i in batch])
     varied = set()
     for place, ops in ours.items():
-        # If the traces differ in the number of draws, those are made example by example.
+        # If the traces differ in their number of draws, the line draws once per example.
         others = theirs[place] if len(theirs[place]) == len(ops) else [None] * len(ops)
         for op, other in zip(ops, others, strict=True):
             is_same = other is not None and other.outputs[0].shape == op.outputs[0].shape
@@ -205,6 +268,10 @@ def vary_draws(micro: Program, whole: Program, batch: Sequence[int], index: Valu
 
 
 def _draws_by_line(program: Program) -> dict[tuple[str, str], list[Op]]:
+    """The ops that consume a PRNG key, grouped by primitive and source line.
+
+    The grouping is what matches the draws of one trace with those of the other.
+    """
     found = collections.defaultdict(list)
     for op in program.walk():
         is_draw = op.name.startswith("random_") and op.name not in ("random_clone", "random_unwrap")
@@ -214,6 +281,7 @@ def _draws_by_line(program: Program) -> dict[tuple[str, str], list[Op]]:
 
 
 def _fold_keys(program: Program, varied: Collection[Op], index: Value) -> Program:
+    """Folds `index` into the key of each op in `varied`, passing it into regions as needed."""
     builder = Builder()
     for op in program.ops:
         if op in varied:
@@ -228,6 +296,7 @@ def _fold_keys(program: Program, varied: Collection[Op], index: Value) -> Progra
 
 
 def _fold_in(keys: jax.Array, index: jax.Array) -> jax.Array:
+    """`jax.random.fold_in` for an array of keys of any rank."""
     fold = jax.random.fold_in
     for _ in keys.shape:
         fold = jax.vmap(fold, (0, None))

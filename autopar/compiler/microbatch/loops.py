@@ -1,9 +1,11 @@
-"""Decides which ops run in a loop over micro-batches, and refuses steps that couple examples.
+"""Decides which ops run in a loop over micro-batches, and refuses steps whose examples interact.
 
-From the first matmul on, values are confined to their loop: the rest of the step sees them only
-merged, once the loop is over. Work before that, such as the token count that divides the loss, is
-cheap enough to be done on the whole batch as well. Each pass through the model has its own loop,
-and may read the merged activations of an earlier one.
+From the first matmul on, values are "confined" to their loop: they exist for one micro-batch at a
+time, and the rest of the step sees them only merged, after the loop. Earlier work, such as counting
+the tokens that the loss is divided by, is cheap enough to run on the whole batch as well.
+
+Each pass through the model (a GAN has two) gets its own loop, and may read the merged activations
+of an earlier one.
 """
 
 import dataclasses
@@ -21,11 +23,11 @@ from autopar.rules.registry import rule_for
 
 @dataclasses.dataclass(frozen=True)
 class Phases:
-    """Where the ops can run. An op may be in both.
+    """When each op can run. A cheap op may be in both dicts; the copy that goes unused is pruned.
 
     Attributes:
-        looped: The number of the loop in which an op runs on each micro-batch.
-        whole: The number of loops after which an op runs once.
+        looped: For ops that can run per micro-batch, the number of their loop.
+        whole: For ops that can run once on whole values, how many loops must finish first.
     """
 
     looped: dict[Op, int]
@@ -33,14 +35,18 @@ class Phases:
 
 
 class _Wait(NamedTuple):
-    """A whole value exists only after so many `loops`, because of `op`."""
+    """Says that a whole value exists only after `loops` loops. Error messages blame `op`."""
 
     loops: int
     op: Op
 
 
 def find_phases(program: Program, axis: MicroBatchAxis) -> Phases:
-    """Raises `CouplingError` if a matmul of the model would have to run on merged activations."""
+    """Assigns each op to a loop, or to a place between loops, or to both.
+
+    Raises `CouplingError` if a matmul of the model would have to run on merged activations, as it
+    would after a batch norm. Micro-batches could not reproduce such a step.
+    """
     finder = _PhaseFinder(program, axis)
     for op in program.ops:
         finder.add(op)
@@ -48,18 +54,31 @@ def find_phases(program: Program, axis: MicroBatchAxis) -> Phases:
 
 
 class _PhaseFinder:
+    """Fills in `phases`, visiting the ops in program order.
+
+    Attributes:
+        confined: For values that exist only per micro-batch, the number of their loop.
+        waits: For whole values that depend on a loop's results, what they wait for.
+        coupled: For values computed from merged activations, the reason, as an error message.
+        feeds_matmul: The matmuls, and all ops that they depend on.
+        model: The ops that gradients depend on, or all ops if there is no gradient.
+        first_loop: The first loop of the current pass through the model.
+        backward_loop: The last loop in which the current pass ran a backward op, if it has.
+    """
+
     def __init__(self, program: Program, axis: MicroBatchAxis) -> None:
         self.program, self.axis, self.phases = program, axis, Phases({}, {})
-        self.confined: dict[Value, int] = {}  # To the loop of this number.
+        self.confined: dict[Value, int] = {}
         self.waits: dict[Value, _Wait] = {}
-        self.coupled: dict[Value, str] = {}  # Made from merged activations, for this reason.
+        self.coupled: dict[Value, str] = {}
         self.feeds_matmul = ancestors(program.ops, primitives.has_matmul)
-        # Beside a gradient, other work is a metric, which may take its time on the whole batch.
+        # In a step with a gradient, all other work is a metric, which may run on the whole batch.
         self.model = ancestors(program.ops, lambda op: op.role is Role.BACKWARD) or {*program.ops}
-        self.first_loop = 0  # That of the current pass through the model.
-        self.backward_loop: int | None = None  # The last one in which that pass went backward.
+        self.first_loop = 0
+        self.backward_loop: int | None = None
 
     def add(self, op: Op) -> None:
+        """Records where `op` can run: only in a loop, only on whole values, or both ways."""
         produced = self.axis.produced(op.outputs)
         is_split = any(self.axis.consumed(op) + produced)
         if self.backward_loop is not None and is_split and self._starts_pass(op):
@@ -78,6 +97,12 @@ class _PhaseFinder:
         self._add_whole(op)
 
     def _starts_pass(self, op: Op) -> bool:
+        """Whether `op`, which comes after a backward pass, begins a new pass through the model.
+
+        A forward op does. So does an undifferentiated matmul that reads nothing confined, and an op
+        that feeds a matmul and waits for the current pass to finish, as evaluation with updated
+        weights does.
+        """
         if op.role is not Role.OTHER:
             return op.role is Role.FORWARD
         if primitives.has_matmul(op) and not self._reads_confined(op):
@@ -88,10 +113,16 @@ class _PhaseFinder:
         return any(value in self.confined for value in op.inputs)
 
     def _loops_awaited(self, op: Op) -> int:
+        """How many loops must finish before the whole values that `op` reads exist."""
         return max((self.waits[v].loops for v in op.inputs if v in self.waits), default=0)
 
     def _loop_for(self, op: Op, earliest: int) -> int | None:
-        """The loop in which `op` could run, if any. It reads those before `earliest` merged."""
+        """The loop in which `op` could run per micro-batch, or None if there is none.
+
+        Operands from loops before `earliest` are read merged. The other confined operands must all
+        be in one loop, whose end `op` does not wait for, and `op` must not need other
+        micro-batches' values.
+        """
         first_possible = max(earliest, self._loops_awaited(op))
         inside = {v: n for v in op.inputs if (n := self.confined.get(v, -1)) >= earliest}
         numbers = set(inside.values()) or {first_possible}
@@ -107,6 +138,7 @@ class _PhaseFinder:
         return min(numbers)
 
     def _add_whole(self, op: Op) -> None:
+        """Records that `op` can run once. Raises if it is a model's matmul on coupled values."""
         waits = [wait for value in op.inputs if (wait := self._wait_for(value, op))]
         if waits:
             self.waits.update(dict.fromkeys(op.outputs, max(waits, key=lambda wait: wait.loops)))
@@ -119,20 +151,26 @@ class _PhaseFinder:
                 "its numbers. Use accumulate_steps=1, which is exact on any mesh, or "
                 "Pipeline(exact=False), which averages the loss over the micro-batches.",
             )
-        if reason:  # A scalar holds no examples: a logged statistic may steer the optimizer.
+        if reason:
+            # A scalar holds no examples, so it is not marked: a statistic may steer the optimizer.
             self.coupled.update((value, reason) for value in op.outputs if value.size > 1)
 
     def _wait_for(self, value: Value, user: Op) -> _Wait | None:
+        """What `user` must wait for to read `value` whole, or None if it needs no loop."""
         if value not in self.confined:
             return self.waits.get(value)
         cause = user if self._is_activation(value) else self.program.producers[value]
         return _Wait(self.confined[value] + 1, cause)
 
     def _is_activation(self, value: Value) -> bool:
+        """Whether `value` is confined to a loop and split by example."""
         return value in self.confined and isinstance(self.axis.layout.produced.get(value), Split)
 
     def _coupling(self, op: Op, waits: list[_Wait]) -> str | None:
-        """Why `op`, which runs whole, works on merged activations, if it does."""
+        """Explains why `op`, which runs once, works on merged activations. None if it does not.
+
+        The text becomes the `CouplingError` if the result goes on to reach a matmul of the model.
+        """
         if inherited := [self.coupled[value] for value in op.inputs if value in self.coupled]:
             return inherited[0]
         numbers = [self.confined[value] for value in op.inputs if self._is_activation(value)]

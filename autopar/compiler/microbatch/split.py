@@ -1,7 +1,8 @@
-"""Splits a step in time: a loop over micro-batches, and what runs once before and after it.
+"""Splits a step into loops over micro-batches, and the ops that run once before and after them.
 
-Micro-batching is one more mesh axis, propagated by the same rules. Only its reshards differ: the
-micro-batches' values can be merged once the loop is over, but not while it runs.
+Micro-batching is treated as one more mesh axis, and propagated by the same sharding rules. Only
+resharding differs: micro-batches run one after another, so their values can be combined after the
+loop, but never inside it.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,12 @@ from autopar.layout.placements import Entry, Split
 def split_micro_batches(
     program: Program, batch: Sequence[Value], count: int, replicas: int
 ) -> Program:
-    """Gives each op its phase. Micro-batch j is the j-th slice of every replica's rows."""
+    """Rewrites `program` to process `batch` in `count` micro-batches, with the same results.
+
+    Each op gets its phase. Micro-batch j is the j-th slice of the rows of each of the data-parallel
+    `replicas`, so slicing moves no data between devices. Raises `CouplingError` if examples
+    interact.
+    """
     program, axis = defer_whole_batch_ops(
         program, lambda x: micro_batch_axis(LayoutGraph(x), batch, count, replicas)
     )
@@ -37,19 +43,28 @@ def split_micro_batches(
 def micro_batch_axis(
     graph: LayoutGraph, batch: Sequence[Value], count: int, replicas: int
 ) -> MicroBatchAxis:
-    """How `count` micro-batches divide each value. This adds the batch's links to `graph`."""
+    """Propagates a split of the batch's first dimension, to find how each value is divided.
+
+    This modifies `graph`, by adding a link for each value of `batch`.
+    """
     seeds = {graph.link([], [value]): Split(0, replicas) for value in batch}
     propagation = Propagation(graph, Axis(None, count), taken={}, batch_dependent=())
     propagation.constrain(seeds)
     propagation.propagate_batch(seeds)
     propagation.undo_needless()
-    # Accumulators are merged once stages are known, or a tied gradient would cross every cut.
+    # Each term of a gradient keeps its own accumulator until the stages are known (see
+    # `merge_accumulators`). Otherwise a tied weight's gradient would cross every cut.
     layout = place_micro_batch_reductions(graph, propagation.choices)
     return MicroBatchAxis(layout, count, graph.zeros)
 
 
 def loop_once(program: Program, data: Sequence[Value]) -> Program:
-    """Puts each pass through the model in a loop of one micro-batch. Nothing is refused."""
+    """Labels each pass through the model as a loop of one micro-batch, and changes nothing else.
+
+    Later passes, such as stage assignment and remat, find the model's ops by their being in a loop.
+    With a single micro-batch, examples may interact freely, so no step is refused. `data` is the
+    batch; random arrays with the same leading size count as data too.
+    """
     data = [*data, *draws(program, {value.shape[:1] for value in data})]
     batch_dependent, activations = dependents(program, data), set(data)
     model = ancestors(
@@ -62,6 +77,7 @@ def loop_once(program: Program, data: Sequence[Value]) -> Program:
         feeds_model = op in model and not activations.isdisjoint(op.inputs)
         is_model = op.role is not Role.OTHER or not program.has_gradient or feeds_model
         if is_model and not batch_dependent.isdisjoint(op.inputs):
+            # Start a new loop if the op waits for this one, or a new forward pass begins.
             if ready.phase > loop or (went_backward and op.role is Role.FORWARD):
                 loop = Phase(max(loop.loops_done + 1, ready.phase.loops_done), is_loop=True)
                 went_backward = False
@@ -77,7 +93,11 @@ def loop_once(program: Program, data: Sequence[Value]) -> Program:
 
 
 def keep_losses(program: Program) -> Program:
-    """Adds the losses that the step drops as outputs. Cuts need the whole forward pass."""
+    """Adds unused scalar results of the forward pass as `keep_alive` outputs.
+
+    A step that calls `jax.grad` drops its loss, so pruning would remove the end of the forward
+    pass. Choosing the cuts needs all of it.
+    """
     used = use_counts(program)
     dropped = [
         value
@@ -91,7 +111,16 @@ def keep_losses(program: Program) -> Program:
 
 
 class _Rewriter:
-    """Adds each op whole, or in its loop, or both ways; pruning then keeps what is used."""
+    """Builds the micro-batched program, slicing and merging values where they cross a loop's edge.
+
+    An op that can run both whole and in a loop is added both ways, and pruning drops an unused
+    copy.
+
+    Attributes:
+        loops: The builder of each loop, by its number.
+        shards: The shard for each (original value, loop number, layout).
+        merged: The whole value for each one that was computed only in a loop.
+    """
 
     def __init__(self, program: Program, axis: MicroBatchAxis, phases: Phases) -> None:
         self.program, self.axis, self.phases = program, axis, phases
@@ -111,6 +140,7 @@ class _Rewriter:
         return self.program.replace(ops=tuple(self.builder.ops), outputs=outputs)
 
     def _whole(self, value: Value) -> Value:
+        """Returns `value` for the whole batch, merging its shards if only a loop computes it."""
         op = self.program.producers.get(value)
         if op is None or op in self.phases.whole:
             return value
@@ -121,6 +151,7 @@ class _Rewriter:
         return self.merged[value]
 
     def _add_to_loop(self, op: Op, number: int) -> None:
+        """Adds `op` to loop `number`, which gets its micro-batch counter on first use."""
         if number not in self.loops:
             site = Site(Phase(number, is_loop=True))
             counter = Op(primitives.MICRO_BATCH, (), (primitives.counter(),), site=site)
@@ -133,6 +164,7 @@ class _Rewriter:
             self.shards[value, number, self.axis.layout.produced.get(value)] = shard
 
     def _shard(self, value: Value, number: int, entry: Entry, origin: Origin) -> Value:
+        """Returns the shard of `value` in loop `number` and layout `entry`, made on first use."""
         key = value, number, entry
         if key not in self.shards:
             whole = self.shards.get((value, number, None)) or self._whole(value)

@@ -1,22 +1,33 @@
-"""`Recompute(level="auto")`: plans a step again, repeating more or less, until it just fits."""
+"""Implements `Recompute(level="auto")`: replans with more or less remat until the step just fits.
+
+The search variable is one "share" per stage: the fraction that the stage gives up of the residual
+bytes that it could give up. At 0 it recomputes no matmul, and at 1 all that the policy allows.
+`prices.py` turns shares into a program.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from autopar.options.strategy import Strategy, hardware_for, memory_limit
 
-# Predictions can be too low, so this share of the memory stays free where autopar sets the limit.
+# The fraction of memory left free when the user gives no limit, as predictions can be too low.
 HEADROOM = 0.1
 _MOST_TRIES = 4
-# A stage that is within this share of its budget is left so.
+# The search stops for a stage whose peak is at most this fraction below the budget.
 _TOLERANCE = 0.03
-# The least share above 0. It repeats no matmul, but has cheap ops repeated just before their use.
+# The smallest share above 0. It recomputes no matmul, but delays the recomputation of cheap ops
+# until just before their use.
 _LEAST_SHARE = 1e-15
 
 Planned = TypeVar("Planned")
 
 
 def budget_of(strategy: Strategy) -> float:
+    """The bytes that a device may hold.
+
+    That is the smaller of `Recompute.budget` and the memory limit. If the user gave neither, it is
+    the hardware's memory less `HEADROOM`.
+    """
     given = [n for n in (strategy.recompute.budget, memory_limit(strategy)) if n]
     return min(given, default=hardware_for(strategy).memory_bytes * (1 - HEADROOM))
 
@@ -27,15 +38,20 @@ def fitted(
     peaks: Callable[[Planned], Sequence[tuple[int, int]]],
     budget: float,
 ) -> Planned:
-    """The plan that repeats least and fits, or else the leanest.
+    """Returns the plan that fits with the least remat, or if none fits, that with the lowest peak.
+
+    Each try lowers the whole step again, so there are few, and all stages are searched at once. The
+    last round gives each stage the least share at which it was seen to fit.
 
     Args:
-        first: The plan that repeats no matmul.
-        plan: Plans with each stage doing without a share of what it could do without.
-        peaks: For each stage, its peak, and how much of that is activations and temporaries.
+        first: The plan that recomputes no matmul, with all shares 0.
+        plan: Makes a plan from one share per stage.
+        peaks: For each stage of a plan, its peak bytes, and how many of those are activations and
+            temporaries.
         budget: The bytes that a device may hold.
     """
     start = peaks(first)
+    # For each stage, the peak at each share that was tried.
     seen = [{0.0: peak} for peak, _ in start]
     tried = {(0.0,) * len(start): first}
     for tries_left in reversed(range(_MOST_TRIES + 1)):
@@ -56,15 +72,22 @@ def fitted(
 
 
 def _least_that_fits(seen: Mapping[float, int], budget: float) -> float:
+    """The least share in `seen` whose peak is within the budget, or 1 if there is none."""
     return min((share for share, peak in seen.items() if peak <= budget), default=1.0)
 
 
 def _next_share(seen: Mapping[float, int], activations: int, budget: float) -> float:
-    """The share to try for one stage, from its peak at those that were `seen`."""
+    """The share to try next for one stage, given the peak that was `seen` at each earlier share.
+
+    This is a secant step towards just under the budget. With only one point, the slope is guessed
+    from the bytes of `activations` and temporaries. If the step leaves the bracket between the
+    shares that fit and those that do not, or repeats a share, it bisects instead.
+    """
     high, aim = _least_that_fits(seen, budget), budget * (1 - _TOLERANCE / 2)
     if high <= _LEAST_SHARE or (high in seen and seen[high] >= budget * (1 - _TOLERANCE)):
         return high
-    # Any share above 0 also has cheap ops repeated late, so the peak falls by a step there.
+    # Use the two points nearest the aim, and share 0 only if there are no others: the peak drops by
+    # a step there, because any share above 0 also delays the cheap ops.
     best, *others = sorted(seen, key=lambda share: (not share, abs(seen[share] - aim)))
     slope = (seen[best] - seen[others[0]]) / (others[0] - best) if others else 0.7 * activations
     low = max(share for share in seen if share < high)

@@ -1,4 +1,4 @@
-"""Trades memory for cheap work: which values to keep, and how to get the others back."""
+"""Finds the smallest set of forward values to keep, and recomputes the others from them."""
 
 import collections
 import dataclasses
@@ -18,15 +18,16 @@ _ARRAY_OVERHEAD_BYTES = 1024
 _SOURCE, _SINK, _UNLIMITED = 0, 1, 2**30
 
 Forward = Mapping[Value, Op | None]
-"""The values that cost memory to keep, each with its op if that may be repeated. Weights cost
-nothing to read again."""
+"""Maps each value of a forward pass to the op that may recompute it, or to None if it can only be
+kept. Values from outside the pass, such as weights, are left out: reading them again is free."""
 
 
 class Rematerializer:
-    """Makes forward values again from those that were `kept`, each of them once.
+    """Emits copies of forward ops that recompute values from those `kept`, each at most once.
 
-    With `is_fenced` the copies are backward ops, which XLA can neither start early nor merge with
-    the forward ones.
+    With `is_fenced`, the copies are marked as backward ops and read the kept values through a
+    `fence` op. Like the barrier of `jax.checkpoint`, it stops XLA from running them early or
+    merging them with the forward ops, which would undo the saving.
     """
 
     def __init__(self, forward: Forward, kept: Collection[Value], is_fenced: bool) -> None:
@@ -35,6 +36,11 @@ class Rematerializer:
         self.fences: dict[Value, Value] = {}
 
     def get(self, values: Sequence[Value], builder: Builder, site: Site) -> tuple[Value, ...]:
+        """Returns `values`, with a recomputed copy in place of each forward value not kept.
+
+        Any ops that this takes are added to `builder` at `site`. The walk is depth-first, with an
+        explicit stack because chains of ops can be longer than Python's recursion limit.
+        """
         pending = list(reversed(values))
         while pending:
             op = self._op_to_recompute(pending[-1])
@@ -50,6 +56,7 @@ class Rematerializer:
         return substitute(values, self.copies)
 
     def _fenced(self, op: Op, builder: Builder) -> Op:
+        """Marks `op` as recomputed, and puts a fence before each kept non-scalar operand."""
         origin = dataclasses.replace(op.origin, role=Role.BACKWARD, is_recomputed=True)
         for value in op.inputs:
             if value in self.kept and value not in self.fences and value.size > 1:
@@ -58,10 +65,15 @@ class Rematerializer:
         return op.replace(inputs=substitute(op.inputs, self.fences), origin=origin)
 
     def _op_to_recompute(self, value: Value) -> Op | None:
+        """The op that must be copied to get `value`, or None if the value is available."""
         return None if value in self.kept or value in self.copies else self.forward.get(value)
 
 
 def is_cheap(op: Op) -> bool:
+    """Whether recomputing `op` costs about as little as storing its result and reading it back.
+
+    A reshard is cheap only if it sends no data.
+    """
     if op.name == primitives.RESHARD:
         return not Move.of(op).sent(op.inputs[0].shape)
     return op.name in primitives.CHEAP
@@ -73,15 +85,22 @@ def minimum_cut(
     size: Callable[[Value], int],
     price: Callable[[Op], float] | None = None,
 ) -> set[Value]:
-    """The fewest bytes from which the ops of `forward` can give all that is `needed`.
+    """Returns the values to keep: the fewest bytes from which all of `needed` can be recomputed.
 
-    Repeating an op counts as its `price` in bytes.
+    This is a min-cut of the dataflow graph. The source feeds the values that cannot be recomputed,
+    the `needed` values feed the sink, and each value's capacity is its size.
+
+    Args:
+        forward: The forward values, and the ops that may recompute them.
+        needed: The values of `forward` that the backward pass reads.
+        size: The bytes that it costs to keep a value.
+        price: What it costs to recompute an op, in bytes. By default that is free.
     """
     from scipy import sparse
 
     if not needed:
         return set()
-    # A value is an edge from node 2i to node 2i + 1, and cutting that edge keeps the value.
+    # Each value is an edge from an even node n to n + 1, and cutting that edge keeps the value.
     node: dict[Value, int] = collections.defaultdict(lambda: 2 * len(node) + 2)
     links = {(node[value] + 1, _SINK) for value in needed}
     pending = list(node)
@@ -96,6 +115,7 @@ def minimum_cut(
                     pending.append(operand)
                 links.add((node[operand] + 1, node[value]))
     sizes = np.array([size(v) + _ARRAY_OVERHEAD_BYTES for v in node])
+    # A price is an edge from the source to n, which the min-cut pays if the value is recomputed.
     producers = {n: op for value, n in node.items() if (op := forward[value])}
     prices = {n: cost for n, op in producers.items() if price and (cost := price(op))}
     unit = max(1, 2 * sizes.sum() / _UNLIMITED)  # The solver counts in int32.
@@ -112,7 +132,7 @@ def minimum_cut(
 
 
 def ops_between(forward: Forward, kept: Collection[Value], needed: Iterable[Value]) -> set[Op]:
-    """The ops that give what is `needed` from what is `kept`."""
+    """The ops that must be recomputed to get the `needed` values from the `kept` ones."""
     found, pending = set(), list(needed)
     while pending:
         value = pending.pop()

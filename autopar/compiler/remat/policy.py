@@ -1,4 +1,4 @@
-"""Reads `Strategy.recompute`: which forward ops the backward pass may repeat."""
+"""Interprets `Strategy.recompute`: which forward ops the backward pass may recompute."""
 
 import itertools
 import math
@@ -20,9 +20,16 @@ _NEVER_RECOMPUTED = primitives.MERGES | primitives.TRANSFERS | {primitives.OFFLO
 
 
 class RematPolicy:
-    """The setting of the residual cut.
+    """Says which forward ops may be recomputed. The min-cut then decides which of them are.
 
-    At the level `"auto"`, `shares` has how much each stage is to do without: see `budget.py`.
+    The levels allow no ops ("none"), cheap ops such as norms and activations ("cheap"), also
+    matmuls without weights ("attention"), or whole layers ("layers" and "auto"). If `checkpoints`
+    names some layers, the level applies to those, and the rest of the model is at "cheap".
+
+    Attributes:
+        level: The name of the level.
+        has_matmuls: Whether any matmul may be recomputed.
+        shares: At the level "auto", how much each stage must give up. See `budget.py`.
     """
 
     def __init__(self, recompute: Recompute, shares: Sequence[float] = ()) -> None:
@@ -38,7 +45,10 @@ class RematPolicy:
         return RematPolicy(recompute, [1.0] if level_of(recompute) == "auto" else [])
 
     def check(self, program: Program) -> None:
-        """Raises unless each pattern names something, if there is a backward pass."""
+        """Raises `StrategyError` if a pattern in `checkpoints` matches no forward op.
+
+        A step without a gradient has no ops in the forward role, and is not checked.
+        """
         found = dict.fromkeys(op.struct_name for op in program.walk() if op.role is Role.FORWARD)
         for pattern in self._patterns:
             if found and not any(layer_named(pattern, name) for name in found):
@@ -47,7 +57,10 @@ class RematPolicy:
                 )
 
     def cheap(self, ops: Sequence[Op]) -> Forward:
-        """The results of forward ops, with those ops that are repeated at every level but none."""
+        """Maps each result of `ops` to its op if that is cheap to recompute, and else to None.
+
+        At the level "none", even cheap ops map to None in the layers that the level applies to.
+        """
         return {
             value: op if is_cheap(op) and not (self.level == "none" and self._layer(op)) else None
             for op in ops
@@ -57,7 +70,13 @@ class RematPolicy:
     def all(
         self, ops: Sequence[Op], needed: Collection[Value], carries: Sequence[Value] | None = None
     ) -> Forward:
-        """The same with all that the level allows, for a pass or a scan's body with `carries`."""
+        """Like `cheap`, but with every op that the level allows to be recomputed.
+
+        Args:
+            ops: The forward ops of a loop over micro-batches, or the body of a scan.
+            needed: Their results that the backward pass reads. These guide the search for layers.
+            carries: For a scan's body, its carry inputs, which count as activations.
+        """
         forward = dict(self.cheap(ops))
         if not self.has_matmuls:
             return forward
@@ -66,6 +85,8 @@ class RematPolicy:
         layers = self._layers(ops, needed, activations, carries is not None)
         is_unrestricted = self.level == "auto" and not self._patterns and not self._skipped
         for op in ops:
+            # An operand of a matmul that follows from no earlier matmul or carry counts as a
+            # weight.
             has_weights = primitives.has_matmul(op) and not activations.issuperset(op.inputs)
             by_layer = op in layers and (self._whole_layers or not has_weights)
             is_allowed = by_layer or (is_unrestricted and not has_weights)
@@ -73,6 +94,7 @@ class RematPolicy:
                 forward.update(dict.fromkeys(op.outputs, op))
         if not self._whole_layers:
             return forward
+        # Activations that leave their layer are checkpoints, so recomputation stays in one layer.
         made_in = {value: layers[op] for op in layers for value in op.outputs}
         for op in ops:
             for value in op.inputs:
@@ -81,6 +103,10 @@ class RematPolicy:
         return forward
 
     def _layer(self, op: Op) -> str | None:
+        """The name of the layer in `checkpoints` that holds `op`, or None if there is none.
+
+        Without `checkpoints`, every op is in one layer called "all".
+        """
         if not self._patterns:
             return "all"
         return next(filter(None, (layer_named(p, op.struct_name) for p in self._patterns)), None)
@@ -88,6 +114,12 @@ class RematPolicy:
     def _layers(
         self, ops: Sequence[Op], needed: Collection[Value], activations: set[Value], is_body: bool
     ) -> dict[Op, Hashable]:
+        """Maps each op that the level applies to, to a key that identifies its layer.
+
+        Layers are those that `checkpoints` names, or are found from the dataflow where they matter.
+        Those in `no_recompute_segments` are left out. The body of a scan (`is_body`) is not
+        searched for layers.
+        """
         layers: dict[Op, Hashable] = {op: name for op in ops if (name := self._layer(op))}
         if is_body and layers and self._skipped and any(map(primitives.has_matmul, layers)):
             raise StrategyError(
@@ -111,9 +143,11 @@ class RematPolicy:
 def _find_layers(
     ops: Sequence[Op], needed: set[Value], activations: set[Value]
 ) -> dict[Op, Hashable]:
-    """Divides a pass at narrow places. The last part is left out, as backward needs it at once.
+    """Divides a forward pass into layers where few bytes cross, and numbers each op by its layer.
 
-    With k parts, k widths are kept and a k-th of the rest is live: k is the root of their ratio.
+    With k layers, memory holds k boundary activations, plus the residuals of the one layer that is
+    being recomputed. That is least for k = sqrt(all residual bytes / bytes at a boundary). The last
+    layer is left out of the result, because the backward pass needs its residuals at once.
     """
     path = [op for op in ops if op.outputs[0] in activations and op.name not in primitives.MERGES]
     matmuls = [i for i, op in enumerate(path) if primitives.has_matmul(op)]
@@ -124,6 +158,8 @@ def _find_layers(
     sizes = [sum(v.nbytes for v in op.outputs if v in needed and not op.regions) for op in path]
     saved = np.cumsum([0.0, *sizes])
     count = max(2, round(math.sqrt(saved[-1] / max(np.percentile(widths[points], 25), 1))))
+    # Aim for equal residual bytes per layer. Each boundary is the narrowest point within half a
+    # layer of its target, or else the nearest point.
     shares = saved[points] * count / max(saved[-1], 1)
     starts = set()
     for target in range(1, count):

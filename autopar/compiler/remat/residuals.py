@@ -1,4 +1,8 @@
-"""Chooses what each stage keeps from forward to backward, and recomputes the rest."""
+"""The remat passes: choose what each stage keeps for its backward jobs, and recompute the rest.
+
+`choose_scan_residuals` does so inside scans. Outside them, `remat_layers` handles matmuls before
+layouts are chosen, and `choose_residuals` handles cheap ops afterwards, when shard sizes are known.
+"""
 
 import dataclasses
 import functools
@@ -19,7 +23,10 @@ from autopar.options.strategy import Strategy
 
 
 def remat_layers(program: Program, policy: RematPolicy) -> Program:
-    """Has backward repeat the matmuls that the level allows. Layouts are yet to be chosen."""
+    """Recomputes whatever the level allows, matmuls included, where that keeps fewer bytes.
+
+    Layouts are not chosen yet, so values are measured at their global size.
+    """
     if not policy.has_matmuls:
         return program
     for phase in loops_with_backward(program):
@@ -31,7 +38,7 @@ def remat_layers(program: Program, policy: RematPolicy) -> Program:
 
 
 def choose_residuals(program: Program, policy: RematPolicy) -> Program:
-    """Keeps the fewest bytes from which cheap ops can give all that the backward jobs read."""
+    """Keeps the fewest bytes per device from which cheap ops can give all that backward reads."""
     attrs = program.attrs
     for phase in loops_with_backward(program):
         forward, needed = forward_and_needed(program, phase)
@@ -43,11 +50,12 @@ def choose_residuals(program: Program, policy: RematPolicy) -> Program:
 
 
 def loops_with_backward(program: Program) -> list[Phase]:
+    """The loops over micro-batches that contain backward jobs, in order."""
     return sorted({op.site.phase for op in program.ops if op.site.has_backward})
 
 
 def forward_and_needed(program: Program, phase: Phase) -> tuple[list[Op], list[Value]]:
-    """A loop's forward ops, and those of their results that its backward ops read."""
+    """Returns a loop's forward ops, and those of their results that its backward ops read."""
     ops = [op for op in program.ops if op.site.phase == phase]
     forward = [op for op in ops if not op.site.has_backward and op.name not in primitives.MERGES]
     made = {value for op in forward for value in op.outputs}
@@ -57,7 +65,11 @@ def forward_and_needed(program: Program, phase: Phase) -> tuple[list[Op], list[V
 def recomputed(
     program: Program, phase: Phase, forward: Forward, kept: set[Value], is_fenced: bool
 ) -> Program:
-    """Repeats each op just before its first use, so that its results are not held for long."""
+    """Rewrites the backward jobs of loop `phase` to recompute the forward values not `kept`.
+
+    Each job makes its own copy of an op, just before the first use, so that the results are not
+    held for long. See `Rematerializer` for `is_fenced`.
+    """
     remat_for = functools.cache(lambda site: Rematerializer(forward, kept, is_fenced))
     builder = Builder()
     for op in program.ops:
@@ -68,10 +80,14 @@ def recomputed(
 
 
 class ScanCut(NamedTuple):
-    """What a forward scan should stack for its backward scan.
+    """The min-cut problem of a scan: what should the forward scan stack for the backward scan?
 
     Attributes:
-        saved: What it stacks for that alone as JAX wrote it, and the body's value for each stack.
+        first: The forward scan.
+        second: The backward scan.
+        saved: The stacked outputs that only `second` reads, as JAX chose them, each with
+            the value of the forward body that it stacks.
+        forward: The values of the forward body, and the ops that may recompute them.
     """
 
     first: Op
@@ -81,13 +97,19 @@ class ScanCut(NamedTuple):
 
     @property
     def needed(self) -> list[Value]:
+        """The saved values, except the scan's constants and scanned operands, which are free."""
         return [value for value in self.saved.values() if value in self.forward]
 
     def fewest_bytes(self) -> set[Value]:
+        """The smallest set of the body's values to stack."""
         return minimum_cut(self.forward, self.needed, lambda value: value.nbytes)
 
 
 def scan_cuts(program: Program, policy: RematPolicy) -> Iterator[ScanCut]:
+    """Pairs each top-level backward scan with the forward scan whose residuals it reads.
+
+    Both must be in the same loop and segment, and no scan is in two pairs.
+    """
     scans = [op for op in program.ops if op.name == "scan"]
     counts = use_counts(program) if scans else {}
     paired: set[Op] = set()
@@ -107,13 +129,16 @@ def scan_cuts(program: Program, policy: RematPolicy) -> Iterator[ScanCut]:
 
 
 def choose_scan_residuals(program: Program, strategy: Strategy) -> Program:
-    """The same inside each scan, where JAX would stack even the casts of weights."""
+    """Makes each forward scan stack the fewest bytes, and its backward scan recompute the rest.
+
+    Left alone, JAX would stack even the casts of the weights.
+    """
     cuts = scan_cuts(program, RematPolicy(strategy.recompute))
     return restacked(program, [(cut, cut.fewest_bytes()) for cut in cuts])
 
 
 def restacked(program: Program, cuts: Iterable[tuple[ScanCut, set[Value]]]) -> Program:
-    """Each cut comes with the values to stack."""
+    """Rewrites each pair of scans in `cuts` to stack the set of body values that comes with it."""
     changed: dict[Op, Op] = {}
     for cut, kept in cuts:
         if kept != set(cut.saved.values()):
@@ -122,6 +147,11 @@ def restacked(program: Program, cuts: Iterable[tuple[ScanCut, set[Value]]]) -> P
 
 
 def _rebuild_scans(cut: ScanCut, kept: set[Value]) -> dict[Op, Op]:
+    """Maps both scans of `cut` to new ones, between which only the `kept` values are stacked.
+
+    The backward body begins by recomputing the old residuals. For that it also takes the constants
+    and the scanned operands of the forward scan.
+    """
     first, second, saved, made = cut
     forward, backward = ScanParts.of(first), ScanParts.of(second)
     stacks = [stacked(value, first) for value in made if value in kept]

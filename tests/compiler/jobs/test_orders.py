@@ -1,4 +1,4 @@
-"""Every schedule gives one device's numbers."""
+"""Every schedule gives the same numbers as a run on one device."""
 
 import itertools
 

@@ -65,7 +65,7 @@ LOSSES = {
 
 
 def runs_whole(plan):
-    """The warnings but for those of idle stages, which models this small have."""
+    """The warnings, except those about idle stages, which any model this small has."""
     return [text for text in plan.warnings if "bubble" not in text and "unbalanced" not in text]
 
 
@@ -156,7 +156,7 @@ STEPS |= {
 @pytest.mark.parametrize("micro", [1, 4])
 @pytest.mark.parametrize("name", STEPS)
 def test_steps_that_do_more_than_take_one_gradient(name, micro):
-    options = {"exact": False}  # Which must not apply.
+    options = {"exact": False}  # The step splits exactly, so this must have no effect.
     plan = assert_exact(STEPS[name], *mlp(), micro=micro, options=options, pp=2, dp=2)
     assert plan.exact and not runs_whole(plan)
 

@@ -1,4 +1,4 @@
-"""`Recompute(level="auto")` repeats the least work with which each stage fits."""
+"""`Recompute(level="auto")` recomputes the least work with which each stage fits."""
 
 import dataclasses
 import functools

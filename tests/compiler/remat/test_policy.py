@@ -1,4 +1,4 @@
-"""`Strategy.recompute`."""
+"""Tests the levels and options of `Strategy.recompute`."""
 
 import jax
 import jax.numpy as jnp
