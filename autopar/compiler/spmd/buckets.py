@@ -23,80 +23,72 @@ from autopar.rewrites.uses import Uses
 
 
 def coalesce(program: Program) -> Program:
-    for find in (_bucketed, _flat):
+    for find in (_bucketed_reductions, _flattened_updates):
         graph = Uses(program)
         program, made = replaced(program, find(graph))
         report("fuse_all_optimizer_ops", made, graph.position)
     return program
 
 
-def _flat(graph: Uses) -> Iterator[Replacement]:
+def _flattened_updates(graph: Uses) -> Iterator[Replacement]:
     attrs = graph.program.attrs
 
     def emit(fn: Any, inputs: Sequence[Value], outputs: Sequence[Value], like: Op) -> Op:
         given = [attrs.get(value) or attr_of(like.dist.mesh, value.ndim) for value in inputs]
-        return _local(fn, zip(inputs, given, strict=True), [(v, attrs[v]) for v in outputs], like)
+        return _local_op(
+            fn, zip(inputs, given, strict=True), [(v, attrs[v]) for v in outputs], like
+        )
 
     return flat_updates(graph, emit)
 
 
-def _local(fn: Any, inputs: Any, outputs: Any, like: Op) -> Op:
-    (operands, given), (results, made) = zip(*inputs, strict=True), zip(*outputs, strict=True)
-    dist = OpDistAttr(like.dist.mesh, given, made)
-    return Op(
-        primitives.LOCAL,
-        operands,
-        results,
-        {"fn": fn},
-        origin=like.origin,
-        site=like.site,
-        dist_attr=dist,
-    )
+def _local_op(fn: Any, inputs: Any, outputs: Any, like: Op) -> Op:
+    operands, operand_attrs = zip(*inputs, strict=True)
+    results, result_attrs = zip(*outputs, strict=True)
+    dist = OpDistAttr(like.dist.mesh, operand_attrs, result_attrs)
+    op = Op(primitives.LOCAL, operands, results, {"fn": fn}, dist_attr=dist)
+    return op.replace(origin=like.origin, site=like.site)
 
 
-def _run_of(op: Op) -> Run | None:
+def _scatter_axes(op: Op) -> Run | None:
     """The axes along which a reduction scatters its result, if it does."""
     (src,), (dst,) = op.dist.operands, op.dist.results
     return Run.of(dst, changed_axes(src, dst))
 
 
-def _kind(op: Op) -> Any:
+def _bucket_key(op: Op) -> Any:
     if op.name != primitives.RESHARD or op.params["func"].name not in ("p_to_r", "p_to_s"):
         return None
-    (src,), (dst,), run = op.dist.operands, op.dist.results, _run_of(op)
+    (src,), (dst,) = op.dist.operands, op.dist.results
+    run = _scatter_axes(op)
     splitting = tuple(sorted(axis for axes in src.dims_mapping for axis in axes))
     pending = tuple(src.partial.items()), tuple(dst.partial.items())
     return op.site, op.inputs[0].dtype, splitting, pending, run.axes if run else ()
 
 
-def _bucketed(graph: Uses) -> Iterator[Replacement]:
+def _bucketed_reductions(graph: Uses) -> Iterator[Replacement]:
     """A bucket has a row for each device that it is scattered to, and the pieces side by side."""
-    for ops in buckets(
-        graph.program, _kind, lambda op: local_bytes(op.inputs[0], op.dist.operands[0])
-    ):
+
+    def nbytes(op: Op) -> int:
+        return local_bytes(op.inputs[0], op.dist.operands[0])
+
+    for ops in buckets(graph.program, _bucket_key, nbytes):
         last = ops[-1]
-        _, dtype, splitting, (before, after), scattering = _kind(last)
+        _, dtype, splitting, (before, after), scattering = _bucket_key(last)
         mesh = last.dist.mesh
         shapes = tuple(op.dist.results[0].local_shape(op.outputs[0].shape) for op in ops)
-        shape = (
-            mesh.axis_size(*scattering),
-            sum(map(math.prod, shapes)) * mesh.axis_size(*splitting),
-        )
+        width = sum(map(math.prod, shapes)) * mesh.axis_size(*splitting)
+        shape = (mesh.axis_size(*scattering), width)
         src = TensorDistAttr(mesh, ((), splitting), dict(before))
         dst = TensorDistAttr(mesh, (scattering, splitting), dict(after))
         packed, reduced = Value(shape, dtype), Value(shape, dtype)
-        members = [(op.inputs[0], op.dist.operands[0]) for op in ops]
+        operands = [(op.inputs[0], op.dist.operands[0]) for op in ops]
+        results = [(op.outputs[0], op.dist.results[0]) for op in ops]
+        dist = OpDistAttr(mesh, (src,), (dst,))
         new = [
-            _local(_Pack(tuple(map(_run_of, ops))), members, [(packed, src)], last),
-            last.replace(
-                inputs=(packed,), outputs=(reduced,), dist_attr=OpDistAttr(mesh, (src,), (dst,))
-            ),
-            _local(
-                _Unpack(shapes),
-                [(reduced, dst)],
-                [(op.outputs[0], op.dist.results[0]) for op in ops],
-                last,
-            ),
+            _local_op(_Pack(tuple(map(_scatter_axes, ops))), operands, [(packed, src)], last),
+            last.replace(inputs=(packed,), outputs=(reduced,), dist_attr=dist),
+            _local_op(_Unpack(shapes), [(reduced, dst)], results, last),
         ]
         yield Replacement(f"{len(ops)} gradients in one collective", ops, new)
 
@@ -106,10 +98,10 @@ class _Pack:
     is_plain_data = True
     runs: tuple[Run | None, ...]
 
-    def __call__(self, *pieces: Any) -> list[Any]:
+    def __call__(self, *shards: Any) -> list[Any]:
         rows = [
             run.scatter(x) if run else jnp.asarray(x)[None]
-            for run, x in zip(self.runs, pieces, strict=True)
+            for run, x in zip(self.runs, shards, strict=True)
         ]
         return [jnp.concatenate([x.reshape(len(x), -1) for x in rows], axis=1)]
 

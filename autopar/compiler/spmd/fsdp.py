@@ -31,18 +31,18 @@ def shard_state(
     """
     graph = propagation.graph
     ports = [node for node in ports if is_weight(node.results[0])]
-    of_weights = [node for node in ports if not kinds.parameters.isdisjoint(node.results)]
+    parameters = [node for node in ports if not kinds.parameters.isdisjoint(node.results)]
     # What a loop reads whole in each trip is gathered before it, once.
     propagation.constrain(dict.fromkeys(graph.loop_inputs))
     if stage < 3:
-        propagation.constrain(dict.fromkeys(of_weights))
+        propagation.constrain(dict.fromkeys(parameters))
     if stage < 2:
         sums = [node for op, node in graph.node_of.items() if op.name == primitives.LOOP_REDUCE]
         propagation.constrain(dict.fromkeys(sums))
-    split_in_turn(propagation, (*of_weights, *ports), _stacked(graph.program), taken)
+    shard_one_by_one(propagation, (*parameters, *ports), _scanned_values(graph.program), taken)
 
 
-def split_in_turn(
+def shard_one_by_one(
     propagation: Propagation,
     ports: Sequence[Node],
     stacked: set[Value],
@@ -52,11 +52,11 @@ def split_in_turn(
     for node in ports:
         if node not in propagation.choices:
             is_stacked = not stacked.isdisjoint(node.results)
-            propagation.constrain({node: _free_split(node, propagation.axis, taken, is_stacked)})
+            propagation.constrain({node: _pick_split(node, propagation.axis, taken, is_stacked)})
             propagation.propagate([node])
 
 
-def _stacked(program: Program) -> set[Value]:
+def _scanned_values(program: Program) -> set[Value]:
     """The values from which a scan takes its layers."""
     stacked: set[Value] = set()
     for op in reversed(program.ops):
@@ -67,7 +67,7 @@ def _stacked(program: Program) -> set[Value]:
     return stacked
 
 
-def _free_split(
+def _pick_split(
     node: Node, axis: Axis, taken: Mapping[Axis, Choices], is_stacked: bool
 ) -> Split | None:
     """A dimension that divides: the first that no other axis splits, if there is one."""

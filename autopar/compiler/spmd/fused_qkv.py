@@ -17,7 +17,7 @@ from autopar.rules.factor_map import FactorChoice
 _MARGIN = 2  # A weight takes more collectives, with its bias and gradient.
 
 
-def take_strides(
+def prefer_strided_weights(
     propagation: Propagation, taken: Mapping[Axis, Choices], micro_batches: int
 ) -> None:
     """`taken` has the axes before this one, which make the activations smaller.
@@ -26,27 +26,28 @@ def take_strides(
     """
     choices = propagation.choices
 
-    def moved(values: Iterable[Value]) -> float:
+    def elements_moved(values: Iterable[Value]) -> float:
         total = 0.0
         for value in values:
             users = propagation.graph.neighbours.get(value, [])
             layouts = [{e for v, e in _splits(n, choices.get(n)) if v is value} for n in users]
             if len(set().union(*layouts)) > 1:
                 times = micro_batches if _is_in_loop(propagation, value) else 1
-                total += times * value.size / pieces(users[0], value)
+                total += times * value.size / shard_count(users[0], value)
         return total
 
-    def pieces(node: Node, value: Value) -> int:
+    def shard_count(node: Node, value: Value) -> int:
         splits = ((axis, dict(_splits(node, own.get(node)))) for axis, own in taken.items())
         return math.prod(axis.size for axis, found in splits if value in found)
 
     for node in [node for node in choices if node.op and node.op.name in ("split", "concatenate")]:
         for value, split in _splits(node, choices[node]):
-            if split.outer > 1 and (changes := _carried_on(propagation, value, split)):
+            if split.outer > 1 and (changes := _strided_choices(propagation, value, split)):
                 touched = {v for changed in changes for v in changed.values}
-                before, old = moved(touched), {changed: choices[changed] for changed in changes}
+                before = elements_moved(touched)
+                old = {changed: choices[changed] for changed in changes}
                 choices.update(changes)
-                if _MARGIN * moved(touched) >= before:
+                if _MARGIN * elements_moved(touched) >= before:
                     choices.update(old)
 
 
@@ -56,9 +57,12 @@ def _splits(node: Node, choice: FactorChoice | None) -> Iterator[tuple[Value, Sp
             yield value, entry
 
 
-def _carried_on(propagation: Propagation, start: Value, wanted: Split) -> dict[Node, FactorChoice]:
+def _strided_choices(
+    propagation: Propagation, start: Value, strided: Split
+) -> dict[Node, FactorChoice]:
     """The choices that carry a strided split on, as far as the weights and finished gradients."""
-    found, pending = dict[Node, FactorChoice](), [(start, wanted)]
+    found: dict[Node, FactorChoice] = {}
+    pending = [(start, strided)]
     for value, split in pending:
         for node in propagation.graph.neighbours.get(value, ()):
             index, old = node.values.index(value), propagation.choices.get(node)

@@ -58,8 +58,10 @@ class LayoutGraph:
         self.zeros = zero_values(program)
         for outer in program.ops:
             stages = [outer.site.stage]
-            stages += [outer.params["to"]] if outer.name == primitives.TRANSFER else []
-            stages += outer.params["sources"] if outer.name == primitives.RESTACK else []
+            if outer.name == primitives.TRANSFER:
+                stages.append(outer.params["to"])
+            elif outer.name == primitives.RESTACK:
+                stages += outer.params["sources"]
             self._add_op(outer, tuple(meshes[stage] for stage in stages) if meshes else ())
 
     def link(
@@ -90,9 +92,8 @@ class LayoutGraph:
             [[None] * v.ndim for v in op.inputs], [[None] * v.ndim for v in op.outputs]
         )
         uses = tuple((op, i) for i in range(len(op.inputs)))
-        self.node_of[op] = self._add(
-            Node(factor_map(rule), uses, op.inputs + op.outputs, meshes, op)
-        )
+        node = Node(factor_map(rule), uses, op.inputs + op.outputs, meshes, op)
+        self.node_of[op] = self._add(node)
 
     def _link_regions(self, op: Op, meshes: tuple[ProcessMesh, ...]) -> None:
         for i in range(len(op.inputs)):
@@ -102,6 +103,7 @@ class LayoutGraph:
                 uses.append((op.regions[0], op.carries.index(i)))
                 made.append(op.outputs[op.carries.index(i)])
             link = self.link(uses, made, meshes)
-            self.loop_inputs += [link] if i < op.carries.stop else []
+            if i < op.carries.stop:
+                self.loop_inputs.append(link)
         for j in range(len(op.carries), len(op.outputs)):
             self.link([(region, j) for region in op.regions], [op.outputs[j]], meshes)

@@ -69,7 +69,7 @@ class _Inserter:
         self.ops: list[Op] = []
         self.attrs = dict(zip(program.inputs, attrs, strict=True))
         self.loop_of: dict[Value, Phase] = {}
-        self.pending_since: dict[Value, Origin] = {}  # The line to show for a reduction.
+        self.partial_origin: dict[Value, Origin] = {}  # The line to show for a reduction.
         self.scattered: dict[tuple[Value, TensorDistAttr], Value] = {}
         self.fences: dict[Hashable, Value] = {}
         self.copies: dict[tuple[Value, TensorDistAttr, Hashable], list[tuple[Site, Value]]] = {}
@@ -103,21 +103,20 @@ class _Inserter:
             for use in (u for u, v in zip(node.uses, node.operands, strict=True) if v is value):
                 consumed = self.layouts.consumed(use, mesh)
                 if isinstance(entry_of(consumed, FSDP_AXIS), Split):
-                    self.scattered[value, consumed] = self.convert(
-                        value, consumed, cast.origin, site
-                    )
+                    shard = self.convert(value, consumed, cast.origin, site)
+                    self.scattered[value, consumed] = shard
 
     def _transfer(self, op: Op) -> None:
         """Makes the moves up to the other stage. There, each user makes those that remain."""
-        layouts, (value,), (result,), to = self.layouts, op.inputs, op.outputs, op.params["to"]
+        layouts, to = self.layouts, op.params["to"]
+        (value,), (result,) = op.inputs, op.outputs
         here, there = layouts.meshes[op.site.stage], layouts.meshes[to]
         user = next(node for node in layouts.graph.neighbours[result] if result in node.operands)
-        is_asked_for = user.op is not None and user.op.name == primitives.ANNOTATE
+        is_constrained = user.op is not None and user.op.name == primitives.ANNOTATE
         sent = layouts.consumed((op, 0), here)
         move = Move(SAME_STATUS, sent, on_mesh(sent, there))
-        if here != there and (
-            is_asked_for or (here.dim_names, here.shape) != (there.dim_names, there.shape)
-        ):
+        axes_differ = (here.dim_names, here.shape) != (there.dim_names, there.shape)
+        if here != there and (is_constrained or axes_differ):
             goal = layouts.consumed(user.uses[user.operands.index(result)], there)
             moves = find_moves(self.attrs[value], goal, value.shape, self.options.in_branch)
             move = next(move for move in moves if move.dst.mesh == there)
@@ -144,7 +143,8 @@ class _Inserter:
         self._append(op.replace(inputs=inputs, dist_attr=OpDistAttr(whole, operands, (result,))))
 
     def _region(self, region: Program, origin: Origin, site: Site) -> Program:
-        layouts, mesh, site = self.layouts, self.layouts.meshes[site.stage], Site(stage=site.stage)
+        layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
+        site = Site(stage=site.stage)
         attrs = [layouts.produced(value, mesh) for value in region.inputs]
         inner = _Inserter(layouts, region, attrs, self.options._replace(regathers=False))
         for op in region.ops:
@@ -157,10 +157,9 @@ class _Inserter:
 
     def convert(self, value: Value, consumed: TensorDistAttr, origin: Origin, site: Site) -> Value:
         """`value` in the `wanted` layout, for an op at `site`."""
-        given = (
-            attr_of(consumed.mesh, value.ndim) if isinstance(value, Constant) else self.attrs[value]
-        )
-        if given is consumed or given == consumed:
+        is_constant = isinstance(value, Constant)
+        produced = attr_of(consumed.mesh, value.ndim) if is_constant else self.attrs[value]
+        if produced is consumed or produced == consumed:
             return value
         if (value, consumed) in self.scattered:
             return self.scattered[value, consumed]
@@ -168,47 +167,43 @@ class _Inserter:
             dist = OpDistAttr(consumed.mesh, (), (consumed,))
             zeros = Op(primitives.FULL, (), (value.like(),), {"value": 0}, dist_attr=dist)
             return self._append(zeros.replace(origin=origin, site=site))
-        moves = find_moves(given, consumed, value.shape, self.options.in_branch)
-        if value in self.pending_since:
-            origin = dataclasses.replace(self.pending_since[value], checkpoint=origin.checkpoint)
+        moves = find_moves(produced, consumed, value.shape, self.options.in_branch)
+        if value in self.partial_origin:
+            origin = dataclasses.replace(self.partial_origin[value], checkpoint=origin.checkpoint)
         if self._gathers_weight(value, consumed):  # No job keeps a gathered copy for another.
-            value = self._fenced(value, origin, site) if self.options.regathers else value
-            return self._follow(moves, value, origin, site, site)
+            if self.options.regathers:
+                value = self._fenced(value, origin, site)
+            return self._apply_moves(moves, value, origin, site, job=site)
         if site.in_loop and self.loop_of.get(value) != site.phase:
             # The value is the same for every micro-batch, so it need travel only once.
             sent = [i for i, m in enumerate(moves) if m.sent(value.shape)]
             once = sent[-1] + 1 if sent else 0
-            value = self._follow(moves[:once], value, origin, site.before_loop())
+            value = self._apply_moves(moves[:once], value, origin, site.before_loop())
             moves = moves[once:]
-        return self._follow(moves, value, origin, site)
+        return self._apply_moves(moves, value, origin, site)
 
     def _gathers_weight(self, value: Value, consumed: TensorDistAttr) -> bool:
-        given = self.attrs.get(value)
-        if given is None or given is consumed or value in self.layouts.kinds.batch_dependent:
+        produced = self.attrs.get(value)
+        if produced is None or produced is consumed or value in self.layouts.kinds.batch_dependent:
             return False
-        return isinstance(entry_of(given, FSDP_AXIS), Split) and not entry_of(consumed, FSDP_AXIS)
+        return isinstance(entry_of(produced, FSDP_AXIS), Split) and not entry_of(
+            consumed, FSDP_AXIS
+        )
 
     def _fenced(self, value: Value, origin: Origin, site: Site) -> Value:
         """Each pass gets its own copy of a weight's piece, and not until it is nearly needed."""
         key, attr = (value, site, origin.role), self.attrs[value]
         if key not in self.fences:
             dist = OpDistAttr(attr.mesh, (attr,), (attr,))
-            fence = Op(
-                primitives.FENCE, (value,), (value.like(),), {"lag": _PREFETCH}, dist_attr=dist
-            )
-            self.fences[key] = self._append(fence.replace(origin=origin, site=site))
+            fence = Op(primitives.FENCE, (value,), (value.like(),), {"lag": _PREFETCH})
+            self.fences[key] = self._append(fence.replace(origin=origin, site=site, dist_attr=dist))
         return self.fences[key]
 
-    def _follow(
-        self,
-        moves: Sequence[Move],
-        value: Value,
-        origin: Origin,
-        site: Site,
-        scope: Hashable = None,
+    def _apply_moves(
+        self, moves: Sequence[Move], value: Value, origin: Origin, site: Site, job: Hashable = None
     ) -> Value:
         for move in moves:
-            copies = self.copies.setdefault((value, move.dst, scope), [])
+            copies = self.copies.setdefault((value, move.dst, job), [])
             shared = next((copy for made_at, copy in copies if made_at.reaches(site)), None)
             if shared is None:
                 shared = self._move(move, value, value.like(), origin, site)
@@ -229,8 +224,8 @@ class _Inserter:
         self.attrs.update(zip(op.outputs, op.dist.results, strict=True))
         for value, attr in zip(op.outputs, op.dist.results, strict=True):
             if attr.partial:
-                earlier = (self.pending_since[v] for v in op.inputs if v in self.pending_since)
-                self.pending_since[value] = next(earlier, op.origin)
+                earlier = (self.partial_origin[v] for v in op.inputs if v in self.partial_origin)
+                self.partial_origin[value] = next(earlier, op.origin)
         if op.site.in_loop and op.name not in primitives.MERGES:
             self.loop_of.update(dict.fromkeys(op.outputs, op.site.phase))
         return op.outputs[0]

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from autopar.compiler.spmd.fsdp import shard_state, split_in_turn
-from autopar.compiler.spmd.fused_qkv import take_strides
+from autopar.compiler.spmd.fsdp import shard_one_by_one, shard_state
+from autopar.compiler.spmd.fused_qkv import prefer_strided_weights
 from autopar.compiler.spmd.graph import LayoutGraph, Node, Use, used_value
 from autopar.compiler.spmd.partial_sums import AxisLayout, place_reductions
 from autopar.compiler.spmd.propagate import Axis, Choices, Propagation
@@ -34,17 +34,16 @@ class Layouts:
         self, program: Program, stages: Stages, fsdp_stage: int, micro_batches: int
     ) -> None:
         self.meshes = meshes = stages.meshes
-        self.graph, self.whole = LayoutGraph(program, meshes), stages.whole
+        self.whole = stages.whole
+        self.graph = LayoutGraph(program, meshes)
         links = {self._link(port): port for port in stages.ports}
         batch = [v for node, port in links.items() if port.holds_examples for v in node.results]
         state = [node for node, port in links.items() if port.inputs and not port.holds_examples]
         self.kinds = kinds = Kinds(program, batch)
         constraints = {node: port.constraint for node, port in links.items() if port.constraint}
-        constraints |= {
-            n: op.params["constraint"]
-            for op, n in self.graph.node_of.items()
-            if op.name == ANNOTATE
-        }
+        for op, node in self.graph.node_of.items():
+            if op.name == ANNOTATE:
+                constraints[node] = op.params["constraint"]
 
         taken: dict[Axis, Choices] = {}
         propagations, partial = {}, {}
@@ -65,7 +64,7 @@ class Layouts:
                 propagation.undo_needless()
             if axis.name == PIPELINE_AXIS:  # Stacks of layers whose cuts are not even.
                 stacks = [node for node in state if node.meshes == (self.whole,)]
-                split_in_turn(propagation, stacks, {node.results[0] for node in stacks}, taken)
+                shard_one_by_one(propagation, stacks, {node.results[0] for node in stacks}, taken)
                 propagation.undo_needless()
         self._axes: dict[Axis, AxisLayout] = {}
         for axis, choices in taken.items():
@@ -92,15 +91,12 @@ class Layouts:
         uses: list[Use] = [(program, i) for i in port.outputs]
         # A link needs a result to split, and a new array has no input to serve as one.
         produced = [program.inputs[i] for i in port.inputs] or [used_value(uses[0]).like()]
-        stages = {*port.inputs.values(), *port.outputs.values()}
-        return self.graph.link(
-            uses, produced, tuple(self.meshes[stage] for stage in sorted(stages))
-        )
+        stages = sorted({*port.inputs.values(), *port.outputs.values()})
+        return self.graph.link(uses, produced, tuple(self.meshes[stage] for stage in stages))
 
     def _axes_of(self, mesh: ProcessMesh) -> list[AxisLayout | None]:
-        return [
-            self._axes.get(Axis(*axis)) for axis in zip(mesh.dim_names, mesh.shape, strict=True)
-        ]
+        axes = zip(mesh.dim_names, mesh.shape, strict=True)
+        return [self._axes.get(Axis(name, size)) for name, size in axes]
 
 
 def propagate_axis(
@@ -114,22 +110,18 @@ def propagate_axis(
     """Propagates `entries`. The axis's name says whose split wins where batch and weights meet."""
     batch_dependent = kinds.batch_dependent
     propagation = Propagation(graph, axis, taken, batch_dependent)
-    propagation.constrain(
-        {node: e if isinstance(e, Split) else None for node, e in entries.items()}
-    )
+    propagation.constrain({n: e if isinstance(e, Split) else None for n, e in entries.items()})
     if axis.name == EXPERT_AXIS:
-        propagation.propagate_near_weights(
-            n for n in entries if n.results[0] not in batch_dependent
-        )
+        weights = [node for node in entries if node.results[0] not in batch_dependent]
+        propagation.propagate_near_weights(weights)
     if axis.name in _DATA_AXES:
-        propagation.propagate_batch(
-            [node for node in entries if node.results[0] in batch_dependent]
-        )
+        batch = [node for node in entries if node.results[0] in batch_dependent]
+        propagation.propagate_batch(batch)
     if axis.name == PIPELINE_AXIS:
         propagation.propagate_from(_restacked(graph.program))
     propagation.propagate(entries, resumes=kinds.raw_data)
     propagation.undo_needless()
-    take_strides(propagation, taken, micro_batches)
+    prefer_strided_weights(propagation, taken, micro_batches)
     return propagation
 
 

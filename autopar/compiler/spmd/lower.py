@@ -1,4 +1,4 @@
-"""Runs a laid-out program on one device's pieces, inside `shard_map`."""
+"""Runs a laid-out program on one device's shards, inside `shard_map`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,9 +30,9 @@ COMBINE: dict[str, Any] = {
 }
 
 
-def run_on_shards(program: Program, pieces: Sequence[Any]) -> list[Any]:
-    """This device's pieces of the outputs, from its pieces of the inputs."""
-    return evaluate(program, pieces, _apply)
+def run_on_shards(program: Program, shards: Sequence[Any]) -> list[Any]:
+    """This device's shards of the outputs, from its shards of the inputs."""
+    return evaluate(program, shards, _apply)
 
 
 def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
@@ -61,13 +61,10 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         case primitives.COLLECT:
             part, parts, index = args
             return [lax.dynamic_update_index_in_dim(parts, part, index, op.params["dim"])]
-    if (
-        op.regions
-        or op.primitive is None
-        or all(a.is_replicated for a in (*dist.operands, *dist.results))
-    ):
+    attrs = (*dist.operands, *dist.results)
+    if op.regions or op.primitive is None or all(attr.is_replicated for attr in attrs):
         return bind(op, args, _apply)
-    results = _apply_split(op, args, shapes)
+    results = _apply_sharded(op, args, shapes)
     if [jnp.shape(result) for result in results] != shapes:
         raise ProgramError(
             f"{op.source}: by its rule, {op.name} should give pieces of shapes {shapes}, but it "
@@ -76,21 +73,21 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     return results
 
 
-def _apply_split(op: Op, args: Sequence[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
+def _apply_sharded(op: Op, args: Sequence[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
     rule = rule_for(op)
     assert rule is not None
     factors = factor_map(rule)
     local = op.replace(params=factors.resized(op.params, [jnp.shape(x) for x in args], shapes))
-    pieces = [_hide_padding(op, factors, i, arg) for i, arg in enumerate(args)]
+    shards = [_mask_padding(op, factors, i, arg) for i, arg in enumerate(args)]
     if any(op.dist.operands[0].dims_mapping[dim] for dim in indexed_dims(op)):
-        return [look_up_in_shard(local, pieces)]
-    return bind(local, pieces)
+        return [look_up_in_shard(local, shards)]
+    return bind(local, shards)
 
 
-def _hide_padding(op: Op, factors: FactorMap, index: int, piece: Any) -> Any:
+def _mask_padding(op: Op, factors: FactorMap, index: int, shard: Any) -> Any:
     """Keeps the padding of the dimensions that an op reduces over out of its result."""
     attr, shape, kind = op.dist.operands[index], op.inputs[index].shape, factors.rule.reduce
     for dim in padded_dims(attr, shape):
         if kind and factors.reduces(factors.tensors[index][dim][0]):
-            piece = fill_padding(piece, attr.dims_mapping[dim], dim, shape[dim], kind)
-    return piece
+            shard = fill_padding(shard, attr.dims_mapping[dim], dim, shape[dim], kind)
+    return shard

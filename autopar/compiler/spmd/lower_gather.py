@@ -16,11 +16,11 @@ from autopar.rules.indexing import Lookup, indexed_dims
 _Mode = lax.GatherScatterMode
 
 
-def look_up_in_shard(op: Op, pieces: Sequence[jax.Array]) -> jax.Array:
+def look_up_in_shard(op: Op, shards: Sequence[jax.Array]) -> jax.Array:
     """Runs `op`, whose params are resized already, on the rows that this device holds."""
     if op.name == "ragged_dot_general":
-        return _ragged_dot_mine(op, *pieces)
-    return _gather_mine(op, *pieces) if op.name == "gather" else _scatter_mine(op, *pieces)
+        return _ragged_dot(op, *shards)
+    return _gather(op, *shards) if op.name == "gather" else _scatter(op, *shards)
 
 
 def _local_indices(op: Op, indices: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -29,7 +29,7 @@ def _local_indices(op: Op, indices: jax.Array) -> tuple[jax.Array, jax.Array, ja
     lookup = Lookup.of(op)
     if indices.dtype.itemsize < 4:
         indices = indices.astype(np.int32)
-    mine = in_range = jnp.ones(indices.shape[:-1], bool)
+    is_local = in_range = jnp.ones(indices.shape[:-1], bool)
     columns = []
     for column, dim in enumerate(op.params["dimension_numbers"][2]):
         index = jnp.clip(indices[..., column], 0, table.shape[dim] - lookup.window[dim])
@@ -37,34 +37,33 @@ def _local_indices(op: Op, indices: jax.Array) -> tuple[jax.Array, jax.Array, ja
         index = index.astype(int)
         if dim in lookup.indexed:
             index, here = locate(index, op.dist.operands[0], table.shape, dim)
-            mine &= here
+            is_local &= here
         columns.append(index)
-    return jnp.stack(columns, -1), mine, in_range
+    return jnp.stack(columns, -1), is_local, in_range
 
 
-def _without_hints(op: Op, **params: Any) -> Op:
-    return op.replace(
-        params={**op.params, "indices_are_sorted": False, "unique_indices": False, **params}
-    )
+def without_hints(op: Op, **params: Any) -> Op:
+    hints = {"indices_are_sorted": False, "unique_indices": False}
+    return op.replace(params={**op.params, **hints, **params})
 
 
-def _gather_mine(op: Op, table: jax.Array, indices: jax.Array) -> jax.Array:
+def _gather(op: Op, table: jax.Array, indices: jax.Array) -> jax.Array:
     """Looks up the rows that this device holds, and gives zeros for the others."""
-    local, mine, in_range = _local_indices(op, indices)
+    local, is_local, in_range = _local_indices(op, indices)
     if op.params["mode"] == _Mode.FILL_OR_DROP:  # The nearest row's device gives the fill value.
         local = jnp.where(in_range[..., None], local, -1)
-    (rows,) = bind(_without_hints(op), [table, local])
+    (rows,) = bind(without_hints(op), [table, local])
     window_dims = op.params["dimension_numbers"].offset_dims
-    return jnp.where(jnp.expand_dims(mine, window_dims), rows, jnp.zeros_like(rows))
+    return jnp.where(jnp.expand_dims(is_local, window_dims), rows, jnp.zeros_like(rows))
 
 
-def _scatter_mine(op: Op, table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+def _scatter(op: Op, table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     """Applies the updates to the rows that this device holds, and drops the others."""
-    local, mine, in_range = _local_indices(op, indices)
+    local, is_local, in_range = _local_indices(op, indices)
     if op.params["mode"] != _Mode.CLIP:
-        mine &= in_range
-    local = jnp.where(mine[..., None], local, -1)
-    dropping = _without_hints(op, mode=_Mode.FILL_OR_DROP)
+        is_local &= in_range
+    local = jnp.where(is_local[..., None], local, -1)
+    dropping = without_hints(op, mode=_Mode.FILL_OR_DROP)
     (scattered,) = bind(dropping, [table, lone_index_in_range(local), updates])
     return unless_dropped(scattered, table, local)
 
@@ -83,7 +82,7 @@ def unless_dropped(scattered: jax.Array, table: jax.Array, indices: jax.Array) -
     return jnp.where((indices < 0).any(), table, scattered) if is_lone else scattered
 
 
-def _ragged_dot_mine(op: Op, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+def _ragged_dot(op: Op, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
     """Trims each group to the rows that this device holds."""
     (dim,) = indexed_dims(op)
     ends = count_below(jnp.cumsum(sizes), op.dist.operands[0], op.inputs[0].shape, dim)

@@ -12,7 +12,7 @@ from autopar.layout.placements import SUM, Entry, Partial, Split
 from autopar.rules.factor_map import FactorChoice
 
 # What may lie between a 16-bit gradient and its cast to the weight's dtype.
-_ON_THE_WAY = frozenset({"convert_element_type", "reshape", "squeeze", "transpose"})
+_CASTS_AND_VIEWS = frozenset({"convert_element_type", "reshape", "squeeze", "transpose"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +36,8 @@ def place_reductions(
     `pinned` has the annotations that ask for a partial layout, `others` the other axes' choices.
     An axis that `sums_gradients` does so after a widening cast, though that sends more.
     """
-    sweep = (_PartialSums if sums_gradients else _ModelAxisSums)(
-        graph, choices, constrained, others
-    )
+    sweep_type = _PartialSums if sums_gradients else _ModelAxisSums
+    sweep = sweep_type(graph, choices, constrained, others)
     for op in graph.program.ops:
         sweep.visit(op)
     return AxisLayout(sweep.produced, sweep.consumed)
@@ -66,21 +65,17 @@ def can_carry_sum(
     return sum(value.size for value in results) <= sum(value.size for value in terms)
 
 
+@dataclasses.dataclass(eq=False)
 class _PartialSums:
-    def __init__(
-        self,
-        graph: LayoutGraph,
-        choices: Choices,
-        constrained: Mapping[Node, Partial],
-        others: Sequence[Choices],
-    ) -> None:
-        self.graph = graph
-        self.choices = choices
-        self.constrained = constrained
-        self.others = others
+    graph: LayoutGraph
+    choices: Choices
+    constrained: Mapping[Node, Partial]
+    others: Sequence[Choices]
+
+    def __post_init__(self) -> None:
         self.produced: dict[Value, Entry] = {}
         self.consumed: dict[Use, Entry] = {}
-        for node, choice in choices.items():
+        for node, choice in self.choices.items():
             if choice:
                 self.record(node, node.factors.entries(choice))
 
@@ -95,11 +90,11 @@ class _PartialSums:
         node = self.graph.node_of[op]
         if choice := self.choices.get(node):
             if op.name in ("add", "add_any"):
-                is_early = self._adds_terms(node, choice)
+                is_early = self._adds_before_scatter(node, choice)
                 self.record(node, [SUM] * 3 if is_early else node.factors.entries(choice))
-            elif self._widens_first(node, choice):
+            elif self._widens_before_scatter(node, choice):
                 self.record(node, [SUM] * len(node.values))
-            elif op.name in _ON_THE_WAY:
+            elif op.name in _CASTS_AND_VIEWS:
                 self.record(node, node.factors.entries(choice))
             return
         entries: list[Entry] = [self.constrained.get(node)] * len(node.values)
@@ -121,23 +116,22 @@ class _PartialSums:
             return ()
         return self.graph.node_of[op].factors.rule.linear_in
 
-    def _adds_terms(self, node: Node, choice: FactorChoice) -> bool:
+    def _adds_before_scatter(self, node: Node, choice: FactorChoice) -> bool:
         """Whether to add terms before they are scattered. Not if another axis shares the factor."""
         theirs = filter(None, (choices.get(node) for choices in self.others))
         if any(other.factor is choice.factor for other in theirs):
             return False
-        return all(
-            self._is_free_term(v) and v.shape == node.results[0].shape for v in node.operands
-        )
+        shape = node.results[0].shape
+        return all(self._can_defer(v) and v.shape == shape for v in node.operands)
 
-    def _widens_first(self, node: Node, choice: FactorChoice) -> bool:
+    def _widens_before_scatter(self, node: Node, choice: FactorChoice) -> bool:
         """Whether the op takes a term to a wider dtype, in which it is then to be scattered."""
         op, theirs = node.op, filter(None, (choices.get(node) for choices in self.others))
-        if op is None or op.name not in _ON_THE_WAY or not self._is_free_term(op.inputs[0]):
+        if op is None or op.name not in _CASTS_AND_VIEWS or not self._can_defer(op.inputs[0]):
             return False
         if any(other.factor is choice.factor and other.outer > choice.outer for other in theirs):
             return False
-        while op and op.name in _ON_THE_WAY and self._linear_groups(op):
+        while op and op.name in _CASTS_AND_VIEWS and self._linear_groups(op):
             (result,) = op.outputs
             if result.dtype.itemsize > op.inputs[0].dtype.itemsize:
                 return True
@@ -145,32 +139,34 @@ class _PartialSums:
             op = users[0] if self.graph.use_counts[result] == 1 and users else None
         return False
 
-    def _is_free_term(self, value: Value) -> bool:
+    def _can_defer(self, value: Value) -> bool:
         """Whether `value` is a partial sum that no other user needs reduced."""
         return self.produced.get(value) == SUM and self.graph.use_counts[value] == 1
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
-        return can_carry_sum(self.graph, operands, op.outputs, self._is_free_term)
+        return can_carry_sum(self.graph, operands, op.outputs, self._can_defer)
 
     def _visit_control_flow(self, op: Op) -> None:
         count = len(op.carries)
-        self._settle_carries(op, [j for j in range(count) if self._is_unsplit(op.outputs[j])])
+        self._find_partial_carries(op, [j for j in range(count) if self._is_unsplit(op.outputs[j])])
         for j in range(count, len(op.outputs)):
             if self._is_unsplit(op.outputs[j]):
                 uses: list[Use] = [(region, j) for region in op.regions]
-                self._tie(uses, [op.outputs[j]], self._pending([*map(used_value, uses)]))
+                self._tie(
+                    uses, [op.outputs[j]], self._region_result_entry([*map(used_value, uses)])
+                )
 
-    def _pending(self, results: Sequence[Value]) -> Partial | None:
+    def _region_result_entry(self, results: Sequence[Value]) -> Partial | None:
         """The reduction that the result of some regions may leave to those who read it."""
-        return SUM if any(map(self._is_free_term, results)) else None
+        return SUM if any(map(self._can_defer, results)) else None
 
     def _is_unsplit(self, value: Value) -> bool:
         return not isinstance(self.produced.get(value), Split)
 
-    def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
+    def _find_partial_carries(self, op: Op, unsplit: list[int]) -> None:
         """Takes each carry that starts at zero for a partial sum, and keeps those that stay one."""
         inits = {j: op.inputs[op.carries[j]] for j in unsplit}
-        partial = {j for j, v in inits.items() if v in self.graph.zeros or self._is_free_term(v)}
+        partial = {j for j, v in inits.items() if v in self.graph.zeros or self._can_defer(v)}
         while not partial <= (found := self._visit_regions(op, unsplit, partial)):
             partial &= found
 
@@ -182,7 +178,7 @@ class _PartialSums:
             self._tie(uses, [*inner, op.outputs[j]], SUM if j in partial else None)
         for inner_op in (o for region in op.regions for o in region.ops):
             self.visit(inner_op)
-        return {j for j in unsplit if self._is_free_term(op.regions[0].outputs[j])}
+        return {j for j in unsplit if self._can_defer(op.regions[0].outputs[j])}
 
     def _tie(self, uses: list[Use], values: list[Value], entry: Partial | None) -> None:
         self.consumed.update(dict.fromkeys(uses, entry))
@@ -193,13 +189,12 @@ class _ModelAxisSums(_PartialSums):
     """Reduces before a widening cast, where the sum could go no further than that anyway."""
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
-        is_widening = (
-            op.name == "convert_element_type" and op.outputs[0].nbytes > op.inputs[0].nbytes
-        )
-        is_end = is_widening and self.graph.use_counts[op.outputs[0]] > 1
-        return not is_end and super()._can_carry(op, operands)
+        widens = op.name == "convert_element_type" and op.outputs[0].nbytes > op.inputs[0].nbytes
+        if widens and self.graph.use_counts[op.outputs[0]] > 1:
+            return False
+        return super()._can_carry(op, operands)
 
-    def _widens_first(self, node: Node, choice: FactorChoice) -> bool:
+    def _widens_before_scatter(self, node: Node, choice: FactorChoice) -> bool:
         return False
 
 
@@ -208,20 +203,20 @@ class _MicroBatchSums(_PartialSums):
 
     def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
         groups = [{0}] if op.name == primitives.ANNOTATE else super()._linear_groups(op)
-        terms = {i for i, value in enumerate(op.inputs) if self._is_free_term(value)}
+        terms = {i for i, value in enumerate(op.inputs) if self._can_defer(value)}
         return [group for group in groups if terms and terms <= set(group)]
 
-    def _is_free_term(self, value: Value) -> bool:
+    def _can_defer(self, value: Value) -> bool:
         return self.produced.get(value) == SUM
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
         return True
 
-    def _pending(self, results: Sequence[Value]) -> Partial | None:
+    def _region_result_entry(self, results: Sequence[Value]) -> Partial | None:
         """Maxima and minima too."""
         return next((x for x in map(self.produced.get, results) if isinstance(x, Partial)), None)
 
-    def _settle_carries(self, op: Op, unsplit: list[int]) -> None:
+    def _find_partial_carries(self, op: Op, unsplit: list[int]) -> None:
         partial: set[int] = set()
         while not (found := self._visit_regions(op, unsplit, partial)) <= partial:
             partial |= found

@@ -65,11 +65,11 @@ class Propagation:
         """Spreads a split of the batch, heeding no hints but its own."""
         earlier, self._hints = self._hints, {}
         # Looking up examples by position would leave them unsplit from there on.
-        self._spread(seeds, lookups=False, resumes=lambda value: True)
-        self._spread_noise()
+        self._run(seeds, lookups=False, resumes=lambda value: True)
+        self._propagate_noise()
         self._hints = earlier | self._hints
 
-    def _spread_noise(self) -> None:
+    def _propagate_noise(self) -> None:
         """Splits the matmuls that the batch never meets, but that work on a batch of noise."""
         matmuls = [node for op, node in self.graph.node_of.items() if op.name in primitives.MATMULS]
         if all(node in self.choices for node in matmuls):
@@ -81,11 +81,11 @@ class Propagation:
             rows = node.operands[0].shape[:1]
             if node not in self.choices and node.operands[0] in noisy and rows in splits:
                 self._hint(node.operands[0], splits[rows])
-                self._spread((), lookups=False, resumes=lambda value: True)
+                self._run((), lookups=False, resumes=lambda value: True)
 
     def propagate(self, seeds: Iterable[Node], resumes: Collection[Value] = ()) -> None:
         """Spreads the splits of decided nodes. That of a value in `resumes` outlasts a slice."""
-        self._spread(seeds, lookups=True, resumes=resumes.__contains__)
+        self._run(seeds, lookups=True, resumes=resumes.__contains__)
 
     def propagate_from(self, splits: Mapping[Value, Split]) -> None:
         """Spreads from values that will have these splits, whatever their nodes choose."""
@@ -96,9 +96,9 @@ class Propagation:
 
     def propagate_near_weights(self, seeds: Iterable[Node]) -> None:
         """Spreads the splits of weights through their matmuls, and no further than the next."""
-        self._spread(seeds, lookups=False, resumes=lambda value: False, near_weights=True)
+        self._run(seeds, lookups=False, resumes=lambda value: False, near_weights=True)
 
-    def _spread(
+    def _run(
         self,
         seeds: Iterable[Node],
         lookups: bool,
@@ -106,7 +106,7 @@ class Propagation:
         near_weights: bool = False,
     ) -> None:
         for node in seeds:
-            self._announce(node, again=True)
+            self._hint_values_of(node, again=True)
         blocked: collections.deque[Node] = collections.deque()
         while self._queue or blocked:
             if not self._queue:
@@ -117,7 +117,7 @@ class Propagation:
                 continue
             if choice := self._choose(node, lookups):
                 self.choices[node] = choice
-                self._announce(node)
+                self._hint_values_of(node)
             elif node.op:
                 blocked.append(node)
 
@@ -127,7 +127,7 @@ class Propagation:
         is_near = len(hinted) > 1 or any(value not in self._batch_dependent for value in hinted)
         return node.factors.rule.reduce is not None and not is_near
 
-    def _announce(self, node: Node, again: bool = False) -> None:
+    def _hint_values_of(self, node: Node, again: bool = False) -> None:
         for value, entry in zip(node.values, self._entries(node), strict=True):
             if isinstance(entry, Split) and (again or value not in self._hints):
                 self._hint(value, entry)
@@ -139,8 +139,8 @@ class Propagation:
         for node in self.graph.neighbours[value]:
             if node not in self.choices:
                 # Ops that only pass a layout on go first, so that the others choose informed.
-                turn = node.factors.rule.reduce is not None
-                heapq.heappush(self._queue, (turn, next(self._order), node))
+                priority = node.factors.rule.reduce is not None
+                heapq.heappush(self._queue, (priority, next(self._order), node))
 
     def _resume(self, node: Node, resumes: Callable[[Value], bool]) -> None:
         """After an op that mixes examples, such as a shuffle, splits its results again."""
@@ -199,27 +199,26 @@ class Propagation:
                 spans.append((other.outer, axis.size))
         if divide_evenly(choice.factor.size, spans):
             return True
-        return (
-            bool(self.axis.name) and are_contiguous(spans) and node.factors.can_pad(choice.factor)
-        )
+        is_mesh_axis = bool(self.axis.name)
+        return is_mesh_axis and are_contiguous(spans) and node.factors.can_pad(choice.factor)
 
     def _entries(self, node: Node) -> list[Entry]:
         return node.factors.entries(self.choices.get(node))
 
     def undo_needless(self) -> None:
         """Replicates what is made from replicated values, if a user would have to gather it."""
-        rooted = self._rooted()
-        pending = [node for node, choice in self.choices.items() if choice and node not in rooted]
+        kept = self._worth_sharding()
+        pending = [node for node, choice in self.choices.items() if choice and node not in kept]
         while pending:
             node = pending.pop()
-            if self.choices.get(node) and node not in rooted and not self._suits_users(node):
+            if self.choices.get(node) and node not in kept and not self._matches_consumers(node):
                 del self.choices[node]
                 pending += [n for v in node.operands for n in self.graph.neighbours.get(v, ())]
 
-    def _rooted(self) -> set[Node]:
+    def _worth_sharding(self) -> set[Node]:
         """The nodes whose split saves real work, or comes to them from an input."""
         inputs = set(self.graph.program.inputs)
-        rooted = {
+        kept = {
             node
             for node, choice in self.choices.items()
             if choice
@@ -230,19 +229,21 @@ class Propagation:
                 or not self._resumed.isdisjoint(node.operands)
             )
         }
-        pending = list(rooted)
+        pending = list(kept)
         while pending:
             for value in pending.pop().results:
                 for user in self.graph.neighbours.get(value, ()):
-                    if user not in rooted and self.choices.get(user) and value in user.operands:
-                        rooted.add(user)
+                    if user not in kept and self.choices.get(user) and value in user.operands:
+                        kept.add(user)
                         pending.append(user)
-        return rooted
+        return kept
 
-    def _suits_users(self, node: Node) -> bool:
-        for value, made in zip(node.results, self._entries(node)[len(node.uses) :], strict=True):
+    def _matches_consumers(self, node: Node) -> bool:
+        for value, produced in zip(
+            node.results, self._entries(node)[len(node.uses) :], strict=True
+        ):
             for user in self.graph.neighbours[value]:
-                wanted = zip(user.operands, self._entries(user), strict=False)
-                if any(operand is value and entry != made for operand, entry in wanted):
+                consumed = zip(user.operands, self._entries(user), strict=False)
+                if any(operand is value and entry != produced for operand, entry in consumed):
                     return False
         return True

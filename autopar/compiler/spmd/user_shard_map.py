@@ -15,13 +15,12 @@ from autopar.ir.program import Op
 def emulate_shard_map(op: Op, args: Sequence[Any]) -> list[Any]:
     """The results of a `shard_map` op, whose param `body` is a `Program`."""
     sizes: dict[str, int] = op.params["axes"]
-    body = lambda *pieces: evaluate(op.params["body"], pieces, _bind_under_vmap)  # noqa: E731
+    body = lambda *shards: evaluate(op.params["body"], shards, _bind_under_vmap)  # noqa: E731
     for axis in reversed(sizes):
         body = jax.vmap(body, axis_name=axis, axis_size=sizes[axis])
-    pieces = [_to_pieces(x, s, sizes) for x, s in zip(args, op.params["in_specs"], strict=True)]
-    return [
-        _to_whole(x, s, sizes) for x, s in zip(body(*pieces), op.params["out_specs"], strict=True)
-    ]
+    shards = [_to_shards(x, s, sizes) for x, s in zip(args, op.params["in_specs"], strict=True)]
+    results = zip(body(*shards), op.params["out_specs"], strict=True)
+    return [_to_whole(x, spec, sizes) for x, spec in results]
 
 
 def _bind_under_vmap(op: Op, args: Sequence[Any]) -> Sequence[Any]:
@@ -39,8 +38,8 @@ def _factors(spec: Any, ndim: int, sizes: dict[str, int]) -> list[list[str | int
     return [[*(axis for axis in dims[d] if axis in sizes), d] for d in range(ndim)]
 
 
-def _to_pieces(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
-    """`x` with a leading dimension for each axis, over which its pieces lie."""
+def _to_shards(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
+    """`x` with a leading dimension for each axis, over which its shards lie."""
     x = jnp.asarray(x)
     dims = _factors(spec, x.ndim, sizes)
     extent: dict[Any, int] = dict(sizes)

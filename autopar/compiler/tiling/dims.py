@@ -50,7 +50,7 @@ class OpDims(NamedTuple):
         return next(filter(None, (*self.results, *self.operands)))
 
 
-def follow(op: Op, tensor: int, at: TileDim) -> OpDims | None:
+def tile_dims(op: Op, tensor: int, at: TileDim) -> OpDims | None:
     """How `op` runs on tiles, if it can. Tensors are numbered operands first, then results."""
     if op.regions or op.name in _NEVER_TILED:
         return None
@@ -106,7 +106,7 @@ def _through_shift(op: Op, tensor: int, at: TileDim) -> OpDims | None:
 
 
 def _by_rule(op: Op, tensor: int, at: TileDim) -> OpDims | None:
-    local = _on_pieces(op)
+    local = _at_shard_shapes(op)
     if local is None or (rule := rule_for(local)) is None:
         return None
     factors = factor_map(rule)
@@ -127,7 +127,7 @@ def _by_rule(op: Op, tensor: int, at: TileDim) -> OpDims | None:
     return None if rule.addends else OpDims(operands, results, rule.reduce)
 
 
-def _on_pieces(op: Op) -> Op | None:
+def _at_shard_shapes(op: Op) -> Op | None:
     """The op as one device runs it, if it has a rule."""
     if (rule := rule_for(op)) is None:
         return None

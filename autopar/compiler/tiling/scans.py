@@ -9,20 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.compiler.spmd.lower_gather import lone_index_in_range, unless_dropped
+from autopar.compiler.spmd.lower_gather import lone_index_in_range, unless_dropped, without_hints
+from autopar.compiler.tiling import local_ops
 from autopar.compiler.tiling.dims import OpDims, TileDim, shifts
 from autopar.compiler.tiling.groups import TileLoop
-from autopar.compiler.tiling.local_ops import (
-    Applied,
-    Cast,
-    Combine,
-    Fill,
-    Put,
-    Relocate,
-    Take,
-    TileRun,
-    ZeroOthers,
-)
+from autopar.compiler.tiling.local_ops import Applied, TileRun
 from autopar.ir import primitives
 from autopar.ir.edit import prune
 from autopar.ir.origin import Origin
@@ -53,12 +44,12 @@ def runs_of(loop: TileLoop, size: int) -> Iterator[TileRun]:
             yield TileRun(stop - rest, rest, 1)
 
 
-class _Laid(NamedTuple):
+class _Var(NamedTuple):
     value: Value
     attr: TensorDistAttr
 
 
-class _Ops:
+class _Builder:
     """Gathers laid-out ops."""
 
     def __init__(self, origin: Origin, site: Site) -> None:
@@ -66,48 +57,49 @@ class _Ops:
         self._origin, self._site = origin, site
 
     def add(
-        self, name: str, inputs: Sequence[_Laid], outputs: Sequence[_Laid], **fields: Any
-    ) -> Sequence[_Laid]:
+        self, name: str, inputs: Sequence[_Var], outputs: Sequence[_Var], **fields: Any
+    ) -> Sequence[_Var]:
         operands, results = (tuple(x.attr for x in side) for side in (inputs, outputs))
         op = Op(name, tuple(x.value for x in inputs), tuple(x.value for x in outputs))
         dist = OpDistAttr(results[0].mesh, operands, results)
-        self.ops.append(
-            op.replace(**{"origin": self._origin, **fields}, site=self._site, dist_attr=dist)
-        )
+        fields.setdefault("origin", self._origin)
+        self.ops.append(op.replace(**fields, site=self._site, dist_attr=dist))
         return outputs
 
-    def like(self, op: Op, inputs: Sequence[_Laid], outputs: Sequence[_Laid]) -> Sequence[_Laid]:
+    def like(self, op: Op, inputs: Sequence[_Var], outputs: Sequence[_Var]) -> Sequence[_Var]:
         fields = {"params": op.params, "primitive": op.primitive, "origin": op.origin}
         return self.add(op.name, inputs, outputs, **fields)
 
-    def local(self, fn: Any, inputs: Sequence[_Laid], result: _Laid) -> _Laid:
+    def local(self, fn: Applied, inputs: Sequence[_Var], result: _Var) -> _Var:
         return self.add(primitives.LOCAL, inputs, [result], params={"fn": fn})[0]
 
-    def full(self, like: _Laid, value: Any) -> _Laid:
+    def full(self, like: _Var, value: Any) -> _Var:
         return self.add(primitives.FULL, [], [_fresh(like)], params={"value": value})[0]
 
 
 def scans_for(loop: TileLoop, size: int) -> list[Op]:
     """The ops that give the loop's results. Sums over tiles are kept in float32 at least."""
     origin = dataclasses.replace(loop.lead.origin, checkpoint=None)
-    outer, makers = _Ops(origin, loop.site), {v: op for op in loop.own for v in op.outputs}
-    totals: dict[Value, _Laid] = {}
+    outer = _Builder(origin, loop.site)
+    producers = {v: op for op in loop.own for v in op.outputs}
+    totals: dict[Value, _Var] = {}
     for value, at in loop.results.items():
-        op = makers[value]
-        kind, attr = None if at else loop.ops[op].reduce, op.dist.results[op.outputs.index(value)]
+        op = producers[value]
+        kind = None if at else loop.ops[op].reduce
+        attr = op.dist.results[op.outputs.index(value)]
         is_narrow = jnp.issubdtype(value.dtype, np.floating) and value.dtype.itemsize < 4
         like = Value(value.shape, np.dtype("float32")) if is_narrow and kind == "sum" else value
         start = neutral(kind, value.dtype) if kind in ("max", "min") else 0
-        totals[value] = outer.full(_Laid(like, attr), start)
+        totals[value] = outer.full(_Var(like, attr), start)
     for run in runs_of(loop, size):
-        active = {v: x for v, x in totals.items() if run.lies_in(loop.ops[makers[v]].extent)}
+        active = {v: x for v, x in totals.items() if run.lies_in(loop.ops[producers[v]].extent)}
         if active:
-            totals |= _TileBody(loop, run, origin).scan(active, makers, outer)
+            totals |= _TileBody(loop, run, origin).scan(active, producers, outer)
     for value, total in totals.items():
         if total.value.dtype != value.dtype:
-            outer.local(Cast(value.dtype), [total], _Laid(value, total.attr))
+            outer.local(Applied(local_ops.cast, (value.dtype,)), [total], _Var(value, total.attr))
         else:
-            outer.add(primitives.IDENTITY, [total], [_Laid(value, total.attr)])
+            outer.add(primitives.IDENTITY, [total], [_Var(value, total.attr)])
     return outer.ops
 
 
@@ -116,22 +108,25 @@ class _TileBody:
 
     def __init__(self, loop: TileLoop, run: TileRun, origin: Origin) -> None:
         self._loop, self._run = loop, run
-        self._ops = _Ops(origin, Site(stage=loop.site.stage))
-        self._trip = _Laid(Value((), np.dtype("int32")), attr_of(loop.own[0].dist.mesh, 0))
-        self._consts: dict[Value, _Laid] = {}
-        self._tiles: dict[tuple[Value, TileDim | None], _Laid] = {}
+        self._ops = _Builder(origin, Site(stage=loop.site.stage))
+        self._trip = _Var(Value((), np.dtype("int32")), attr_of(loop.own[0].dist.mesh, 0))
+        self._consts: dict[Value, _Var] = {}
+        self._tiles: dict[tuple[Value, TileDim | None], _Var] = {}
         for op, dims in loop.ops.items():
             if run.lies_in(dims.extent):
                 self._add(op, dims)
 
     def scan(
-        self, totals: dict[Value, _Laid], makers: dict[Value, Op], outer: _Ops
-    ) -> dict[Value, _Laid]:
+        self, totals: dict[Value, _Var], producers: dict[Value, Op], outer: _Builder
+    ) -> dict[Value, _Var]:
         """Adds the scan to `outer`, and gives the totals after it."""
-        carries, finals = [*map(_fresh, totals.values())], []
+        carries = [*map(_fresh, totals.values())]
+        finals = []
         for value, carry in zip(totals, carries, strict=True):
-            at, kind = self._loop.results[value], self._loop.ops[makers[value]].reduce
-            merge = Put(at, self._run) if at else Combine(str(kind))
+            if at := self._loop.results[value]:
+                merge = Applied(local_ops.put, (at, self._run))
+            else:
+                merge = Applied(local_ops.combine, (self._loop.ops[producers[value]].reduce,))
             operands = [carry, self._tiles[value, at], self._trip]
             finals.append(self._ops.local(merge, operands, _fresh(carry)))
         body = prune(Program((), tuple(self._ops.ops), tuple(x.value for x in finals)))
@@ -139,11 +134,11 @@ class _TileBody:
         consts = {value: inner for value, inner in self._consts.items() if inner.value in read}
         inputs, attrs = zip(*consts.values(), *carries, self._trip, strict=True)
         trips = np.arange(self._run.count, dtype=np.int32)
-        stack = _Laid(Constant(trips.shape, trips.dtype, data=trips), attr_of(attrs[0].mesh, 1))
+        stack = _Var(Constant(trips.shape, trips.dtype, data=trips), attr_of(attrs[0].mesh, 1))
         params = {"length": len(trips), "reverse": False, "unroll": 1}
         results = outer.add(
             "scan",
-            [*(_Laid(v, inner.attr) for v, inner in consts.items()), *totals.values(), stack],
+            [*(_Var(v, inner.attr) for v, inner in consts.items()), *totals.values(), stack],
             [*map(_fresh, carries)],
             params=params | {"num_consts": len(consts), "num_carry": len(carries)},
             regions=(body.replace(inputs=inputs, input_attrs=attrs),),
@@ -157,10 +152,12 @@ class _TileBody:
         first = dims.operands[0] if read else None
         if op.name == "pad" and first and not self._run.lies_in(first):
             shape = outputs[0].attr.local_shape(outputs[0].value.shape)
-            self._ops.local(Fill(shape), [self._operand(*read[1])], outputs[0])
+            self._ops.local(
+                Applied(local_ops.fill, (shape,)), [self._operand(*read[1])], outputs[0]
+            )
         else:
             inputs = [self._operand(*operand) for operand in read]
-            params = _params(op, dims, [x.value for x in inputs], [x.value for x in outputs])
+            params = _tile_params(op, dims, [x.value for x in inputs], [x.value for x in outputs])
             op = op.replace(params=params, origin=dataclasses.replace(op.origin, checkpoint=None))
             if first and first.dim in indexed_dims(op):
                 self._look_up(op, first, inputs, outputs[0])
@@ -168,57 +165,58 @@ class _TileBody:
                 self._ops.like(op, inputs, outputs)
         self._tiles.update(zip(zip(op.outputs, dims.results, strict=True), outputs, strict=True))
 
-    def _look_up(self, op: Op, at: TileDim, inputs: Sequence[_Laid], result: _Laid) -> None:
+    def _look_up(self, op: Op, at: TileDim, inputs: Sequence[_Var], result: _Var) -> None:
         """A gather or scatter in a tile of its table."""
         table, indices, *updates = inputs
         mode, is_gather = op.params["mode"], op.name == "gather"
         clips = mode != _Mode.FILL_OR_DROP if is_gather else mode == _Mode.CLIP
-        relocate = Relocate(at, self._run, clips)
-        local = _Laid(Value(indices.value.shape, np.dtype("int32")), indices.attr)
+        relocate = Applied(local_ops.relocate, (at, self._run, clips))
+        local = _Var(Value(indices.value.shape, np.dtype("int32")), indices.attr)
         self._ops.local(relocate, [indices, self._trip], local)
-        params = {**op.params, "indices_are_sorted": False, "unique_indices": False}
         if is_gather:
-            (rows,) = self._ops.like(op.replace(params=params), [table, local], [_fresh(result)])
-            zeroing = ZeroOthers(relocate, op.params["dimension_numbers"].offset_dims)
+            (rows,) = self._ops.like(without_hints(op), [table, local], [_fresh(result)])
+            window_dims = op.params["dimension_numbers"].offset_dims
+            zeroing = Applied(local_ops.zero_others, (at, self._run, window_dims))
             self._ops.local(zeroing, [rows, indices, self._trip], result)
         else:
-            dropping = op.replace(params=params | {"mode": _Mode.FILL_OR_DROP})
+            dropping = without_hints(op, mode=_Mode.FILL_OR_DROP)
             inside = self._ops.local(Applied(lone_index_in_range), [local], _fresh(local))
             (scattered,) = self._ops.like(dropping, [table, inside, *updates], [_fresh(result)])
             self._ops.local(Applied(unless_dropped), [scattered, table, local], result)
 
-    def _operand(self, value: Value, attr: TensorDistAttr, at: TileDim | None) -> _Laid:
+    def _operand(self, value: Value, attr: TensorDistAttr, at: TileDim | None) -> _Var:
         if (value, at) in self._tiles:
             return self._tiles[value, at]
-        whole = _Laid(value, attr)
+        whole = _Var(value, attr)
         if not isinstance(value, Constant):
             whole = self._consts.setdefault(value, _fresh(whole))
         if at:
-            tile = self._tile_type(value, attr, at)
-            whole = self._ops.local(Take(at, self._run), [whole, self._trip], tile)
+            take = Applied(local_ops.take, (at, self._run))
+            whole = self._ops.local(take, [whole, self._trip], self._tile_type(value, attr, at))
         self._tiles[value, at] = whole
         return whole
 
-    def _tile_type(self, value: Value, attr: TensorDistAttr, at: TileDim | None) -> _Laid:
+    def _tile_type(self, value: Value, attr: TensorDistAttr, at: TileDim | None) -> _Var:
         """All the devices' tiles together. No op depends on their order, so they are in turn."""
         if at is None:
-            return _Laid(value.like(), attr)
+            return _Var(value.like(), attr)
         shape, axes = list(value.shape), attr.dims_mapping[at.dim]
         shape[at.dim] = shape[at.dim] // at.length * self._run.size
         splits = {a: Split(at.dim, attr.mesh.axis_size(*axes[:i])) for i, a in enumerate(axes)}
-        return _Laid(value.like(tuple(shape)), with_entries(attr, splits))
+        return _Var(value.like(tuple(shape)), with_entries(attr, splits))
 
 
-def _fresh(like: _Laid) -> _Laid:
-    return _Laid(like.value.like(), like.attr)
+def _fresh(like: _Var) -> _Var:
+    return _Var(like.value.like(), like.attr)
 
 
-def _params(op: Op, dims: OpDims, inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
+def _tile_params(op: Op, dims: OpDims, inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
     """The params with which `op` runs on tiles. Along the tiled index, it then shifts nothing."""
     dim = dims.extent.dim
     if shifts(op, dim):
         plain: dict[str, Any] = {"start_indices": 0, "limit_indices": outputs[0].shape[dim]}
-        plain = {"padding_config": (0, 0, 0)} if op.name == "pad" else plain
+        if op.name == "pad":
+            plain = {"padding_config": (0, 0, 0)}
         changed = {k: (*op.params[k][:dim], x, *op.params[k][dim + 1 :]) for k, x in plain.items()}
         return {**op.params, **changed}
     if op.name in (primitives.FULL, primitives.RESHARD) or (rule := rule_for(op)) is None:

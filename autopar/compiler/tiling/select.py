@@ -1,11 +1,11 @@
-"""Decides which regions to tile, along which index, and in tiles of what size."""
+"""Decides which groups to tile, along which index, and in tiles of what size."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from autopar.compiler.tiling.dims import TileDim
-from autopar.compiler.tiling.groups import Flow, Region, TileLoop, loops_of, region_around
+from autopar.compiler.tiling.groups import Flow, TileGroup, TileLoop, group_around, loops_of
 from autopar.compiler.tiling.scans import runs_of, scans_for
 from autopar.cost.memory import temporary_bytes
 from autopar.cost.ops import matmul_flops
@@ -15,8 +15,9 @@ from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.replace import Replacement, replaced
 from autopar.rewrites.build import TILE, Rewrite, record
 
-# How many times its operands and results a region must hold: if no matmul is repeated, and if so.
-_GAIN, _GAIN_FOR_REPEATS = 1.5, 6
+# How many times its operands and results a group must hold: if no matmul is repeated, and if so.
+_GAIN = 1.5
+_GAIN_WITH_REMAT = 6
 # A tile is at least this share of the weights and sums that each trip reads and writes whole.
 _SHARE_OF_FIXED = 1 / 8
 _FEWEST_TILES = 4
@@ -27,11 +28,11 @@ _SHARE_OF_LEAST = 1 / 32
 
 
 class _Tiling(NamedTuple):
-    merges: list[Replacement]
+    replacements: list[Replacement]
     tiles: int
-    held: int
+    peak_bytes: int
     saved: int
-    repeated_flops: int
+    remat_flops: int
 
 
 def tile_large_values(
@@ -58,16 +59,16 @@ def tile_large_values(
     for seed in sorted(seeds, key=flow.size, reverse=True):
         if seed in tried or seed not in flow.program.producers:
             continue
-        regions = list(_regions(flow, seed, known))
-        tried.update(value for region in regions for value in region.wide)
-        if tilings := [t for region in regions if (t := _tiling(flow, region, sizes))]:
+        groups = list(_candidate_groups(flow, seed, known))
+        tried.update(value for group in groups for value in group.large_produced)
+        if tilings := [t for group in groups if (t := _tiling(flow, group, sizes))]:
             best = _best(tilings, sizes)
             _report(flow, seed, best)
-            flow = Flow(replaced(flow.program, best.merges)[0])
+            flow = Flow(replaced(flow.program, best.replacements)[0])
     return flow.program
 
 
-def _regions(flow: Flow, seed: Value, large: Collection[Value]) -> Iterator[Region]:
+def _candidate_groups(flow: Flow, seed: Value, large: Collection[Value]) -> Iterator[TileGroup]:
     """One for each dimension of the seed, and of the other shapes that it is given on the way."""
     pending, shapes = [seed], {seed.shape}
     seen: set[tuple[Value, TileDim]] = set()
@@ -76,62 +77,62 @@ def _regions(flow: Flow, seed: Value, large: Collection[Value]) -> Iterator[Regi
         for dim, length in enumerate(flow.program.attrs[value].local_shape(value.shape)):
             if length < 2 or (value, at := TileDim(dim, 1, length)) in seen:
                 continue
-            region = region_around(flow, value, at, large)
-            if seed in region.wide:
-                yield region
-            for op, dims in region.dims.items():
+            group = group_around(flow, value, at, large)
+            if seed in group.large_produced:
+                yield group
+            for op, dims in group.dims.items():
                 seen.update((v, d) for v, d in zip(op.outputs, dims.results, strict=True) if d)
-            users = (op for wide in region.wide for op, _ in flow.uses[wide])
+            users = (op for v in group.large_produced for op, _ in flow.uses[v])
             for op in users:
-                if op.name == "reshape" and op not in region.dims:
+                if op.name == "reshape" and op not in group.dims:
                     pending += [v for v in op.outputs if v.shape not in shapes]
                     shapes.add(op.outputs[0].shape)
-            sources = (flow.program.producers.get(edge) for edge in region.edges)
+            sources = (flow.program.producers.get(v) for v in group.large_inputs)
             for op in filter(None, sources):
                 if op.name == "reshape":
                     pending += [v for v in op.inputs if v.shape not in shapes and v in large]
                     shapes.add(op.inputs[0].shape)
 
 
-def _tiling(flow: Flow, region: Region, sizes: TileSizes) -> _Tiling | None:
-    """The loops for a region, if they pay."""
-    if not _may_pay(flow, region, sizes):
+def _tiling(flow: Flow, group: TileGroup, sizes: TileSizes) -> _Tiling | None:
+    """The loops for a group, if they pay."""
+    if not _may_pay(flow, group, sizes):
         return None
-    loops = loops_of(flow, region)
-    steps = [_tile_size(flow, region, loop, sizes) for loop in loops]
-    merges = [Replacement("", x.own, scans_for(x, n)) for x, n in zip(loops, steps, strict=True)]
+    loops = loops_of(flow, group)
+    sized = [(loop, _tile_size(flow, loop, sizes)) for loop in loops]
+    replacements = [Replacement("", loop.own, scans_for(loop, size)) for loop, size in sized]
     old = sorted({op for loop in loops for op in loop.ops}, key=flow.position.__getitem__)
     results = [value for loop in loops for value in loop.results]
-    before = _held(flow, old, results)
-    after = _held(flow, [op for merge in merges for op in merge.new], results)
+    before = _peak_bytes(flow, old, results)
+    after = _peak_bytes(flow, [op for r in replacements for op in r.new], results)
     flops = sum(matmul_flops(op) for loop in loops for op in loop.ops)
-    repeated = flops - sum(map(matmul_flops, old))
-    ends = {value for loop in loops for value, at in loop.operands if at}
-    ends.update(value for loop in loops for value, at in loop.results.items() if at)
-    gain = (_GAIN_FOR_REPEATS if repeated else _GAIN) * sum(map(flow.nbytes, ends))
+    remat_flops = flops - sum(map(matmul_flops, old))
+    boundary = {value for loop in loops for value, at in loop.operands if at}
+    boundary.update(value for loop in loops for value, at in loop.results.items() if at)
+    gain = (_GAIN_WITH_REMAT if remat_flops else _GAIN) * sum(map(flow.nbytes, boundary))
     pays = before >= max(gain, _GAIN * after, sizes.least_bytes)
-    count = max(
-        (sum(run.count for run in runs_of(x, n)) for x, n in zip(loops, steps, strict=True)),
-        default=0,
-    )
-    is_taken = count > 1 and (pays or sizes.is_forced)
-    return _Tiling(merges, count, after, max(before - after, 0), repeated) if is_taken else None
+    count = max((sum(run.count for run in runs_of(loop, n)) for loop, n in sized), default=0)
+    if count <= 1 or not (pays or sizes.is_forced):
+        return None
+    return _Tiling(replacements, count, after, max(before - after, 0), remat_flops)
 
 
-def _may_pay(flow: Flow, region: Region, sizes: TileSizes) -> bool:
+def _may_pay(flow: Flow, group: TileGroup, sizes: TileSizes) -> bool:
     """A quick test, which most weights' gradients fail: more must stay inside than cross."""
-    leaving = {value for value in region.wide if flow.is_read_outside(value, region.dims)}
-    inside = sum(flow.nbytes(v) for v in region.wide if v in flow.stored and v not in leaving)
-    crossing = sum(map(flow.nbytes, (*leaving, *region.edges)))
+    leaving = {value for value in group.large_produced if flow.is_read_outside(value, group.dims)}
+    staying = (value for value in group.large_produced if value not in leaving)
+    inside = sum(flow.nbytes(value) for value in staying if value in flow.stored)
+    crossing = sum(map(flow.nbytes, (*leaving, *group.large_inputs)))
     return inside > 0 and (sizes.is_forced or inside >= max(crossing, sizes.least_bytes))
 
 
-def _tile_size(flow: Flow, region: Region, loop: TileLoop, sizes: TileSizes) -> int:
+def _tile_size(flow: Flow, loop: TileLoop, sizes: TileSizes) -> int:
     """How many positions of the tiled index a tile should have."""
     widest, longest = 1.0, 1
     for op, dims in loop.ops.items():
         for value, at in zip(op.outputs, dims.results, strict=True):
-            widest = max(widest, flow.nbytes(value) / at.length if at else 0)
+            if at:
+                widest = max(widest, flow.nbytes(value) / at.length)
         longest = max(longest, dims.extent.length)
     fixed = sum(flow.nbytes(value) for value, at in loop.operands if at is None)
     # Each sum is read and written, in float32.
@@ -140,7 +141,7 @@ def _tile_size(flow: Flow, region: Region, loop: TileLoop, sizes: TileSizes) -> 
     return min(2 ** max(round(math.log2(size)), 0), -(-longest // _FEWEST_TILES))
 
 
-def _held(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
+def _peak_bytes(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
     """The most bytes that some ops hold at once, besides what enters and leaves them."""
     made = {value for op in ops for value in op.outputs}
     read = (v for op in ops for v in op.inputs if v not in made and not isinstance(v, Constant))
@@ -152,13 +153,13 @@ def _held(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
 def _best(tilings: Sequence[_Tiling], sizes: TileSizes) -> _Tiling:
     """Of those that save nearly the most, the one that repeats least, in the fewest loops."""
     leanest = max(tilings, key=lambda tiling: tiling.saved)
-    slack = max(leanest.held, sizes.least_bytes, _SLACK * leanest.saved)
+    slack = max(leanest.peak_bytes, sizes.least_bytes, _SLACK * leanest.saved)
     lean = (tiling for tiling in tilings if tiling.saved >= leanest.saved - slack)
-    return min(lean, key=lambda t: (t.repeated_flops, len(t.merges), -t.saved))
+    return min(lean, key=lambda t: (t.remat_flops, len(t.replacements), -t.saved))
 
 
 def _report(flow: Flow, seed: Value, tiling: _Tiling) -> None:
-    op = tiling.merges[0].new[0]
-    piece = seed.like(flow.program.attrs[seed].local_shape(seed.shape))
-    what = f"{type_text(piece)} in {tiling.tiles} tiles"
+    op = tiling.replacements[0].new[0]
+    shard = seed.like(flow.program.attrs[seed].local_shape(seed.shape))
+    what = f"{type_text(shard)} in {tiling.tiles} tiles"
     record(Rewrite(TILE, what, op.source, op.struct_name, tiling.saved))
