@@ -1,4 +1,8 @@
-"""`fuse_all_optimizer_ops` on a laid-out program, where it moves nothing between devices."""
+"""Implements `fuse_all_optimizer_ops`: fewer, larger collectives and updates for small arrays.
+
+The pass runs after layouts are chosen, so that packing only concatenates each device's own shards
+and moves no data between devices.
+"""
 
 import dataclasses
 import math
@@ -23,6 +27,7 @@ from autopar.rewrites.uses import Uses
 
 
 def coalesce(program: Program) -> Program:
+    """Buckets small gradient reductions, then merges the optimizer updates of small leaves."""
     for find in (_bucketed_reductions, _flattened_updates):
         graph = Uses(program)
         program, made = replaced(program, find(graph))
@@ -31,6 +36,7 @@ def coalesce(program: Program) -> Program:
 
 
 def _flattened_updates(graph: Uses) -> Iterator[Replacement]:
+    """Runs `flat_updates`, with the new ops that it asks for built as ops on local shards."""
     attrs = graph.program.attrs
 
     def emit(fn: Any, inputs: Sequence[Value], outputs: Sequence[Value], like: Op) -> Op:
@@ -43,6 +49,10 @@ def _flattened_updates(graph: Uses) -> Iterator[Replacement]:
 
 
 def _local_op(fn: Any, inputs: Any, outputs: Any, like: Op) -> Op:
+    """An op that calls `fn` on each device's shards, with the mesh, origin and site of `like`.
+
+    `inputs` and `outputs` are (value, layout) pairs.
+    """
     operands, operand_attrs = zip(*inputs, strict=True)
     results, result_attrs = zip(*outputs, strict=True)
     dist = OpDistAttr(like.dist.mesh, operand_attrs, result_attrs)
@@ -51,12 +61,18 @@ def _local_op(fn: Any, inputs: Any, outputs: Any, like: Op) -> Op:
 
 
 def _scatter_axes(op: Op) -> Run | None:
-    """The axes along which a reduction scatters its result, if it does."""
+    """The mesh axes that a reduce-scatter shards its result over. `None` for an all-reduce."""
     (src,), (dst,) = op.dist.operands, op.dist.results
     return Run.of(dst, changed_axes(src, dst))
 
 
 def _bucket_key(op: Op) -> Any:
+    """A key that is equal for reductions that can share a collective. `None` for other ops.
+
+    The reductions are the reshards from partial to replicated (`p_to_r`, an all-reduce) and from
+    partial to sharded (`p_to_s`, a reduce-scatter). The key has the site, the dtype, the axes that
+    already shard the operand, the partial axes before and after, and the axes scattered over.
+    """
     if op.name != primitives.RESHARD or op.params["func"].name not in ("p_to_r", "p_to_s"):
         return None
     (src,), (dst,) = op.dist.operands, op.dist.results
@@ -67,7 +83,11 @@ def _bucket_key(op: Op) -> Any:
 
 
 def _bucketed_reductions(graph: Uses) -> Iterator[Replacement]:
-    """A bucket has a row for each device that it is scattered to, and the pieces side by side."""
+    """Replaces each bucket of gradient reductions by pack, one collective, and unpack.
+
+    The packed buffer has one row for each device that it is scattered to, so a single row for an
+    all-reduce. A row holds that device's part of every gradient, flattened and concatenated.
+    """
 
     def nbytes(op: Op) -> int:
         return local_bytes(op.inputs[0], op.dist.operands[0])
@@ -95,6 +115,8 @@ def _bucketed_reductions(graph: Uses) -> Iterator[Replacement]:
 
 @dataclasses.dataclass(frozen=True)
 class _Pack:
+    """Packs gradients into one 2-D buffer. `runs` says how each is divided into the rows."""
+
     is_plain_data = True
     runs: tuple[Run | None, ...]
 
@@ -108,6 +130,8 @@ class _Pack:
 
 @dataclasses.dataclass(frozen=True)
 class _Unpack:
+    """Splits the one row that a device has after the reduction into shards of these `shapes`."""
+
     is_plain_data = True
     shapes: tuple[Shape, ...]
 

@@ -1,7 +1,10 @@
-"""Lets a fused weight, such as that of q, k and v, move in place of its activations.
+"""Reshards a fused weight, such as a QKV projection, where that beats resharding activations.
 
-The weight is stored in consecutive pieces, and its matmul follows it. But each device needs its
-share of every part. Where activations are the larger, the matmul takes that strided split instead.
+Take a weight with columns `[q0 q1 k0 k1 v0 v1]` on two devices. It is stored in contiguous shards,
+`[q0 q1 k0]` and `[k1 v0 v1]`, and by default the matmul's result is sharded likewise. But after the
+`split` into q, k and v, device 0 needs `[q0 k0 v0]`: a strided sharding, which is a `Split` with
+`outer > 1`. Either the activations or the weight must be resharded. If the activations are larger,
+the matmul takes the strided sharding, so that the weight moves.
 """
 
 import math
@@ -14,19 +17,22 @@ from autopar.ir.program import Value
 from autopar.layout.placements import Split
 from autopar.rules.factor_map import FactorChoice
 
-_MARGIN = 2  # A weight takes more collectives, with its bias and gradient.
+_MARGIN = 2  # Moving the weight takes more collectives: its bias and gradient move too.
 
 
 def prefer_strided_weights(
     propagation: Propagation, taken: Mapping[Axis, Choices], micro_batches: int
 ) -> None:
-    """`taken` has the axes before this one, which make the activations smaller.
+    """Extends the strided sharding at each `split` or `concatenate` to the matmul, if that pays.
 
-    An activation moves for each of the `micro_batches`, and a weight once.
+    It edits `propagation.choices`, and keeps an edit only if that divides the resharded elements by
+    more than `_MARGIN`. An activation is resharded for each of the `micro_batches`, and a weight
+    once per step. `taken` has the choices of earlier axes, which make each device's shards smaller.
     """
     choices = propagation.choices
 
     def elements_moved(values: Iterable[Value]) -> float:
+        """The elements resharded per step: those of values that two nodes shard differently."""
         total = 0.0
         for value in values:
             users = propagation.graph.neighbours.get(value, [])
@@ -37,6 +43,7 @@ def prefer_strided_weights(
         return total
 
     def shard_count(node: Node, value: Value) -> int:
+        """Into how many shards the earlier axes divide `value` at `node`."""
         splits = ((axis, dict(_splits(node, own.get(node)))) for axis, own in taken.items())
         return math.prod(axis.size for axis, found in splits if value in found)
 
@@ -52,6 +59,7 @@ def prefer_strided_weights(
 
 
 def _splits(node: Node, choice: FactorChoice | None) -> Iterator[tuple[Value, Split]]:
+    """The node's operands and results that `choice` shards, each with its sharding."""
     for value, entry in zip(node.values, node.factors.entries(choice), strict=True):
         if isinstance(entry, Split):
             yield value, entry
@@ -60,7 +68,11 @@ def _splits(node: Node, choice: FactorChoice | None) -> Iterator[tuple[Value, Sp
 def _strided_choices(
     propagation: Propagation, start: Value, strided: Split
 ) -> dict[Node, FactorChoice]:
-    """The choices that carry a strided split on, as far as the weights and finished gradients."""
+    """The choices that extend the `strided` sharding of `start` to the nodes around it.
+
+    The search visits nodes that shard the same dimension. It stops at weights and accumulated
+    gradients, which are then resharded. The result is empty if a node on the way cannot change.
+    """
     found: dict[Node, FactorChoice] = {}
     pending = [(start, strided)]
     for value, split in pending:
@@ -82,6 +94,6 @@ def _strided_choices(
 
 
 def _is_in_loop(propagation: Propagation, value: Value) -> bool:
-    """Whether one micro-batch's job makes it, and it is no finished sum."""
+    """Whether `value` is computed once per micro-batch, unlike a weight or an accumulated sum."""
     op = propagation.graph.program.producers.get(value)
     return op is not None and op.site.in_loop and op.name not in primitives.MERGES

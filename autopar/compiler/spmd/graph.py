@@ -1,4 +1,9 @@
-"""The graph over which layouts spread: ops, and the links that tie values together."""
+"""The graph over which shardings propagate.
+
+Its nodes are ops and links, and two nodes are neighbours if they share a value. A link is a
+pseudo-op that gives several values one layout, such as a weight and its updated value, or a scan's
+carry before, inside and after the loop.
+"""
 
 import collections
 import dataclasses
@@ -13,21 +18,25 @@ from autopar.rules.registry import rule_for
 from autopar.rules.rule import Dims, Rule, factors
 
 Use = tuple[Op | Program, int]
-"""An operand of an op, or an output of a program or region."""
+"""Where a value is read: `(op, i)` is operand i, and `(program or region, i)` is output i."""
 
 
 def used_value(use: Use) -> Value:
+    """The value that is read at `use`."""
     user, index = use
     return user.inputs[index] if isinstance(user, Op) else user.outputs[index]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """Something that makes one choice for each mesh axis: an op, or a link, which has no `op`.
+    """An op or a link. For each mesh axis, propagation chooses which of its factors is sharded.
 
     Attributes:
-        values: The values used, then the values made, as `factors` numbers them.
-        meshes: An axis can be chosen only if these all have it.
+        factors: Translates between a chosen factor and the layouts of `values`.
+        uses: The places where its operands are read.
+        values: Its operands, then its results, in the order in which `factors` numbers them.
+        meshes: The meshes that it touches. An axis can shard it only if they all have that axis.
+        op: `None` for a link.
     """
 
     factors: FactorMap
@@ -46,11 +55,18 @@ class Node:
 
 
 class LayoutGraph:
-    """The nodes of a program and of its regions. `meshes` holds the mesh of each stage."""
+    """The nodes of a program and of its regions. `meshes` has the mesh of each stage.
+
+    Attributes:
+        loop_inputs: The links for the constants and carries of scans and whiles.
+        node_of: The node of each op. An op with regions has links instead.
+        neighbours: The nodes that produce or consume each value, except for constants.
+        zeros: The values known to be all zeros, which are valid in any layout.
+    """
 
     def __init__(self, program: Program, meshes: Sequence[ProcessMesh] = ()) -> None:
         self.program = program
-        self.loop_inputs: list[Node] = []  # The links of loops' constants and carries.
+        self.loop_inputs: list[Node] = []
         self.nodes: list[Node] = []
         self.node_of: dict[Op, Node] = {}
         self.neighbours: dict[Value, list[Node]] = collections.defaultdict(list)
@@ -67,7 +83,11 @@ class LayoutGraph:
     def link(
         self, uses: Sequence[Use], made: Sequence[Value], meshes: tuple[ProcessMesh, ...] = ()
     ) -> Node:
-        """Ties values to one layout. Those of higher rank are stacks, on dimension 0."""
+        """Adds a link that gives one layout to the values read at `uses` and to those in `made`.
+
+        A value of higher rank than the others is a stack of them, like a scan's `xs`. Its leading
+        dimension stays unsharded.
+        """
         values = (*map(used_value, uses), *made)
         shared = factors(min((value.shape for value in values), key=len))
         dims: list[Dims] = [[None] * (v.ndim - len(shared)) + [*shared] for v in values]
@@ -82,6 +102,10 @@ class LayoutGraph:
         return node
 
     def _add_op(self, op: Op, meshes: tuple[ProcessMesh, ...]) -> None:
+        """Adds the op's node, or for control flow, its links and the nodes of its regions.
+
+        An op without a sharding rule gets a rule that keeps all its tensors replicated.
+        """
         if op.regions:
             self._link_regions(op, meshes)
             for region in op.regions:
@@ -96,6 +120,11 @@ class LayoutGraph:
         self.node_of[op] = self._add(node)
 
     def _link_regions(self, op: Op, meshes: tuple[ProcessMesh, ...]) -> None:
+        """Links each operand and result of a control-flow op to its counterparts in the regions.
+
+        A carry has one link for all of: its initial value, the regions' inputs, the body's output
+        and the final value.
+        """
         for i in range(len(op.inputs)):
             uses: list[Use] = [(op, i)]
             made = [region.inputs[i] for region in op.regions]

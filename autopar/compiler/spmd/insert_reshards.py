@@ -1,4 +1,4 @@
-"""Gives every op its dist attr, and puts reshards wherever a value is wanted in another layout."""
+"""Gives every op its layouts, and inserts a reshard where producer and consumer disagree."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -17,14 +17,16 @@ from autopar.layout.placements import Split
 from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move, find_moves
 
-# A weight's gather may start this many matmuls ahead, and so hide behind them.
+# A weight's all-gather may start this many matmuls before its use, to overlap with them.
 _PREFETCH = 3
 
 
 class LayoutOptions(NamedTuple):
-    """How to lay a program out.
+    """Settings for `distribute`.
 
     Attributes:
+        fsdp_stage: The ZeRO stage, or 0 to leave the state as propagation shards it.
+        micro_batches: The number of micro-batches in a step.
         regathers: Whether FSDP drops each gathered weight, and gathers it again for backward.
         in_branch: Whether each stage's ops will run in a branch that only its devices take.
     """
@@ -36,7 +38,11 @@ class LayoutOptions(NamedTuple):
 
 
 def distribute(program: Program, stages: Stages, options: LayoutOptions) -> Program:
-    """Lays `program` out on the meshes of its stages. Each output must be made by an op."""
+    """Chooses layouts on the stages' meshes, and returns the program with explicit reshards.
+
+    Inputs and outputs get layouts that a `jax.Array` can have: not partial, strided or padded.
+    Every output of `program` must be produced by an op.
+    """
     meshes = stages.meshes
     layouts = Layouts(program, stages, options.fsdp_stage, options.micro_batches)
     stage_of = {i: stage for port in stages.ports for i, stage in port.inputs.items()}
@@ -56,7 +62,17 @@ def distribute(program: Program, stages: Stages, options: LayoutOptions) -> Prog
 
 
 class _Inserter:
-    """Rebuilds one program or region."""
+    """Copies one program or region op by op, adding layouts and reshards.
+
+    Attributes:
+        attrs: The layout of each value so far.
+        loop_of: The micro-batch loop of each value that is computed per micro-batch.
+        partial_origin: For a partial value, the origin of the op that first made it partial.
+            Reports show that source line for the reduction.
+        scattered: The results of `_scatter_now`, by value and layout.
+        fences: The results of `_fenced`, by value, site and role.
+        copies: The reshards so far and their sites, by source value, new layout and `job`.
+    """
 
     def __init__(
         self,
@@ -69,7 +85,7 @@ class _Inserter:
         self.ops: list[Op] = []
         self.attrs = dict(zip(program.inputs, attrs, strict=True))
         self.loop_of: dict[Value, Phase] = {}
-        self.partial_origin: dict[Value, Origin] = {}  # The line to show for a reduction.
+        self.partial_origin: dict[Value, Origin] = {}
         self.scattered: dict[tuple[Value, TensorDistAttr], Value] = {}
         self.fences: dict[Hashable, Value] = {}
         self.copies: dict[tuple[Value, TensorDistAttr, Hashable], list[tuple[Site, Value]]] = {}
@@ -79,6 +95,7 @@ class _Inserter:
         return Program(self.program.inputs, tuple(self.ops), tuple(outputs), input_attrs)
 
     def add(self, op: Op, site: Site) -> None:
+        """Appends `op` at `site`, after the reshards that its operands need."""
         if op.name == primitives.TRANSFER:
             self._transfer(op)
             return
@@ -97,7 +114,11 @@ class _Inserter:
             self._scatter_now(op, site)
 
     def _scatter_now(self, cast: Op, site: Site) -> None:
-        """A widened gradient is scattered here, or it would wait whole for the optimizer."""
+        """Reduce-scatters a gradient over `fsdp` right after its cast to a wider dtype.
+
+        Reshards are normally placed at the consumer. Here that is the optimizer, so the unsharded
+        gradient would stay in memory until then.
+        """
         (value,), mesh = cast.outputs, self.layouts.meshes[site.stage]
         for node in self.layouts.graph.neighbours[value]:
             for use in (u for u, v in zip(node.uses, node.operands, strict=True) if v is value):
@@ -107,7 +128,12 @@ class _Inserter:
                     self.scattered[value, consumed] = shard
 
     def _transfer(self, op: Op) -> None:
-        """Makes the moves up to the other stage. There, each user makes those that remain."""
+        """Turns a transfer between stages into a reshard between their meshes.
+
+        Normally the shards are sent as they are. If the meshes have different axes, or the value is
+        sent to a sharding constraint, a route to its first consumer's layout is searched for. Only
+        the moves up to the one that crosses meshes are added here. Each consumer adds the rest.
+        """
         layouts, to = self.layouts, op.params["to"]
         (value,), (result,) = op.inputs, op.outputs
         here, there = layouts.meshes[op.site.stage], layouts.meshes[to]
@@ -124,6 +150,11 @@ class _Inserter:
         self._move(move, ready, result, op.origin, op.site, to=to)
 
     def _restack(self, op: Op) -> None:
+        """Appends a `RESTACK`, which converts between a stack of layers and the stages' shares.
+
+        On the whole mesh the stack is sharded over the pipeline axis, so the op itself moves no
+        data.
+        """
         layouts, by_stage = self.layouts, {PIPELINE_AXIS: Split(op.params["dim"])}
         whole, sites = layouts.whole, op.operand_sites(op.site)
         assert whole is not None
@@ -143,6 +174,7 @@ class _Inserter:
         self._append(op.replace(inputs=inputs, dist_attr=OpDistAttr(whole, operands, (result,))))
 
     def _region(self, region: Program, origin: Origin, site: Site) -> Program:
+        """Lays out the body of a scan, while or cond. `origin` and `site` are those of that op."""
         layouts, mesh = self.layouts, self.layouts.meshes[site.stage]
         site = Site(stage=site.stage)
         attrs = [layouts.produced(value, mesh) for value in region.inputs]
@@ -156,26 +188,28 @@ class _Inserter:
         return inner.finish(outputs)
 
     def convert(self, value: Value, consumed: TensorDistAttr, origin: Origin, site: Site) -> Value:
-        """`value` in the `wanted` layout, for an op at `site`."""
+        """Returns `value` in the layout `consumed` for an op at `site`, resharded if needed."""
         is_constant = isinstance(value, Constant)
         produced = attr_of(consumed.mesh, value.ndim) if is_constant else self.attrs[value]
         if produced is consumed or produced == consumed:
             return value
         if (value, consumed) in self.scattered:
             return self.scattered[value, consumed]
-        if value in self.layouts.graph.zeros:  # Zeros are zeros in any layout.
+        if value in self.layouts.graph.zeros:  # Making new zeros needs no communication.
             dist = OpDistAttr(consumed.mesh, (), (consumed,))
             zeros = Op(primitives.FULL, (), (value.like(),), {"value": 0}, dist_attr=dist)
             return self._append(zeros.replace(origin=origin, site=site))
         moves = find_moves(produced, consumed, value.shape, self.options.in_branch)
         if value in self.partial_origin:
             origin = dataclasses.replace(self.partial_origin[value], checkpoint=origin.checkpoint)
-        if self._gathers_weight(value, consumed):  # No job keeps a gathered copy for another.
+        if self._gathers_weight(value, consumed):
+            # Each job gathers for itself, so that no gathered weight stays alive between jobs.
             if self.options.regathers:
                 value = self._fenced(value, origin, site)
             return self._apply_moves(moves, value, origin, site, job=site)
         if site.in_loop and self.loop_of.get(value) != site.phase:
-            # The value is the same for every micro-batch, so it need travel only once.
+            # The value is the same for every micro-batch, so hoist the moves out of the loop, up to
+            # the last one that communicates.
             sent = [i for i, m in enumerate(moves) if m.sent(value.shape)]
             once = sent[-1] + 1 if sent else 0
             value = self._apply_moves(moves[:once], value, origin, site.before_loop())
@@ -183,6 +217,7 @@ class _Inserter:
         return self._apply_moves(moves, value, origin, site)
 
     def _gathers_weight(self, value: Value, consumed: TensorDistAttr) -> bool:
+        """Whether converting `value` to `consumed` is FSDP's all-gather of a weight."""
         produced = self.attrs.get(value)
         if produced is None or produced is consumed or value in self.layouts.kinds.batch_dependent:
             return False
@@ -191,7 +226,11 @@ class _Inserter:
         )
 
     def _fenced(self, value: Value, origin: Origin, site: Site) -> Value:
-        """Each pass gets its own copy of a weight's piece, and not until it is nearly needed."""
+        """Passes a weight's shard through a `FENCE`, one for each job and role (forward, backward).
+
+        XLA can then neither merge the forward and backward all-gathers, nor start one long before
+        it is needed. Either would keep the gathered weight in memory.
+        """
         key, attr = (value, site, origin.role), self.attrs[value]
         if key not in self.fences:
             dist = OpDistAttr(attr.mesh, (attr,), (attr,))
@@ -202,6 +241,10 @@ class _Inserter:
     def _apply_moves(
         self, moves: Sequence[Move], value: Value, origin: Origin, site: Site, job: Hashable = None
     ) -> Value:
+        """Applies each move to `value` in turn, reusing earlier reshards that `site` can read.
+
+        With `job`, reshards are shared only among calls that pass the same `job`.
+        """
         for move in moves:
             copies = self.copies.setdefault((value, move.dst, job), [])
             shared = next((copy for made_at, copy in copies if made_at.reaches(site)), None)
@@ -214,12 +257,14 @@ class _Inserter:
     def _move(
         self, move: Move, value: Value, result: Value, origin: Origin, site: Site, **params: int
     ) -> Value:
+        """Appends the op for one move: a transfer if `params` has a stage `to`, else a reshard."""
         dist = OpDistAttr(merge_meshes([move.src.mesh, move.dst.mesh]), (move.src,), (move.dst,))
         name = primitives.TRANSFER if params else primitives.RESHARD
         op = Op(name, (value,), (result,), {"func": move.func, **params}, dist_attr=dist)
         return self._append(op.replace(origin=origin, site=site))
 
     def _append(self, op: Op) -> Value:
+        """Appends a laid-out op, updates the tables about its results, and returns the first."""
         self.ops.append(op)
         self.attrs.update(zip(op.outputs, op.dist.results, strict=True))
         for value, attr in zip(op.outputs, op.dist.results, strict=True):

@@ -24,11 +24,17 @@ from autopar.layout.mesh import (
 )
 from autopar.layout.placements import Entry, Partial, Split
 
+# The axes that shard the batch, by example or by position in the sequence.
 _DATA_AXES = (*BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS)
 
 
 class Layouts:
-    """The layout in which each value of a program is made, and in which each user wants it."""
+    """The producer's layout of each value, and the consumer's layout at each use.
+
+    The constructor does the work in three steps. It propagates the sharding constraints along each
+    axis, shards the state that is still undecided over `fsdp` and `pp`, and decides for each axis
+    where partial sums are reduced.
+    """
 
     def __init__(
         self, program: Program, stages: Stages, fsdp_stage: int, micro_batches: int
@@ -49,7 +55,9 @@ class Layouts:
         propagations, partial = {}, {}
         for axis in _axes(meshes):
             entries = _constrained_entries(constraints, axis)
-            if axis.name == FSDP_AXIS:  # A pattern for tp leaves a weight free for fsdp.
+            if axis.name == FSDP_AXIS:
+                # A constraint on an argument or result that names only other axes, such as
+                # P(None, "tp"), still lets FSDP shard that array.
                 entries = {node: e for node, e in entries.items() if e or node not in links}
             if axis.name == PIPELINE_AXIS:
                 entries = {node: e for node, e in entries.items() if e}
@@ -62,7 +70,8 @@ class Layouts:
             if axis.name == FSDP_AXIS and fsdp_stage:
                 shard_state(propagation, kinds, state, fsdp_stage, taken)
                 propagation.undo_needless()
-            if axis.name == PIPELINE_AXIS:  # Stacks of layers whose cuts are not even.
+            if axis.name == PIPELINE_AXIS:
+                # Stacks of layers that the cuts divide unevenly may still be unsharded here.
                 stacks = [node for node in state if node.meshes == (self.whole,)]
                 shard_one_by_one(propagation, stacks, {node.results[0] for node in stacks}, taken)
                 propagation.undo_needless()
@@ -79,22 +88,27 @@ class Layouts:
         self._of_mesh = {mesh: self._axes_of(mesh) for mesh in meshes}
 
     def produced(self, value: Value, mesh: ProcessMesh) -> TensorDistAttr:
+        """The layout on `mesh` in which `value` leaves its producer."""
         entries = tuple([axis and axis.produced.get(value) for axis in self._of_mesh[mesh]])
         return attr_of(mesh, value.ndim, entries)
 
     def consumed(self, use: Use, mesh: ProcessMesh) -> TensorDistAttr:
+        """The layout on `mesh` that the consumer at `use` needs."""
         entries = tuple([axis and axis.consumed.get(use) for axis in self._of_mesh[mesh]])
         return attr_of(mesh, used_value(use).ndim, entries)
 
     def _link(self, port: Port) -> Node:
+        """Adds a link that gives one of the user's arrays the same layout as input and output."""
         program = self.graph.program
         uses: list[Use] = [(program, i) for i in port.outputs]
-        # A link needs a result to split, and a new array has no input to serve as one.
+        # Constraints apply to a link's result, which is normally the program's input. An array that
+        # is only returned has no input, so it gets a dummy result.
         produced = [program.inputs[i] for i in port.inputs] or [used_value(uses[0]).like()]
         stages = sorted({*port.inputs.values(), *port.outputs.values()})
         return self.graph.link(uses, produced, tuple(self.meshes[stage] for stage in stages))
 
     def _axes_of(self, mesh: ProcessMesh) -> list[AxisLayout | None]:
+        """The layouts for each axis of `mesh`, in order. An axis of size 1 has `None`."""
         axes = zip(mesh.dim_names, mesh.shape, strict=True)
         return [self._axes.get(Axis(name, size)) for name, size in axes]
 
@@ -107,7 +121,12 @@ def propagate_axis(
     kinds: Kinds,
     micro_batches: int,
 ) -> Propagation:
-    """Propagates `entries`. The axis's name says whose split wins where batch and weights meet."""
+    """Propagates the constraints `entries` along one axis, given the choices `taken` by others.
+
+    A node keeps the first sharding that it gets, so the order decides conflicts, and the axis's
+    name decides the order. On data axes the batch goes before the weights. On the expert axis, the
+    ops next to the experts' weights go even before the batch.
+    """
     batch_dependent = kinds.batch_dependent
     propagation = Propagation(graph, axis, taken, batch_dependent)
     propagation.constrain({n: e if isinstance(e, Split) else None for n, e in entries.items()})
@@ -126,7 +145,10 @@ def propagate_axis(
 
 
 def _restacked(program: Program) -> dict[Value, Split]:
-    """The values on the whole mesh that are dealt to the stages, or put together from theirs."""
+    """The stacks of layers that `RESTACK` ops divide among the stages, or assemble from them.
+
+    Each comes with its sharding over the pipeline axis.
+    """
     return {
         (op.outputs if len(op.inputs) > 1 else op.inputs)[0]: Split(op.params["dim"])
         for op in program.ops
@@ -135,7 +157,11 @@ def _restacked(program: Program) -> dict[Value, Split]:
 
 
 def _constrained_entries(constraints: Mapping[Node, Constraint], axis: Axis) -> dict[Node, Entry]:
-    """What `axis` must do at each node whose pin has a say in that."""
+    """The entry that each sharding constraint demands along `axis`, where `None` is replicated.
+
+    A constraint is left out if its mesh lacks the axis, or if it is open (it has a
+    `P.UNCONSTRAINED`) and does not name the axis.
+    """
     entries = {}
     for node, constraint in constraints.items():
         mesh, name = node.meshes[0], axis.name or ""
@@ -146,7 +172,7 @@ def _constrained_entries(constraints: Mapping[Node, Constraint], axis: Axis) -> 
 
 
 def _axes(meshes: Sequence[ProcessMesh]) -> list[Axis]:
-    """The axes that can split something. Those of the batch go first, and so win conflicts."""
+    """The mesh axes of size above 1. Data axes come first, so that they win conflicts."""
     axes = {
         Axis(name, size): None
         for mesh in meshes

@@ -1,4 +1,4 @@
-"""Runs a laid-out program on one device's shards, inside `shard_map`."""
+"""Evaluates a laid-out program on one device's shards, to be traced inside `shard_map`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +22,7 @@ from autopar.rules.factor_map import FactorMap, factor_map
 from autopar.rules.indexing import indexed_dims
 from autopar.rules.registry import rule_for
 
+# How each kind of reduction updates a running total with a new term.
 COMBINE: dict[str, Any] = {
     "sum": jnp.add,
     "max": jnp.maximum,
@@ -31,11 +32,12 @@ COMBINE: dict[str, Any] = {
 
 
 def run_on_shards(program: Program, shards: Sequence[Any]) -> list[Any]:
-    """This device's shards of the outputs, from its shards of the inputs."""
+    """Computes this device's shards of the outputs from its shards of the inputs."""
     return evaluate(program, shards, _apply)
 
 
 def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    """Runs one op on shards. autopar's own ops are implemented here, and JAX's are bound."""
     dist = op.dist
     shapes = [attr.local_shape(v.shape) for v, attr in zip(op.outputs, dist.results, strict=True)]
     match op.name:
@@ -45,7 +47,7 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
             dtype = op.outputs[0].dtype
             value = op.params["value"]
             return [jnp.full(shapes[0], value, dtype) if value else jnp.zeros(shapes[0], dtype)]
-        case primitives.RESTACK:  # In one device's program, it has only that device's share.
+        case primitives.RESTACK:  # A device's shard is the same before and after.
             return args
         case primitives.OFFLOAD:
             return [jax.device_put(args[0], jax.memory.Space.Host)]
@@ -74,6 +76,7 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _apply_sharded(op: Op, args: Sequence[Any], shapes: Sequence[Shape]) -> Sequence[Any]:
+    """Binds a primitive to shards, with its shape params resized and its padding masked."""
     rule = rule_for(op)
     assert rule is not None
     factors = factor_map(rule)
@@ -85,7 +88,11 @@ def _apply_sharded(op: Op, args: Sequence[Any], shapes: Sequence[Shape]) -> Sequ
 
 
 def _mask_padding(op: Op, factors: FactorMap, index: int, shard: Any) -> Any:
-    """Keeps the padding of the dimensions that an op reduces over out of its result."""
+    """Fills the padding of operand `index` with the identity of the op's reduction.
+
+    A dimension that does not divide evenly is padded with arbitrary values. If the op reduces over
+    it, they must not reach the result, so they become 0 for a sum, for example.
+    """
     attr, shape, kind = op.dist.operands[index], op.inputs[index].shape, factors.rule.reduce
     for dim in padded_dims(attr, shape):
         if kind and factors.reduces(factors.tensors[index][dim][0]):

@@ -1,4 +1,10 @@
-"""Decides, once the splits are chosen, how far each pending sum travels before it is reduced."""
+"""Decides where partial sums are reduced, once the shardings along an axis are chosen.
+
+A matmul with a sharded contracting dimension leaves each device one term of the result. Linear ops
+can run on the terms, so the all-reduce can often wait: `a @ b + c @ d` needs one, not two. No
+collective is placed here. One is inserted later wherever a value is produced as a partial sum and
+consumed in another layout.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,13 +17,16 @@ from autopar.ir.program import Op, Value
 from autopar.layout.placements import SUM, Entry, Partial, Split
 from autopar.rules.factor_map import FactorChoice
 
-# What may lie between a 16-bit gradient and its cast to the weight's dtype.
+# The ops that may lie between a 16-bit gradient and its cast to the weight's dtype.
 _CASTS_AND_VIEWS = frozenset({"convert_element_type", "reshape", "squeeze", "transpose"})
 
 
 @dataclasses.dataclass(frozen=True)
 class AxisLayout:
-    """What one axis does with each value as it is made, and as each user wants it."""
+    """Along one axis, the producer's layout of each value and the consumer's at each use.
+
+    A missing key means replicated.
+    """
 
     produced: dict[Value, Entry]
     consumed: dict[Use, Entry]
@@ -31,10 +40,15 @@ def place_reductions(
     others: Sequence[Choices] = (),
     sums_gradients: bool = False,
 ) -> AxisLayout:
-    """The layout that `choices` give, with partial sums carried through linear ops.
+    """Turns one axis's `choices` into layouts, carrying partial sums through linear ops.
 
-    `pinned` has the annotations that ask for a partial layout, `others` the other axes' choices.
-    An axis that `sums_gradients` does so after a widening cast, though that sends more.
+    Args:
+        graph: The program.
+        choices: The result of propagation along this axis.
+        constrained: The nodes whose sharding constraint asks for a partial layout.
+        others: The choices of the other axes.
+        sums_gradients: Whether this is a data axis. It sums 16-bit gradients after their cast to a
+            wider dtype, which is more accurate but sends more bytes.
     """
     sweep_type = _PartialSums if sums_gradients else _ModelAxisSums
     sweep = sweep_type(graph, choices, constrained, others)
@@ -44,7 +58,11 @@ def place_reductions(
 
 
 def place_micro_batch_reductions(graph: LayoutGraph, choices: Choices) -> AxisLayout:
-    """The same for micro-batches. Their sums cannot be reduced in a region, so they all go on."""
+    """Like `place_reductions`, for the micro-batch axis.
+
+    A scan body cannot sum over micro-batches, so partial sums stay partial until it ends. Only
+    control-flow ops are visited: elsewhere, results keep the layouts that `choices` give them.
+    """
     sweep = _MicroBatchSums(graph, choices, {}, ())
     for op in graph.program.ops:
         if op.regions:
@@ -58,7 +76,11 @@ def can_carry_sum(
     results: Sequence[Value],
     is_sum: Callable[[Value], bool],
 ) -> bool:
-    """Whether partial sums should pass through a linear op: they have no other user, nor grow."""
+    """Whether a linear op should run on the partial sums `operands` before they are reduced.
+
+    Each operand that is not all zeros must be a partial sum with no other use, which would need it
+    reduced anyway. The results must be no larger than these, or the reduction would cost more.
+    """
     terms = [value for value in operands if value not in graph.zeros]
     if not terms or not all(is_sum(value) and graph.use_counts[value] == 1 for value in terms):
         return False
@@ -67,6 +89,12 @@ def can_carry_sum(
 
 @dataclasses.dataclass(eq=False)
 class _PartialSums:
+    """A forward sweep that fills in `produced` and `consumed`, deferring reductions where it can.
+
+    The fields are the arguments of `place_reductions`. This class has the policy for data axes, and
+    its subclasses those for model axes and micro-batches.
+    """
+
     graph: LayoutGraph
     choices: Choices
     constrained: Mapping[Node, Partial]
@@ -80,10 +108,12 @@ class _PartialSums:
                 self.record(node, node.factors.entries(choice))
 
     def record(self, node: Node, entries: list[Entry]) -> None:
+        """Stores the node's layouts. `entries` has those of its operands, then of its results."""
         self.consumed.update(zip(node.uses, entries, strict=False))
         self.produced.update(zip(node.results, entries[len(node.uses) :], strict=True))
 
     def visit(self, op: Op) -> None:
+        """Decides whether `op` runs on partial sums, and records its layouts."""
         if op.regions:
             self._visit_control_flow(op)
             return
@@ -103,21 +133,27 @@ class _PartialSums:
                 for i in (*group, *range(len(op.inputs), len(entries))):
                     entries[i] = SUM
                 break
-        # Recorded either way, since a loop's body is visited again when its carries change.
+        # Record even if nothing is partial, to overwrite an earlier visit: a loop's body is visited
+        # again whenever the assumption about its carries changes.
         self.record(node, entries)
 
     def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
-        """An infinite operand would make NaN of a matmul's terms, where their sum gives infinity.
+        """The sets of operand positions that may be partial sums together, by the op's rule.
 
-        In the backward pass it would have spoilt the forward one already, and there it pays: the
-        gradients of a weight's low-rank factors are far smaller than the weight's.
+        Matmuls have none except in the backward pass: if the other operand is infinite, the terms
+        can be inf and -inf and sum to NaN, where reducing first gives infinity. In backward, such
+        an operand would already have spoilt the forward pass. Deferring also pays there, since the
+        gradients of a weight's low-rank factors are far smaller than that of the weight.
         """
         if op.name in primitives.MATMULS and op.role is not Role.BACKWARD:
             return ()
         return self.graph.node_of[op].factors.rule.linear_in
 
     def _adds_before_scatter(self, node: Node, choice: FactorChoice) -> bool:
-        """Whether to add terms before they are scattered. Not if another axis shares the factor."""
+        """Whether a sharded `add` should add two partial sums, to reduce-scatter once, not twice.
+
+        It does not if another axis shards the same factor, or if an operand is broadcast.
+        """
         theirs = filter(None, (choices.get(node) for choices in self.others))
         if any(other.factor is choice.factor for other in theirs):
             return False
@@ -125,7 +161,11 @@ class _PartialSums:
         return all(self._can_defer(v) and v.shape == shape for v in node.operands)
 
     def _widens_before_scatter(self, node: Node, choice: FactorChoice) -> bool:
-        """Whether the op takes a term to a wider dtype, in which it is then to be scattered."""
+        """Whether the op leads a partial sum to a widening cast, which its reduction should follow.
+
+        It follows a chain of casts, reshapes and transposes that each have one use. So a bfloat16
+        gradient of a float32 weight is reduce-scattered in float32.
+        """
         op, theirs = node.op, filter(None, (choices.get(node) for choices in self.others))
         if op is None or op.name not in _CASTS_AND_VIEWS or not self._can_defer(op.inputs[0]):
             return False
@@ -140,13 +180,15 @@ class _PartialSums:
         return False
 
     def _can_defer(self, value: Value) -> bool:
-        """Whether `value` is a partial sum that no other user needs reduced."""
+        """Whether `value` is a partial sum with one use, so that nothing else needs it reduced."""
         return self.produced.get(value) == SUM and self.graph.use_counts[value] == 1
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
+        """Whether `op`, which is linear in `operands`, should take them as partial sums."""
         return can_carry_sum(self.graph, operands, op.outputs, self._can_defer)
 
     def _visit_control_flow(self, op: Op) -> None:
+        """Visits an op's regions, and lets its unsharded results leave them as partial sums."""
         count = len(op.carries)
         self._find_partial_carries(op, [j for j in range(count) if self._is_unsplit(op.outputs[j])])
         for j in range(count, len(op.outputs)):
@@ -157,21 +199,31 @@ class _PartialSums:
                 )
 
     def _region_result_entry(self, results: Sequence[Value]) -> Partial | None:
-        """The reduction that the result of some regions may leave to those who read it."""
+        """The layout of a control-flow op's result, given the regions' `results` for that output.
+
+        If any of them is a partial sum that can wait, the reduction is left to the op's consumers.
+        """
         return SUM if any(map(self._can_defer, results)) else None
 
     def _is_unsplit(self, value: Value) -> bool:
         return not isinstance(self.produced.get(value), Split)
 
     def _find_partial_carries(self, op: Op, unsplit: list[int]) -> None:
-        """Takes each carry that starts at zero for a partial sum, and keeps those that stay one."""
+        """Finds the carries that stay partial sums throughout a loop, to be reduced once after it.
+
+        It first assumes that of every carry that starts as zeros or as a partial sum. It then drops
+        those that the body does not return as partial sums, until nothing changes.
+        """
         inits = {j: op.inputs[op.carries[j]] for j in unsplit}
         partial = {j for j, v in inits.items() if v in self.graph.zeros or self._can_defer(v)}
         while not partial <= (found := self._visit_regions(op, unsplit, partial)):
             partial &= found
 
     def _visit_regions(self, op: Op, unsplit: list[int], partial: set[int]) -> set[int]:
-        """The carries that come out as partial sums, if those in `partial` go in as such."""
+        """Visits the regions with the `partial` carries as partial sums. Returns those that end so.
+
+        Carries are given by their positions among the op's results.
+        """
         for j in unsplit:
             inner = [region.inputs[op.carries[j]] for region in op.regions]
             uses: list[Use] = [(op, op.carries[j]), (op.regions[0], j)]
@@ -181,12 +233,17 @@ class _PartialSums:
         return {j for j in unsplit if self._can_defer(op.regions[0].outputs[j])}
 
     def _tie(self, uses: list[Use], values: list[Value], entry: Partial | None) -> None:
+        """Gives all these uses and values the layout `entry`."""
         self.consumed.update(dict.fromkeys(uses, entry))
         self.produced.update(dict.fromkeys(values, entry))
 
 
 class _ModelAxisSums(_PartialSums):
-    """Reduces before a widening cast, where the sum could go no further than that anyway."""
+    """The policy for axes such as `tp`: reduce in the narrow dtype, which sends fewer bytes.
+
+    A sum is reduced before a widening cast whose result has several uses, since it would have to be
+    reduced right after that cast anyway. A reduce-scatter never waits for a cast.
+    """
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
         widens = op.name == "convert_element_type" and op.outputs[0].nbytes > op.inputs[0].nbytes
@@ -199,9 +256,14 @@ class _ModelAxisSums(_PartialSums):
 
 
 class _MicroBatchSums(_PartialSums):
-    """Carries a sum however many use it, and whatever it is added to."""
+    """The policy for micro-batches, whose sums cannot be reduced inside a region.
+
+    So a partial sum passes through every linear op, however many uses it has and whatever it is
+    added to.
+    """
 
     def _linear_groups(self, op: Op) -> Sequence[Collection[int]]:
+        """The linear groups that cover all the partial operands. A constraint counts as linear."""
         groups = [{0}] if op.name == primitives.ANNOTATE else super()._linear_groups(op)
         terms = {i for i, value in enumerate(op.inputs) if self._can_defer(value)}
         return [group for group in groups if terms and terms <= set(group)]
@@ -213,10 +275,11 @@ class _MicroBatchSums(_PartialSums):
         return True
 
     def _region_result_entry(self, results: Sequence[Value]) -> Partial | None:
-        """Maxima and minima too."""
+        """The first partial layout among `results`, which may also be a max or a min."""
         return next((x for x in map(self.produced.get, results) if isinstance(x, Partial)), None)
 
     def _find_partial_carries(self, op: Op, unsplit: list[int]) -> None:
+        """Starts with no partial carries, and keeps adding those that the body makes partial."""
         partial: set[int] = set()
         while not (found := self._visit_regions(op, unsplit, partial)) <= partial:
             partial |= found

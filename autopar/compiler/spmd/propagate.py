@@ -1,4 +1,9 @@
-"""Spreads the split along one mesh axis through a graph, in both directions."""
+"""Propagates the sharding along one mesh axis through the graph, forwards and backwards.
+
+Nodes with a sharding constraint are decided first. A decided node leaves a hint on each value that
+it shards, and the value's other nodes then choose a factor that agrees with their hints. In `y = x
+@ w`, a hint on the rows of `x` makes the matmul shard m, which hints the rows of `y`.
+"""
 
 import collections
 import dataclasses
@@ -17,23 +22,27 @@ from autopar.rules.indexing import indexed_dims
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """An axis of a mesh, or with no name, the micro-batches. Those cannot be padded."""
+    """A mesh axis, or with `name=None`, the micro-batch axis. Only mesh axes allow padding."""
 
     name: str | None
     size: int
 
 
 Choices = Mapping[Node, FactorChoice | None]
+"""The factor that one axis shards at each decided node. `None` is replicated."""
 
 
 class Propagation:
-    """A worklist that decides each node at most once. Conflicts are left for reshards.
+    """The worklist for one axis. A node keeps its first choice, and conflicts become reshards.
+
+    The result is in `choices`. A node that is missing there is undecided, and ends up replicated.
 
     Args:
         graph: The program.
-        axis: The axis to spread.
-        taken: The choices of other axes, which this one must fit in with.
-        flowing: The values that depend on the batch. The others are weights, which stay put.
+        axis: The axis to propagate along.
+        taken: The choices of other axes, which this one must be compatible with.
+        batch_dependent: The values that depend on the batch. The others count as weights, which are
+            resharded only as a last resort.
     """
 
     def __init__(
@@ -48,29 +57,37 @@ class Propagation:
         self._taken = taken
         self._batch_dependent = batch_dependent
         self.choices: dict[Node, FactorChoice | None] = {}
-        self._seeds: set[Node] = set()
+        self._seeds: set[Node] = set()  # The nodes decided by `constrain`.
         self._hints: dict[Value, Split] = {}
-        self._resumed: set[Value] = set()
-        self._queue: list[tuple[int, int, Node]] = []
+        self._resumed: set[Value] = set()  # Hinted by `_resume` or `propagate_from`.
+        self._queue: list[tuple[int, int, Node]] = []  # A heap of (priority, arrival, node).
         self._order = itertools.count()
 
     def constrain(self, splits: Mapping[Node, Split | None]) -> None:
-        """Decides nodes that are still open by the split of their results. Nothing spreads yet."""
+        """Decides each undecided node by the sharding of its last result. `None` is replicated.
+
+        Nothing is propagated until the nodes are passed to one of the `propagate` methods.
+        """
         for node, split in splits.items():
             if node not in self.choices:
                 self.choices[node] = split and node.factors.project(len(node.values) - 1, split)
                 self._seeds.add(node)
 
     def propagate_batch(self, seeds: Iterable[Node]) -> None:
-        """Spreads a split of the batch, heeding no hints but its own."""
+        """Propagates the batch's sharding from `seeds`, ignoring the hints of earlier calls."""
         earlier, self._hints = self._hints, {}
-        # Looking up examples by position would leave them unsplit from there on.
+        # No lookups: a gather from the sharded batch, as in `x[permutation]`, would give a partial
+        # sum, and the examples would be unsharded from there on.
         self._run(seeds, lookups=False, resumes=lambda value: True)
         self._propagate_noise()
         self._hints = earlier | self._hints
 
     def _propagate_noise(self) -> None:
-        """Splits the matmuls that the batch never meets, but that work on a batch of noise."""
+        """Shards the matmuls that work on a batch of random noise, as a GAN's generator does.
+
+        Propagation from the batch may never reach them. They are recognised by a left operand that
+        comes from a random array, and has as many rows as that of a matmul with sharded rows.
+        """
         matmuls = [node for op, node in self.graph.node_of.items() if op.name in primitives.MATMULS]
         if all(node in self.choices for node in matmuls):
             return
@@ -84,18 +101,25 @@ class Propagation:
                 self._run((), lookups=False, resumes=lambda value: True)
 
     def propagate(self, seeds: Iterable[Node], resumes: Collection[Value] = ()) -> None:
-        """Spreads the splits of decided nodes. That of a value in `resumes` outlasts a slice."""
+        """Propagates the shardings of the decided nodes `seeds` as far as they reach.
+
+        Values in `resumes` are sharded again after a slice such as `tokens[:, 1:]`.
+        """
         self._run(seeds, lookups=True, resumes=resumes.__contains__)
 
     def propagate_from(self, splits: Mapping[Value, Split]) -> None:
-        """Spreads from values that will have these splits, whatever their nodes choose."""
+        """Propagates from values that will have these shardings, whatever their nodes choose."""
         self._resumed.update(splits)
         for value, split in splits.items():
             self._hint(value, split)
         self.propagate(())
 
     def propagate_near_weights(self, seeds: Iterable[Node]) -> None:
-        """Spreads the splits of weights through their matmuls, and no further than the next."""
+        """Propagates weights' shardings through their matmuls, stopping at the next other matmul.
+
+        This shards an MoE layer's experts by expert, and leaves the layers around them to the
+        batch.
+        """
         self._run(seeds, lookups=False, resumes=lambda value: False, near_weights=True)
 
     def _run(
@@ -105,6 +129,15 @@ class Propagation:
         resumes: Callable[[Value], bool],
         near_weights: bool = False,
     ) -> None:
+        """Decides queued nodes until none is left, starting with the neighbours of `seeds`.
+
+        Args:
+            seeds: Nodes that are already decided.
+            lookups: Whether a gather or scatter may shard the dimension that it indexes into.
+            resumes: Whether a value's sharding continues behind an op that cannot keep it. This is
+                tried only when the queue is empty, so that ordinary hints come first.
+            near_weights: Whether to skip the nodes for which `_is_past_weights` holds.
+        """
         for node in seeds:
             self._hint_values_of(node, again=True)
         blocked: collections.deque[Node] = collections.deque()
@@ -122,34 +155,46 @@ class Propagation:
                 blocked.append(node)
 
     def _is_past_weights(self, node: Node) -> bool:
-        """Whether a matmul neither uses a split weight, nor lies between two that do."""
+        """Whether a matmul or reduction has no sharded weight, and at most one hinted value.
+
+        One with two hinted values lies between ops that are already sharded, and may join them.
+        """
         hinted = [value for value in node.values if value in self._hints]
         is_near = len(hinted) > 1 or any(value not in self._batch_dependent for value in hinted)
         return node.factors.rule.reduce is not None and not is_near
 
     def _hint_values_of(self, node: Node, again: bool = False) -> None:
+        """Hints the values that a decided node shards.
+
+        With `again`, values that already have a hint queue their nodes once more.
+        """
         for value, entry in zip(node.values, self._entries(node), strict=True):
             if isinstance(entry, Split) and (again or value not in self._hints):
                 self._hint(value, entry)
 
     def _hint(self, value: Value, split: Split) -> None:
+        """Suggests `split` for `value`, unless it has a hint, and queues its undecided nodes."""
         if value not in self.graph.neighbours:
             return
         self._hints.setdefault(value, split)
         for node in self.graph.neighbours[value]:
             if node not in self.choices:
-                # Ops that only pass a layout on go first, so that the others choose informed.
+                # Matmuls and reductions go last, so that they have all their hints when choosing.
                 priority = node.factors.rule.reduce is not None
                 heapq.heappush(self._queue, (priority, next(self._order), node))
 
     def _resume(self, node: Node, resumes: Callable[[Value], bool]) -> None:
-        """After an op that mixes examples, such as a shuffle, splits its results again."""
+        """Continues a sharding behind an op that cannot run sharded, such as a shuffle of examples.
+
+        A result takes an operand's hint if their shapes agree up to the sharded dimension.
+        """
         if node in self.choices or node.op is None:
             return
         for operand in filter(resumes, node.operands):
             if (split := self._hints.get(operand)) is None:
                 continue
-            # A sequence stays one when its ends are cut or extended, as `tokens[:, 1:]` does.
+            # Slicing or padding may change a sequence's length, as `tokens[:, 1:]` does. The batch
+            # dimension must keep its size.
             may_resize = split.dim > 0 and node.op.name in primitives.RESIZING
             same = split.dim if may_resize else split.dim + 1
             for result in node.results:
@@ -158,6 +203,11 @@ class Propagation:
                     self._hint(result, split)
 
     def _choose(self, node: Node, lookups: bool) -> FactorChoice | None:
+        """Picks the factor to shard at `node` among those that its hints suggest, if any is valid.
+
+        If there are several, it takes the one that reshards the fewest elements of weights, and
+        then the fewest other elements. A partial result counts as resharded.
+        """
         name, factors = self.axis.name, node.factors
         if name and any(mesh.axis_size(name) != self.axis.size for mesh in node.meshes):
             return None
@@ -170,7 +220,7 @@ class Propagation:
         ]
 
         def elements_moved(choice: FactorChoice) -> list[int]:
-            moved = [0, 0]  # Of weights, which count first, and of the rest.
+            moved = [0, 0]  # Elements of weights, then of everything else.
             for value, hint, entry in zip(node.values, hints, factors.entries(choice), strict=True):
                 if isinstance(entry, Partial) or (hint and hint != entry):
                     is_weight = hint and value not in self._batch_dependent
@@ -182,17 +232,25 @@ class Propagation:
         return candidates[0] if candidates else None
 
     def _may_index(self, node: Node, choice: FactorChoice, lookups: bool) -> bool:
-        """Whether `choice` is allowed, if it makes the op ask where its piece lies."""
+        """Whether `choice` is allowed, in case it shards a dimension that the op indexes into.
+
+        The op then has to know its shard's offset (see lower_gather.py), which only a mesh axis
+        provides. A ragged dot may always do that, and a gather or scatter only with `lookups`.
+        """
         start = node.factors.starts[choice.factor].get(0)
         if node.op is None or start is None or start.dim not in indexed_dims(node.op):
             return True
         return self.axis.name is not None and (lookups or node.op.name in primitives.MATMULS)
 
     def can_change(self, node: Node, choice: FactorChoice) -> bool:
-        """Whether a node that has been decided could make this choice instead."""
+        """Whether a decided node could switch to `choice`. A constrained node cannot."""
         return node not in self._seeds and self._fits(node, choice)
 
     def _fits(self, node: Node, choice: FactorChoice) -> bool:
+        """Whether this axis can shard the chosen factor, along with the other axes that shard it.
+
+        Either they divide it evenly, or the shards are contiguous and the op allows padding.
+        """
         spans = [(choice.outer, self.axis.size)]
         for axis, choices in self._taken.items():
             if axis != self.axis and (other := choices.get(node)) and other.factor is choice.factor:
@@ -206,7 +264,11 @@ class Propagation:
         return node.factors.entries(self.choices.get(node))
 
     def undo_needless(self) -> None:
-        """Replicates what is made from replicated values, if a user would have to gather it."""
+        """Replicates cheap ops on replicated values, where sharding them would only add a reshard.
+
+        For example, one consumer may shard a mask made from `iota`, while another needs all of it.
+        Computing it whole on each device and slicing it is cheaper than an all-gather.
+        """
         kept = self._worth_sharding()
         pending = [node for node, choice in self.choices.items() if choice and node not in kept]
         while pending:
@@ -216,7 +278,11 @@ class Propagation:
                 pending += [n for v in node.operands for n in self.graph.neighbours.get(v, ())]
 
     def _worth_sharding(self) -> set[Node]:
-        """The nodes whose split saves real work, or comes to them from an input."""
+        """The sharded nodes that `undo_needless` must keep.
+
+        These are constrained nodes, matmuls, the links of program inputs, the consumers of resumed
+        values, and every sharded node downstream of one of them.
+        """
         inputs = set(self.graph.program.inputs)
         kept = {
             node
@@ -239,6 +305,7 @@ class Propagation:
         return kept
 
     def _matches_consumers(self, node: Node) -> bool:
+        """Whether every consumer takes the node's results in the layout that it produces."""
         for value, produced in zip(
             node.results, self._entries(node)[len(node.uses) :], strict=True
         ):

@@ -1,4 +1,7 @@
-"""Runs a user's own `shard_map` on whole values, with `vmap` in place of its devices."""
+"""Emulates a user's own `shard_map` on unsharded values, with a `vmap` for each manual axis.
+
+Collectives in the body, such as `psum`, then act on the `vmap` axis of the same name.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from autopar.ir.program import Op
 
 
 def emulate_shard_map(op: Op, args: Sequence[Any]) -> list[Any]:
-    """The results of a `shard_map` op, whose param `body` is a `Program`."""
+    """Computes the results of a `shard_map` op, whose param `body` is a `Program`."""
     sizes: dict[str, int] = op.params["axes"]
     body = lambda *shards: evaluate(op.params["body"], shards, _bind_under_vmap)  # noqa: E731
     for axis in reversed(sizes):
@@ -24,7 +27,10 @@ def emulate_shard_map(op: Op, args: Sequence[Any]) -> list[Any]:
 
 
 def _bind_under_vmap(op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    """These primitives track replication, which only `shard_map` knows about."""
+    """Binds an op of the body, replacing the two primitives that only work under `shard_map`.
+
+    `pvary` and `psum_invariant` track which values are replicated, which `vmap` knows nothing of.
+    """
     if op.name == "pvary":
         return args
     if op.name == "psum_invariant":
@@ -33,13 +39,20 @@ def _bind_under_vmap(op: Op, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _factors(spec: Any, ndim: int, sizes: dict[str, int]) -> list[list[str | int]]:
-    """For each dimension, the manual axes that split it, then its own number for what remains."""
+    """For each dimension, the manual axes that shard it, then its index for the local part.
+
+    For example, `P(("x", "y"), None)` gives `[["x", "y", 0], [1]]`.
+    """
     dims = [(axes,) if isinstance(axes, str) else axes or () for axes in (*spec, *[None] * ndim)]
     return [[*(axis for axis in dims[d] if axis in sizes), d] for d in range(ndim)]
 
 
 def _to_shards(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
-    """`x` with a leading dimension for each axis, over which its shards lie."""
+    """Stacks the shards of `x`, with one leading dimension for each manual axis in `sizes`.
+
+    With `sizes={"x": 2, "y": 3}` and `P("x")`, shape `[8, 5]` becomes `[2, 3, 4, 5]`. It is
+    broadcast along y, which the spec does not name.
+    """
     x = jnp.asarray(x)
     dims = _factors(spec, x.ndim, sizes)
     extent: dict[Any, int] = dict(sizes)
@@ -51,6 +64,7 @@ def _to_shards(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
 
 
 def _to_whole(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
+    """The inverse of `_to_shards`. Along an axis that `spec` omits, it takes the first copy."""
     dims = _factors(spec, x.ndim - len(sizes), sizes)
     extent = dict(zip([*sizes, *range(len(dims))], x.shape, strict=True))
     flat = [factor for dim in dims for factor in dim]

@@ -1,4 +1,8 @@
-"""Follows the index along which a value is tiled through an op, at one device's shapes."""
+"""Works out whether an op can run on tiles, and where its tensors have the tiled index.
+
+Tiling an index is like sharding it over time, so the ops' sharding rules give the answer. All sizes
+here are those of one device's shards.
+"""
 
 from typing import NamedTuple
 
@@ -17,10 +21,13 @@ _NEVER_TILED = primitives.MERGES | primitives.TRANSFERS | {primitives.FENCE, pri
 
 
 class TileDim(NamedTuple):
-    """Where the tiled index lies in a device's piece of a tensor.
+    """Where the tiled index lies in one device's shard of a tensor.
 
-    The dimension `dim` is read as `[outer, length, rest]`, and the index runs over `length`. It
-    counts from `start`, by which a slice of a tensor lines up with the tensor.
+    Dimension `dim` is viewed as `[outer, length, rest]`, and the index runs over `length`. For
+    example, after `[B, T] -> [B * T]`, the index T is `TileDim(0, outer=B, length=T)`.
+
+    The tensor covers the index's positions from `start` to `stop`. That lines a slice up with its
+    source: if `tokens` has `start=0`, then `tokens[:, 1:]` has `start=1`.
     """
 
     dim: int
@@ -34,10 +41,10 @@ class TileDim(NamedTuple):
 
 
 class OpDims(NamedTuple):
-    """The same for each operand and result of an op, or `None` where a tensor lacks the index.
+    """The `TileDim` of each operand and result of an op. `None` where a tensor lacks the index.
 
     Attributes:
-        reduce: How the tiles' terms combine, if the results lack the index.
+        reduce: If the op reduces over the index, how the tiles' results combine: sum, max or min.
     """
 
     operands: tuple[TileDim | None, ...]
@@ -46,15 +53,18 @@ class OpDims(NamedTuple):
 
     @property
     def extent(self) -> TileDim:
-        """A tensor over whose positions the op runs."""
+        """The positions that the op runs over: those of its first tiled result, or else operand."""
         return next(filter(None, (*self.results, *self.operands)))
 
 
 def tile_dims(op: Op, tensor: int, at: TileDim) -> OpDims | None:
-    """How `op` runs on tiles, if it can. Tensors are numbered operands first, then results."""
+    """How `op` runs on tiles if its tensor number `tensor` is tiled `at`. `None` if it cannot.
+
+    Tensors are numbered operands first, then results.
+    """
     if op.regions or op.name in _NEVER_TILED:
         return None
-    # A kernel was chosen for the shapes that it has, and holds nothing large.
+    # A kernel such as flash attention was chosen for its shapes, and has no large intermediates.
     if op.name == primitives.CUSTOM_CALL and isinstance(op.params["box"].fn, KnowsItsWork):
         return None
     if op.name == primitives.RESHARD:
@@ -69,7 +79,7 @@ def tile_dims(op: Op, tensor: int, at: TileDim) -> OpDims | None:
         return None
     values, attrs = (*op.inputs, *op.outputs), (*op.dist.operands, *op.dist.results)
     for value, attr, own in zip(values, attrs, (*found.operands, *found.results), strict=True):
-        # Padding is hidden by its position in the whole piece, which a tile does not know.
+        # Padding is masked by its position in the whole shard, which an op on a tile does not know.
         is_padded = own is not None and own.dim in padded_dims(attr, value.shape)
         if is_padded or value.dtype == jax.dtypes.float0:
             return None
@@ -77,19 +87,24 @@ def tile_dims(op: Op, tensor: int, at: TileDim) -> OpDims | None:
 
 
 def shifts(op: Op, dim: int) -> bool:
-    """Whether the op drops or adds positions at the ends of a dimension, as for shifted labels."""
+    """Whether the op is a `slice` or `pad` along `dim`, such as the one in `labels[:, 1:]`."""
     if op.name == "pad":
         return any(op.params["padding_config"][dim])
     return op.name == "slice" and op.inputs[0].shape[dim] != op.outputs[0].shape[dim]
 
 
 def _through_reshard(op: Op, at: TileDim) -> OpDims | None:
+    """A reshard can run on tiles if it leaves the sharding of the tiled dimension as it is."""
     (src,), (dst,) = op.dist.operands, op.dist.results
     before, after = ((a.mesh, a.dims_mapping[at.dim], spans_of(a, at.dim)) for a in (src, dst))
     return OpDims((at,), (at,)) if before == after else None
 
 
 def _through_shift(op: Op, tensor: int, at: TileDim) -> OpDims | None:
+    """Tiles a `slice` or `pad` along the tiled index, by giving its result another `start`.
+
+    Strides and interior padding are not supported, and the index must span the whole dimension.
+    """
     if op.name == "pad":
         low, _, interior = op.params["padding_config"][at.dim]
         offset, has_gaps = -int(low), interior != 0
@@ -106,6 +121,12 @@ def _through_shift(op: Op, tensor: int, at: TileDim) -> OpDims | None:
 
 
 def _by_rule(op: Op, tensor: int, at: TileDim) -> OpDims | None:
+    """Tiles an op by its sharding rule: each tensor that has the tiled factor is tiled along it.
+
+    A gather or scatter can be tiled along the dimension that it indexes into only if each index is
+    one number, and the tiled index spans that dimension. A reduction with addends cannot be tiled,
+    since they would be added once per tile.
+    """
     local = _at_shard_shapes(op)
     if local is None or (rule := rule_for(local)) is None:
         return None
@@ -128,7 +149,7 @@ def _by_rule(op: Op, tensor: int, at: TileDim) -> OpDims | None:
 
 
 def _at_shard_shapes(op: Op) -> Op | None:
-    """The op as one device runs it, if it has a rule."""
+    """A copy of the op with the shapes and params that one device sees. `None` without a rule."""
     if (rule := rule_for(op)) is None:
         return None
     inputs, outputs = (

@@ -1,4 +1,4 @@
-"""Finds the ops around a large value, and divides them into loops that share their tiles."""
+"""Collects the ops around a large value into a group, and divides the group into loops."""
 
 import collections
 import dataclasses
@@ -16,10 +16,11 @@ from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Site
 
 _LoopKey = tuple[int, Site]
+"""Identifies a loop: how many loops must run one after another before it, and its site."""
 
 
 class Flow:
-    """A laid-out program, with who reads each value and what it takes on a device."""
+    """A laid-out program, with lookups for each value's consumers and its size on one device."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -32,26 +33,32 @@ class Flow:
 
     @functools.cached_property
     def stored(self) -> set[Value]:
+        """The values that get a buffer. XLA is expected to fuse the others into their consumers."""
         return stored_values(self.program)
 
     def size(self, value: Value) -> int:
+        """The number of elements in one device's shard."""
         attr = self.program.attrs.get(value)
         return math.prod(attr.local_shape(value.shape)) if attr else value.size
 
     def nbytes(self, value: Value) -> int:
+        """The number of bytes in one device's shard."""
         attr = self.program.attrs.get(value)
         return local_bytes(value, attr) if attr else value.nbytes
 
     def is_read_outside(self, value: Value, ops: Collection[Op]) -> bool:
+        """Whether `value` is an output of the program, or is read by an op that is not in `ops`."""
         return value in self.outputs or any(user not in ops for user, _ in self.uses[value])
 
 
 class TileGroup(NamedTuple):
-    """The ops that make or read some large values, and how each runs on tiles.
+    """The ops that produce or consume some large values, all tiled along one index.
 
     Attributes:
-        large_produced: The large values that it makes. No loop keeps one for a later loop.
-        large_inputs: Large values that it reads, but cannot make on tiles.
+        dims: How each op runs on tiles.
+        large_produced: The large values that these ops produce. A later loop that needs their tiles
+            recomputes them, since keeping them would undo the saving.
+        large_inputs: The large values that these ops read, but that cannot be produced on tiles.
     """
 
     dims: Mapping[Op, OpDims]
@@ -60,13 +67,18 @@ class TileGroup(NamedTuple):
 
 
 def group_around(flow: Flow, seed: Value, at: TileDim, large: Collection[Value]) -> TileGroup:
-    """Spreads from `seed` over the values that are about as large, or are among the `large`."""
+    """Grows a group from `seed`, which is tiled `at`, through producers and consumers.
+
+    It continues through the tiled values that are in `large` or over half the size of `seed`, and
+    stops at ops that cannot run on tiles.
+    """
     dims: dict[Op, OpDims] = {}
     large_produced: dict[Value, None] = {}
     large_inputs: dict[Value, None] = {}
     pending = [(seed, at)]
 
     def enter(op: Op, tensor: int, at: TileDim) -> None:
+        """Adds `op` to the group if it can run on tiles, and queues its large tensors."""
         if op in dims or (found := tile_dims(op, tensor, at)) is None:
             return
         dims[op] = found
@@ -91,18 +103,21 @@ def group_around(flow: Flow, seed: Value, at: TileDim, large: Collection[Value])
 
 
 def _result_dim(dims: Mapping[Op, OpDims], op: Op, value: Value) -> TileDim | None:
+    """How the result `value` of `op` is tiled. `None` if it is not, or `op` is not in `dims`."""
     return dims[op].results[op.outputs.index(value)] if op in dims else None
 
 
 @dataclasses.dataclass(frozen=True)
 class TileLoop:
-    """One pass over the tiles.
+    """One loop over all the tiles.
 
     Attributes:
-        ops: In order, with how each runs on tiles. Some may repeat those of an earlier loop.
-        own: Those that it takes out of the program.
-        operands: What it reads from outside, each with the way in which it is tiled.
-        results: What it gives whole: joined from tiles, or with `None`, combined from their terms.
+        site: When and where the loop runs.
+        ops: Its body in order, with how each op is tiled. Some may recompute an earlier loop's ops.
+        own: The ops of the program that this loop replaces, so without the recomputed ones.
+        operands: The values that it reads from outside, each with its tiling, or `None` if whole.
+        results: The values that it returns. One with a `TileDim` is assembled from tiles, and one
+            with `None` is reduced over them.
     """
 
     site: Site
@@ -113,16 +128,22 @@ class TileLoop:
 
     @property
     def lead(self) -> Op:
-        """The op whose line and name stand for the loop: its first matmul, if it has one."""
+        """The op whose source line and name the loop takes: its first matmul, or else first op."""
         return next(filter(primitives.has_matmul, self.own), self.own[0])
 
 
 def loops_of(flow: Flow, group: TileGroup) -> list[TileLoop]:
-    """As few as can be. A new one starts where an op needs something of all the tiles."""
+    """Divides a group into as few loops as possible, in the order in which they run.
+
+    A new loop starts where an op needs a result of all the tiles. For example, a softmax tiled
+    along the vocabulary needs each row's finished maximum before it can exponentiate. Ops at
+    different sites also go in different loops.
+    """
     dims, loop_of = _assign_loops(flow, group)
     producers = flow.program.producers
     needed = {v for op in dims for v in op.outputs if flow.is_read_outside(v, dims)}
     loops = []
+    # Last loop first, so that each loop knows which of its values the later ones need.
     for key in sorted(set(loop_of.values()), reverse=True):
         own = [op for op in dims if loop_of[op] == key]
         results = {v: _result_dim(dims, op, v) for op in own for v in op.outputs if v in needed}
@@ -148,18 +169,19 @@ def loops_of(flow: Flow, group: TileGroup) -> list[TileLoop]:
 
 
 def _assign_loops(flow: Flow, group: TileGroup) -> tuple[dict[Op, OpDims], dict[Op, _LoopKey]]:
-    """The ops that run on tiles, in order, each with how many loops it waits for and its site.
+    """Returns how each op is tiled, in program order, and the loop to which each belongs.
 
-    Light ops on the way from one of the group's to another, such as the logarithm of a row's sum,
-    run on tiles too, so that they need not end a loop.
+    An op that reads a tile can share its producer's loop. One that needs the whole value, or
+    another tiling of it, must wait for that loop to end. Cheap ops between the group's ops, such as
+    the log of a row's sum, are tiled too, so that they do not force another loop.
     """
     positions = [flow.position[op] for op in group.dims]
     window = flow.program.ops[min(positions) : max(positions) + 1]
     on_the_way = ancestors(window, group.dims.__contains__)
     dims: dict[Op, OpDims] = {}
     loop_of: dict[Op, _LoopKey] = {}
-    tiles: dict[Value, tuple[TileDim, int]] = {}
-    whole_after: dict[Value, int] = {}
+    tiles: dict[Value, tuple[TileDim, int]] = {}  # Each tiled value's tiling, and its op's `waits`.
+    whole_after: dict[Value, int] = {}  # After how many loops each value is complete.
     for op in filter(on_the_way.__contains__, window):
         own = group.dims.get(op)
         if own is None and not primitives.has_matmul(op):

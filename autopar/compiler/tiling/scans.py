@@ -1,4 +1,4 @@
-"""Writes a loop over tiles as laid-out `scan`s, which carry its results."""
+"""Builds the laid-out `scan` ops that run a `TileLoop`. The loop's results are their carries."""
 
 import dataclasses
 import itertools
@@ -31,12 +31,16 @@ _Mode = lax.GatherScatterMode
 
 
 def runs_of(loop: TileLoop, size: int) -> Iterator[TileRun]:
-    """Tiles of at most `size` positions. Every tensor has all of a run's positions, or none."""
+    """Divides the tiled index into runs of equal tiles, each of at most `size` positions.
+
+    A run ends wherever a tensor starts or stops, so each tensor covers all of a run or none of it.
+    If `x[1:]` is tiled along with `x`, for example, position 0 is a run of its own.
+    """
     tensors = [at for dims in loop.ops.values() for at in (*dims.operands, *dims.results) if at]
     ends = sorted({end for at in tensors for end in (at.start, at.stop)})
     for start, stop in itertools.pairwise(ends):
         length, most = stop - start, min(size, stop - start)
-        # A size that divides the length saves compiling a last, shorter tile.
+        # Prefer a size that divides the length, which saves compiling a scan for the remainder.
         even = next((n for n in range(most, most // 2, -1) if length % n == 0), most)
         count, rest = divmod(length, even)
         yield TileRun(start, even, count)
@@ -45,12 +49,14 @@ def runs_of(loop: TileLoop, size: int) -> Iterator[TileRun]:
 
 
 class _Var(NamedTuple):
+    """A value together with its layout."""
+
     value: Value
     attr: TensorDistAttr
 
 
 class _Builder:
-    """Gathers laid-out ops."""
+    """Collects new laid-out ops, which all run at one site."""
 
     def __init__(self, origin: Origin, site: Site) -> None:
         self.ops: list[Op] = []
@@ -59,6 +65,7 @@ class _Builder:
     def add(
         self, name: str, inputs: Sequence[_Var], outputs: Sequence[_Var], **fields: Any
     ) -> Sequence[_Var]:
+        """Appends an op, and returns `outputs`. `fields` are further fields of the `Op`."""
         operands, results = (tuple(x.attr for x in side) for side in (inputs, outputs))
         op = Op(name, tuple(x.value for x in inputs), tuple(x.value for x in outputs))
         dist = OpDistAttr(results[0].mesh, operands, results)
@@ -67,18 +74,24 @@ class _Builder:
         return outputs
 
     def like(self, op: Op, inputs: Sequence[_Var], outputs: Sequence[_Var]) -> Sequence[_Var]:
+        """Appends a copy of `op` with other operands and results."""
         fields = {"params": op.params, "primitive": op.primitive, "origin": op.origin}
         return self.add(op.name, inputs, outputs, **fields)
 
     def local(self, fn: Applied, inputs: Sequence[_Var], result: _Var) -> _Var:
+        """Appends an op that calls `fn` on each device's shards."""
         return self.add(primitives.LOCAL, inputs, [result], params={"fn": fn})[0]
 
     def full(self, like: _Var, value: Any) -> _Var:
+        """Appends an op that makes an array of `value`, with the type and layout of `like`."""
         return self.add(primitives.FULL, [], [_fresh(like)], params={"value": value})[0]
 
 
 def scans_for(loop: TileLoop, size: int) -> list[Op]:
-    """The ops that give the loop's results. Sums over tiles are kept in float32 at least."""
+    """The ops that replace `loop`: its results' initial values, one scan per run, and final casts.
+
+    `size` is the most positions in a tile. Floating-point sums are accumulated in at least float32.
+    """
     origin = dataclasses.replace(loop.lead.origin, checkpoint=None)
     outer = _Builder(origin, loop.site)
     producers = {v: op for op in loop.own for v in op.outputs}
@@ -104,13 +117,13 @@ def scans_for(loop: TileLoop, size: int) -> list[Op]:
 
 
 class _TileBody:
-    """The ops for one tile of a run."""
+    """Builds the body of one run's scan: the loop's ops at the shapes of one tile."""
 
     def __init__(self, loop: TileLoop, run: TileRun, origin: Origin) -> None:
         self._loop, self._run = loop, run
         self._ops = _Builder(origin, Site(stage=loop.site.stage))
         self._trip = _Var(Value((), np.dtype("int32")), attr_of(loop.own[0].dist.mesh, 0))
-        self._consts: dict[Value, _Var] = {}
+        self._consts: dict[Value, _Var] = {}  # The body's input for each value from outside.
         self._tiles: dict[tuple[Value, TileDim | None], _Var] = {}
         for op, dims in loop.ops.items():
             if run.lies_in(dims.extent):
@@ -119,7 +132,11 @@ class _TileBody:
     def scan(
         self, totals: dict[Value, _Var], producers: dict[Value, Op], outer: _Builder
     ) -> dict[Value, _Var]:
-        """Adds the scan to `outer`, and gives the totals after it."""
+        """Appends the scan to `outer`, and returns the updated `totals`.
+
+        `totals` has the running value of each result that this run contributes to, and `producers`
+        the original op of each. Body ops that none of them needs are dropped.
+        """
         carries = [*map(_fresh, totals.values())]
         finals = []
         for value, carry in zip(totals, carries, strict=True):
@@ -146,6 +163,7 @@ class _TileBody:
         return dict(zip(totals, results, strict=True))
 
     def _add(self, op: Op, dims: OpDims) -> None:
+        """Appends the version of `op` that runs on one tile."""
         made = zip(op.outputs, op.dist.results, dims.results, strict=True)
         outputs = [self._tile_type(*result) for result in made]
         read = list(zip(op.inputs, op.dist.operands, dims.operands, strict=True))
@@ -166,7 +184,11 @@ class _TileBody:
         self._tiles.update(zip(zip(op.outputs, dims.results, strict=True), outputs, strict=True))
 
     def _look_up(self, op: Op, at: TileDim, inputs: Sequence[_Var], result: _Var) -> None:
-        """A gather or scatter in a tile of its table."""
+        """Appends a gather or scatter whose table is tiled along the indexed dimension.
+
+        As for a sharded table, a gather gives zeros for indices in other tiles, and a scatter drops
+        their updates.
+        """
         table, indices, *updates = inputs
         mode, is_gather = op.params["mode"], op.name == "gather"
         clips = mode != _Mode.FILL_OR_DROP if is_gather else mode == _Mode.CLIP
@@ -185,6 +207,10 @@ class _TileBody:
             self._ops.local(Applied(unless_dropped), [scattered, table, local], result)
 
     def _operand(self, value: Value, attr: TensorDistAttr, at: TileDim | None) -> _Var:
+        """The body's variable for `value`: its tile, or with `at=None`, all of it.
+
+        A value from outside the loop becomes a constant of the scan, and is sliced in the body.
+        """
         if (value, at) in self._tiles:
             return self._tiles[value, at]
         whole = _Var(value, attr)
@@ -197,7 +223,11 @@ class _TileBody:
         return whole
 
     def _tile_type(self, value: Value, attr: TensorDistAttr, at: TileDim | None) -> _Var:
-        """All the devices' tiles together. No op depends on their order, so they are in turn."""
+        """A new variable for a tile of `value`. Its global shape covers one tile from each device.
+
+        No op depends on the order of those tiles, so any strided sharding of the tiled dimension is
+        replaced by a contiguous one.
+        """
         if at is None:
             return _Var(value.like(), attr)
         shape, axes = list(value.shape), attr.dims_mapping[at.dim]
@@ -207,11 +237,15 @@ class _TileBody:
 
 
 def _fresh(like: _Var) -> _Var:
+    """A new variable with the same type and layout."""
     return _Var(like.value.like(), like.attr)
 
 
 def _tile_params(op: Op, dims: OpDims, inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
-    """The params with which `op` runs on tiles. Along the tiled index, it then shifts nothing."""
+    """The params with which `op` runs on tiles of the shapes of `inputs` and `outputs`.
+
+    A `slice` or `pad` becomes a no-op along the tiled index, since `TileDim.start` has the shift.
+    """
     dim = dims.extent.dim
     if shifts(op, dim):
         plain: dict[str, Any] = {"start_indices": 0, "limit_indices": outputs[0].shape[dim]}

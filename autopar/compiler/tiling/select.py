@@ -1,4 +1,4 @@
-"""Decides which groups to tile, along which index, and in tiles of what size."""
+"""Decides which values to tile, along which index, and with what tile size."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -15,19 +15,32 @@ from autopar.ir.program import Constant, Op, Program, Value
 from autopar.ir.replace import Replacement, replaced
 from autopar.rewrites.build import TILE, Rewrite, record
 
-# How many times its operands and results a group must hold: if no matmul is repeated, and if so.
+# To be tiled, a group's peak memory must be this many times its peak after tiling, and this many
+# times the bytes of its tiled operands and results.
 _GAIN = 1.5
+# The second of those ratios, if tiling recomputes a matmul.
 _GAIN_WITH_REMAT = 6
-# A tile is at least this share of the weights and sums that each trip reads and writes whole.
+# Every iteration reads all of the untiled weights, and reads and writes all of the running sums.
+# To amortise that traffic, a tile aims for at least this fraction of it.
 _SHARE_OF_FIXED = 1 / 8
 _FEWEST_TILES = 4
-# To repeat less work, a tiling may save this much less than the leanest.
+# A tiling that recomputes less may save this fraction less memory than the one that saves most.
 _SLACK = 0.2
-# Beside a value that is worth tiling, so are those of this share of the least size, such as masks.
+# Oversized values down to this fraction of `least_bytes`, such as masks, join a group next to them.
 _SHARE_OF_LEAST = 1 / 32
 
 
 class _Tiling(NamedTuple):
+    """One way to tile a group, with its costs.
+
+    Attributes:
+        replacements: The old and new ops of each loop.
+        tiles: The number of tiles in the longest loop.
+        peak_bytes: The peak of the group's temporaries on one device, once tiled.
+        saved: By how many bytes tiling lowers that peak.
+        remat_flops: The FLOPs of the matmuls that later loops recompute.
+    """
+
     replacements: list[Replacement]
     tiles: int
     peak_bytes: int
@@ -38,9 +51,10 @@ class _Tiling(NamedTuple):
 def tile_large_values(
     program: Program, batch_dependent: Collection[Value], sizes: TileSizes
 ) -> Program:
-    """The laid-out program with loops over tiles, in the bodies of its own loops too.
+    """Tiles the oversized values of a laid-out program and of its regions, where that pays.
 
-    `flowing` has the values that depend on the batch.
+    The largest value goes first. For each, it builds a group for every index that could be tiled,
+    and applies the best. `batch_dependent` tells activations from weights.
     """
     program = program.with_ops(
         op.replace(regions=tuple(tile_large_values(r, batch_dependent, sizes) for r in op.regions))
@@ -69,7 +83,11 @@ def tile_large_values(
 
 
 def _candidate_groups(flow: Flow, seed: Value, large: Collection[Value]) -> Iterator[TileGroup]:
-    """One for each dimension of the seed, and of the other shapes that it is given on the way."""
+    """Yields a group for each index along which `seed` can be produced on tiles.
+
+    It tries each dimension of `seed`. Where a reshape stops a group, it also tries the dimensions
+    on the other side: `[B * T, V]` may only be tileable along the T of `[B, T, V]`.
+    """
     pending, shapes = [seed], {seed.shape}
     seen: set[tuple[Value, TileDim]] = set()
     while pending:
@@ -95,7 +113,7 @@ def _candidate_groups(flow: Flow, seed: Value, large: Collection[Value]) -> Iter
 
 
 def _tiling(flow: Flow, group: TileGroup, sizes: TileSizes) -> _Tiling | None:
-    """The loops for a group, if they pay."""
+    """Builds the loops for a group. `None` if they save too little memory or have just one tile."""
     if not _may_pay(flow, group, sizes):
         return None
     loops = loops_of(flow, group)
@@ -118,7 +136,11 @@ def _tiling(flow: Flow, group: TileGroup, sizes: TileSizes) -> _Tiling | None:
 
 
 def _may_pay(flow: Flow, group: TileGroup, sizes: TileSizes) -> bool:
-    """A quick test, which most weights' gradients fail: more must stay inside than cross."""
+    """A quick filter before loops are built. Most gradients of weights fail it.
+
+    The large buffers that exist only inside the group, which tiling removes, must take at least as
+    many bytes as the large values that enter or leave it, which remain.
+    """
     leaving = {value for value in group.large_produced if flow.is_read_outside(value, group.dims)}
     staying = (value for value in group.large_produced if value not in leaving)
     inside = sum(flow.nbytes(value) for value in staying if value in flow.stored)
@@ -127,7 +149,12 @@ def _may_pay(flow: Flow, group: TileGroup, sizes: TileSizes) -> bool:
 
 
 def _tile_size(flow: Flow, loop: TileLoop, sizes: TileSizes) -> int:
-    """How many positions of the tiled index a tile should have."""
+    """How many positions of the tiled index one tile should have.
+
+    It is the power of two at which a tile of the widest result is nearest to `sizes.tile_bytes`, or
+    to more if each iteration also touches large untiled arrays. It is capped at the index's length
+    over `_FEWEST_TILES`, rounded up.
+    """
     widest, longest = 1.0, 1
     for op, dims in loop.ops.items():
         for value, at in zip(op.outputs, dims.results, strict=True):
@@ -135,14 +162,14 @@ def _tile_size(flow: Flow, loop: TileLoop, sizes: TileSizes) -> int:
                 widest = max(widest, flow.nbytes(value) / at.length)
         longest = max(longest, dims.extent.length)
     fixed = sum(flow.nbytes(value) for value, at in loop.operands if at is None)
-    # Each sum is read and written, in float32.
+    # Each running sum is read and written (2), in float32 (4 bytes).
     fixed += 2 * 4 * sum(flow.size(value) for value, at in loop.results.items() if at is None)
     size = max(sizes.tile_bytes, _SHARE_OF_FIXED * fixed) / widest
     return min(2 ** max(round(math.log2(size)), 0), -(-longest // _FEWEST_TILES))
 
 
 def _peak_bytes(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
-    """The most bytes that some ops hold at once, besides what enters and leaves them."""
+    """The peak bytes of the temporaries of `ops` on one device, without operands and `results`."""
     made = {value for op in ops for value in op.outputs}
     read = (v for op in ops for v in op.inputs if v not in made and not isinstance(v, Constant))
     inputs = tuple(dict.fromkeys(read))
@@ -151,7 +178,7 @@ def _peak_bytes(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
 
 
 def _best(tilings: Sequence[_Tiling], sizes: TileSizes) -> _Tiling:
-    """Of those that save nearly the most, the one that repeats least, in the fewest loops."""
+    """Of the tilings that save nearly the most, picks the least remat, then the fewest loops."""
     leanest = max(tilings, key=lambda tiling: tiling.saved)
     slack = max(leanest.peak_bytes, sizes.least_bytes, _SLACK * leanest.saved)
     lean = (tiling for tiling in tilings if tiling.saved >= leanest.saved - slack)
@@ -159,6 +186,7 @@ def _best(tilings: Sequence[_Tiling], sizes: TileSizes) -> _Tiling:
 
 
 def _report(flow: Flow, seed: Value, tiling: _Tiling) -> None:
+    """Records the tiling for the plan's list of rewrites."""
     op = tiling.replacements[0].new[0]
     shard = seed.like(flow.program.attrs[seed].local_shape(seed.shape))
     what = f"{type_text(shard)} in {tiling.tiles} tiles"
