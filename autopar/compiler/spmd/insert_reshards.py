@@ -221,9 +221,8 @@ class _Inserter:
         produced = self.attrs.get(value)
         if produced is None or produced is consumed or value in self.layouts.kinds.batch_dependent:
             return False
-        return isinstance(entry_of(produced, FSDP_AXIS), Split) and not entry_of(
-            consumed, FSDP_AXIS
-        )
+        is_sharded = isinstance(entry_of(produced, FSDP_AXIS), Split)
+        return is_sharded and not entry_of(consumed, FSDP_AXIS)
 
     def _fenced(self, value: Value, origin: Origin, site: Site) -> Value:
         """Passes a weight's shard through a `FENCE`, one for each job and role (forward, backward).

@@ -170,9 +170,8 @@ class _TileBody:
         first = dims.operands[0] if read else None
         if op.name == "pad" and first and not self._run.lies_in(first):
             shape = outputs[0].attr.local_shape(outputs[0].value.shape)
-            self._ops.local(
-                Applied(local_ops.fill, (shape,)), [self._operand(*read[1])], outputs[0]
-            )
+            fill = Applied(local_ops.fill, (shape,))
+            self._ops.local(fill, [self._operand(*read[1])], outputs[0])
         else:
             inputs = [self._operand(*operand) for operand in read]
             params = _tile_params(op, dims, [x.value for x in inputs], [x.value for x in outputs])
