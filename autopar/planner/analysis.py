@@ -12,7 +12,7 @@ from autopar.compiler.spmd.propagate import Axis
 from autopar.errors import CouplingError
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
-from autopar.ir.program import Op, Program
+from autopar.ir.program import Op, Program, Value
 from autopar.layout.attrs import entry_of
 from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import EXPERT_AXIS, make_mesh
@@ -26,7 +26,7 @@ class Analysis:
     """A simplified step at whole shapes, with its passes through the model marked as loops.
 
     Attributes:
-        ports: The link of each input.
+        input_nodes: The link of each input.
         times: How often the ops of each region run, by op and by region.
         examples: The batch's size, or 1 without a batch.
         by_example: The values that shrink with the batch.
@@ -38,28 +38,27 @@ class Analysis:
         self.graph, batch = LayoutGraph(program), boundary.batch(program)
         sizes = {value.shape[0] if value.ndim else 1 for value in batch}
         self.examples = max(sizes.pop(), 1) if len(sizes) == 1 else 1
-        self._micro_batch_axis = micro_batch_axis(
-            self.graph, batch if self.examples > 1 else (), self.examples, 1
-        )
-        self.by_example = {
-            v for v, e in self._micro_batch_axis.layout.produced.items() if isinstance(e, Split)
-        }
+        divisible = batch if self.examples > 1 else ()
+        self._micro_batch_axis = micro_batch_axis(self.graph, divisible, self.examples, 1)
+        self.by_example = sharded_values(self._micro_batch_axis.layout)
+        annotate_ops = (op for op in program.walk() if op.name == primitives.ANNOTATE)
+        self.annotations = {op: op.params["constraint"] for op in annotate_ops}
         replaced = {old: j for j, old in enumerate(boundary.aliases) if old is not None}
-        self.ports = [
+        self.input_nodes = [
             self.graph.link([(program, replaced[i])] if i in replaced else [], [value])
             for i, value in enumerate(program.inputs)
         ]
         self.kinds = boundary.kinds(program)
         self.has_backward = program.has_gradient
         self.times: dict[Op | Program, int] = {}
-        self._count(program, 1)
+        self._count_runs(program, 1)
 
-    def _count(self, program: Program, times: int) -> None:
+    def _count_runs(self, program: Program, times: int) -> None:
         self.times[program] = times
         for op in program.ops:
             self.times[op] = times
             for region in op.regions:
-                self._count(region, times * op.params.get("length", 1))
+                self._count_runs(region, times * op.params.get("length", 1))
 
     @functools.cached_property
     def coupling(self) -> str | None:
@@ -73,38 +72,36 @@ class Analysis:
     @functools.cached_property
     def constrained_axes(self) -> set[str]:
         """The axes that split something by the user's own word, the batch apart."""
-        constraints = [
-            leaf.constraint
-            for leaf in self.boundary.leaves
-            if leaf.constraint and not leaf.holds_examples
-        ]
-        constraints += [
-            op.params["constraint"] for op in self.graph.node_of if op.name == primitives.ANNOTATE
-        ]
-        return {axis for constraint in constraints for axis in constraint.axes}
+        annotated = {axis for constraint in self.annotations.values() for axis in constraint.axes}
+        return annotated | argument_axes(self.boundary)
 
     def propagate(self, name: str, size: int, found: Mapping[int, Constraint]) -> AxisLayout:
         """What an axis will do, given the user's pins and those `found` for more inputs."""
         leaves, graph = self.boundary.leaves, self.graph
-        constraints = {n: found.get(i) or leaves[i].constraint for i, n in enumerate(self.ports)}
-        constraints |= {
-            n: op.params["constraint"]
-            for op, n in graph.node_of.items()
-            if op.name == primitives.ANNOTATE
+        constraints = {
+            n: found.get(i) or leaves[i].constraint for i, n in enumerate(self.input_nodes)
         }
+        constraints |= {graph.node_of[op]: asked for op, asked in self.annotations.items()}
         entries = {
             node: _entry(constraint, name)
             for node, constraint in constraints.items()
             if constraint and (name in constraint.axes or not constraint.is_open)
         }
         if name == EXPERT_AXIS:  # Outside the experts, it splits the batch.
-            entries |= {
-                n: Split(0) for n, x in zip(self.ports, leaves, strict=True) if x.holds_examples
-            }
-        propagation = propagate_axis(
-            graph, Axis(name, size), entries, {}, self.kinds, _TYPICAL_MICRO_BATCHES
-        )
+            inputs = zip(self.input_nodes, leaves, strict=True)
+            entries |= {node: Split(0) for node, leaf in inputs if leaf.holds_examples}
+        axis = Axis(name, size)
+        propagation = propagate_axis(graph, axis, entries, {}, self.kinds, _TYPICAL_MICRO_BATCHES)
         return place_reductions(graph, propagation.choices, constrained={})
+
+
+def argument_axes(boundary: Boundary) -> set[str]:
+    constraints = (leaf.constraint for leaf in boundary.leaves if not leaf.holds_examples)
+    return {axis for constraint in constraints if constraint for axis in constraint.axes}
+
+
+def sharded_values(layout: AxisLayout) -> set[Value]:
+    return {value for value, entry in layout.produced.items() if isinstance(entry, Split)}
 
 
 def _entry(constraint: Constraint, axis: str) -> Entry:

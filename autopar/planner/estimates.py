@@ -18,14 +18,13 @@ from autopar.schedules.schedule import (
     FORWARD,
     INPUT_GRAD,
     WEIGHT_GRAD,
-    Job,
     Schedule,
     forward_only,
     peak_live,
     simulate,
 )
 
-_SPLIT_MODES = ("ZBH1", "ZBVPP", AUTO)
+_SPLIT_BACKWARD_MODES = ("ZBH1", "ZBVPP", AUTO)
 
 
 class Setting(NamedTuple):
@@ -50,44 +49,43 @@ class Estimator:
         sizes, self._hardware = self.setting.sizes, self.op_costs.hardware
         self._devices, self._ranks = math.prod(sizes.values()), sizes.get(PIPELINE_AXIS, 1)
         self._dp, self._fsdp = (sizes.get(axis, 1) for axis in BATCH_AXES)
-        self._stage = self.setting.fsdp_stage if self._fsdp > 1 else 0
+        self._fsdp_stage = self.setting.fsdp_stage if self._fsdp > 1 else 0
         self._count = self.counts[:, None]
         self._share = 1 / (self._dp * self._fsdp * self._count)
 
     def time(self, is_simulated: bool = False) -> dict[str, Any]:
         """The parts of a step's time. The simulator takes one count, and a formula any number."""
-        compute, traffic = self._jobs()
-        once, once_traffic = self._once(compute[1])
+        compute, traffic = self._job_seconds()
+        once, once_traffic = self._once_per_step(compute[1])
         each, counts = self._by_rank((compute + traffic).sum(0)), self.counts
+        is_split = self.setting.mode in _SPLIT_BACKWARD_MODES
         if is_simulated and self._ranks > 1:
-            length = self._simulated((compute + traffic)[:, 0])
+            length = self._simulated_length((compute + traffic)[:, 0])
         else:
             slowest, others = each.max(-1), (each.sum(-1) - each.max(-1)) / self.setting.degree
-            length = counts * slowest + others / (3 if self.setting.mode in _SPLIT_MODES else 1)
-            length = np.maximum(
-                length, each.sum(-1) + (counts - 1) * slowest / self.setting.degree - others
-            )
-        mean = [
+            length = counts * slowest + others / (3 if is_split else 1)
+            chain = each.sum(-1) + (counts - 1) * slowest / self.setting.degree - others
+            length = np.maximum(length, chain)
+        busy, waiting = [
             (counts * jobs.sum((0, -1)) + outside.sum(-1)) / self._ranks
             for jobs, outside in ((compute, once), (traffic, once_traffic))
         ]
         length = length + self._by_rank(once + once_traffic).max(-1)
         segments = self._ranks * self.setting.degree
-        kinds = 5 if self.setting.mode in _SPLIT_MODES else 4  # Transfers count too.
+        kinds = 5 if is_split else 4  # Transfers count too.
         jobs = counts * (kinds * (segments - 1) + 1) + 2 * self._ranks * (counts * segments > 1)
-        return time_parts(
-            self._hardware, self._devices, self._ranks, mean[0], mean[1], length, jobs
-        )
+        return time_parts(self._hardware, self._devices, self._ranks, busy, waiting, length, jobs)
 
     def memory(self) -> dict[str, np.ndarray]:
         """The parts of the fullest rank's peak."""
         sizes = {name: self._by_rank(nbytes) for name, nbytes in self.costs.sizes.items()}
-        state, gradients, weights = map(self._shards, (1, 2, 3))
+        state, gradients, weights = map(self._fsdp_divisor, (1, 2, 3))
         activation, weight = self.costs.largest.reshape(2, -1, self._ranks).max(1)
         layers = np.maximum(sizes["kept"] / max(self.op_costs.spans.width, 1), 1)
-        layer = sizes["repeated"] / layers / 2  # About half of a layer's values are live at once.
+        layer = sizes["recomputed"] / layers / 2  # About half of a layer's values are live at once.
         batch = self.op_costs.batch_bytes / self._dp / self._fsdp
-        whole_weights = 6 if self._stage == 3 else 2  # With its gradient; FSDP gathers some ahead.
+        # A weight is held with its gradient, and FSDP stage 3 gathers some weights ahead.
+        whole_weights = 6 if self._fsdp_stage == 3 else 2
         live = in_flight(self.setting.mode, self._ranks, self.setting.degree, self._count)
         parts = np.broadcast_arrays(
             sizes["weights"] / weights + sizes["state"] / state + batch,
@@ -99,9 +97,9 @@ class Estimator:
         named = zip(MEMORY_PARTS, parts, strict=True)
         return {name: part[np.arange(len(fullest)), fullest] for name, part in named}
 
-    def _shards(self, stage: int) -> float:
+    def _fsdp_divisor(self, stage: int) -> float:
         """By how much FSDP shrinks what it splits from this stage on."""
-        return self.op_costs.shards(self._fsdp) if self._stage >= stage else 1
+        return self.op_costs.fsdp_divisor(self._fsdp) if self._fsdp_stage >= stage else 1
 
     def _by_rank(self, amounts: np.ndarray) -> np.ndarray:
         return amounts.reshape(*amounts.shape[:-1], -1, self._ranks).sum(-2)
@@ -115,61 +113,56 @@ class Estimator:
             return link_among(self._hardware, 2, 2 if on_a_host >= size else 1)
         return link_among(self._hardware, size, min(size, on_a_host))
 
-    def _gathering(self, axis: str, nbytes: np.ndarray) -> np.ndarray:
+    def _gather_seconds(self, axis: str, nbytes: np.ndarray) -> np.ndarray:
         """The seconds of gathering, or of scattering, all the leaves. XLA joins those along dp."""
         size = self.setting.sizes.get(axis, 1)
-        count = self.costs.sizes["leaves"] * (size > 1 and axis == FSDP_AXIS)
+        count = self.costs.sizes["leaves"] if size > 1 and axis == FSDP_AXIS else 0
         return self._link(axis).seconds(nbytes * (1 - 1 / size), count)
 
-    def _jobs(self) -> tuple[np.ndarray, np.ndarray]:
+    def _job_seconds(self) -> tuple[np.ndarray, np.ndarray]:
         """The compute, and the traffic that it does not hide, of forward and backward jobs."""
         costs, sizes = self.costs, self.costs.sizes
-        compute, traffic = (
-            x[0][:, None] * self._share + x[1][:, None] for x in (costs.compute, costs.traffic)
-        )
-        passes = 1 + self.op_costs.analysis.has_backward
+        compute = costs.compute[0][:, None] * self._share + costs.compute[1][:, None]
+        traffic = costs.traffic[0][:, None] * self._share + costs.traffic[1][:, None]
+        passes = 2 if self.op_costs.analysis.has_backward else 1
         compute[:passes] += memory_seconds(self._hardware, sizes["read"])
-        sums = sizes["gradients"] / self._shards(2)
+        sums = sizes["gradients"] / self._fsdp_divisor(2)
         compute[1] += memory_seconds(self._hardware, 3 * sums) * (self._count > 1)
-        if self._stage >= 2:
-            gather = self._gathering(FSDP_AXIS, sizes["read"]) * (self._stage == 3)
-            scatter = self._gathering(FSDP_AXIS, sizes["gradients"])
+        if self._fsdp_stage >= 2:
+            gather = self._gather_seconds(FSDP_AXIS, sizes["read"]) * (self._fsdp_stage == 3)
+            scatter = self._gather_seconds(FSDP_AXIS, sizes["gradients"])
             both = np.array([gather, (gather + scatter) * (passes - 1)])
             traffic += exposed(self._hardware, both[:, None], compute)
         if self._ranks > 1:
-            traffic[:passes] += self._link(PIPELINE_AXIS).seconds(
-                self.op_costs.spans.width * self._share
-            )
+            sent = self.op_costs.spans.width * self._share
+            traffic[:passes] += self._link(PIPELINE_AXIS).seconds(sent)
         return compute, traffic
 
-    def _once(self, backward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _once_per_step(self, backward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sizes, (compute, traffic) = self.costs.sizes, self.costs.once
-        shards = self._shards(1)
-        reductions = 2 * self._gathering(BATCH_AXES[0], sizes["gradients"] / shards)
-        for stage, nbytes in (1, sizes["gradients"]), (2, sizes["weights"]):
-            reductions = reductions + self._gathering(FSDP_AXIS, nbytes) * (self._stage <= stage)
+        shards = self._fsdp_divisor(1)
+        reductions = 2 * self._gather_seconds(BATCH_AXES[0], sizes["gradients"] / shards)
+        if self._fsdp_stage <= 1:
+            reductions += self._gather_seconds(FSDP_AXIS, sizes["gradients"])
+        if self._fsdp_stage <= 2:
+            reductions += self._gather_seconds(FSDP_AXIS, sizes["weights"])
         is_one_job = (self._count == 1) & (self._ranks == 1)
         reductions = reductions * self.op_costs.analysis.has_backward
-        return compute / shards, traffic + exposed(
-            self._hardware, reductions, backward * is_one_job
-        )
+        unhidden = exposed(self._hardware, reductions, backward * is_one_job)
+        return compute / shards, traffic + unhidden
 
-    def _simulated(self, seconds: np.ndarray) -> float:
-        mode, count = self.setting.mode, int(self.counts[0])
-        schedule = (
-            mode
-            if isinstance(mode, Schedule)
-            else make_schedule(mode, self._ranks, count, self.setting.degree)
-        )
-        schedule = schedule if self.op_costs.analysis.has_backward else forward_only(schedule)
-        (forward, backward), late = seconds, self.costs.weight_grads * self._share[0]
-        by_kind = {FORWARD: forward, BACKWARD: backward, INPUT_GRAD: backward - late}
-        table = {kind: times.tolist() for kind, times in (by_kind | {WEIGHT_GRAD: late}).items()}
-
-        def duration(job: Job) -> float:
-            return table[job.kind][job.segment]
-
-        return simulate(schedule, duration).length
+    def _simulated_length(self, seconds: np.ndarray) -> float:
+        schedule, count = self.setting.mode, int(self.counts[0])
+        if not isinstance(schedule, Schedule):
+            schedule = make_schedule(schedule, self._ranks, count, self.setting.degree)
+        if not self.op_costs.analysis.has_backward:
+            schedule = forward_only(schedule)
+        (forward, backward), deferred = seconds, self.costs.weight_grads * self._share[0]
+        by_kind = {FORWARD: forward, BACKWARD: backward, INPUT_GRAD: backward - deferred}
+        table = {
+            kind: times.tolist() for kind, times in (by_kind | {WEIGHT_GRAD: deferred}).items()
+        }
+        return simulate(schedule, lambda job: table[job.kind][job.segment]).length
 
 
 def in_flight(mode: str | Schedule, ranks: int, degree: int, count: Any) -> np.ndarray:
@@ -180,7 +173,7 @@ def in_flight(mode: str | Schedule, ranks: int, degree: int, count: Any) -> np.n
     later = np.arange(ranks)[::-1]
     if isinstance(mode, Schedule):
         return np.array(peak_live(mode)) / degree
-    if mode in _SPLIT_MODES:  # Cotangents wait for the weights' gradients too.
+    if mode in _SPLIT_BACKWARD_MODES:  # Cotangents wait for the weights' gradients too.
         return np.minimum(count, ranks) + 0.5 * np.minimum(count, ranks - later)
     lead = later * (1 if mode == "1F1B" else 2) + (degree - 1) * ranks
     return np.minimum(count, math.inf if mode == "FThenB" else (lead + 1) / degree)

@@ -38,7 +38,8 @@ def runners_up(
 
 
 def _reason(own: Estimate, chosen: Estimate, target: float, is_rough: bool) -> str:
-    slower, rough = own.seconds / max(chosen.seconds, 1e-12) - 1, ", by a rough estimate" * is_rough
+    slower = own.seconds / max(chosen.seconds, 1e-12) - 1
+    rough = ", by a rough estimate" if is_rough else ""
     if own.peak_bytes > max(target, chosen.peak_bytes):
         return f"needs more than the {size_text(target)} that the search allows{rough}"
     if slower < 0.005:
@@ -52,13 +53,12 @@ def nothing_fits(
 ) -> str:
     memory = least.estimate.memory
     parts = ", ".join(f"{part} {size_text(nbytes)}" for part, nbytes in memory.items())
-    source = (
-        "memory_limit" if least.strategy.auto.memory_limit else f"the memory of {hardware.name}"
-    )
+    is_given = least.strategy.auto.memory_limit
+    source = "memory_limit" if is_given else f"the memory of {hardware.name}"
     largest = max(memory, key=memory.__getitem__)
-    leaves, replaced = analysis.boundary.leaves, {*analysis.boundary.aliases} - {None}
-    more = " Giving donate_argnums for the state would spare its second copy."
-    more *= any(not leaf.donated for i, leaf in enumerate(leaves) if i in replaced)
+    leaves, more = analysis.boundary.leaves, ""
+    if any(not leaves[i].donated for i in analysis.boundary.aliases if i is not None):
+        more += " Giving donate_argnums for the state would spare its second copy."
     if analysis.coupling and least.schedule.micro_batches == 1:
         more += (
             f" Micro-batches would change the numbers. {analysis.coupling} To average over them, "
@@ -73,9 +73,8 @@ def nothing_fits(
 
 
 def nothing_possible(analysis: Analysis, given: Given) -> str:
-    meshes = (
-        f"strategy on the mesh {given.mesh}" if given.mesh else f"mesh of {given.devices} devices"
-    )
+    mesh = given.mesh
+    meshes = f"strategy on the mesh {mesh}" if mesh else f"mesh of {given.devices} devices"
     return (
         f"No {meshes} suits what was given and the batch of {analysis.examples} "
         "examples. The replicas times the micro-batches must divide the batch, and cuts or a "

@@ -1,7 +1,7 @@
 """`OpCosts`: a step's costs along its forward pass, before anything is split."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from autopar.planner.analysis import Analysis
 class Residuals(NamedTuple):
     kept: dict[Value, int]
     """With how many of each there are."""
-    repeated: set[Op]
+    recomputed: set[Op]
 
 
 class OpCosts:
@@ -35,12 +35,12 @@ class OpCosts:
     Attributes:
         stored: The bytes of an op's results that XLA would not fuse away.
         launch, matmuls, memory: Those parts of its `Seconds`.
-        is_tiled: Whether tiles should keep its result from being held whole.
+        is_tiled: Whether tiles should keep its result from being in_forward whole.
     """
 
     def __init__(self, analysis: Analysis, hardware: Hardware, tiles: TileSizes | None) -> None:
-        self.analysis, self.hardware, self.spans = analysis, hardware, Spans(analysis)
-        program = analysis.program
+        self.analysis, self.hardware, self.spans = analysis, hardware, ForwardSpans(analysis)
+        program, by_example = analysis.program, analysis.by_example
         walk = [(o, op) for op in program.ops for o in (op, *op.inner_ops())]
         self.ops = [op for op, _ in walk if not op.regions]
         self.where = self.spans.of(self.ops)
@@ -49,40 +49,31 @@ class OpCosts:
         self.times = np.array([analysis.times[op] for op in self.ops], float)
         programs = [program, *(region for op, _ in walk for region in op.regions)]
         stored = set().union(*map(stored_values, programs))
-        self.stored = np.array(
-            [sum(v.nbytes for v in op.outputs if v in stored) for op in self.ops]
-        )
+        written = [sum(v.nbytes for v in op.outputs if v in stored) for op in self.ops]
+        self.stored = np.array(written)
         seconds = [op_seconds(op, hardware, stored) for op in self.ops]
         self.launch, self.matmuls, self.memory = np.reshape(seconds, (-1, 5)).T[:3]
-        large = (
-            (oversized(p, analysis.kinds.batch_dependent, tiles.ratio) for p in programs)
-            if tiles
-            else ()
-        )
-        self._tiled = {
-            v
-            for found in large
-            for v in found
-            if tiles and v.nbytes >= tiles.least_bytes and v in analysis.by_example
-        }
-        self.is_tiled = np.array([op.outputs[0] in self._tiled for op in self.ops], bool)
-        self.makes_examples = np.array(
-            [op.outputs[0] in analysis.by_example for op in self.ops], bool
-        )
-        self.reads_examples = np.array(
-            [not analysis.by_example.isdisjoint(op.inputs) for op in self.ops], bool
-        )
+        self._tiled: set[Value] = set()
+        if tiles:
+            large = (oversized(p, analysis.kinds.batch_dependent, tiles.ratio) for p in programs)
+            in_batch = (value for found in large for value in found if value in by_example)
+            self._tiled = {value for value in in_batch if value.nbytes >= tiles.least_bytes}
+        self.is_tiled = self.produces(self._tiled)
+        self.makes_examples = self.produces(by_example)
+        reads = [not by_example.isdisjoint(op.inputs) for op in self.ops]
+        self.reads_examples = np.array(reads, bool)
         self.groups = self._groups()
-        self.shards = functools.cache(self._shards)
+        self.fsdp_divisor = functools.cache(self._fsdp_divisor)
         self.residuals = functools.cache(self._residuals)
         self.batch_bytes = sum(value.nbytes for value in analysis.boundary.batch(program))
 
-    def _shards(self, devices: int) -> float:
+    def produces(self, values: Collection[Value]) -> np.ndarray:
+        return np.array([op.outputs[0] in values for op in self.ops], bool)
+
+    def _fsdp_divisor(self, devices: int) -> float:
         """By how much `fsdp` shrinks the state. A leaf that no size divides stays whole."""
         leaves = [*self.groups["weights"], *self.groups["state"]]
-        left = (
-            v.nbytes / (devices if any(n % devices == 0 for n in v.shape) else 1) for v in leaves
-        )
+        left = (v.nbytes / (devices if can_shard(v, devices) else 1) for v in leaves)
         return max(sum(value.nbytes for value in leaves), 1) / max(sum(left), 1)
 
     def _groups(self) -> dict[str, dict[Value, float]]:
@@ -111,28 +102,29 @@ class OpCosts:
         for cut in scan_cuts(program, policy):
             kept = cut.fewest_bytes()
             found.kept.update(dict.fromkeys(kept, cut.first.params["length"]))
-            found.repeated.update(ops_between(cut.forward, kept, cut.saved.values()))
+            found.recomputed.update(ops_between(cut.forward, kept, cut.saved.values()))
             dropped.update(cut.saved)
         for phase in sorted({op.site.phase for op in program.ops if op.site.in_loop}):
-            ops, backward = forward_and_backward(
-                [op for op in program.ops if op.site.phase == phase]
-            )
+            loop = [op for op in program.ops if op.site.phase == phase]
+            ops, backward = forward_and_backward(loop)
             made = {value for op in ops for value in op.outputs} - dropped
             if needed := [value for op in backward for value in op.inputs if value in made]:
                 forward = policy.all(ops, needed)
                 kept = minimum_cut(forward, needed, lambda value: value.nbytes)
-                found.kept.update(
-                    dict.fromkeys((v for v in forward if v in kept and v not in self._tiled), 1)
-                )
-                found.repeated.update(ops_between(forward, kept, needed))
+                found.kept.update({v: 1 for v in forward if v in kept and v not in self._tiled})
+                found.recomputed.update(ops_between(forward, kept, needed))
         return found
+
+
+def can_shard(value: Value, devices: int) -> bool:
+    return any(size % devices == 0 for size in value.shape)
 
 
 _Span = tuple[int, int]
 """Units of the forward line, from the first to before the last. A scan over layers has several."""
 
 
-class Spans:
+class ForwardSpans:
     """Backward ops lie with what they read of the forward pass, and the optimizer with its weights.
 
     Attributes:
@@ -140,43 +132,43 @@ class Spans:
     """
 
     def __init__(self, analysis: Analysis) -> None:
-        self.line = line = forward_lines(analysis.program, analysis.boundary)[1]
-        self._units, self._of = max(len(line.units), 1), dict[Op | Value, _Span]()
+        self.forward = line = forward_lines(analysis.program, analysis.boundary)[1]
+        self._units, self._spans = max(len(line.units), 1), dict[Op | Value, _Span]()
         for i, (op, trip) in enumerate(line.units):
             if not trip:
-                self._put(op, (i, i + (1 if trip is None else op.params["length"])))
+                self._place(op, (i, i + (1 if trip is None else op.params["length"])))
         ops = analysis.program.ops
-        self._pull_back(op for op in ops if not op.site.in_loop or op in self._of)
-        held = set(self._of)
-        for op in (op for op in ops if op not in held):
-            known = [value for value in op.inputs if value in self._of and value.size > 1]
-            if forward := [self._of[value] for value in known if value in held]:
-                self._put(op, max(forward))
+        self._place_with_consumers(op for op in ops if not op.site.in_loop or op in self._spans)
+        in_forward = set(self._spans)
+        for op in (op for op in ops if op not in in_forward):
+            known = [value for value in op.inputs if value in self._spans and value.size > 1]
+            if forward := [self._spans[value] for value in known if value in in_forward]:
+                self._place(op, max(forward))
             elif known:
-                self._put(op, min(self._of[value] for value in known))
-        self._pull_back(ops)
+                self._place(op, min(self._spans[value] for value in known))
+        self._place_with_consumers(ops)
         self._points = narrow_points(line.widths, line.matmuls)
         self.width = np.percentile(line.widths[self._points], 25) if len(self._points) else 0.0
 
-    def _put(self, op: Op, span: _Span) -> None:
+    def _place(self, op: Op, span: _Span) -> None:
         inner = op.inner_ops()
         values = [v for o in (op, *inner) for r in o.regions for v in r.inputs]
         values += [value for o in (op, *inner) for value in o.outputs]
-        self._of.update(dict.fromkeys([op, *inner, *values], span))
+        self._spans.update(dict.fromkeys([op, *inner, *values], span))
         last = span[0] if op.role is Role.BACKWARD else span[1] - 1
-        self._of.update(dict.fromkeys(op.outputs[: len(op.carries)], (last, last + 1)))
+        self._spans.update(dict.fromkeys(op.outputs[: len(op.carries)], (last, last + 1)))
 
-    def _pull_back(self, ops: Iterable[Op]) -> None:
+    def _place_with_consumers(self, ops: Iterable[Op]) -> None:
         """What has no place yet gets that of a user."""
         for op in reversed(list(ops)):
-            if span := self._of.get(op) or self._of.get(op.outputs[0]):
-                self._of.setdefault(op, span)
-                self._of.update({value: span for value in op.inputs if value not in self._of})
+            if span := self._spans.get(op) or self._spans.get(op.outputs[0]):
+                self._spans.setdefault(op, span)
+                self._spans.update({value: span for value in op.inputs if value not in self._spans})
 
-    def of(self, things: Iterable[Op | Value]) -> np.ndarray:
+    def of(self, items: Iterable[Op | Value]) -> np.ndarray:
         """The starts, and the ends, of their spans."""
-        everywhere = 0, self._units
-        return np.array([self._of.get(thing, everywhere) for thing in things], int).reshape(-1, 2).T
+        spans = [self._spans.get(item, (0, self._units)) for item in items]
+        return np.array(spans, int).reshape(-1, 2).T
 
     def before(self, where: np.ndarray, amounts: np.ndarray) -> np.ndarray:
         """What lies before each unit, if each amount is spread evenly over its span."""
@@ -190,7 +182,7 @@ class Spans:
         points = self._points
         if segments == 1 or not len(points):
             return np.array([0, *[self._units] * segments])
-        narrow = points[self.line.widths[points] <= 1.5 * self.width]
+        narrow = points[self.forward.widths[points] <= 1.5 * self.width]
         points = narrow if len(narrow) >= 2 * segments else points
-        distances = self.line.done[points] - np.arange(1, segments)[:, None] / segments
+        distances = self.forward.done[points] - np.arange(1, segments)[:, None] / segments
         return np.array([0, *points[np.abs(distances).argmin(axis=1)], self._units])

@@ -1,7 +1,7 @@
 """Fills in what the user left open, and plans the call."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -11,7 +11,7 @@ from autopar.compiler.remat.budget import HEADROOM
 from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.stages.manual import find_targets
 from autopar.errors import CouplingError, LayoutError, MeshError, StrategyError
-from autopar.ir import compat, primitives
+from autopar.ir import compat
 from autopar.layout.mesh import (
     BATCH_AXES,
     EXPERT_AXIS,
@@ -22,11 +22,10 @@ from autopar.layout.mesh import (
     join_stages,
     make_mesh,
 )
-from autopar.options.hardware import Hardware
 from autopar.options.sections import given_fields
 from autopar.options.strategy import Recompute, Strategy, hardware_for, level_of, memory_limit
 from autopar.planner import weights
-from autopar.planner.analysis import Analysis
+from autopar.planner.analysis import Analysis, argument_axes
 from autopar.planner.explain import nothing_fits, nothing_possible, runners_up
 from autopar.planner.ranking import Candidate, Ranking
 from autopar.planner.space import Given, Space
@@ -48,10 +47,10 @@ def plan_call(request: Request, trace: Tracer, finalists: int = 0) -> list[Compi
     auto = request.strategy.auto
     is_search = request.is_open or (auto.fill_in and auto.enable is not False)
     with without_collections(), waiting("planning"):
-        return (_search if is_search else _on_mesh)(request, trace, finalists)
+        return (_search if is_search else _plan_on_mesh)(request, trace, finalists)
 
 
-def _on_mesh(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:
+def _plan_on_mesh(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:
     """Takes the leaner layouts only if the others do not fit."""
     step, found = trace(request), list[CompiledStep]()
     limit = memory_limit(request.strategy)
@@ -60,73 +59,74 @@ def _on_mesh(request: Request, trace: Tracer, finalists: int) -> list[CompiledSt
         found.append(CompiledStep(variant, own))
         if not finalists and (not limit or found[-1].plan.peak_bytes <= limit):
             return found[-1:]
-    check_memory(min((planned.plan for planned in found), key=lambda plan: plan.peak_bytes))
+    check_memory(_leanest(found))
     return [planned for planned in found if not limit or planned.plan.peak_bytes <= limit]
 
 
 def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
     """The request with layouts for a `tp` or `ep` axis of which the user has said nothing."""
-    mesh, leaves = request.mesh, step.boundary.leaves
+    mesh, strategy = request.mesh, request.strategy
     free = {axis for axis in (TENSOR_AXIS, EXPERT_AXIS) if mesh.axis_size(axis) > 1}
-    free -= named_axes(request.shardings, mesh)
-    free -= {
-        axis for x in leaves if x.constraint and not x.holds_examples for axis in x.constraint.axes
-    }
-    if (
-        free
-        and request.strategy.auto.enable is not False
-        and not find_targets(step.traced.program, mesh)
-    ):
-        note("finding the weights' layouts")
-        analysis = Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
-        free -= analysis.constrained_axes
-        experts = (
-            weights.expert_layouts(analysis, mesh.axis_size(EXPERT_AXIS))
-            if EXPERT_AXIS in free
-            else {}
-        )
-        sizes = mesh.axis_size(TENSOR_AXIS), mesh.axis_size(*BATCH_AXES, EXPERT_AXIS)
-        hardware = hardware_for(request.strategy)
-        for constraints in (
-            weights.tensor_layouts(analysis, *sizes, hardware) if TENSOR_AXIS in free else [{}]
-        ):
-            found = weights.as_shardings(analysis, weights.joined(experts, constraints))
-            yield dataclasses.replace(request, shardings=weights.after(request.shardings, found))
-    else:
+    free -= named_axes(request.shardings, mesh) | argument_axes(step.boundary)
+    if not free or strategy.auto.enable is False or find_targets(step.traced.program, mesh):
         yield request
+        return
+    note("finding the weights' layouts")
+    analysis = _analyze(request, step)
+    free -= analysis.constrained_axes
+    ep, tp = mesh.axis_size(EXPERT_AXIS), mesh.axis_size(TENSOR_AXIS)
+    replicas, hardware = mesh.axis_size(*BATCH_AXES, EXPERT_AXIS), hardware_for(strategy)
+    experts = weights.expert_layouts(analysis, ep) if EXPERT_AXIS in free else {}
+    has_tp = TENSOR_AXIS in free
+    tensors = weights.tensor_layouts(analysis, tp, replicas, hardware) if has_tp else [{}]
+    for constraints in tensors:
+        found = weights.as_shardings(analysis, weights.joined(experts, constraints))
+        yield dataclasses.replace(request, shardings=weights.after(request.shardings, found))
+
+
+def _analyze(request: Request, step: TracedStep) -> Analysis:
+    return Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
 
 
 def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:
     strategy, hardware = request.strategy, hardware_for(request.strategy)
-    step = _trace_unsplit(request, trace)
+    step = _trace_for_search(request, trace)
     note("estimating the candidates")
-    analysis = Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
+    analysis = _analyze(request, step)
     RematPolicy(strategy.recompute).check(analysis.program)
     axes = named_axes(request.shardings, request.mesh)
     limit = memory_limit(strategy) or hardware.memory_bytes
     target = limit * (1 - HEADROOM)
     affordable = max(_OPS_FOR_FINALISTS // max(len(analysis.graph.nodes), 1), 1)
     optimism = _OPTIMISM if affordable >= _MOST_FINALISTS else 1.0
-    for mesh in (
-        users_meshes(analysis, strategy.auto.devices) if request.is_open else [request.mesh]
-    ):
+    meshes = _implied_meshes(analysis, strategy.auto.devices) if request.is_open else [request.mesh]
+    for mesh in meshes:
         devices = mesh.size if mesh else strategy.auto.devices or jax.device_count()
         given = Given(strategy, request.shardings, axes, mesh, devices)
-        if ranking := Ranking(space := Space(analysis, given, hardware), target, optimism):
+        space = Space(analysis, given, hardware)
+        if ranking := Ranking(space, target, optimism):
             break
     else:
         raise StrategyError(nothing_possible(analysis, given))
-    finals = _Finals(request, trace, ranking, limit, target, space.recompute)
+    finals = _Finalists(request, trace, space, ranking)
     finals.run(finalists or min(affordable, _MOST_FINALISTS), min(2 * affordable, _MOST_MISSES))
+    if not finals.made:
+        # A refusal on a mesh with several stages says best what is wrong with the user's cuts.
+        staged = (e for c, e in finals.refused if c.choice.mesh.axis_size(PIPELINE_AXIS) > 1)
+        raise next(staged, finals.refused[0][1])
     if not (fitting := finals.fitting()):
-        raise finals.error(hardware, analysis)
+        raise StrategyError(nothing_fits(_leanest(finals.made), limit, target, hardware, analysis))
     plans = [planned.plan for planned in (*fitting, *finals.made)]
     others = ranking.others(3)
     fitting[0].plan = Plan(fitting[0].lowered, runners_up(plans, others, finals.refused, target))
     return fitting
 
 
-def _trace_unsplit(request: Request, trace: Tracer) -> TracedStep:
+def _leanest(steps: Sequence[CompiledStep]) -> Plan:
+    return min((planned.plan for planned in steps), key=lambda plan: plan.peak_bytes)
+
+
+def _trace_for_search(request: Request, trace: Tracer) -> TracedStep:
     """JAX tells of each axis that a sharding constraint names, and the stand-in mesh lacks."""
     request = dataclasses.replace(request, strategy=Strategy())
     while True:
@@ -141,15 +141,13 @@ def _trace_unsplit(request: Request, trace: Tracer) -> TracedStep:
 
 
 @dataclasses.dataclass
-class _Finals:
+class _Finalists:
     """Plans candidates in full. `recompute` gives the level that keeps within a budget."""
 
     _request: Request
     _trace: Tracer
+    _space: Space
     _ranking: Ranking
-    _limit: float
-    target: float
-    _recompute: Callable[[float], Recompute]
     made: list[CompiledStep] = dataclasses.field(default_factory=list)
     refused: list[tuple[Candidate, Exception]] = dataclasses.field(default_factory=list)
 
@@ -168,23 +166,15 @@ class _Finals:
 
     def fitting(self) -> list[CompiledStep]:
         """The fastest first."""
-        found = [planned for planned in self.made if planned.plan.peak_bytes <= self.target]
+        found = [step for step in self.made if step.plan.peak_bytes <= self._ranking.target]
         return sorted(found, key=lambda planned: planned.plan.estimate.seconds)
 
-    def error(self, hardware: Hardware, analysis: Analysis) -> Exception:
-        if not self.made:  # What is wrong with the user's cuts shows best where there are stages.
-            return max(
-                self.refused, key=lambda pair: pair[0].choice.mesh.axis_size(PIPELINE_AXIS) > 1
-            )[1]
-        least = min((planned.plan for planned in self.made), key=lambda plan: plan.peak_bytes)
-        return StrategyError(nothing_fits(least, self._limit, self.target, hardware, analysis))
-
     def _plan(self, candidate: Candidate) -> None:
+        choice, target = candidate.choice, self._ranking.target
+
         def at_level(recompute: Recompute) -> Request:
-            strategy = dataclasses.replace(candidate.choice.strategy, recompute=recompute)
-            return self._request.with_choice(
-                dataclasses.replace(candidate.choice, strategy=strategy)
-            )
+            strategy = dataclasses.replace(choice.strategy, recompute=recompute)
+            return self._request.with_choice(dataclasses.replace(choice, strategy=strategy))
 
         given, own = self._request.strategy.pipeline, self._request.strategy.recompute
         is_auto = level_of(own) == "auto"
@@ -194,8 +184,8 @@ class _Finals:
             step = dataclasses.replace(step, retrace=None)  # Only the user may ask for an average.
         try:
             tries = [CompiledStep(request, step)]
-            if is_auto or (candidate.can_repeat and tries[0].plan.peak_bytes > self.target):
-                request = at_level(self._recompute(self.target))
+            if is_auto or (candidate.can_remat and tries[0].plan.peak_bytes > target):
+                request = at_level(self._space.recompute(target))
                 tries.append(CompiledStep(request, step, tries[0].lowered))
         except (StrategyError, CouplingError) as error:
             self.refused.append((candidate, error))
@@ -205,36 +195,26 @@ class _Finals:
         self._ranking.observe(candidate, [planned.lowered.memory for planned in tries])
 
 
-def users_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh | None]:
+def _implied_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh | None]:
     """The mesh that annotations name; or that on which the weights lie, and failing that, any."""
-    constraints = [
-        (op, op.params["constraint"])
-        for op in analysis.program.walk()
-        if op.name == primitives.ANNOTATE
-    ]
-    if named := {constraint.mesh: op for op, constraint in constraints if constraint.mesh}:
+    if named := {asked.mesh: op for op, asked in analysis.annotations.items() if asked.mesh}:
         if len(named) > 1:
             raise MeshError(
                 f"{list(named.values())[1].source}: the step's annotations name several meshes, so "
                 "parallelize needs a mesh that holds them all."
             )
         return list(named)
-    lying = {
-        leaf.constraint.mesh: None
-        for leaf in analysis.boundary.leaves
-        if leaf.constraint and leaf.constraint.mesh
-    }
-    whole = _joined(list(lying))
+    constraints = [leaf.constraint for leaf in analysis.boundary.leaves if leaf.constraint]
+    whole = _enclosing_mesh(list(dict.fromkeys(c.mesh for c in constraints if c.mesh)))
     if whole is None or whole.size != (devices or jax.device_count()):
         return [None]
     is_in_use = {*whole.dim_names} <= {*ROLES} | analysis.constrained_axes
     return [whole, None] if is_in_use else [None]
 
 
-def _joined(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
+def _enclosing_mesh(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
     devices = {device for mesh in meshes for device in mesh.process_ids}
-    stages = sorted(
-        (m for m in meshes if m.axis_size(PIPELINE_AXIS) == 1), key=lambda m: m.process_ids
-    )
+    stages = [mesh for mesh in meshes if mesh.axis_size(PIPELINE_AXIS) == 1]
+    stages.sort(key=lambda mesh: mesh.process_ids)
     whole = next((mesh for mesh in meshes if mesh.size == len(devices)), None)
     return whole or (join_stages(stages) if stages else None)

@@ -12,8 +12,8 @@ from autopar.cost.time import link_among
 from autopar.ir.program import Value
 from autopar.layout.placements import Entry, Split
 from autopar.options.strategy import Recompute
-from autopar.planner.analysis import sent_share
-from autopar.planner.op_costs import OpCosts
+from autopar.planner.analysis import sent_share, sharded_values
+from autopar.planner.op_costs import OpCosts, can_shard
 
 
 class AxisEffects:
@@ -22,28 +22,25 @@ class AxisEffects:
     Attributes:
         splits_work: For each op, whether it runs on pieces.
         splits_result: Whether its result is in pieces.
-        moves: For each change of layout, the ops that need it, by position, and the bytes.
+        reshards: For each change of layout, the ops that need it, by position, and the bytes.
     """
 
     def __init__(self, op_costs: OpCosts, layout: AxisLayout) -> None:
-        self.pieces = {
-            value for value, entry in layout.produced.items() if isinstance(entry, Split)
-        }
-        self.splits_result = np.array([op.outputs[0] in self.pieces for op in op_costs.ops], bool)
+        self.sharded = sharded_values(layout)
+        self.splits_result = op_costs.produces(self.sharded)
         self.splits_work = self.splits_result.copy()
-        self.moves: dict[tuple[Entry, Entry, bool], list[tuple[int, int]]] = {}
-        self.gathered, shared = set[Value](), set()
+        self.reshards: dict[tuple[Entry, Entry, bool], list[tuple[int, int]]] = {}
+        self.gathered, seen = set[Value](), set()
         for position, op in enumerate(op_costs.ops):
             for i, value in enumerate(op.inputs):
                 produced, consumed = layout.produced.get(value), layout.consumed.get((op, i))
                 self.splits_work[position] |= isinstance(consumed, Split)
-                if produced and produced != consumed and (value, consumed) not in shared:
-                    shared.add((value, consumed))
-                    self.gathered.update([value] * (consumed is None))
-                    moves = self.moves.setdefault(
-                        (produced, consumed, value in op_costs.analysis.by_example), []
-                    )
-                    moves.append((position, value.nbytes))
+                if produced and produced != consumed and (value, consumed) not in seen:
+                    seen.add((value, consumed))
+                    if consumed is None:
+                        self.gathered.add(value)
+                    key = produced, consumed, value in op_costs.analysis.by_example
+                    self.reshards.setdefault(key, []).append((position, value.nbytes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +52,7 @@ class SegmentCosts:
         traffic: The same for the collectives of the model's axes.
         weight_grads: The seconds of backward that a schedule can put off.
         once: The seconds outside the loops, of compute and of the model's axes' collectives.
-        sizes: The bytes that are `kept` for backward or `repeated` there; those of the `weights`,
+        sizes: The bytes that are `kept` for backward or `recomputed` there; those of the `weights`,
             the other `state`, the `gradients`, the weights as the loop `read`s them, and of those
             the ones `prepared` before it; and the number of `leaves`.
         largest: The bytes of the largest activation, and of the largest weight.
@@ -79,10 +76,10 @@ class CostProfile:
 
     def __init__(self, op_costs: OpCosts, axes: Sequence[ModelAxis], recompute: Recompute) -> None:
         self._op_costs, self._axes = op_costs, axes
-        kept, repeated = op_costs.residuals(recompute)
-        is_repeated = np.array([op in repeated for op in op_costs.ops], bool)
+        kept, recomputed = op_costs.residuals(recompute)
+        is_recomputed = np.array([op in recomputed for op in op_costs.ops], bool)
         passes = [op_costs.in_loop & ~op_costs.is_backward, op_costs.in_loop & op_costs.is_backward]
-        self._passes = np.array([passes[0], passes[1] | is_repeated])
+        self._passes = np.array([passes[0], passes[1] | is_recomputed])
         shards = self._divisor([a.effects.splits_result for a in axes])
         stored = op_costs.stored / shards
         matmuls = op_costs.matmuls / self._divisor([a.effects.splits_work for a in axes])
@@ -97,13 +94,14 @@ class CostProfile:
             "once": np.array([self._before(whole * ~op_costs.in_loop), self._before(once)]),
         }
         groups: dict[str, Mapping[Value, float]] = {**op_costs.groups, "kept": kept}
-        self._sizes = {kind: self._bytes(values, kind) for kind, values in groups.items()}
-        self._sizes["repeated"] = self._before(stored * (is_repeated & ~op_costs.is_tiled))
+        self._sizes = {kind: self._bytes_before(values, kind) for kind, values in groups.items()}
+        self._sizes["recomputed"] = self._before(stored * (is_recomputed & ~op_costs.is_tiled))
         read = op_costs.groups["read"]
-        self._sizes["leaves"] = op_costs.spans.before(op_costs.spans.of(read), np.ones(len(read)))
+        where = op_costs.spans.of(read)
+        self._sizes["leaves"] = op_costs.spans.before(where, np.ones(len(read)))
         activations = stored * (makes & op_costs.in_loop & ~op_costs.is_tiled)
-        layers = np.diff(where := op_costs.spans.of(read), axis=0)[0]
-        self._largest = [(op_costs.where, activations), (where, self._pieces(read) / layers)]
+        layers = where[1] - where[0]
+        self._largest = [(op_costs.where, activations), (where, self._local_bytes(read) / layers)]
         self.costs = functools.cache(self._costs)
 
     def _costs(self, segments: int) -> SegmentCosts:
@@ -126,40 +124,32 @@ class CostProfile:
         return self._op_costs.spans.before(self._op_costs.where, amounts * self._op_costs.times)
 
     def _by_pass(self, *kinds: np.ndarray) -> np.ndarray:
-        return np.array(
-            [[self._before(amounts * own) for own in self._passes] for amounts in kinds]
-        )
+        return np.array([[self._before(x * mask) for mask in self._passes] for x in kinds])
 
-    def _pieces(self, values: Mapping[Value, float], kind: str = "") -> np.ndarray:
+    def _local_bytes(self, values: Mapping[Value, float], kind: str = "") -> np.ndarray:
         """An activation that is gathered is kept so."""
-        is_activation, is_stored = kind == "kept", kind in ("weights", "state")
-        are_split = [
-            [v in effects.pieces and not (is_activation and v in effects.gathered) for v in values]
-            for _, effects in self._axes
-        ]
-        if is_stored:  # Only a dimension that divides can be stored in pieces.
-            are_split = [
-                [
-                    split and any(n % axis.size == 0 for n in v.shape)
-                    for split, v in zip(row, values, strict=True)
-                ]
-                for row, axis in zip(are_split, self._axes, strict=True)
-            ]
-        return np.array([v.nbytes * count for v, count in values.items()]) / self._divisor(
-            are_split
-        )
+        are_split = []
+        for size, effects in self._axes:
+            sharded = effects.sharded.intersection(values)
+            if kind == "kept":
+                sharded -= effects.gathered
+            elif kind in ("weights", "state"):
+                sharded = {value for value in sharded if can_shard(value, size)}
+            are_split.append([value in sharded for value in values])
+        nbytes = np.array([value.nbytes * count for value, count in values.items()])
+        return nbytes / self._divisor(are_split)
 
-    def _bytes(self, values: Mapping[Value, float], kind: str) -> np.ndarray:
+    def _bytes_before(self, values: Mapping[Value, float], kind: str) -> np.ndarray:
         spans = self._op_costs.spans
-        return spans.before(spans.of(values), self._pieces(values, kind))
+        return spans.before(spans.of(values), self._local_bytes(values, kind))
 
     def _traffic(self) -> np.ndarray:
         """Each op's seconds: that shrink with a micro-batch, that do not, and once per step."""
         hardware, found = self._op_costs.hardware, np.zeros((3, len(self._op_costs.ops)))
         for size, effects in self._axes:
             link = link_among(hardware, size, min(size, hardware.devices_per_host))
-            for (produced, consumed, shrinks), moves in effects.moves.items():
-                positions, nbytes = np.array(moves).T
+            for (produced, consumed, shrinks), reshards in effects.reshards.items():
+                positions, nbytes = np.array(reshards).T
                 seconds = link.seconds(nbytes * sent_share(produced, consumed, size), 0)
                 in_loop = shrinks & self._op_costs.in_loop[positions]
                 np.add.at(found[0], positions, seconds * in_loop)

@@ -21,16 +21,14 @@ def solve(problem: Problem) -> list[int]:
         return []
     blocks = [*problem.own, *problem.pairs.values()]
     starts = np.cumsum([0, *(block.size for block in blocks)])
-    columns = [
-        np.arange(a, a + b.size).reshape(b.shape) for a, b in zip(starts, blocks, strict=False)
-    ]
+    columns = [starts[i] + np.arange(b.size).reshape(b.shape) for i, b in enumerate(blocks)]
     count, entries = len(problem.own), list[tuple[int, int, int]]()
     for row, options in enumerate(columns[:count]):
         entries += [(row, column, 1) for column in options]
     row = count
     for (u, v), pair in zip(problem.pairs, columns[count:], strict=True):
-        for line, margin in zip([*pair, *pair.T], [*columns[u], *columns[v]], strict=True):
-            entries += [(row, margin, -1), *((row, column, 1) for column in line)]
+        for line, marginal in zip([*pair, *pair.T], [*columns[u], *columns[v]], strict=True):
+            entries += [(row, marginal, -1), *((row, column, 1) for column in line)]
             row += 1
     rows, places, factors = np.array(entries).T
     matrix = sparse.csr_array((factors, (rows.astype(np.int32), places.astype(np.int32))))

@@ -36,7 +36,9 @@ from autopar.schedules.schedule import Schedule
 _MOST_JOBS = 4096
 # Wider, `tp` would cross the slow links of any cluster of GPUs.
 _WIDEST_TP = 8
-_DEGREES = (2, 4)
+_VPP_DEGREES = (2, 4)
+_NON_MODEL_AXES = (PIPELINE_AXIS, *BATCH_AXES)
+_Variant = tuple[tuple[tuple[int, Constraint], ...], list[CostProfile]]
 
 
 class Given(NamedTuple):
@@ -57,7 +59,7 @@ class Family(NamedTuple):
 
     setting: Setting
     constraints: tuple[tuple[int, Constraint], ...]
-    segments: Sequence[CostProfile]
+    profiles: Sequence[CostProfile]
     counts: np.ndarray
 
 
@@ -79,30 +81,24 @@ class Space:
 
     def families(self) -> Iterator[Family]:
         meshes = list(self._meshes())
-        narrow = [m for m in meshes if m.get(TENSOR_AXIS, 1) <= _WIDEST_TP and any(self._orders(m))]
+        narrow = [m for m in meshes if m.get(TENSOR_AXIS, 1) <= _WIDEST_TP]
+        narrow = [m for m in narrow if any(self._schedules(m))]
         # The widest go first, since a layout that has spread for one serves the narrower too.
         for sizes in sorted(narrow or meshes, key=lambda sizes: -sizes.get(TENSOR_AXIS, 1)):
-            model = tuple(
-                x for x in sizes.items() if x[0] not in (PIPELINE_AXIS, *BATCH_AXES) and x[1] > 1
-            )
-            for mode, degree, counts in self._orders(sizes):
-                for stage in self._stages(sizes):
+            model = tuple((a, n) for a, n in sizes.items() if a not in _NON_MODEL_AXES and n > 1)
+            stages = self._fsdp_stages(sizes)
+            for mode, degree, counts in self._schedules(sizes):
+                for stage in stages:
                     setting = Setting(sizes, stage, mode, degree)
-                    # Stage 2 splits accumulators, and one micro-batch has none.
-                    own = (
-                        counts[counts > 1]
-                        if stage == 2 and len(self._stages(sizes)) > 1
-                        else counts
-                    )
-                    variants = self._variants(model) if len(own) else []
-                    yield from (Family(setting, *found, own) for found in variants)
+                    # FSDP stage 2 shards the gradient accumulators, and one micro-batch has none.
+                    own = counts[counts > 1] if stage == 2 and len(stages) > 1 else counts
+                    if len(own):
+                        yield from (Family(setting, *found, own) for found in self._variants(model))
 
     def estimators(self, family: Family, counts: np.ndarray) -> list[Estimator]:
         setting = family.setting
         count = setting.sizes.get(PIPELINE_AXIS, 1) * setting.degree
-        return [
-            Estimator(self.op_costs, setting, own.costs(count), counts) for own in family.segments
-        ]
+        return [Estimator(self.op_costs, setting, p.costs(count), counts) for p in family.profiles]
 
     def recompute(self, budget: float) -> Recompute:
         """The level that keeps within a budget."""
@@ -117,9 +113,8 @@ class Space:
         pipeline = dataclasses.replace(
             self._pipeline, schedule_mode=mode, vpp_degree=degree, accumulate_steps=count
         )
-        sharding = (
-            Sharding(stage=stage) if sizes.get(FSDP_AXIS, 1) > 1 and stage else strategy.sharding
-        )
+        has_fsdp = sizes.get(FSDP_AXIS, 1) > 1 and stage
+        sharding = Sharding(stage=stage) if has_fsdp else strategy.sharding
         recompute = self.recompute(budget) if budget else strategy.recompute
         strategy = Strategy(pipeline=pipeline, sharding=sharding, recompute=recompute)
         found = weights.as_shardings(self._analysis, dict(family.constraints))
@@ -133,51 +128,52 @@ class Space:
             return
         needed = self._named | ({FSDP_AXIS} if sharding.enable else set())
         axes = {PIPELINE_AXIS, BATCH_AXES[0], EXPERT_AXIS, *needed}
-        axes |= set() if sharding.enable is False else {FSDP_AXIS}
-        axes |= set() if self._named - {*BATCH_AXES, EXPERT_AXIS} else {TENSOR_AXIS}
+        if sharding.enable is not False:
+            axes.add(FSDP_AXIS)
+        if self._named <= {*BATCH_AXES, EXPERT_AXIS}:  # Else the user's own axis does tp's job.
+            axes.add(TENSOR_AXIS)
         order = by_traffic(sorted(axes))
-        found = [
-            dict(zip(order, sizes, strict=True)) for sizes in _products(given.devices, len(order))
-        ]
+        shapes = _factorizations(given.devices, len(order))
+        found = [dict(zip(order, shape, strict=True)) for shape in shapes]
         for sizes in [m for m in found if all(m[axis] > 1 for axis in needed)] or found:
             experts = sizes[EXPERT_AXIS]
             if experts == 1 or EXPERT_AXIS in self._named or self._experts(experts):
                 kept = {a: n for a, n in sizes.items() if n > 1 or a in needed}
                 yield kept or {BATCH_AXES[0]: 1}
 
-    def _stages(self, sizes: Mapping[str, int]) -> Sequence[int]:
+    def _fsdp_stages(self, sizes: Mapping[str, int]) -> Sequence[int]:
         sharding = self._given.strategy.sharding
         if sizes.get(FSDP_AXIS, 1) == 1 or sharding.enable is False:
             return [0]
         is_fixed = "stage" in given_fields(sharding) or not self._analysis.has_backward
         return [sharding.stage] if is_fixed else [1, 2, 3]
 
-    def _orders(self, sizes: Mapping[str, int]) -> Iterator[tuple[Any, int, np.ndarray]]:
+    def _schedules(self, sizes: Mapping[str, int]) -> Iterator[tuple[Any, int, np.ndarray]]:
         """Each schedule, with its degree and the numbers of micro-batches that suit it."""
         pipeline, ranks = self._pipeline, sizes.get(PIPELINE_AXIS, 1)
         mode, given = pipeline.schedule_mode, given_fields(pipeline)
-        degrees = [pipeline.vpp_degree] if "vpp_degree" in given else list(_DEGREES)
-        orders = [(mode, pipeline.vpp_degree)]
+        degrees = [pipeline.vpp_degree] if "vpp_degree" in given else list(_VPP_DEGREES)
+        schedules = [(mode, pipeline.vpp_degree)]
         if "schedule_mode" not in given and ranks > 1 and self._analysis.has_backward:
-            orders += [("ZBH1", 1), *(("VPP", degree) for degree in degrees if degree > 1)]
+            schedules += [("ZBH1", 1), *(("VPP", degree) for degree in degrees if degree > 1)]
         elif mode == "VPP" and ranks > 1:
-            orders = [(mode, degree) for degree in degrees]
+            schedules = [(mode, degree) for degree in degrees]
         replicas = math.prod(sizes.get(axis, 1) for axis in BATCH_AXES)
-        for mode, degree in orders:
+        for mode, degree in schedules:
             segments = ranks * degree
             counts = self._counts_for(replicas, sizes.get(EXPERT_AXIS, 1), segments)
             if "schedule_mode" not in given and mode != "1F1B":
                 counts = counts[counts % ranks == 0]
-            is_possible = segments <= max(len(self.op_costs.spans.line.matmuls), 1)
-            is_possible &= not isinstance(mode, Schedule) or len(mode.ranks) == ranks
-            if is_possible and len(pipeline.cuts) in (0, segments - 1) and len(counts):
+            has_matmuls = segments <= max(len(self.op_costs.spans.forward.matmuls), 1)
+            suits_mesh = not isinstance(mode, Schedule) or len(mode.ranks) == ranks
+            suits_cuts = len(pipeline.cuts) in (0, segments - 1)
+            if has_matmuls and suits_mesh and suits_cuts and len(counts):
                 yield mode, degree, counts
 
     def _counts(self, replicas: int, experts: int, segments: int) -> np.ndarray:
         pipeline, (rows, rest) = self._pipeline, divmod(self._analysis.examples, replicas)
-        fixed = "accumulate_steps" in given_fields(pipeline) or isinstance(
-            pipeline.schedule_mode, Schedule
-        )
+        has_schedule = isinstance(pipeline.schedule_mode, Schedule)
+        fixed = has_schedule or "accumulate_steps" in given_fields(pipeline)
         counts = [] if rest else [n for n in _divisors(rows) if rows // n % experts == 0]
         if pipeline.enable is False:
             return np.array(counts[:1], int)
@@ -191,9 +187,7 @@ class Space:
             counts = [n for n in counts if 2 * n * segments <= _MOST_JOBS]
         return np.array(counts, int)
 
-    def _find_variants(
-        self, model: tuple[tuple[str, int], ...]
-    ) -> list[tuple[Any, list[CostProfile]]]:
+    def _find_variants(self, model: Sequence[tuple[str, int]]) -> list[_Variant]:
         """For these axes of the model: each set of layouts, with its costs."""
         sizes = dict(model)
         free = sizes.keys() - self._named
@@ -202,28 +196,26 @@ class Space:
         found = []
         for constraints in (weights.joined(experts, tensor) for tensor in tensors):
             axes = [ModelAxis(size, self._effect(name, size, constraints)) for name, size in model]
-            frozen = tuple(sorted(constraints.items()))
-            found.append(
-                (frozen, [CostProfile(self.op_costs, axes, level) for level in self._levels])
-            )
+            profiles = [CostProfile(self.op_costs, axes, level) for level in self._remat_levels]
+            found.append((tuple(sorted(constraints.items())), profiles))
         return found
 
     @functools.cached_property
-    def _levels(self) -> list[Recompute]:
+    def _remat_levels(self) -> list[Recompute]:
         """The user's, or else the two ends of the level `"auto"`, if they differ."""
         given = self._given.strategy.recompute
         if given.enable is not None and level_of(given) != "auto":
             return [given]
         cheap, lean = Recompute(level="cheap"), given if given.enable else Recompute(level="auto")
-        return [cheap, lean][: 1 + any(map(has_matmul, self.op_costs.residuals(lean).repeated))]
+        differ = any(map(has_matmul, self.op_costs.residuals(lean).recomputed))
+        return [cheap, lean] if differ else [cheap]
 
     def _effect(self, axis: str, size: int, constraints: weights.Constraints) -> AxisEffects:
         own = tuple((i, constraint.only([axis])) for i, constraint in sorted(constraints.items()))
         key = axis, own, size if axis in self._named else None
         if key not in self._effects:
-            self._effects[key] = AxisEffects(
-                self.op_costs, self._analysis.propagate(axis, size, dict(own))
-            )
+            layout = self._analysis.propagate(axis, size, dict(own))
+            self._effects[key] = AxisEffects(self.op_costs, layout)
         return self._effects[key]
 
 
@@ -232,9 +224,9 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def _products(number: int, length: int) -> Iterator[tuple[int, ...]]:
+def _factorizations(number: int, length: int) -> Iterator[tuple[int, ...]]:
     if length == 1:
         yield (number,)
         return
     for first in _divisors(number):
-        yield from ((first, *rest) for rest in _products(number // first, length - 1))
+        yield from ((first, *rest) for rest in _factorizations(number // first, length - 1))

@@ -51,12 +51,7 @@ class LayoutProblem:
     """
 
     def __init__(
-        self,
-        analysis: Analysis,
-        free: Sequence[int],
-        devices: int,
-        replicas: int,
-        hardware: Hardware,
+        self, analysis: Analysis, free: list[int], devices: int, replicas: int, hardware: Hardware
     ) -> None:
         self._analysis, self._devices, self._replicas = analysis, devices, replicas
         self._hardware, self._parts = hardware, _fused_parts(analysis)
@@ -64,14 +59,14 @@ class LayoutProblem:
         self._own: list[np.ndarray] = []
         self._seen: collections.Counter[Hashable] = collections.Counter()
         self._states: dict[Value, _State | None] = {}
-        self._wants: dict[Node, tuple[int, Sequence[_Entries]]] = {}
+        self._consumed: dict[Node, tuple[int, Sequence[_Entries]]] = {}
         self._followed: dict[Hashable, list[_Entries]] = {}
         self._work: dict[int, float] = collections.defaultdict(float)
-        self._reads: dict[int, set[int]] = collections.defaultdict(set)
+        self._weights_of: dict[int, set[int]] = collections.defaultdict(set)
         self.weights = {i: self._add_weight(i) for i in free}
         links = [node for node in analysis.graph.nodes if node.op is None and node.uses]
-        ports = set(analysis.ports)
-        self._links = {v: node for node in links if node not in ports for v in node.results}
+        inputs = set(analysis.input_nodes)
+        self._links = {v: node for node in links if node not in inputs for v in node.results}
         for op, node in analysis.graph.node_of.items():
             (self._lead if op.name in _LEADERS else self._follow)(node)
         for value in self._links:
@@ -80,14 +75,15 @@ class LayoutProblem:
     def problem(self, link: Link) -> Problem:
         own, total = [costs.copy() for costs in self._own], sum(self._work.values())
         for variable, work in self._work.items():
-            for heavy in (variable, *self._reads[variable]) if work > _MUST_SPLIT * total else ():
-                own[heavy][0] = math.inf
+            if work > _MUST_SPLIT * total:
+                for heavy in (variable, *self._weights_of[variable]):
+                    own[heavy][0] = math.inf
         pairs: dict[tuple[int, int], np.ndarray] = {}
-        for (u, made, v, wanted), (count, nbytes) in self._edges().items():
-            shares = np.array([[sent_share(a, b, self._devices) for b in wanted] for a in made])
-            costs = link.seconds(shares * nbytes, count * (shares > 0))
-            if u in self._reads.get(v, ()):
-                costs *= [[1 if _stays(a, b) else _MOVING_A_WEIGHT for b in wanted] for a in made]
+        for (u, produced, v, consumed), (count, nbytes) in self._edges().items():
+            sent = np.array([[sent_share(a, b, self._devices) for b in consumed] for a in produced])
+            costs = link.seconds(sent * nbytes, count * (sent > 0))
+            if u in self._weights_of.get(v, ()):
+                costs *= [[_weight_penalty(a, b) for b in consumed] for a in produced]
             if u == v:
                 own[u] += costs.diagonal()
             elif costs.any():
@@ -98,19 +94,17 @@ class LayoutProblem:
     def _edges(self) -> dict[tuple[int, _Entries, int, _Entries], list[float]]:
         """How often, and how many bytes, go from one variable's layouts to another's."""
         edges: dict[Any, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
-        analysis, shared = self._analysis, set()
+        analysis, seen = self._analysis, set()
         for node in analysis.graph.nodes:
-            variable, wants = self._wants.get(node, (None, ()))
+            variable, needs = self._consumed.get(node, (None, ()))
             for i, (value, (user, _)) in enumerate(zip(node.operands, node.uses, strict=True)):
-                if (state := self._states.get(value)) is None or (node.op is None and not wants):
+                if (state := self._states.get(value)) is None or (node.op is None and not needs):
                     continue
-                own = (
-                    (variable, wants[i])
-                    if wants
-                    else (state.variable, (None,) * len(state.entries))
-                )
-                if (value, own) not in shared and own != state[:2]:
-                    shared.add((value, own))
+                # A node without a variable needs its operands replicated.
+                replicated = state.variable, (None,) * len(state.entries)
+                own = (variable, needs[i]) if needs else replicated
+                if (value, own) not in seen and own != state[:2]:
+                    seen.add((value, own))
                     edge = edges[state.variable, state.entries, *own]
                     edge[0] += analysis.times[user]
                     edge[1] += analysis.times[user] * value.nbytes * self._share(value)
@@ -126,7 +120,7 @@ class LayoutProblem:
         return self._variables[key]
 
     def _add_weight(self, index: int) -> tuple[int, _Entries]:
-        node, leaf = self._analysis.ports[index], self._analysis.boundary.leaves[index]
+        node, leaf = self._analysis.input_nodes[index], self._analysis.boundary.leaves[index]
         (value,), devices = node.results, self._devices
         # Only a long dimension, such as a vocabulary, is worth padding.
         dims = [d for d, n in enumerate(value.shape) if n % devices == 0 or n > 64 * devices]
@@ -135,7 +129,7 @@ class LayoutProblem:
         # Where traffic is equal, this has a weight split, which saves memory.
         self._own[variable][0] += 1e-3 * memory_seconds(self._hardware, value.nbytes)
         self._states[value] = _State(variable, entries, value.size)
-        self._wants[node] = variable, [entries] * len(node.uses)
+        self._consumed[node] = variable, [entries] * len(node.uses)
         return variable, entries
 
     def _state(self, value: Value) -> _State | None:
@@ -152,10 +146,8 @@ class LayoutProblem:
         for i, state in enumerate(map(self._state, node.operands)):
             for split in (e for e in (state.entries if state else ()) if isinstance(e, Split)):
                 size = node.operands[i].shape[split.dim]
-                for outer in (
-                    split.outer,
-                    *(self._parts.get(size, ()) if split.outer == 1 else ()),
-                ):
+                parts = self._parts.get(size, ()) if split.outer == 1 else ()
+                for outer in (split.outer, *parts):
                     offered[self._project(factors, i, Split(split.dim, outer))] = None
         rows = sorted((factors.entries(choice) for choice in offered if choice), key=repr)
         options = tuple(zip(factors.entries(None), *rows, strict=True))
@@ -167,14 +159,11 @@ class LayoutProblem:
             seconds = matmul_seconds(self._hardware, op)
             seconds *= self._analysis.times[op] * self._share(*node.values)
             self._own[variable][0] += seconds * (1 - 1 / self._devices)
-            if weights := [
-                value
-                for value in node.operands
-                if value not in self._analysis.kinds.batch_dependent
-            ]:
+            batch_dependent = self._analysis.kinds.batch_dependent
+            if weights := [value for value in node.operands if value not in batch_dependent]:
                 self._work[variable] += seconds
                 states = filter(None, map(self._states.get, weights))
-                self._reads[variable].update(s.variable for s in states if any(s.entries))
+                self._weights_of[variable].update(s.variable for s in states if any(s.entries))
         self._record(node, variable, options, math.inf)
 
     def _follow(self, node: Node) -> None:
@@ -184,7 +173,7 @@ class LayoutProblem:
         if not known or _is_closed(node.op):
             return
         index, state = max(known, key=lambda pair: pair[1].mass)
-        carried = self._carried(node, index) if SUM in state.entries else ()
+        carried = self._linear_operands(node, index) if SUM in state.entries else ()
         key = node.factors, index, state.entries, carried
         if key not in self._followed:
             rows = [self._row(node, index, entry, carried) for entry in state.entries]
@@ -193,25 +182,22 @@ class LayoutProblem:
 
     def _row(self, node: Node, index: int, entry: Entry, carried: Sequence[int]) -> list[Entry]:
         if entry == SUM and carried:
-            return [
-                SUM if i in carried or i >= len(node.uses) else None
-                for i in range(len(node.values))
-            ]
+            operands = [SUM if i in carried else None for i in range(len(node.uses))]
+            return [*operands, *[SUM] * len(node.results)]
         choice = self._project(node.factors, index, entry) if isinstance(entry, Split) else None
         return node.factors.entries(choice)
 
-    def _carried(self, node: Node, index: int) -> tuple[int, ...]:
+    def _linear_operands(self, node: Node, index: int) -> tuple[int, ...]:
         """The operands with which a partial sum passes through an op."""
 
         def is_sum(value: Value) -> bool:
             state = self._states.get(value)
             return state is not None and SUM in state.entries
 
+        graph = self._analysis.graph
         for group in node.factors.rule.linear_in:
             operands = [node.operands[i] for i in group]
-            if index in group and can_carry_sum(
-                self._analysis.graph, operands, node.results, is_sum
-            ):
+            if index in group and can_carry_sum(graph, operands, node.results, is_sum):
                 return tuple(group)
         return ()
 
@@ -223,13 +209,15 @@ class LayoutProblem:
         return choice if is_long and factors.can_pad(choice.factor) else None
 
     def _record(self, node: Node, variable: int, options: Sequence[_Entries], mass: float) -> None:
-        self._wants[node] = variable, options[: len(node.uses)]
+        self._consumed[node] = variable, options[: len(node.uses)]
         for value, entries in zip(node.results, options[len(node.uses) :], strict=True):
             self._states[value] = _State(variable, entries, int(min(mass, value.size)))
 
 
-def _stays(made: Entry, wanted: Entry) -> bool:
-    return not isinstance(made, Split) or (isinstance(wanted, Split) and wanted.dim == made.dim)
+def _weight_penalty(produced: Entry, consumed: Entry) -> int:
+    if not isinstance(produced, Split):
+        return 1
+    return 1 if isinstance(consumed, Split) and consumed.dim == produced.dim else _MOVING_A_WEIGHT
 
 
 def _is_closed(op: Op | None) -> bool:
@@ -240,7 +228,8 @@ def _fused_parts(analysis: Analysis) -> dict[int, list[int]]:
     """For the size of each dimension that the step takes apart into a few, how many."""
     found = collections.defaultdict(set)
     for op, node in analysis.graph.node_of.items():
-        for dim in node.factors.tensors[0] if op.name in ("split", "reshape") else ():
-            if len(dim) > 1 and dim[0].size <= _MOST_PARTS:
-                found[math.prod(factor.size for factor in dim)].add(dim[0].size)
+        if op.name in ("split", "reshape"):
+            for dim in node.factors.tensors[0]:
+                if len(dim) > 1 and dim[0].size <= _MOST_PARTS:
+                    found[math.prod(factor.size for factor in dim)].add(dim[0].size)
     return {size: sorted(parts) for size, parts in found.items()}

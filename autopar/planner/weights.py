@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from autopar.cost.time import link_among
 from autopar.ir import primitives
+from autopar.ir.boundary import Leaf
 from autopar.ir.dataflow import ancestors
 from autopar.ir.program import Value
 from autopar.layout.constraint import Constraint, Layout
@@ -32,19 +33,17 @@ def free_weights(analysis: Analysis) -> list[int]:
     """The matrices that the model reads, and whose layout the user has left open."""
     program = analysis.program
     read = {v for op in ancestors(program.ops, lambda op: op.site.in_loop) for v in op.inputs}
-    return [
-        i
-        for i, (value, leaf) in enumerate(
-            zip(program.inputs, analysis.boundary.leaves, strict=True)
-        )
-        if value in read
-        and value.ndim > 1
-        and value.size
-        and jnp.issubdtype(value.dtype, np.number)
-        if not leaf.holds_examples
-        and not leaf.is_captured
-        and (not leaf.constraint or leaf.constraint.is_open)
-    ]
+    found = []
+    for i, (value, leaf) in enumerate(zip(program.inputs, analysis.boundary.leaves, strict=True)):
+        is_matrix = value.ndim > 1 and value.size and jnp.issubdtype(value.dtype, np.number)
+        is_state = not leaf.holds_examples and not leaf.is_captured
+        if value in read and is_matrix and is_state and _is_open(leaf):
+            found.append(i)
+    return found
+
+
+def _is_open(leaf: Leaf) -> bool:
+    return not leaf.constraint or leaf.constraint.is_open
 
 
 def tensor_layouts(
@@ -64,11 +63,12 @@ def tensor_layouts(
 
     fastest, own = constraints(problem), [costs.copy() for costs in problem.own]
     for variable, entries in built.weights.values():
-        own[variable][0] = math.inf if len(entries) > 1 else own[variable][0]
+        if len(entries) > 1:
+            own[variable][0] = math.inf
     leanest = constraints(Problem(own, problem.pairs))
-    for i, leaf in enumerate(analysis.boundary.leaves):
-        value, is_open = inputs[i], not leaf.constraint or leaf.constraint.is_open
-        if leaf.holds_examples and is_open and value.ndim > 1 and value.shape[1] % devices == 0:
+    for i, (value, leaf) in enumerate(zip(inputs, analysis.boundary.leaves, strict=True)):
+        has_sequence = leaf.holds_examples and value.ndim > 1
+        if has_sequence and _is_open(leaf) and value.shape[1] % devices == 0:
             leanest[i] = _constraint(value, Split(1), TENSOR_AXIS)
     return [fastest] if leanest == fastest else [fastest, leanest]
 
@@ -78,15 +78,14 @@ def expert_layouts(analysis: Analysis, devices: int) -> Constraints:
     found = {}
     for i in free_weights(analysis):
         value = analysis.program.inputs[i]
-        dims = (d for d, size in enumerate(value.shape) if size % devices == 0 and value.ndim > 2)
-        if (
-            dim := next((d for d in dims if _counts_experts(analysis, value, d)), None)
-        ) is not None:
-            found[i] = _constraint(value, Split(dim), EXPERT_AXIS)
+        for dim, size in enumerate(value.shape):
+            if value.ndim > 2 and size % devices == 0 and _is_expert_dim(analysis, value, dim):
+                found[i] = _constraint(value, Split(dim), EXPERT_AXIS)
+                break
     return found
 
 
-def _counts_experts(analysis: Analysis, weight: Value, dim: int) -> bool:
+def _is_expert_dim(analysis: Analysis, weight: Value, dim: int) -> bool:
     pending = [(weight, Split(dim))]
     while pending:
         value, split = pending.pop()
@@ -99,11 +98,7 @@ def _counts_experts(analysis: Analysis, weight: Value, dim: int) -> bool:
             if node.op and node.op.name in primitives.MATMULS:
                 has_tokens = not analysis.kinds.batch_dependent.isdisjoint(node.operands)
                 is_depthwise = node.op.name == "conv_general_dilated"
-                if (
-                    has_tokens
-                    and not is_depthwise
-                    and all(isinstance(entry, Split) for entry in entries)
-                ):
+                if has_tokens and not is_depthwise and all(isinstance(e, Split) for e in entries):
                     return True
             elif len(node.uses) == 1:
                 made = zip(node.results, entries[1:], strict=True)
@@ -118,13 +113,11 @@ def _constraint(value: Value, entry: object, axis: str) -> Constraint:
 
 def joined(first: Constraints, second: Constraints) -> dict[int, Constraint]:
     """The splits of both. Where they share a dimension, the first's axes are major."""
-    both = {
-        i: Constraint(
-            tuple(a + b for a, b in zip(first[i].dims_mapping, second[i].dims_mapping, strict=True))
-        )
-        for i in first.keys() & second.keys()
-    }
-    return {**first, **second, **both}
+    found = {**first, **second}
+    for i in first.keys() & second.keys():
+        dims = zip(first[i].dims_mapping, second[i].dims_mapping, strict=True)
+        found[i] = Constraint(tuple(major + minor for major, minor in dims))
+    return found
 
 
 def as_shardings(analysis: Analysis, constraints: Constraints) -> dict[str, PartitionSpec]:
@@ -145,7 +138,4 @@ def as_shardings(analysis: Analysis, constraints: Constraints) -> dict[str, Part
 
 def after(given: Mapping[str, Layout], found: Mapping[str, Layout]) -> dict[str, Layout]:
     """Both sets of patterns. The user's come first, and so win."""
-    return {
-        **given,
-        **{pattern: layout for pattern, layout in found.items() if pattern not in given},
-    }
+    return {**given, **{pattern: found[pattern] for pattern in found if pattern not in given}}

@@ -14,19 +14,20 @@ def alias_outputs(
     program: Program, leaves: Sequence[Leaf], state: Mapping[int, Path], results: Sequence[Path]
 ) -> tuple[int | None, ...]:
     """The input that each output replaces. `state` has the paths of those that could be."""
-    placed: set[Value] = set()
+    annotated: set[Value] = set()
     if not program.has_gradient:
         # Without gradients, `f(x)` is no update of x, and an annotation has the last word.
         state = {i: path for i, path in state.items() if len(path) > 1 or leaves[i].donated}
-        placed = dependents(program, [op.outputs[0] for op in program.ops if op.name == ANNOTATE])
+        annotated = dependents(
+            program, [op.outputs[0] for op in program.ops if op.name == ANNOTATE]
+        )
     inputs = {i: (path, program.inputs[i]) for i, path in state.items()}
-    found = _by_path(inputs, list(zip(results, program.outputs, strict=True)))
-    return tuple(
-        None if v in placed else old for v, old in zip(program.outputs, found, strict=True)
-    )
+    found = _match_by_path(inputs, list(zip(results, program.outputs, strict=True)))
+    outputs = zip(program.outputs, found, strict=True)
+    return tuple(None if value in annotated else old for value, old in outputs)
 
 
-def _by_path(
+def _match_by_path(
     inputs: Mapping[int, tuple[Path, Value]], outputs: Sequence[tuple[Path, Value]]
 ) -> tuple[int | None, ...]:
     """For each output, an input of its type whose path ends most like its own.
@@ -36,13 +37,13 @@ def _by_path(
     aliases: list[int | None] = [None] * len(outputs)
     free = dict(inputs)
     for length in range(max((len(path) for path, _ in outputs), default=0), -1, -1):
-        waiting = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
+        by_suffix = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
         for i, (path, value) in free.items():
             # With no key in common, only a bare array is taken to be replaced.
             if len(path) >= length and (length or len(path) == 1):
-                waiting[path[len(path) - length :], value.shape, value.dtype].append(i)
+                by_suffix[path[len(path) - length :], value.shape, value.dtype].append(i)
         for j, (path, value) in enumerate(outputs):
-            candidates = waiting[path[len(path) - length :], value.shape, value.dtype]
+            candidates = by_suffix[path[len(path) - length :], value.shape, value.dtype]
             if aliases[j] is None and len(path) >= length and candidates:
                 aliases[j] = old = candidates.popleft()
                 del free[old]

@@ -39,7 +39,7 @@ def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -
     if not splits_batch(mesh, pipeline):
         return 1
     path, size = _batch_size(batch)
-    count, each = (pipeline.accumulate_steps, pipeline.micro_batch_size)
+    count, each = pipeline.accumulate_steps, pipeline.micro_batch_size
     if pipeline.enable is False:
         count, each = 1, None
     on_replicas = f" on {replicas} data-parallel replicas" if replicas > 1 else ""
@@ -58,9 +58,8 @@ def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -
     if size % (count * replicas):
         into = f"into {count} micro-batches{on_replicas}" if count > 1 else on_replicas.strip()
         fitting = [n for n in range(1, min(size, MOST_JOBS) + 1) if size % (n * replicas) == 0]
-        other = (
-            f", or accumulate_steps={min(fitting, key=lambda n: abs(n - count))}" if fitting else ""
-        )
+        nearest = min(fitting, key=lambda n: abs(n - count), default=None)
+        other = f", or accumulate_steps={nearest}" if nearest else ""
         raise BatchError(
             f"{path} has {size} examples, which cannot be split {into}. Use a batch that is a "
             f"multiple of {count * replicas}{other}."
@@ -76,9 +75,8 @@ def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> 
     each, mode = pipeline.micro_batch_size, pipeline.schedule_mode
     most = -(-size // (each * replicas)) if each else pipeline.accumulate_steps
     for count in range(min(most, size // replicas, MOST_JOBS), 1, -1):
-        if size % (count * replicas) == 0 and (
-            isinstance(mode, str) or count == mode.micro_batches
-        ):
+        suits_schedule = isinstance(mode, str) or count == mode.micro_batches
+        if size % (count * replicas) == 0 and suits_schedule:
             return count
     return 1
 

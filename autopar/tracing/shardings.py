@@ -49,7 +49,8 @@ def named_axes(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> frozenset[
 def stand_in_mesh(shardings: Any) -> ProcessMesh:
     """A mesh on which to read `shardings` and trace the step, before the planner chooses one."""
     named: dict[str, int] = {}
-    for pattern, layout in shardings.items() if isinstance(shardings, Mapping) else ():
+    given = shardings if isinstance(shardings, Mapping) else {}  # `check_shardings` rejects it.
+    for pattern, layout in given.items():
         if isinstance(layout, PartitionSpec):
             named |= dict.fromkeys(sorted(Constraint.of_spec(layout, len(layout)).axes, key=str), 2)
         elif isinstance(layout, list | tuple):
@@ -87,43 +88,42 @@ def match_shardings(
                 "with the argument's name, and * matches any text, dots included."
             )
         for i in fitting:
-            constraints[i] = constraints[i] or Constraint.of(
-                read_sharding(sharding, mesh, arrays[i][1].ndim)
-            )
+            if not constraints[i]:
+                constraints[i] = Constraint.of(read_sharding(sharding, mesh, arrays[i][1].ndim))
     return constraints
 
 
 def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
     text = pattern.replace("*", "")
 
-    def likeness(path: str) -> float:
+    def similarity(path: str) -> float:
         compared = path[-len(text) :] if pattern.startswith("*") else path
         return difflib.SequenceMatcher(None, text, compared).ratio()
 
-    return sorted(paths, key=likeness, reverse=True)[:3]
+    return sorted(paths, key=similarity, reverse=True)[:3]
 
 
 def given_constraint(leaf: Any, box: Any, ndim: int) -> Constraint | None:
     """What an argument says of its own layout. `box` is the Flax variable around it, if any."""
     sharding = getattr(leaf, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
-    lies_on = _own_mesh(sharding)
-    spec = _metadata(box) or (sharding.spec if sharding else ())
+    mesh = _mesh_of(sharding)
+    spec = _flax_spec(box) or (sharding.spec if sharding else ())
     if len(spec) > ndim:  # Optimizer statistics of lower rank inherit their weight's metadata.
         spec = ()
     constraint = Constraint.of_spec(spec, ndim)
-    if not constraint.axes and not lies_on:
+    if not constraint.axes and not mesh:
         return None
-    return dataclasses.replace(constraint, mesh=lies_on, is_open=not constraint.axes)
+    return dataclasses.replace(constraint, mesh=mesh, is_open=not constraint.axes)
 
 
-def _own_mesh(sharding: NamedSharding | None) -> ProcessMesh | None:
+def _mesh_of(sharding: NamedSharding | None) -> ProcessMesh | None:
     if sharding is None or not isinstance(sharding.mesh, jax.sharding.Mesh):
         return None
     return ProcessMesh.from_jax(sharding.mesh) if sharding.device_set <= {*jax.devices()} else None
 
 
-def _metadata(box: Any) -> Any:
+def _flax_spec(box: Any) -> Any:
     nnx, linen = (sys.modules.get(name) for name in ("flax.nnx", "flax.linen"))
     if nnx and isinstance(box, nnx.Variable):
         specs = jax.tree.leaves(nnx.get_partition_spec(box))

@@ -1,6 +1,7 @@
 """Names the arguments of a call, and says which are static, donated, or hold the batch."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ from autopar.errors import ArgumentError, unknown_name
 
 Numbers = int | Sequence[int] | None
 Names = str | Iterable[str] | None
-_Kind = inspect.Parameter
 
 
 class Argument(NamedTuple):
@@ -28,13 +28,12 @@ class Signature:
         try:
             parameters = list(inspect.signature(fn).parameters.values())
         except ValueError:  # Some built-in callables do not say.
-            parameters = [_Kind("args", _Kind.VAR_POSITIONAL), _Kind("kwargs", _Kind.VAR_KEYWORD)]
+            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
         self._kinds = {parameter.name: parameter.kind for parameter in parameters}
-        self._positional = [p.name for p in parameters if p.kind < _Kind.VAR_POSITIONAL]
-        self.needs_arguments = any(
-            p.default is p.empty and p.name in self._positional for p in parameters
-        )
-        self._rest = next((p.name for p in parameters if p.kind == _Kind.VAR_POSITIONAL), None)
+        self._positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+        required = {p.name for p in parameters if p.default is p.empty}
+        self.needs_arguments = not required.isdisjoint(self._positional)
+        self._rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), None)
         if options["batch"] == (None, None):
             options["batch"] = None, {"batch"} & {*self._kinds}
         self._options = {option: self._resolve(option, *given) for option, given in options.items()}
@@ -57,9 +56,7 @@ class Signature:
         given = [(self._name_at(i), False) for i in range(positional)]
         given += [(name, True) for name in keywords]
         options = [self._options[option] for option in ("static", "donate", "batch")]
-        return tuple(
-            Argument(name, key, *(name in option for option in options)) for name, key in given
-        )
+        return tuple(Argument(name, key, *(name in o for o in options)) for name, key in given)
 
     def position(self, name: str) -> int | None:
         """Where an argument can stand, unless it is keyword-only."""
@@ -75,16 +72,16 @@ class Signature:
     def _resolve(self, option: str, numbers: Numbers, names: Names) -> set[str]:
         found = {names} if isinstance(names, str) else set(names or ())
         for name in found - {*self._kinds}:
-            if _Kind.VAR_KEYWORD not in self._kinds.values():
-                raise ArgumentError(
-                    f"{option}_argnames: {unknown_name('argument', name, self._kinds)}"
-                )
+            if inspect.Parameter.VAR_KEYWORD not in self._kinds.values():
+                problem = unknown_name("argument", name, self._kinds)
+                raise ArgumentError(f"{option}_argnames: {problem}")
         count = len(self._positional)
-        listed = ", ".join(self._positional + [f"*{self._rest}"] * bool(self._rest))
+        listed = ", ".join(
+            [*self._positional, f"*{self._rest}"] if self._rest else self._positional
+        )
+        lowest, end = (0, math.inf) if self._rest else (-count, count)
         for number in [numbers] if isinstance(numbers, int) else numbers or ():
-            if not isinstance(number, int) or not (
-                number >= 0 if self._rest else -count <= number < count
-            ):
+            if not isinstance(number, int) or not lowest <= number < end:
                 raise ArgumentError(
                     f"{option}_argnums has {number!r}, but the function's positional arguments are "
                     f"({listed}). Count from 0, or use {option}_argnames."

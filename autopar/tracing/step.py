@@ -111,28 +111,27 @@ def trace_step(
     axes = example_axes(batch, mesh, count)
     constraints = match_shardings(arrays, request.shardings, mesh)
 
-    for i, value in enumerate(values if is_micro else ()):
-        if call.owner(i).holds_examples:
+    for i, value in enumerate(values):
+        if is_micro and call.owner(i).holds_examples:
             values[i] = value.like((value.shape[0] // count, *value.shape[1:]))
-    traced, result = (
-        (known.traced, known.result) if known else trace_call(request.fn, call, values, mesh)
-    )
+    if known:
+        traced, result = known.traced, known.result
+    else:
+        traced, result = trace_call(request.fn, call, values, mesh)
     unchanged, on_host = set(result.unchanged), set(call.on_host)
     leaves = []
     state: dict[int, Path] = {}
     for i, ((path, value), constraint) in enumerate(zip(arrays, constraints, strict=True)):
-        owner = call.owner(i)
+        owner, box = call.owner(i), call.paths.boxes[i]
         if owner.holds_examples:
             constraint = split_examples(constraint, value, mesh, axes)
         else:
-            constraint = constraint or given_constraint(
-                call.leaves[i], call.paths.boxes[i], value.ndim
-            )
-            state |= {} if i in unchanged else {i: call.paths.arrays[i]}
-        is_donated = owner.is_donated and i not in unchanged
-        leaves.append(
-            Leaf(path, owner.holds_examples, is_donated, constraint, is_on_host=i in on_host)
-        )
+            constraint = constraint or given_constraint(call.leaves[i], box, value.ndim)
+            if i not in unchanged:
+                state[i] = call.paths.arrays[i]
+        donated = owner.is_donated and i not in unchanged
+        leaf = Leaf(path, owner.holds_examples, donated, constraint, is_on_host=i in on_host)
+        leaves.append(leaf)
     leaves += captured_leaves(traced.captured)
     for keys, value in zip(result.paths, traced.program.outputs, strict=True):
         if value.dtype == float0:
@@ -141,19 +140,13 @@ def trace_step(
                 "out of the result."
             )
     aliases = alias_outputs(traced.program, leaves, state, result.paths)
-    hosted = traced.on_host
+    host_outputs = traced.on_host
     if not result.fetches_itself:
-        hosted |= {j for j, old in enumerate(aliases) if old in on_host}
-    boundary = Boundary(tuple(leaves), aliases, on_host=hosted)
-    return TracedStep(
-        traced,
-        boundary,
-        result,
-        count,
-        mesh.axis_size(*axes),
-        call.structure,
-        lambda: _retrace(request, call, result),
-    )
+        host_outputs |= {j for j, old in enumerate(aliases) if old in on_host}
+    boundary = Boundary(tuple(leaves), aliases, on_host=host_outputs)
+    retrace = functools.partial(_retrace, request, call, result)
+    replicas = mesh.axis_size(*axes)
+    return TracedStep(traced, boundary, result, count, replicas, call.structure, retrace)
 
 
 def captured_leaves(captured: Sequence[Any]) -> list[Leaf]:
@@ -193,11 +186,8 @@ def trace_call(
         before = {(call.paths.arrays[i], id(leaves[i])): i for i in nnx_state}
         unchanged = [before.get((p, id(x))) for p, x in zip(paths.arrays, outputs, strict=True)]
         fresh = [i for i, same in enumerate(unchanged) if same is None]
-        results.append(
-            Result(
-                structure, tuple(paths.arrays[i] for i in fresh), tuple(unchanged), tuple(rewrites)
-            )
-        )
+        fresh_paths = tuple(paths.arrays[i] for i in fresh)
+        results.append(Result(structure, fresh_paths, tuple(unchanged), tuple(rewrites)))
         return [outputs[i] for i in fresh]
 
     # Explicit axes would leak into the types. Without a mesh, Flax leaves its metadata alone, as
@@ -206,13 +196,15 @@ def trace_call(
 
     def traced_with(on_host: Sequence[int]) -> Traced:
         try:
-            return trace(flat, values, None if ambient.empty else _auto(ambient.shape), on_host)
+            return trace(
+                flat, values, None if ambient.empty else _auto_mesh(ambient.shape), on_host
+            )
         except RuntimeError as error:
             if not compat.asks_for_mesh(error):
                 raise
-            return trace(flat, values, _auto(dict.fromkeys(mesh.dim_names, 1)), on_host)
+            return trace(flat, values, _auto_mesh(dict.fromkeys(mesh.dim_names, 1)), on_host)
 
-    with _naming_bad_specs():
+    with _bad_specs_as_layout_errors():
         if call.on_host:
             with contextlib.suppress(TypeError, ValueError):  # Any other error comes again below.
                 return traced_with(call.on_host), results.pop()
@@ -221,7 +213,7 @@ def trace_call(
 
 
 @contextlib.contextmanager
-def _naming_bad_specs() -> Iterator[None]:
+def _bad_specs_as_layout_errors() -> Iterator[None]:
     """JAX checks a constraint's axes before autopar sees them."""
     try:
         yield
@@ -231,5 +223,5 @@ def _naming_bad_specs() -> Iterator[None]:
         raise LayoutError(f"{line_of(error)}: {error}") from error
 
 
-def _auto(sizes: Mapping[str, int]) -> AbstractMesh:
+def _auto_mesh(sizes: Mapping[str, int]) -> AbstractMesh:
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))

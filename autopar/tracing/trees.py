@@ -145,19 +145,18 @@ def find_paths(
 ) -> Paths:
     """The paths of what `flatten` gave. `names` starts those of the tuple, `extra` the others."""
     ids = {id(node) for node in find_objects(tree)} if structure.objects else set()
-    found = [
+    found: list[tuple[Path, Any, int | None]] = [
         ((name, *path), node, owner)
         for owner, (name, subtree) in enumerate(zip(names, tree, strict=True))
         for path, node in _with_paths(subtree, ids)
     ]
-    arrays: list[tuple[Path, Any, int | None]] = [
-        entry for entry in found if id(entry[1]) not in ids
-    ]
-    objects: list[tuple[Path, int | None]] = [(p, i) for p, node, i in found if id(node) in ids]
+    arrays = [entry for entry in found if id(entry[1]) not in ids]
+    objects = [(path, owner) for path, node, owner in found if id(node) in ids]
     objects += [(path, None) for path in extra]
-    for position, state in sorted(structure.states(leaves).items()) if objects else ():
-        root, owner = objects[position]
-        arrays += [((*root, *path), node, owner) for path, node in _with_paths(state, set())]
+    if objects:
+        for position, state in sorted(structure.states(leaves).items()):
+            root, owner = objects[position]
+            arrays += [((*root, *path), node, owner) for path, node in _with_paths(state, set())]
     return Paths(
         arrays=[path for path, _, _ in arrays],
         objects=[path for path, _ in objects],
