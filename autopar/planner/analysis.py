@@ -1,4 +1,4 @@
-"""`Analysis`: what the planner knows of a step before anything is split."""
+"""`Analysis`: facts about the unsharded step that hold for every candidate."""
 
 import functools
 from collections.abc import Mapping
@@ -18,18 +18,20 @@ from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import EXPERT_AXIS, make_mesh
 from autopar.layout.placements import Entry, Split
 
-# Layouts are found before the number of micro-batches is chosen. Pipelines have at least this many.
+# Layouts are propagated before the micro-batch count is known. Pipelines have at least this many.
 _TYPICAL_MICRO_BATCHES = 4
 
 
 class Analysis:
-    """A simplified step at whole shapes, with its passes through the model marked as loops.
+    """A simplified step at global shapes, with each pass through the model marked as a loop.
 
     Attributes:
-        input_nodes: The link of each input.
-        times: How often the ops of each region run, by op and by region.
-        examples: The batch's size, or 1 without a batch.
-        by_example: The values that shrink with the batch.
+        input_nodes: For each input, the graph node that ties its layout to that of the output
+            which aliases it, if any.
+        annotations: The sharding constraint of each annotation op.
+        times: How often each op and each region runs: the product of the enclosing scans' lengths.
+        examples: The batch size, or 1 if there is no batch or its leaves disagree.
+        by_example: The values that have an example dimension, and so shrink with a micro-batch.
     """
 
     def __init__(self, program: Program, boundary: Boundary) -> None:
@@ -62,7 +64,7 @@ class Analysis:
 
     @functools.cached_property
     def coupling(self) -> str | None:
-        """Why micro-batches would likely change the numbers, if they would."""
+        """Why micro-batching would likely change the results (examples interact), or `None`."""
         try:
             find_phases(self.program, self._micro_batch_axis)
         except CouplingError as error:
@@ -71,12 +73,15 @@ class Analysis:
 
     @functools.cached_property
     def constrained_axes(self) -> set[str]:
-        """The axes that split something by the user's own word, the batch apart."""
+        """The mesh axes in the user's sharding constraints, other than those on the batch."""
         annotated = {axis for constraint in self.annotations.values() for axis in constraint.axes}
         return annotated | argument_axes(self.boundary)
 
     def propagate(self, name: str, size: int, found: Mapping[int, Constraint]) -> AxisLayout:
-        """What an axis will do, given the user's pins and those `found` for more inputs."""
+        """Propagates one mesh axis through the step, from the user's sharding constraints.
+
+        `found` holds the planner's own constraints by input index, which replace the user's there.
+        """
         leaves, graph = self.boundary.leaves, self.graph
         constraints = {
             n: found.get(i) or leaves[i].constraint for i, n in enumerate(self.input_nodes)
@@ -87,7 +92,7 @@ class Analysis:
             for node, constraint in constraints.items()
             if constraint and (name in constraint.axes or not constraint.is_open)
         }
-        if name == EXPERT_AXIS:  # Outside the experts, it splits the batch.
+        if name == EXPERT_AXIS:  # Outside the experts, `ep` shards the batch.
             inputs = zip(self.input_nodes, leaves, strict=True)
             entries |= {node: Split(0) for node, leaf in inputs if leaf.holds_examples}
         axis = Axis(name, size)
@@ -96,26 +101,33 @@ class Analysis:
 
 
 def argument_axes(boundary: Boundary) -> set[str]:
+    """The mesh axes that the constraints on arguments name, other than those on the batch."""
     constraints = (leaf.constraint for leaf in boundary.leaves if not leaf.holds_examples)
     return {axis for constraint in constraints if constraint for axis in constraint.axes}
 
 
 def sharded_values(layout: AxisLayout) -> set[Value]:
+    """The values that are produced as shards along the layout's mesh axis."""
     return {value for value, entry in layout.produced.items() if isinstance(entry, Split)}
 
 
 def _entry(constraint: Constraint, axis: str) -> Entry:
+    """What a constraint asks of one mesh axis: a split, a partial value or replication."""
     attr = constraint.on(make_mesh(**{axis: 2}))
     return entry_of(attr, axis) if attr else None
 
 
 def sent_share(produced: Entry, consumed: Entry, devices: int) -> float:
-    """The share of a whole tensor that a device sends to change what one axis does with it."""
+    """The fraction of a whole tensor that each device sends to reshard it along one mesh axis.
+
+    With n devices, that is (n - 1) / n for an all-gather or a reduce-scatter, twice as much for an
+    all-reduce, and 1 / n as much for an all-to-all. Slicing a replicated tensor is free.
+    """
     if produced is None or produced == consumed:
         return 0.0
     others = (devices - 1) / devices
     if not isinstance(produced, Split):
         return others if isinstance(consumed, Split) else 2 * others
-    if isinstance(consumed, Split):  # Within one dimension, pieces change places by way of another.
+    if isinstance(consumed, Split):  # Reordering shards within a dimension takes two all-to-alls.
         return others / devices * (2 if produced.dim == consumed.dim else 1)
     return others

@@ -1,4 +1,8 @@
-"""Estimates a candidate's time and memory from its segments' costs, for many micro-batch counts."""
+"""Estimates a candidate's step time and peak memory from its segments' costs.
+
+The formulas are vectorized over the micro-batch count, so that thousands of candidates can be
+ranked without building their schedules. A rank is one pipeline stage.
+"""
 
 import dataclasses
 import math
@@ -28,7 +32,11 @@ _SPLIT_BACKWARD_MODES = ("ZBH1", "ZBVPP", AUTO)
 
 
 class Setting(NamedTuple):
-    """A candidate, but for its layouts, its recomputation and its number of micro-batches."""
+    """The part of a candidate that remains without its layouts, remat and micro-batch count.
+
+    `sizes` has the mesh's axes in order, `mode` is the schedule, and `degree` is the number of
+    segments on each rank.
+    """
 
     sizes: Mapping[str, int]
     fsdp_stage: int
@@ -38,7 +46,10 @@ class Setting(NamedTuple):
 
 @dataclasses.dataclass
 class Estimator:
-    """Arrays have a row for each of the `counts`, and then a column for each segment or rank."""
+    """Time and memory of one setting, for each of the micro-batch `counts`.
+
+    Its arrays have a row for each count, and a column for each segment or rank.
+    """
 
     op_costs: OpCosts
     setting: Setting
@@ -54,7 +65,11 @@ class Estimator:
         self._share = 1 / (self._dp * self._fsdp * self._count)
 
     def time(self, is_simulated: bool = False) -> dict[str, Any]:
-        """The parts of a step's time. The simulator takes one count, and a formula any number."""
+        """The seconds of a step by part, as in `Estimate.time`.
+
+        With `is_simulated`, the schedule simulator replaces the formula for the pipeline's length.
+        It handles only a single count.
+        """
         compute, traffic = self._job_seconds()
         once, once_traffic = self._once_per_step(compute[1])
         each, counts = self._by_rank((compute + traffic).sum(0)), self.counts
@@ -72,12 +87,12 @@ class Estimator:
         ]
         length = length + self._by_rank(once + once_traffic).max(-1)
         segments = self._ranks * self.setting.degree
-        kinds = 5 if is_split else 4  # Transfers count too.
+        kinds = 5 if is_split else 4  # Jobs per segment, counting transfers.
         jobs = counts * (kinds * (segments - 1) + 1) + 2 * self._ranks * (counts * segments > 1)
         return time_parts(self._hardware, self._devices, self._ranks, busy, waiting, length, jobs)
 
     def memory(self) -> dict[str, np.ndarray]:
-        """The parts of the fullest rank's peak."""
+        """The peak bytes of the fullest rank by part, as in `Estimate.memory`."""
         sizes = {name: self._by_rank(nbytes) for name, nbytes in self.costs.sizes.items()}
         state, gradients, weights = map(self._fsdp_divisor, (1, 2, 3))
         activation, weight = self.costs.largest.reshape(2, -1, self._ranks).max(1)
@@ -98,14 +113,18 @@ class Estimator:
         return {name: part[np.arange(len(fullest)), fullest] for name, part in named}
 
     def _fsdp_divisor(self, stage: int) -> float:
-        """By how much FSDP shrinks what it splits from this stage on."""
+        """The factor by which FSDP shrinks the arrays that it shards from FSDP stage `stage` on.
+
+        Stage 1 shards the optimizer state, 2 also the gradients, and 3 also the weights.
+        """
         return self.op_costs.fsdp_divisor(self._fsdp) if self._fsdp_stage >= stage else 1
 
     def _by_rank(self, amounts: np.ndarray) -> np.ndarray:
+        """Sums amounts by segment into amounts by rank. Segment i runs on rank i % ranks."""
         return amounts.reshape(*amounts.shape[:-1], -1, self._ranks).sum(-2)
 
     def _link(self, axis: str) -> Link:
-        """The axes after it in the mesh lie between its devices."""
+        """The link along a mesh axis. Later axes vary faster, so they fill a host first."""
         sizes = self.setting.sizes
         size, later = sizes.get(axis, 1), list(sizes.values())[[*sizes, axis].index(axis) + 1 :]
         on_a_host = max(self._hardware.devices_per_host // math.prod(later), 1)
@@ -114,13 +133,19 @@ class Estimator:
         return link_among(self._hardware, size, min(size, on_a_host))
 
     def _gather_seconds(self, axis: str, nbytes: np.ndarray) -> np.ndarray:
-        """The seconds of gathering, or of scattering, all the leaves. XLA joins those along dp."""
+        """The seconds to all-gather, or to reduce-scatter, `nbytes` of weights along a batch axis.
+
+        Along `fsdp` each leaf pays the latency. Along `dp`, XLA merges the leaves' collectives.
+        """
         size = self.setting.sizes.get(axis, 1)
         count = self.costs.sizes["leaves"] if size > 1 and axis == FSDP_AXIS else 0
         return self._link(axis).seconds(nbytes * (1 - 1 / size), count)
 
     def _job_seconds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The compute, and the traffic that it does not hide, of forward and backward jobs."""
+        """Each job's seconds of compute, and of communication that compute does not hide.
+
+        Both have the shape (2, counts, segments), with the forward jobs before the backward ones.
+        """
         costs, sizes = self.costs, self.costs.sizes
         compute = costs.compute[0][:, None] * self._share + costs.compute[1][:, None]
         traffic = costs.traffic[0][:, None] * self._share + costs.traffic[1][:, None]
@@ -139,6 +164,11 @@ class Estimator:
         return compute, traffic
 
     def _once_per_step(self, backward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds of compute and of unhidden communication outside the micro-batch loops.
+
+        These are mainly the optimizer update and the gradient reductions. The reductions overlap
+        with the `backward` compute only if the whole step is one job.
+        """
         sizes, (compute, traffic) = self.costs.sizes, self.costs.once
         shards = self._fsdp_divisor(1)
         reductions = 2 * self._gather_seconds(BATCH_AXES[0], sizes["gradients"] / shards)
@@ -152,6 +182,7 @@ class Estimator:
         return compute / shards, traffic + unhidden
 
     def _simulated_length(self, seconds: np.ndarray) -> float:
+        """The schedule's simulated length, given each segment's forward and backward seconds."""
         schedule, count = self.setting.mode, int(self.counts[0])
         if not isinstance(schedule, Schedule):
             schedule = make_schedule(schedule, self._ranks, count, self.setting.degree)
@@ -166,14 +197,15 @@ class Estimator:
 
 
 def in_flight(mode: str | Schedule, ranks: int, degree: int, count: Any) -> np.ndarray:
-    """The most micro-batches whose activations each rank holds, in all its segments.
+    """The most micro-batches whose activations each rank holds at once, averaged over its segments.
 
-    It is `peak_live` in closed form, so that many counts are filtered without making schedules.
+    This is `peak_live` in closed form, so that many counts can be filtered without building their
+    schedules.
     """
     later = np.arange(ranks)[::-1]
     if isinstance(mode, Schedule):
         return np.array(peak_live(mode)) / degree
-    if mode in _SPLIT_BACKWARD_MODES:  # Cotangents wait for the weights' gradients too.
+    if mode in _SPLIT_BACKWARD_MODES:  # Cotangents also stay until the weight gradients are done.
         return np.minimum(count, ranks) + 0.5 * np.minimum(count, ranks - later)
     lead = later * (1 if mode == "1F1B" else 2) + (degree - 1) * ranks
     return np.minimum(count, math.inf if mode == "FThenB" else (lead + 1) / degree)

@@ -1,4 +1,4 @@
-"""Words the planner's findings: why the other candidates lost, or why none would do."""
+"""Explains the search's outcome: why the other candidates lost, or why no candidate works."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,14 @@ def runners_up(
     refused: Sequence[tuple[Candidate, Exception]],
     target: float,
 ) -> tuple[RunnerUp, ...]:
-    """The first of the `plans` is the chosen one. The `estimated` were not planned in full."""
+    """The candidates that lost, fastest first, each with its reason.
+
+    Args:
+        plans: The finalists' plans, starting with the chosen one. Duplicates are dropped.
+        estimated: Candidates that were only estimated, and not planned in full.
+        refused: Candidates whose planning raised an error.
+        target: The most bytes per device that the search allows.
+    """
     chosen, *others = dict.fromkeys(plans)
     found = [(plan.choice, plan.estimate) for plan in others]
     found += [(candidate.choice, candidate.estimate) for candidate in estimated]
@@ -38,6 +45,7 @@ def runners_up(
 
 
 def _reason(own: Estimate, chosen: Estimate, target: float, is_rough: bool) -> str:
+    """Why a candidate lost to the chosen one. `is_rough` means that it was only estimated."""
     slower = own.seconds / max(chosen.seconds, 1e-12) - 1
     rough = ", by a rough estimate" if is_rough else ""
     if own.peak_bytes > max(target, chosen.peak_bytes):
@@ -51,6 +59,7 @@ def _reason(own: Estimate, chosen: Estimate, target: float, is_rough: bool) -> s
 def nothing_fits(
     least: Plan, limit: float, target: float, hardware: Hardware, analysis: Analysis
 ) -> str:
+    """The error text for when even the leanest plan, `least`, needs too much memory."""
     memory = least.estimate.memory
     parts = ", ".join(f"{part} {size_text(nbytes)}" for part, nbytes in memory.items())
     is_given = least.strategy.auto.memory_limit
@@ -73,6 +82,7 @@ def nothing_fits(
 
 
 def nothing_possible(analysis: Analysis, given: Given) -> str:
+    """The error text for when the user's settings leave no candidate at all."""
     mesh = given.mesh
     meshes = f"strategy on the mesh {mesh}" if mesh else f"mesh of {given.devices} devices"
     return (

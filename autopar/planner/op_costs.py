@@ -1,4 +1,8 @@
-"""`OpCosts`: a step's costs along its forward pass, before anything is split."""
+"""Per-op costs that do not depend on sharding, and where in the model each op lies.
+
+`OpCosts` holds the costs. `ForwardSpans` gives every op and value a position along the forward
+pass, so that the cost of a segment is the difference of two prefix sums, for any cuts.
+"""
 
 import functools
 from collections.abc import Collection, Iterable
@@ -24,18 +28,26 @@ from autopar.planner.analysis import Analysis
 
 
 class Residuals(NamedTuple):
+    """What the backward pass keeps from the forward pass, and what it recomputes.
+
+    `kept` gives the number of copies of each value: a scan keeps one for each iteration.
+    """
+
     kept: dict[Value, int]
-    """With how many of each there are."""
     recomputed: set[Op]
 
 
 class OpCosts:
-    """The part of the reckoning that no layout changes. Arrays have an entry for each of `ops`.
+    """Per-op costs that do not depend on sharding. Each array has an entry for each of `ops`.
 
     Attributes:
+        ops: All ops, with control flow replaced by the ops in its regions.
+        where: The start and the end of each op's span (see `ForwardSpans`).
+        times: How often an op runs in one pass through the model.
         stored: The bytes of an op's results that XLA would not fuse away.
-        launch, matmuls, memory: Those parts of its `Seconds`.
-        is_tiled: Whether tiles should keep its result from being in_forward whole.
+        launch, matmuls, memory: Those parts of an op's `Seconds`.
+        is_tiled: Whether tiling is expected to keep an op's result from being held whole.
+        makes_examples, reads_examples: Whether its result, or an operand, has an example dimension.
     """
 
     def __init__(self, analysis: Analysis, hardware: Hardware, tiles: TileSizes | None) -> None:
@@ -68,16 +80,25 @@ class OpCosts:
         self.batch_bytes = sum(value.nbytes for value in analysis.boundary.batch(program))
 
     def produces(self, values: Collection[Value]) -> np.ndarray:
+        """For each op, whether its first result is among `values`."""
         return np.array([op.outputs[0] in values for op in self.ops], bool)
 
     def _fsdp_divisor(self, devices: int) -> float:
-        """By how much `fsdp` shrinks the state. A leaf that no size divides stays whole."""
+        """The factor by which an `fsdp` axis of `devices` shrinks the weights and optimizer state.
+
+        It is below `devices` if some leaf has no dimension that divides, and so stays whole.
+        """
         leaves = [*self.groups["weights"], *self.groups["state"]]
         left = (v.nbytes / (devices if can_shard(v, devices) else 1) for v in leaves)
         return max(sum(value.nbytes for value in leaves), 1) / max(sum(left), 1)
 
     def _groups(self) -> dict[str, dict[Value, float]]:
-        """The values of each kind, with the multiple of their size that they take."""
+        """The values of each group, each with the multiple of its `nbytes` that it occupies.
+
+        "read" has the weights as the loops read them, and "prepared" those of them that are
+        computed before the loops, such as casts. "gradients" are accumulated in at least 32 bits.
+        "weights" and the other "state" count twice if they are replaced but not donated.
+        """
         analysis, program, boundary = self.analysis, self.analysis.program, self.analysis.boundary
         kinds, made = analysis.kinds, program.producers
         prepared = kinds.prepared_weights - kinds.batch_dependent
@@ -97,6 +118,7 @@ class OpCosts:
         }
 
     def _residuals(self, recompute: Recompute) -> Residuals:
+        """The residuals of the scans and loops when they recompute all that the setting allows."""
         program, policy = self.analysis.program, RematPolicy.leanest(recompute)
         found, dropped = Residuals({}, set()), set[Value]()
         for cut in scan_cuts(program, policy):
@@ -117,17 +139,21 @@ class OpCosts:
 
 
 def can_shard(value: Value, devices: int) -> bool:
+    """Whether `devices` divides some dimension, so that the value can be stored in even shards."""
     return any(size % devices == 0 for size in value.shape)
 
 
 _Span = tuple[int, int]
-"""Units of the forward line, from the first to before the last. A scan over layers has several."""
+"""A half-open range of the forward pass's units. A unit is an op, or one layer of a scan."""
 
 
 class ForwardSpans:
-    """Backward ops lie with what they read of the forward pass, and the optimizer with its weights.
+    """The span of the forward pass that each op and value belongs to, which decides its segment.
+
+    A backward op lies with the forward values that it reads, and an optimizer op with its weight.
 
     Attributes:
+        forward: The forward pass with the most matmuls.
         width: The bytes that cross a narrow cut, for the whole batch.
     """
 
@@ -151,6 +177,10 @@ class ForwardSpans:
         self.width = np.percentile(line.widths[self._points], 25) if len(self._points) else 0.0
 
     def _place(self, op: Op, span: _Span) -> None:
+        """Gives a span to an op, to its results and to everything in its regions.
+
+        A final carry lies in the last layer of a forward scan, and in the first of a backward one.
+        """
         inner = op.inner_ops()
         values = [v for o in (op, *inner) for r in o.regions for v in r.inputs]
         values += [value for o in (op, *inner) for value in o.outputs]
@@ -159,26 +189,29 @@ class ForwardSpans:
         self._spans.update(dict.fromkeys(op.outputs[: len(op.carries)], (last, last + 1)))
 
     def _place_with_consumers(self, ops: Iterable[Op]) -> None:
-        """What has no place yet gets that of a user."""
+        """Gives each op and operand that has no span yet the span of one of its consumers."""
         for op in reversed(list(ops)):
             if span := self._spans.get(op) or self._spans.get(op.outputs[0]):
                 self._spans.setdefault(op, span)
                 self._spans.update({value: span for value in op.inputs if value not in self._spans})
 
     def of(self, items: Iterable[Op | Value]) -> np.ndarray:
-        """The starts, and the ends, of their spans."""
+        """A row of starts and a row of ends. An item without a span covers the whole model."""
         spans = [self._spans.get(item, (0, self._units)) for item in items]
         return np.array(spans, int).reshape(-1, 2).T
 
     def before(self, where: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-        """What lies before each unit, if each amount is spread evenly over its span."""
+        """The prefix sum of `amounts` at each unit, with each spread evenly over its span."""
         (start, end), size = where, self._units + 1
         density = amounts / (end - start)
         change = np.bincount(start, density, size) - np.bincount(end, density, size)
         return np.concatenate([[0], np.cumsum(np.cumsum(change)[:-1])])
 
     def cuts(self, segments: int) -> np.ndarray:
-        """The ends of even segments, at narrow places. The real cuts take longer to find."""
+        """The bounds of segments of about equal work, at points where few bytes cross.
+
+        They approximate the compiler's cuts, which take longer to find.
+        """
         points = self._points
         if segments == 1 or not len(points):
             return np.array([0, *[self._units] * segments])

@@ -1,4 +1,4 @@
-"""Hands out the candidates that are worth planning in full, and learns from how they turn out."""
+"""Picks the candidates that are worth planning in full, and corrects estimates from their plans."""
 
 import collections
 import functools
@@ -14,17 +14,19 @@ from autopar.options.choice import Choice
 from autopar.planner.space import Family, Space
 
 _SIMULATED = 8
-"""So many of the fastest by formula are ranked in the schedule simulator."""
+"""How many of the candidates that are fastest by formula are ranked again by simulation."""
 _MOST_PER_MESH = 2
-"""More of one mesh would crowd the other meshes out of the finals."""
+"""The most fitting finalists on one mesh. More would crowd out the other meshes."""
 _MOST_ERROR = 1.5
-"""A larger error of an estimate is taken to be that of its mesh alone."""
+"""The largest error factor that carries over to other meshes. More is blamed on the one mesh."""
 _HOPELESS = 3
-"""The time of a candidate that seems to need so many times the limit is not worth reckoning."""
+"""A family that needs this many times the target memory gets the time `_NEVER`, unestimated."""
 _NEVER = 1e30
 
 
 class Candidate(NamedTuple):
+    """One row of a `Ranking`. `can_remat` says that the planner may make it recompute matmuls."""
+
     number: int
     choice: Choice
     estimate: Estimate
@@ -32,11 +34,13 @@ class Candidate(NamedTuple):
 
 
 class Ranking:
-    """All the candidates of a space, with their estimated times and peaks.
+    """All the candidates of a space, with their estimated times and peak memory.
 
-    Until a plan shows better, what they hold beside their arguments counts `optimism` times.
-    Times and peaks have a row for repeating no matmul and one for repeating whole layers. A
-    candidate is taken to lie between them, where its peak just meets the `target`.
+    Times and peaks have two rows: one for recomputing no matmul, and one for recomputing whole
+    layers. A candidate is interpolated between them, at the point where its peak meets `target`.
+
+    A peak is the arguments plus working memory. Working memory is scaled by an error factor, which
+    starts as `optimism` and is then measured on finished plans of similar candidates.
     """
 
     def __init__(self, space: Space, target: float, optimism: float) -> None:
@@ -70,20 +74,22 @@ class Ranking:
         return len(self._rows)
 
     def fastest(self) -> Candidate | None:
-        """The fastest that should fit, of those not yet seen."""
+        """The fastest remaining candidate that is expected to fit."""
         fits = self._corrected_peaks.min(0) <= self.target
         numbers = np.flatnonzero(self._remains & fits)
         finalists = numbers[np.argsort(self._seconds[numbers], kind="stable")[:_SIMULATED]].tolist()
         return min(map(self._candidate, finalists), key=lambda c: c.estimate.seconds, default=None)
 
     def leanest(self) -> Candidate | None:
+        """The remaining candidate that is expected to need the least memory."""
         peaks = np.where(self._remains, self._corrected_peaks.min(0), np.inf)
         return self._candidate(int(peaks.argmin())) if self._remains.any() else None
 
     def observe(self, candidate: Candidate, memories: Sequence[Mapping[str, int]]) -> None:
-        """Takes a finished plan's memory to show how far off the estimates of its like are.
+        """Removes a planned candidate, and corrects the memory estimates of similar ones.
 
-        If it had to repeat matmuls, its memory without that comes first.
+        `memories` has the plan's memory by part. If the plan had to recompute matmuls, its memory
+        without that comes first.
         """
         memory, fits = memories[0], sum(memories[-1].values()) <= self.target
         number, work = candidate.number, self._peaks - self._arguments
@@ -101,7 +107,11 @@ class Ranking:
             self._remains &= self._meshes != self._meshes[number]
 
     def refuse(self, candidate: Candidate, is_coupled: bool) -> None:
-        """Drops a candidate that could not be planned, and those that would fail alike."""
+        """Removes a candidate that could not be planned, and those that would fail the same way.
+
+        Those are all with several micro-batches if the step's examples interact (`is_coupled`), and
+        otherwise all with the same numbers of stages and segments.
+        """
         family, _ = self._rows[candidate.number]
         for number, (other, count) in enumerate(self._rows):
             is_alike = (
@@ -110,7 +120,11 @@ class Ranking:
             self._remains[number] &= not is_alike and number != candidate.number
 
     def others(self, count: int) -> list[Candidate]:
-        """The fastest of all if that does not fit; then the best of each mesh that was not seen."""
+        """Candidates to list as runners-up, although they were not planned in full.
+
+        These are the fastest of all if it does not fit, then the fastest that fits on each of up to
+        `count` meshes that had no finalist.
+        """
         order, least = np.argsort(self._seconds, kind="stable"), self._peaks.min(0)
         fits = np.maximum(self._corrected_peaks.min(0), least) <= self.target
         found: dict[int, int] = {}
@@ -127,7 +141,7 @@ class Ranking:
 
     @property
     def _remat_shares(self) -> np.ndarray:
-        """How far each candidate must go from repeating nothing towards repeating all."""
+        """How much each candidate must recompute to fit, from 0 (no matmul) to 1 (whole layers)."""
         most, least = self._corrected_peaks
         return np.clip((most - self.target) / np.maximum(most - least, 1), 0, 1) * (most > least)
 
@@ -146,26 +160,29 @@ class Ranking:
         return Candidate(number, choice, estimate, len(family.profiles) > 1)
 
     def _simulated(self, number: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """A candidate's simulated time and its memory, by part, for each of its remat levels."""
         family, count = self._rows[number]
         estimators = self._space.estimators(family, np.array([count]))
         return [e.time(is_simulated=True) for e in estimators], [e.memory() for e in estimators]
 
 
 def _extremes(parts: Sequence[Mapping[str, Any]]) -> np.ndarray:
-    """The sums of the first and of the last."""
+    """The totals for the least and the most remat, which are the first and last of `parts`."""
     return np.array([sum(parts[i].values()) for i in (0, -1)], float)
 
 
 def _pipeline_shape(family: Family) -> tuple[int, int]:
+    """The number of stages, and of segments on each."""
     return family.setting.sizes.get(PIPELINE_AXIS, 1), family.setting.degree
 
 
 def _error_kind(family: Family, count: int) -> Hashable:
-    """What most decides how far an estimate of memory is off."""
+    """A key shared by the candidates whose memory estimates tend to be off by the same factor."""
     setting = family.setting
     return setting.fsdp_stage, setting.mode, count > 1, *(n > 1 for n in _pipeline_shape(family))
 
 
 def _group_ids(keys: Iterable[Hashable]) -> np.ndarray:
+    """Numbers equal keys alike, as in ["a", "b", "a"] -> [0, 1, 0]."""
     numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
     return np.array([numbers[key] for key in keys], int)

@@ -1,4 +1,9 @@
-"""Fills in what the user left open, and plans the call."""
+"""`plan_call`: fills in what the user left open, and plans one call of a step.
+
+With a mesh, only the weights' layouts along `tp` and `ep` are open (`_plan_on_mesh`). Without one,
+or with `Auto.fill_in`, `_search` ranks all candidates by estimate and plans the best few in full.
+It prefers a mesh that the step's annotations or weights already imply (`_implied_meshes`).
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -36,14 +41,18 @@ from autopar.tracing.shardings import named_axes
 from autopar.tracing.step import TracedStep, Tracer
 from autopar.waiting import note, waiting, without_collections
 
-# Plans are made in full, which takes time by the op, until there are enough that fit.
+# Planning in full takes time in proportion to the ops, so a larger step gets fewer finalists.
 _OPS_FOR_FINALISTS, _MOST_FINALISTS, _MOST_MISSES = 20_000, 4, 12
-# Where plans are quick to make, those whose estimates are a little too large get a try.
+# Scales the memory estimates of steps that are quick to plan, so that near misses get a try.
 _OPTIMISM = 0.7
 
 
 def plan_call(request: Request, trace: Tracer, finalists: int = 0) -> list[CompiledStep]:
-    """Traces and plans a call. After the chosen plan come others that fit, the fastest first."""
+    """Traces and plans a call. Returns the chosen plan, then any others that fit.
+
+    `finalists` is how many fitting plans to look for, as `step.tune` wants several. With 0, the
+    planner decides. A search returns its plans fastest first.
+    """
     auto = request.strategy.auto
     is_search = request.is_open or (auto.fill_in and auto.enable is not False)
     with without_collections(), waiting("planning"):
@@ -51,7 +60,7 @@ def plan_call(request: Request, trace: Tracer, finalists: int = 0) -> list[Compi
 
 
 def _plan_on_mesh(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:
-    """Takes the leaner layouts only if the others do not fit."""
+    """Plans on the user's mesh, with the memory-saving layouts only if the fastest do not fit."""
     step, found = trace(request), list[CompiledStep]()
     limit = memory_limit(request.strategy)
     for variant in _with_layouts(request, step):
@@ -64,7 +73,10 @@ def _plan_on_mesh(request: Request, trace: Tracer, finalists: int) -> list[Compi
 
 
 def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
-    """The request with layouts for a `tp` or `ep` axis of which the user has said nothing."""
+    """Yields the request with each set of weight layouts for `tp` and `ep`, fastest first.
+
+    An axis that the user's own shardings name is left alone.
+    """
     mesh, strategy = request.mesh, request.strategy
     free = {axis for axis in (TENSOR_AXIS, EXPERT_AXIS) if mesh.axis_size(axis) > 1}
     free -= named_axes(request.shardings, mesh) | argument_axes(step.boundary)
@@ -89,6 +101,7 @@ def _analyze(request: Request, step: TracedStep) -> Analysis:
 
 
 def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:
+    """Searches meshes and strategies. Returns the finalists that fit, fastest first."""
     strategy, hardware = request.strategy, hardware_for(request.strategy)
     step = _trace_for_search(request, trace)
     note("estimating the candidates")
@@ -123,11 +136,16 @@ def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledSte
 
 
 def _leanest(steps: Sequence[CompiledStep]) -> Plan:
+    """The plan with the lowest peak memory."""
     return min((planned.plan for planned in steps), key=lambda plan: plan.peak_bytes)
 
 
 def _trace_for_search(request: Request, trace: Tracer) -> TracedStep:
-    """JAX tells of each axis that a sharding constraint names, and the stand-in mesh lacks."""
+    """Traces the step under the default strategy, before a mesh is chosen.
+
+    If a sharding constraint names an axis that the stand-in mesh lacks, JAX raises an error that
+    names it. The axis is then added, and the step is traced again.
+    """
     request = dataclasses.replace(request, strategy=Strategy())
     while True:
         try:
@@ -142,7 +160,7 @@ def _trace_for_search(request: Request, trace: Tracer) -> TracedStep:
 
 @dataclasses.dataclass
 class _Finalists:
-    """Plans candidates in full. `recompute` gives the level that keeps within a budget."""
+    """Plans the ranking's best candidates in full, and reports each outcome back to the ranking."""
 
     _request: Request
     _trace: Tracer
@@ -152,7 +170,11 @@ class _Finalists:
     refused: list[tuple[Candidate, Exception]] = dataclasses.field(default_factory=list)
 
     def run(self, wanted: int, misses: int) -> None:
-        """If none should fit, the leanest get their turn, since estimates can be too high."""
+        """Plans candidates until `wanted` of them fit, or `misses` of them have not.
+
+        While none fits, more misses are allowed. The leanest candidates are then tried even if they
+        are not expected to fit, since estimates can be too high.
+        """
         leanest = 0
         while len(fitting := self.fitting()) < wanted:
             if len(self.made) - len(fitting) >= misses + (0 if fitting else _MOST_MISSES):
@@ -165,11 +187,12 @@ class _Finalists:
             self._plan(candidate)
 
     def fitting(self) -> list[CompiledStep]:
-        """The fastest first."""
+        """The plans within the memory target, fastest first."""
         found = [step for step in self.made if step.plan.peak_bytes <= self._ranking.target]
         return sorted(found, key=lambda planned: planned.plan.estimate.seconds)
 
     def _plan(self, candidate: Candidate) -> None:
+        """Plans a candidate, and plans it again with a remat budget if it needs one."""
         choice, target = candidate.choice, self._ranking.target
 
         def at_level(recompute: Recompute) -> Request:
@@ -181,7 +204,8 @@ class _Finalists:
         request = at_level(Strategy().recompute if is_auto else own)
         step = self._trace(request)
         if not given_fields(given) & {"accumulate_steps", "micro_batch_size"}:
-            step = dataclasses.replace(step, retrace=None)  # Only the user may ask for an average.
+            # Inexact averaging is allowed only over micro-batches that the user asked for.
+            step = dataclasses.replace(step, retrace=None)
         try:
             tries = [CompiledStep(request, step)]
             if is_auto or (candidate.can_remat and tries[0].plan.peak_bytes > target):
@@ -196,7 +220,11 @@ class _Finalists:
 
 
 def _implied_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh | None]:
-    """The mesh that annotations name; or that on which the weights lie, and failing that, any."""
+    """The meshes to search in turn, where `None` stands for all meshes.
+
+    A mesh that annotations name is the only choice. Otherwise the mesh that the weights are on goes
+    first, if it has all the devices and each of its axes has a role or shards something.
+    """
     if named := {asked.mesh: op for op, asked in analysis.annotations.items() if asked.mesh}:
         if len(named) > 1:
             raise MeshError(
@@ -213,6 +241,7 @@ def _implied_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh
 
 
 def _enclosing_mesh(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
+    """The one of `meshes` that has all their devices, or else them joined as pipeline stages."""
     devices = {device for mesh in meshes for device in mesh.process_ids}
     stages = [mesh for mesh in meshes if mesh.axis_size(PIPELINE_AXIS) == 1]
     stages.sort(key=lambda mesh: mesh.process_ids)

@@ -1,4 +1,8 @@
-"""Shares a step's costs out among segments, under given layouts and recomputation."""
+"""Splits per-op costs among segments, under given layouts and a remat setting.
+
+A model axis is a mesh axis that shards the model, such as `tp` or `ep`. The batch axes and the
+pipeline are accounted for later, in estimates.py.
+"""
 
 import dataclasses
 import functools
@@ -17,12 +21,15 @@ from autopar.planner.op_costs import OpCosts, can_shard
 
 
 class AxisEffects:
-    """What an axis's layout does to the ops of a step, whatever the axis's size.
+    """What one model axis's layout does to the ops of a step, whatever the axis's size.
 
     Attributes:
-        splits_work: For each op, whether it runs on pieces.
-        splits_result: Whether its result is in pieces.
-        reshards: For each change of layout, the ops that need it, by position, and the bytes.
+        sharded: The values that are produced as shards.
+        gathered: The values that some consumer needs replicated, though they are not produced so.
+        splits_work: For each op, whether an operand or its result is sharded.
+        splits_result: For each op, whether its result is sharded.
+        reshards: The op index and bytes of each reshard, keyed by the producer's layout, the
+            consumer's layout, and whether the value shrinks with a micro-batch.
     """
 
     def __init__(self, op_costs: OpCosts, layout: AxisLayout) -> None:
@@ -45,17 +52,17 @@ class AxisEffects:
 
 @dataclasses.dataclass(frozen=True)
 class SegmentCosts:
-    """A device's costs if its replica had the whole batch. The last dimension is the segments.
+    """One device's costs if its replica had the whole batch. The last dimension is the segment.
 
     Attributes:
-        compute: Seconds, by what shrinks with a micro-batch and what does not; then by pass.
-        traffic: The same for the collectives of the model's axes.
-        weight_grads: The seconds of backward that a schedule can put off.
-        once: The seconds outside the loops, of compute and of the model's axes' collectives.
-        sizes: The bytes that are `kept` for backward or `recomputed` there; those of the `weights`,
-            the other `state`, the `gradients`, the weights as the loop `read`s them, and of those
-            the ones `prepared` before it; and the number of `leaves`.
-        largest: The bytes of the largest activation, and of the largest weight.
+        compute: Seconds. Dimension 0 has the part that shrinks with a micro-batch, then the fixed
+            part. Dimension 1 has forward, then backward.
+        traffic: The same for the collectives along the model axes.
+        weight_grads: The seconds of weight-gradient matmuls, which a schedule can defer.
+        once: The seconds outside the loops: of compute, then of collectives along the model axes.
+        sizes: The bytes of each of `OpCosts.groups`, and of the activations that are "kept" for
+            backward or "recomputed" there. "leaves" is the number of weights that the loops read.
+        largest: The bytes of the largest activation, then of the largest weight.
     """
 
     compute: np.ndarray
@@ -72,7 +79,10 @@ class ModelAxis(NamedTuple):
 
 
 class CostProfile:
-    """The costs under one set of model axes and one setting of recomputation, for any cuts."""
+    """Prefix sums of the costs along the model, for one set of model axes and one remat setting.
+
+    `costs(n)` turns them into the `SegmentCosts` of n segments.
+    """
 
     def __init__(self, op_costs: OpCosts, axes: Sequence[ModelAxis], recompute: Recompute) -> None:
         self._op_costs, self._axes = op_costs, axes
@@ -117,17 +127,24 @@ class CostProfile:
         return SegmentCosts(**sums, sizes=sizes, largest=largest)
 
     def _divisor(self, are_split: Sequence[Sequence[bool] | np.ndarray]) -> np.ndarray:
+        """The number of shards of each item, given for each axis whether it shards that item."""
         sizes = (np.where(split, a.size, 1) for a, split in zip(self._axes, are_split, strict=True))
         return np.prod(list(sizes), axis=0)
 
     def _before(self, amounts: np.ndarray) -> np.ndarray:
+        """The prefix sums of an amount per op, counting each time that the op runs."""
         return self._op_costs.spans.before(self._op_costs.where, amounts * self._op_costs.times)
 
     def _by_pass(self, *kinds: np.ndarray) -> np.ndarray:
+        """The prefix sums of each kind of amount, for the forward and for the backward pass."""
         return np.array([[self._before(x * mask) for mask in self._passes] for x in kinds])
 
     def _local_bytes(self, values: Mapping[Value, float], kind: str = "") -> np.ndarray:
-        """An activation that is gathered is kept so."""
+        """The bytes of each value on one device.
+
+        A kept activation that is all-gathered is kept whole. Weights and state are stored in shards
+        only if a dimension divides evenly.
+        """
         are_split = []
         for size, effects in self._axes:
             sharded = effects.sharded.intersection(values)
@@ -144,7 +161,11 @@ class CostProfile:
         return spans.before(spans.of(values), self._local_bytes(values, kind))
 
     def _traffic(self) -> np.ndarray:
-        """Each op's seconds: that shrink with a micro-batch, that do not, and once per step."""
+        """Each op's seconds of collectives, in three rows.
+
+        The rows are the part that shrinks with a micro-batch, the fixed part of each micro-batch,
+        and the part that is paid once per step.
+        """
         hardware, found = self._op_costs.hardware, np.zeros((3, len(self._op_costs.ops)))
         for size, effects in self._axes:
             link = link_among(hardware, size, min(size, hardware.devices_per_host))

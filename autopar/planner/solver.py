@@ -7,14 +7,24 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The cost of each variable's options, infinite where banned, and of pairs of options."""
+    """Variables that each take one of a few options.
+
+    Attributes:
+        own: For each variable, the cost of each option. An infinite cost bans the option.
+        pairs: For two variables (u, v), the matrix of costs by u's option and v's option.
+    """
 
     own: list[np.ndarray]
     pairs: dict[tuple[int, int], np.ndarray]
 
 
 def solve(problem: Problem) -> list[int]:
-    """Each option is a binary. Those of a pair may be continuous, since their margins are fixed."""
+    """The option of each variable in the cheapest solution.
+
+    Each option gets a 0/1 unknown, and those of one variable sum to 1. Each pair of options gets an
+    unknown too. Those may be continuous: the rows and columns of a pair's matrix must sum to the
+    options' unknowns, which forces them to 0 or 1.
+    """
     from scipy import optimize, sparse
 
     if not problem.own:

@@ -1,4 +1,7 @@
-"""The candidates that the user's own choices leave open."""
+"""`Space`: the candidates that agree with what the user has fixed.
+
+A candidate is a mesh, an FSDP stage, a schedule, weight layouts and a micro-batch count.
+"""
 
 import dataclasses
 import functools
@@ -32,9 +35,9 @@ from autopar.planner.op_costs import OpCosts
 from autopar.planner.segment_costs import AxisEffects, CostProfile, ModelAxis
 from autopar.schedules.schedule import Schedule
 
-# A plan lists every job, so their number bounds the time that planning takes.
+# A plan lists every job, so capping the jobs caps the planning time.
 _MOST_JOBS = 4096
-# Wider, `tp` would cross the slow links of any cluster of GPUs.
+# A wider `tp` would cross the slow links between hosts on any GPU cluster.
 _WIDEST_TP = 8
 _VPP_DEGREES = (2, 4)
 _NON_MODEL_AXES = (PIPELINE_AXIS, *BATCH_AXES)
@@ -42,7 +45,7 @@ _Variant = tuple[tuple[tuple[int, Constraint], ...], list[CostProfile]]
 
 
 class Given(NamedTuple):
-    """What the user has decided. `axes` are those that `shardings` names."""
+    """What the user has fixed. `axes` are the mesh axes that `shardings` names."""
 
     strategy: Strategy
     shardings: Mapping[str, Layout]
@@ -52,9 +55,10 @@ class Given(NamedTuple):
 
 
 class Family(NamedTuple):
-    """Candidates that differ only in their number of micro-batches.
+    """Candidates that differ only in their number of micro-batches, which is one of `counts`.
 
-    Where the planner chooses what to repeat, `segments` has the costs of no matmul and of all.
+    `constraints` are the weight layouts that the planner found, by input index. If the planner
+    chooses the remat, `profiles` has the costs of recomputing no matmul, then of recomputing all.
     """
 
     setting: Setting
@@ -83,7 +87,7 @@ class Space:
         meshes = list(self._meshes())
         narrow = [m for m in meshes if m.get(TENSOR_AXIS, 1) <= _WIDEST_TP]
         narrow = [m for m in narrow if any(self._schedules(m))]
-        # The widest go first, since a layout that has spread for one serves the narrower too.
+        # The widest `tp` goes first, since `_effect` reuses its propagation for narrower ones.
         for sizes in sorted(narrow or meshes, key=lambda sizes: -sizes.get(TENSOR_AXIS, 1)):
             model = tuple((a, n) for a, n in sizes.items() if a not in _NON_MODEL_AXES and n > 1)
             stages = self._fsdp_stages(sizes)
@@ -96,18 +100,20 @@ class Space:
                         yield from (Family(setting, *found, own) for found in self._variants(model))
 
     def estimators(self, family: Family, counts: np.ndarray) -> list[Estimator]:
+        """An estimator for each of the family's remat levels."""
         setting = family.setting
         count = setting.sizes.get(PIPELINE_AXIS, 1) * setting.degree
         return [Estimator(self.op_costs, setting, p.costs(count), counts) for p in family.profiles]
 
     def recompute(self, budget: float) -> Recompute:
-        """The level that keeps within a budget."""
+        """The remat setting that keeps within `budget` bytes, and within the user's own budget."""
         given = self._given.strategy.recompute
         if not given.enable:
             return Recompute(level="auto", budget=budget)
         return dataclasses.replace(given, budget=min(budget, given.budget or budget))
 
     def choice(self, family: Family, count: int, budget: float | None) -> Choice:
+        """The candidate with `count` micro-batches. With a `budget`, it recomputes to fit that."""
         (sizes, stage, mode, degree), strategy = family.setting, self._given.strategy
         count = self._pipeline.accumulate_steps if self._pipeline.micro_batch_size else count
         pipeline = dataclasses.replace(
@@ -122,6 +128,11 @@ class Space:
         return Choice(mesh, strategy, weights.after(self._given.shardings, found))
 
     def _meshes(self) -> Iterator[dict[str, int]]:
+        """The axis sizes of each mesh that uses all the devices.
+
+        Axes that the user's settings need are larger than 1 if possible, and `ep` is larger than 1
+        only if the user names it or the model has experts.
+        """
         given, sharding = self._given, self._given.strategy.sharding
         if given.mesh:
             yield dict(zip(given.mesh.dim_names, given.mesh.shape, strict=True))
@@ -142,6 +153,7 @@ class Space:
                 yield kept or {BATCH_AXES[0]: 1}
 
     def _fsdp_stages(self, sizes: Mapping[str, int]) -> Sequence[int]:
+        """The FSDP stages to try on a mesh, where 0 stands for no FSDP."""
         sharding = self._given.strategy.sharding
         if sizes.get(FSDP_AXIS, 1) == 1 or sharding.enable is False:
             return [0]
@@ -149,7 +161,7 @@ class Space:
         return [sharding.stage] if is_fixed else [1, 2, 3]
 
     def _schedules(self, sizes: Mapping[str, int]) -> Iterator[tuple[Any, int, np.ndarray]]:
-        """Each schedule, with its degree and the numbers of micro-batches that suit it."""
+        """Each schedule to try, with its segments per stage and its possible micro-batch counts."""
         pipeline, ranks = self._pipeline, sizes.get(PIPELINE_AXIS, 1)
         mode, given = pipeline.schedule_mode, given_fields(pipeline)
         degrees = [pipeline.vpp_degree] if "vpp_degree" in given else list(_VPP_DEGREES)
@@ -171,6 +183,10 @@ class Space:
                 yield mode, degree, counts
 
     def _counts(self, replicas: int, experts: int, segments: int) -> np.ndarray:
+        """The micro-batch counts that divide a replica's batch and agree with the user's settings.
+
+        A step whose examples interact gets one micro-batch, unless the user asks for more.
+        """
         pipeline, (rows, rest) = self._pipeline, divmod(self._analysis.examples, replicas)
         has_schedule = isinstance(pipeline.schedule_mode, Schedule)
         fixed = has_schedule or "accumulate_steps" in given_fields(pipeline)
@@ -188,7 +204,7 @@ class Space:
         return np.array(counts, int)
 
     def _find_variants(self, model: Sequence[tuple[str, int]]) -> list[_Variant]:
-        """For these axes of the model: each set of layouts, with its costs."""
+        """Each set of weight layouts for these (name, size) model axes, with its cost profiles."""
         sizes = dict(model)
         free = sizes.keys() - self._named
         experts = self._experts(sizes[EXPERT_AXIS]) if EXPERT_AXIS in free else {}
@@ -202,7 +218,7 @@ class Space:
 
     @functools.cached_property
     def _remat_levels(self) -> list[Recompute]:
-        """The user's, or else the two ends of the level `"auto"`, if they differ."""
+        """The user's remat setting, or else the two extremes of level "auto", if they differ."""
         given = self._given.strategy.recompute
         if given.enable is not None and level_of(given) != "auto":
             return [given]
@@ -211,6 +227,7 @@ class Space:
         return [cheap, lean] if differ else [cheap]
 
     def _effect(self, axis: str, size: int, constraints: weights.Constraints) -> AxisEffects:
+        """The effects of one model axis. All sizes share them, unless the user names the axis."""
         own = tuple((i, constraint.only([axis])) for i, constraint in sorted(constraints.items()))
         key = axis, own, size if axis in self._named else None
         if key not in self._effects:
@@ -225,6 +242,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def _factorizations(number: int, length: int) -> Iterator[tuple[int, ...]]:
+    """Every tuple of `length` positive integers whose product is `number`."""
     if length == 1:
         yield (number,)
         return

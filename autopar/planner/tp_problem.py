@@ -1,7 +1,9 @@
-"""States the choice of a tensor-parallel axis's layouts as a `Problem`.
+"""States the choice of layouts along a tensor-parallel axis as a `Problem` for the solver.
 
-Weights, matmuls and lookups lead: each has a variable, which repeated layers share. Any other op
-follows its largest operand. Splits start only at weights, so examples and sequences stay whole.
+Weights, matmuls and embedding lookups are leaders. Each has a variable whose options are its
+layouts, with option 0 replicated, and repeated layers share their variables. Every other op follows
+the layout of its largest operand. Sharding starts only at weights, so the example and sequence
+dimensions stay whole. The costs are the seconds of reshards and of matmuls left unsharded.
 """
 
 import collections
@@ -23,20 +25,24 @@ from autopar.planner.analysis import Analysis, sent_share
 from autopar.planner.solver import Problem
 from autopar.rules.factor_map import FactorChoice, FactorMap
 
-# The axis is there to split work: matmuls with this share of it must split, and their weights.
+# A matmul with more than this share of the work must be sharded, and so must its weights.
 _MUST_SPLIT = 0.02
 # A fused weight, such as that of q, k and v, has at most this many parts.
 _MOST_PARTS = 4
-# Only the weights' layouts go on to propagation, under which a matmul splits as its weight does.
+# Penalizes resharding a weight for its matmul. Only the weights' layouts go on to propagation,
+# which shards a matmul as its weight is sharded.
 _MOVING_A_WEIGHT = 1000
 _LEADERS = primitives.MATMULS | {"gather", "scatter-add"}
 
 _Entries = tuple[Entry, ...]
-"""What the axis does with one tensor, under each option of a variable."""
+"""One tensor's layout along the axis, under each option of a variable."""
 
 
 class _State(NamedTuple):
-    """How a value is made. `mass` is its size before any broadcast."""
+    """How a value is produced under each option of the variable that decides its layout.
+
+    `mass` is its size before any broadcast, so that an op does not follow a broadcast bias.
+    """
 
     variable: int
     entries: _Entries
@@ -47,7 +53,7 @@ class LayoutProblem:
     """Builds the problem for an axis of `devices`, beside `replicas` that share the batch.
 
     Attributes:
-        weights: For each of the `free` inputs, its variable and its entry under each option.
+        weights: For each input index in `free`, its variable and its layout under each option.
     """
 
     def __init__(
@@ -73,6 +79,7 @@ class LayoutProblem:
             self._state(value)
 
     def problem(self, link: Link) -> Problem:
+        """The costs, with reshards priced on `link`."""
         own, total = [costs.copy() for costs in self._own], sum(self._work.values())
         for variable, work in self._work.items():
             if work > _MUST_SPLIT * total:
@@ -92,7 +99,10 @@ class LayoutProblem:
         return Problem(own, pairs)
 
     def _edges(self) -> dict[tuple[int, _Entries, int, _Entries], list[float]]:
-        """How often, and how many bytes, go from one variable's layouts to another's."""
+        """The count and the total bytes of the values that may need a reshard.
+
+        The key is the producer's variable and layouts, then the consumer's variable and layouts.
+        """
         edges: dict[Any, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
         analysis, seen = self._analysis, set()
         for node in analysis.graph.nodes:
@@ -111,35 +121,39 @@ class LayoutProblem:
         return edges
 
     def _share(self, *values: Value) -> float:
+        """The fraction of an op's values that one replica handles."""
         return 1 if self._analysis.by_example.isdisjoint(values) else 1 / self._replicas
 
     def _variable(self, key: Hashable, options: int) -> int:
+        """The variable for `key`, which is created on first use."""
         if key not in self._variables:
             self._variables[key] = len(self._own)
             self._own.append(np.zeros(options))
         return self._variables[key]
 
     def _add_weight(self, index: int) -> tuple[int, _Entries]:
+        """Gives a weight its variable, shared by those whose paths differ only in their numbers."""
         node, leaf = self._analysis.input_nodes[index], self._analysis.boundary.leaves[index]
         (value,), devices = node.results, self._devices
         # Only a long dimension, such as a vocabulary, is worth padding.
         dims = [d for d, n in enumerate(value.shape) if n % devices == 0 or n > 64 * devices]
         entries = (None, *map(Split, dims))
         variable = self._variable((re.sub(r"\d+", "", leaf.path), value.shape), len(entries))
-        # Where traffic is equal, this has a weight split, which saves memory.
+        # A small cost of replication breaks ties in favour of sharding, which saves memory.
         self._own[variable][0] += 1e-3 * memory_seconds(self._hardware, value.nbytes)
         self._states[value] = _State(variable, entries, value.size)
         self._consumed[node] = variable, [entries] * len(node.uses)
         return variable, entries
 
     def _state(self, value: Value) -> _State | None:
-        """`None` for a value that follows from no weight. Any piece of it is at hand."""
+        """A value's state. `None` means that it derives from no weight, so any shard is free."""
         if value not in self._states and value in self._links:
             self._states.update(dict.fromkeys(self._links[value].results))
             self._follow(self._links[value])
         return self._states.get(value)
 
     def _lead(self, node: Node) -> None:
+        """Gives a leader its variable, with an option for each split that an operand can offer."""
         op, factors = node.op, node.factors
         assert op is not None
         offered: dict[FactorChoice | None, None] = {}
@@ -167,7 +181,8 @@ class LayoutProblem:
         self._record(node, variable, options, math.inf)
 
     def _follow(self, node: Node) -> None:
-        # A carry's next value is made later, so a link follows its first operand.
+        """Derives a node's layouts from its largest operand that is not always replicated."""
+        # A link follows only its first operand, since a carry's next value is produced later.
         states = [self._state(value) for value in node.operands[: None if node.op else 1]]
         known = [(i, state) for i, state in enumerate(states) if state and any(state.entries)]
         if not known or _is_closed(node.op):
@@ -181,6 +196,7 @@ class LayoutProblem:
         self._record(node, state.variable, self._followed[key], state.mass)
 
     def _row(self, node: Node, index: int, entry: Entry, carried: Sequence[int]) -> list[Entry]:
+        """The layouts of a node's operands and results if operand `index` is `entry`."""
         if entry == SUM and carried:
             operands = [SUM if i in carried else None for i in range(len(node.uses))]
             return [*operands, *[SUM] * len(node.results)]
@@ -188,7 +204,7 @@ class LayoutProblem:
         return node.factors.entries(choice)
 
     def _linear_operands(self, node: Node, index: int) -> tuple[int, ...]:
-        """The operands with which a partial sum passes through an op."""
+        """The operands, `index` among them, whose partial sums can pass through the op."""
 
         def is_sum(value: Value) -> bool:
             state = self._states.get(value)
@@ -202,6 +218,7 @@ class LayoutProblem:
         return ()
 
     def _project(self, factors: FactorMap, tensor: int, split: Split) -> FactorChoice | None:
+        """The factor that a split of one tensor shards, unless it neither divides nor can pad."""
         choice = factors.project(tensor, split)
         if choice is None or choice.factor.size % (choice.outer * self._devices) == 0:
             return choice
@@ -209,23 +226,29 @@ class LayoutProblem:
         return choice if is_long and factors.can_pad(choice.factor) else None
 
     def _record(self, node: Node, variable: int, options: Sequence[_Entries], mass: float) -> None:
+        """Stores the layouts in which a node consumes its operands and produces its results."""
         self._consumed[node] = variable, options[: len(node.uses)]
         for value, entries in zip(node.results, options[len(node.uses) :], strict=True):
             self._states[value] = _State(variable, entries, int(min(mass, value.size)))
 
 
 def _weight_penalty(produced: Entry, consumed: Entry) -> int:
+    """The factor on the cost of a reshard between a weight and the matmul that reads it."""
     if not isinstance(produced, Split):
         return 1
     return 1 if isinstance(consumed, Split) and consumed.dim == produced.dim else _MOVING_A_WEIGHT
 
 
 def _is_closed(op: Op | None) -> bool:
+    """Whether the op is a sharding constraint that lets no other axis shard its value."""
     return op is not None and op.name == primitives.ANNOTATE and not op.params["constraint"].is_open
 
 
 def _fused_parts(analysis: Analysis) -> dict[int, list[int]]:
-    """For the size of each dimension that the step takes apart into a few, how many."""
+    """For each dimension size that the step splits into a few parts, the numbers of parts.
+
+    A fused q, k, v projection of width 2304 gives {2304: [3]}.
+    """
     found = collections.defaultdict(set)
     for op, node in analysis.graph.node_of.items():
         if op.name in ("split", "reshape"):

@@ -1,4 +1,4 @@
-"""Finds the weights that `tp` and `ep` split, and writes them as `shardings`."""
+"""Chooses which weight dimensions `tp` and `ep` shard, and writes that as `shardings` patterns."""
 
 import collections
 import fnmatch
@@ -26,11 +26,11 @@ from autopar.planner.solver import Problem, solve
 from autopar.planner.tp_problem import LayoutProblem
 
 Constraints = Mapping[int, Constraint]
-"""Layouts by the position of an input."""
+"""Sharding constraints by input index."""
 
 
 def free_weights(analysis: Analysis) -> list[int]:
-    """The matrices that the model reads, and whose layout the user has left open."""
+    """The input indices of the matrices that the model reads and the user has not laid out."""
     program = analysis.program
     read = {v for op in ancestors(program.ops, lambda op: op.site.in_loop) for v in op.inputs}
     found = []
@@ -49,7 +49,10 @@ def _is_open(leaf: Leaf) -> bool:
 def tensor_layouts(
     analysis: Analysis, devices: int, replicas: int, hardware: Hardware
 ) -> list[Constraints]:
-    """The layouts with the least traffic; then lean ones, with all weights and sequences split."""
+    """The `tp` layouts with the least communication, then memory-saving ones if those differ.
+
+    The memory-saving layouts shard every weight that can be, and the batch's sequence dimension.
+    """
     built = LayoutProblem(analysis, free_weights(analysis), devices, replicas, hardware)
     link = link_among(hardware, devices, min(devices, hardware.devices_per_host))
     problem, inputs = built.problem(link), analysis.program.inputs
@@ -74,7 +77,7 @@ def tensor_layouts(
 
 
 def expert_layouts(analysis: Analysis, devices: int) -> Constraints:
-    """Splits each weight along the dimension, if any, that a matmul pairs with its tokens'."""
+    """The `ep` layouts: each weight that stacks experts is sharded along that dimension."""
     found = {}
     for i in free_weights(analysis):
         value = analysis.program.inputs[i]
@@ -86,6 +89,10 @@ def expert_layouts(analysis: Analysis, devices: int) -> Constraints:
 
 
 def _is_expert_dim(analysis: Analysis, weight: Value, dim: int) -> bool:
+    """Whether `dim` is a batch dimension of a matmul between the weight and the tokens.
+
+    The dimension is followed through ops of one operand, such as casts and transposes.
+    """
     pending = [(weight, Split(dim))]
     while pending:
         value, split = pending.pop()
@@ -112,7 +119,7 @@ def _constraint(value: Value, entry: object, axis: str) -> Constraint:
 
 
 def joined(first: Constraints, second: Constraints) -> dict[int, Constraint]:
-    """The splits of both. Where they share a dimension, the first's axes are major."""
+    """The shardings of both. On a dimension that both shard, the axes of `first` are major."""
     found = {**first, **second}
     for i in first.keys() & second.keys():
         dims = zip(first[i].dims_mapping, second[i].dims_mapping, strict=True)
@@ -121,7 +128,11 @@ def joined(first: Constraints, second: Constraints) -> dict[int, Constraint]:
 
 
 def as_shardings(analysis: Analysis, constraints: Constraints) -> dict[str, PartitionSpec]:
-    """Patterns for these pins. Numbers become `*` where that names no leaf of another layout."""
+    """The constraints as `shardings` patterns.
+
+    Numbers in a path become `*`, as in "params.*.up", unless that would match a leaf with another
+    layout.
+    """
     paths = [leaf.path for leaf in analysis.boundary.leaves]
     groups = collections.defaultdict(list)
     for i in sorted(constraints):
@@ -137,5 +148,5 @@ def as_shardings(analysis: Analysis, constraints: Constraints) -> dict[str, Part
 
 
 def after(given: Mapping[str, Layout], found: Mapping[str, Layout]) -> dict[str, Layout]:
-    """Both sets of patterns. The user's come first, and so win."""
+    """Merges two sets of patterns. The user's, `given`, come first and so take priority."""
     return {**given, **{pattern: found[pattern] for pattern in found if pattern not in given}}

@@ -1,4 +1,7 @@
-"""Guesses which results replace which arguments, so that they can share a layout."""
+"""Input-output aliasing: guesses which output is the new value of which input.
+
+New weights, for example, then get the layout of the old ones.
+"""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -13,10 +16,14 @@ from autopar.tracing.trees import Path
 def alias_outputs(
     program: Program, leaves: Sequence[Leaf], state: Mapping[int, Path], results: Sequence[Path]
 ) -> tuple[int | None, ...]:
-    """The input that each output replaces. `state` has the paths of those that could be."""
+    """For each output, the index of the input that it replaces, or `None`.
+
+    `state` has the path of each input that could be replaced, and `results` that of each output.
+    """
     annotated: set[Value] = set()
     if not program.has_gradient:
-        # Without gradients, `f(x)` is no update of x, and an annotation has the last word.
+        # Without gradients, `f(x)` is not an update of a bare array x unless x is donated, and an
+        # output that follows from an annotation keeps the annotation's layout.
         state = {i: path for i, path in state.items() if len(path) > 1 or leaves[i].donated}
         annotated = dependents(
             program, [op.outputs[0] for op in program.ops if op.name == ANNOTATE]
@@ -30,9 +37,10 @@ def alias_outputs(
 def _match_by_path(
     inputs: Mapping[int, tuple[Path, Value]], outputs: Sequence[tuple[Path, Value]]
 ) -> tuple[int | None, ...]:
-    """For each output, an input of its type whose path ends most like its own.
+    """Matches outputs to inputs of the same shape and dtype, longest common path suffix first.
 
-    A wrong guess costs a transfer, never a wrong number.
+    So "result.0.dense.kernel" matches "params.dense.kernel". A wrong guess costs a transfer, but
+    never changes a result.
     """
     aliases: list[int | None] = [None] * len(outputs)
     free = dict(inputs)

@@ -1,4 +1,4 @@
-"""Checks that the batch can be split as asked, and lays it out."""
+"""Checks that the batch divides into micro-batches and replicas, and chooses its sharding."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _Arrays = Sequence[tuple[str, Value]]
 
 
 def example_axes(batch: _Arrays, mesh: ProcessMesh, micro_batches: int) -> tuple[str, ...]:
-    """The axes that split dimension 0. Outside the experts `ep` is one, if the batch divides."""
+    """The mesh axes that shard the batch's dimension 0: `dp`, `fsdp`, and `ep` if it divides."""
     shares = micro_batches * mesh.axis_size(*BATCH_AXES, EXPERT_AXIS)
     divides = all(value.ndim and value.shape[0] % shares == 0 for _, value in batch)
     return tuple(a for a in mesh.dim_names if a in BATCH_AXES or (a == EXPERT_AXIS and divides))
@@ -23,7 +23,10 @@ def example_axes(batch: _Arrays, mesh: ProcessMesh, micro_batches: int) -> tuple
 def split_examples(
     constraint: Constraint | None, value: Value, mesh: ProcessMesh, axes: Sequence[str]
 ) -> Constraint:
-    """The layout of a batch leaf: `axes` on dimension 0, `cp` on 1, and what `pin` asks besides."""
+    """The sharding of a batch leaf: `axes` on dimension 0 and `cp` on 1, added to `constraint`.
+
+    An axis that the constraint already names stays there, and a dimension of size 0 or 1 gets none.
+    """
     constraint = constraint or Constraint(((),) * value.ndim, is_open=True)
     by_role = [axes, [SEQUENCE_AXIS] if SEQUENCE_AXIS in mesh.dim_names else [], *[[]] * value.ndim]
     dims = tuple(
@@ -34,7 +37,7 @@ def split_examples(
 
 
 def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:
-    """How many micro-batches a step has. Raises if the batch cannot be split as asked."""
+    """The number of micro-batches that `pipeline` asks for. Raises if the batch does not divide."""
     replicas = mesh.axis_size(*BATCH_AXES)
     if not splits_batch(mesh, pipeline):
         return 1
@@ -68,7 +71,7 @@ def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -
 
 
 def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:
-    """The count nearest to the pipeline's that divides the batch, or else 1."""
+    """The largest micro-batch count, up to the one asked for, that divides the batch; or else 1."""
     if not splits_batch(mesh, pipeline) or pipeline.enable is False:
         return 1
     (_, size), replicas = _batch_size(batch), mesh.axis_size(*BATCH_AXES)
@@ -82,11 +85,13 @@ def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> 
 
 
 def splits_batch(mesh: ProcessMesh, pipeline: Pipeline) -> bool:
+    """Whether the batch is divided at all, among replicas or into micro-batches."""
     asked = pipeline.accumulate_steps > 1 or pipeline.micro_batch_size is not None
     return mesh.axis_size(*BATCH_AXES) > 1 or (asked and pipeline.enable is not False)
 
 
 def _batch_size(batch: _Arrays) -> tuple[str, int]:
+    """The first leaf's path, for errors, and the batch size. Raises unless all leaves agree."""
     if not batch:
         raise BatchError("The batch holds no arrays, so there is nothing to split.")
     remedy = "Pass what does not hold examples as another argument."

@@ -1,4 +1,4 @@
-"""One call of a step: its arguments as flat arrays."""
+"""`Call`: the arguments of one call of a step, as flat arrays."""
 
 import copy
 import functools
@@ -16,7 +16,13 @@ from autopar.tracing.signature import Argument, Signature
 
 
 class Call:
-    """The arguments of a call, flattened. See `trees.flatten` for what it `tracks`."""
+    """The arguments of a call, flattened. `tracks` is passed to `trees.flatten`.
+
+    Attributes:
+        static: For each argument, its value if it is static, and otherwise `None`.
+        leaves: The arrays of the other arguments.
+        types: For each leaf, its shape, dtype, weak type, and whether it is in pinned host memory.
+    """
 
     def __init__(
         self,
@@ -34,7 +40,7 @@ class Call:
 
     @property
     def key(self) -> Hashable:
-        """Calls with equal keys share a plan."""
+        """The cache key: calls with equal keys share a plan."""
         for argument, value in zip(self.arguments, self.static, strict=True):
             try:
                 hash(value)
@@ -47,17 +53,18 @@ class Call:
         return self.arguments, static, self.structure, self.types, settings.current()
 
     def resized(self, shapes: Mapping[int, tuple[Any, ...]]) -> "Call":
-        """The same call for planning, with other shapes for some leaves. They may be symbolic."""
+        """A copy for planning, in which some leaves have other shapes, which may be symbolic."""
         call = copy.copy(self)
         call.types = tuple((shapes.get(i, old[0]), *old[1:]) for i, old in enumerate(self.types))
         return call
 
     def values(self) -> list[Value]:
+        """A new IR value of each leaf's type."""
         return [Value(*leaf_type[:3]) for leaf_type in self.types]
 
     @property
     def on_host(self) -> list[int]:
-        """The leaves that are in the host's pinned memory."""
+        """The indices of the leaves that are in pinned host memory."""
         return [i for i, leaf_type in enumerate(self.types) if leaf_type[3]]
 
     @functools.cached_property
@@ -77,7 +84,10 @@ class Call:
         return self.arguments[self.paths.owners[leaf] or 0]
 
     def with_data(self, among: Sequence[int] | None = None) -> "Call":
-        """This call, once each leaf is known to have contents. That precedes any donation."""
+        """Returns this call, after checking that its leaves, or those `among`, hold data.
+
+        Call it before anything is donated, so that a rejected call deletes no array.
+        """
         for i in range(len(self.leaves)) if among is None else among:
             leaf = self.leaves[i]
             if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -93,7 +103,7 @@ class Call:
         return self
 
     def with_static(self, dynamic: Sequence[Any]) -> tuple[Any, ...]:
-        """All the arguments in order, given the others with `None` for each static one."""
+        """All the arguments in order: `dynamic`, with the static ones in place of its `None`s."""
         values = zip(self.arguments, self.static, dynamic, strict=True)
         return tuple(static if argument.is_static else value for argument, static, value in values)
 

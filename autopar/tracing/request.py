@@ -15,8 +15,10 @@ from autopar.options.strategy import SINGLE_PROGRAM, Strategy
 class Request:
     """What the user gave `parallelize`.
 
-    With `is_open`, the mesh is a stand-in. With `takes_any_size`, a batch that does not divide
-    runs as fewer micro-batches, or as one that the replicas share unevenly.
+    Attributes:
+        is_open: The user gave no mesh, so `mesh` is a stand-in until the planner chooses one.
+        takes_any_size: A batch that does not divide is no error. It runs as fewer micro-batches,
+            or as one that the replicas share unevenly.
     """
 
     fn: Callable[..., Any]
@@ -28,6 +30,7 @@ class Request:
     takes_any_size: bool = False
 
     def with_choice(self, choice: Choice) -> "Request":
+        """This request with the choice's mesh, strategy and shardings, so that no search runs."""
         sections = sections_of(choice.strategy)
         auto = dataclasses.replace(self.strategy.auto, fill_in=False)
         strategy = dataclasses.replace(self.strategy, auto=auto, **sections)

@@ -1,4 +1,9 @@
-"""Reads the `shardings` argument: patterns over leaf paths, and their layouts."""
+"""Finds the sharding constraint that the user gave each argument.
+
+There are two sources. The `shardings` option maps patterns over leaf paths to layouts
+(`match_shardings`). An argument may also bring its own, as Flax partitioning metadata or as the
+sharding of a `jax.Array` (`given_constraint`).
+"""
 
 import dataclasses
 import difflib
@@ -18,7 +23,7 @@ from autopar.layout.placements import Shard
 
 
 def check_shardings(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> None:
-    """Raises if a layout is impossible on the mesh, whatever leaf it meets."""
+    """Raises if `shardings` is malformed, or has a layout that no leaf could have on the mesh."""
     if not isinstance(shardings, Mapping) or not all(isinstance(key, str) for key in shardings):
         raise ArgumentError(
             'shardings must map path patterns to layouts, as in {"*.up.kernel": P(None, "tp")}, '
@@ -41,7 +46,7 @@ def check_shardings(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> None:
 
 
 def named_axes(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> frozenset[str]:
-    """The axes of more than one device along which these layouts split something."""
+    """The mesh axes of more than one device along which `shardings` shards something."""
     attrs = (read_sharding(layout, mesh, _least_ndim(layout)) for layout in shardings.values())
     return frozenset(axis for attr in attrs for axes in attr.dims_mapping for axis in axes)
 
@@ -62,6 +67,7 @@ def stand_in_mesh(shardings: Any) -> ProcessMesh:
 
 
 def _least_ndim(sharding: Layout) -> int:
+    """The fewest dimensions that an array needs to have this layout."""
     if isinstance(sharding, PartitionSpec):
         return len(sharding)
     return max((max(p.dim + 1, -p.dim) for p in sharding if isinstance(p, Shard)), default=0)
@@ -70,7 +76,10 @@ def _least_ndim(sharding: Layout) -> int:
 def match_shardings(
     arrays: Sequence[tuple[str, Value]], shardings: Mapping[str, Layout], mesh: ProcessMesh
 ) -> list[Constraint | None]:
-    """The layout that the first matching pattern gives each array."""
+    """Each array's constraint from the first pattern that matches it, or else `None`.
+
+    A pattern skips arrays with too few dimensions, such as biases, and raises if that leaves none.
+    """
     constraints: list[Constraint | None] = [None] * len(arrays)
     for pattern, sharding in shardings.items():
         named = [i for i, (path, _) in enumerate(arrays) if fnmatch.fnmatchcase(path, pattern)]
@@ -94,6 +103,7 @@ def match_shardings(
 
 
 def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
+    """The three paths most like a pattern, to suggest in an error."""
     text = pattern.replace("*", "")
 
     def similarity(path: str) -> float:
@@ -104,7 +114,10 @@ def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
 
 
 def given_constraint(leaf: Any, box: Any, ndim: int) -> Constraint | None:
-    """What an argument says of its own layout. `box` is the Flax variable around it, if any."""
+    """The constraint that an argument brings along: its Flax metadata, or else its own sharding.
+
+    `box` is the Flax variable around the leaf, if any.
+    """
     sharding = getattr(leaf, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
     mesh = _mesh_of(sharding)
@@ -118,12 +131,14 @@ def given_constraint(leaf: Any, box: Any, ndim: int) -> Constraint | None:
 
 
 def _mesh_of(sharding: NamedSharding | None) -> ProcessMesh | None:
+    """The sharding's mesh, unless that is abstract or has devices outside the default backend."""
     if sharding is None or not isinstance(sharding.mesh, jax.sharding.Mesh):
         return None
     return ProcessMesh.from_jax(sharding.mesh) if sharding.device_set <= {*jax.devices()} else None
 
 
 def _flax_spec(box: Any) -> Any:
+    """The `PartitionSpec` in an NNX variable's or a Linen box's metadata, if any."""
     nnx, linen = (sys.modules.get(name) for name in ("flax.nnx", "flax.linen"))
     if nnx and isinstance(box, nnx.Variable):
         specs = jax.tree.leaves(nnx.get_partition_spec(box))

@@ -35,15 +35,17 @@ from autopar.tracing.trees import Path, Structure
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """How a program's outputs become what the user's function returned.
+    """How to rebuild the user's return value from a program's outputs.
 
     Attributes:
         paths: The path of each output.
-        unchanged: For each array of the structure, the argument that it still is, or `None` if it
-            is the next output. NNX state that a step only reads is neither copied nor donated.
+        unchanged: For each array of the structure, the index of the argument leaf that it still is,
+            or `None` if it is the next output. So NNX state that a step only reads is neither
+            copied nor donated.
         rewrites: What a build strategy matched while the function ran.
-        fetches_itself: Whether the function moves its arguments from the host's memory before it
-            mixes them with others, as `jax.jit` demands. If not, state goes back to where it was.
+        fetches_itself: Whether the function itself moves arguments from host memory to the device
+            before it mixes them with others, as `jax.jit` demands. If not, the outputs that replace
+            those arguments go back to host memory.
     """
 
     structure: Structure
@@ -53,13 +55,17 @@ class Result:
     fetches_itself: bool = True
 
     def leaves(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        """The arrays of the return value: the outputs, with the unchanged arguments among them."""
         fresh = iter(outputs)
         return [next(fresh) if i is None else arguments[i] for i in self.unchanged]
 
 
 @dataclasses.dataclass(frozen=True)
 class TracedStep:
-    """A step as one device would run it. `retrace` gives the same for one micro-batch."""
+    """A step as one device would run it.
+
+    `retrace` traces it again at the size of one micro-batch, which `exact=False` needs.
+    """
 
     traced: Traced
     boundary: Boundary
@@ -71,21 +77,21 @@ class TracedStep:
 
     @functools.cached_property
     def is_wide(self) -> bool:
-        """Whether it has 64-bit values."""
+        """Whether the program has 64-bit values."""
         return is_wide(self.traced.program)
 
     def edited(self, edit: Callable[["TracedStep"], "TracedStep"]) -> "TracedStep":
-        """The step after `edit`, which a trace for one micro-batch will get too."""
+        """The step after `edit`. The result of its `retrace` gets the same edit."""
         retrace = self.retrace
         return dataclasses.replace(edit(self), retrace=retrace and (lambda: retrace().edited(edit)))
 
 
 Tracer = Callable[[Request], TracedStep]
-"""Gives one call's step under any request, as the planner tries several."""
+"""Returns one call's traced step under any request, since the planner tries several."""
 
 
 def tracer(call: Call, edit: Callable[[TracedStep], TracedStep] | None = None) -> Tracer:
-    """It runs the user's function only once. Each step that it gives has had the `edit`."""
+    """A `Tracer` that runs the user's function only once, and applies `edit` to each step."""
     known = None
 
     def trace(request: Request) -> TracedStep:
@@ -99,9 +105,10 @@ def tracer(call: Call, edit: Callable[[TracedStep], TracedStep] | None = None) -
 def trace_step(
     request: Request, call: Call, is_micro: bool = False, known: TracedStep | None = None
 ) -> TracedStep:
-    """Checks the arguments, then traces the function, for the whole batch or one micro-batch.
+    """Checks the arguments, traces the function, and describes its inputs and outputs.
 
-    A trace that is `known` from another request for this call is used again.
+    With `is_micro`, the trace is for one micro-batch. `known` is this call's step under another
+    request, whose program is reused instead of tracing again.
     """
     mesh, values = request.mesh, call.values()
     arrays = [(call.path(i), value) for i, value in enumerate(values)]
@@ -150,10 +157,12 @@ def trace_step(
 
 
 def captured_leaves(captured: Sequence[Any]) -> list[Leaf]:
+    """The boundary's leaves for the arrays that the function closes over."""
     return [Leaf(f"<closed over>.{i}", is_captured=True) for i in range(len(captured))]
 
 
 def _retrace(request: Request, call: Call, whole: Result) -> TracedStep:
+    """Traces for one micro-batch. Raises unless the result has the same paths as the `whole`."""
     problem = "exact=False traces the step for one micro-batch, and there"
     try:
         step = trace_step(request, call, is_micro=True)
@@ -190,8 +199,9 @@ def trace_call(
         results.append(Result(structure, fresh_paths, tuple(unchanged), tuple(rewrites)))
         return [outputs[i] for i in fresh]
 
-    # Explicit axes would leak into the types. Without a mesh, Flax leaves its metadata alone, as
-    # under `jax.jit`; so the step's own mesh serves only a function that cannot do without.
+    # An ambient mesh gets Auto axes, since Explicit ones would leak into the traced types. Without
+    # a mesh, Flax leaves its sharding metadata alone, as under `jax.jit`. So the step's own axes
+    # are supplied only if the function fails for lack of a mesh.
     ambient = jax.sharding.get_abstract_mesh()
 
     def traced_with(on_host: Sequence[int]) -> Traced:
@@ -206,7 +216,9 @@ def trace_call(
 
     with _bad_specs_as_layout_errors():
         if call.on_host:
-            with contextlib.suppress(TypeError, ValueError):  # Any other error comes again below.
+            # This fails if the function mixes host and device arrays. An error with another cause
+            # is raised again by the trace below.
+            with contextlib.suppress(TypeError, ValueError):
                 return traced_with(call.on_host), results.pop()
         traced = traced_with(())
     return traced, dataclasses.replace(results.pop(), fetches_itself=not call.on_host)
@@ -214,7 +226,7 @@ def trace_call(
 
 @contextlib.contextmanager
 def _bad_specs_as_layout_errors() -> Iterator[None]:
-    """JAX checks a constraint's axes before autopar sees them."""
+    """JAX checks a sharding constraint's axes before autopar does. This converts its error."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,8 @@
-"""Flattens arguments and results to arrays and back. NNX objects keep their identity."""
+"""Flattens arguments and results to arrays, and rebuilds them.
+
+A step can mutate Flax NNX objects, and those can share variables. So they are flattened together
+as one NNX graph, and keep their identity.
+"""
 
 import contextlib
 import dataclasses
@@ -19,7 +23,7 @@ def _nnx() -> Any:
 
 
 def tracking_objects() -> contextlib.AbstractContextManager[Any]:
-    """Within this, NNX objects that `flatten` tracks are updated in place when they are rebuilt."""
+    """A context in which `Structure.build` can update, in place, the objects `flatten` tracked."""
     return nnx.update_context(_TAG) if (nnx := _nnx()) else contextlib.nullcontext()
 
 
@@ -41,6 +45,7 @@ class Structure:
 
     @property
     def plain_count(self) -> int:
+        """The number of arrays outside NNX objects."""
         return self.tree.num_leaves - len(self.objects)
 
     def build(self, leaves: Sequence[Any], inner: bool | None = None) -> tuple[Any, Sequence[Any]]:
@@ -60,12 +65,12 @@ class Structure:
         return self.state.unflatten(leaves[self.plain_count :])
 
     def outline(self, leaves: Sequence[Any]) -> Any:
-        """The pytree over any leaves, with each NNX object as its state."""
+        """The pytree over any `leaves`, such as shardings, with each NNX object as its state."""
         states = self.states(leaves) if self.objects else {}
         return self.around(leaves, [states.get(i) for i in range(len(self.objects))])
 
     def around(self, leaves: Sequence[Any], objects: Sequence[Any]) -> Any:
-        """The pytree with the plain ones among `leaves`, and the given NNX objects."""
+        """The pytree rebuilt from the plain arrays in `leaves` and the existing NNX `objects`."""
         flat = list(leaves[: self.plain_count])
         for position, node in zip(self.objects, objects, strict=False):
             flat.insert(position, node)
@@ -75,7 +80,11 @@ class Structure:
 def flatten(
     tree: Any, extra: Sequence[Any] = (), tracks: bool = False
 ) -> tuple[list[Any], Structure, Sequence[Any]]:
-    """The arrays, structure and NNX objects of a pytree, with those of `extra` objects too."""
+    """The arrays, structure and NNX objects of a pytree.
+
+    The NNX objects in `extra` are included too, as a step may mutate arguments that it does not
+    return. With `tracks`, the objects are recorded in the enclosing `tracking_objects` context.
+    """
     nnx = _nnx()
     objects = find_objects(tree) if nnx else ()
     if not objects and not extra:
@@ -109,7 +118,7 @@ def _nnx_kind(node: Any) -> str | None:
 
 @functools.cache
 def _kind_of_type(kind: Any) -> str | None:
-    """By type, since every call asks this of every node, and NNX's `isinstance` is slow."""
+    """Cached by type, since each call checks every node and NNX's `isinstance` is slow."""
     nnx = _nnx()
     if issubclass(kind, (nnx.Pytree, nnx.Variable)):
         return "object"
@@ -143,7 +152,10 @@ def find_paths(
     leaves: Sequence[Any],
     extra: Sequence[Path] = (),
 ) -> Paths:
-    """The paths of what `flatten` gave. `names` starts those of the tuple, `extra` the others."""
+    """The paths of the arrays and objects that `flatten` returned for the tuple `tree`.
+
+    `names` has the first key for each element of the tuple, and `extra` the extra objects' paths.
+    """
     ids = {id(node) for node in find_objects(tree)} if structure.objects else set()
     found: list[tuple[Path, Any, int | None]] = [
         ((name, *path), node, owner)
@@ -166,7 +178,10 @@ def find_paths(
 
 
 def _with_paths(tree: Any, stop_at: set[int]) -> list[tuple[Path, Any]]:
-    """The leaves and their paths, which leave out the `.value` of a Flax variable."""
+    """Each leaf's path and node. Objects whose ids are in `stop_at` count as leaves.
+
+    For an array in a Flax variable, the node is the variable and the path omits its `.value`.
+    """
     nnx, meta = _nnx(), sys.modules.get("flax.core.meta")
     variable = (*([nnx.Variable] if nnx else []), *([meta.AxisMetadata] if meta else []))
     found, _ = jax.tree.flatten_with_path(
