@@ -1,23 +1,17 @@
 """Which values XLA keeps in memory, and which it fuses into the ops that read them."""
 
 import collections
-from collections.abc import Mapping
 
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
 
-_REDUCTIONS = {
-    name for name in primitives.CHEAP if name.startswith("reduce_")
-} - primitives.ELEMENTWISE
-_FUSIBLE = (
-    (primitives.CHEAP - _REDUCTIONS)
-    | {"gather", "threefry2x32", primitives.FENCE}
-    | primitives.MERGES
-)
+_REDUCTIONS = {n for n in primitives.CHEAP - primitives.ELEMENTWISE if n.startswith("reduce_")}
+_FUSIBLE = (primitives.CHEAP - _REDUCTIONS) | primitives.MERGES
+_FUSIBLE |= {"gather", "threefry2x32", primitives.FENCE}
 _ALIASES = {"reshape", "squeeze", "optimization_barrier", primitives.ANNOTATE, primitives.IDENTITY}
 # XLA does not copy these into several fusions.
-_COSTLY = {"cos", "div", "erf", "exp", "log", "log1p", "logistic", "pow", "rsqrt", "sin", "sqrt"}
-_COSTLY |= {"gather", "tanh", "threefry2x32"}
+_EXPENSIVE = {"cos", "div", "erf", "exp", "log", "log1p", "logistic", "pow", "rsqrt", "sin", "sqrt"}
+_EXPENSIVE |= {"gather", "tanh", "threefry2x32"}
 
 
 def is_alias(op: Op) -> bool:
@@ -32,34 +26,35 @@ def _is_fusible(op: Op) -> bool:
 
 def stored_values(program: Program) -> set[Value]:
     """The results of a program's own ops that get memory. Those of aliases are not among them."""
-    readers: dict[Value, set[Op | None]] = collections.defaultdict(set)  # The ends of fusions.
+    fusion_roots: dict[Value, set[Op | None]] = collections.defaultdict(set)
     forced, stored, dense = set(program.outputs), set[Value](), _dense_values(program)
     for op in reversed(program.ops):
         if is_alias(op):
-            readers[op.inputs[0]] |= readers[op.outputs[0]]
-            forced.update(op.inputs if op.outputs[0] in forced else ())
+            fusion_roots[op.inputs[0]] |= fusion_roots[op.outputs[0]]
+            if op.outputs[0] in forced:
+                forced.update(op.inputs)
             continue
-        ends = set().union(*(readers[value] for value in op.outputs))
+        roots = set().union(*(fusion_roots[value] for value in op.outputs))
         is_wide = sum(v in dense and v.size >= op.outputs[0].size for v in set(op.inputs)) > 1
-        is_shared = len(ends) > 1 and (is_wide or op.name in _COSTLY)
+        is_shared = len(roots) > 1 and (is_wide or op.name in _EXPENSIVE)
         if not _is_fusible(op) or is_shared or not forced.isdisjoint(op.outputs):
             stored.update(op.outputs)
-            ends = {op}
+            roots = {op}
         if not _is_fusible(op) and op.name not in _REDUCTIONS:
             forced.update(op.inputs)
         for value in op.inputs:
-            readers[value] |= ends
+            fusion_roots[value] |= roots
     # A loop updates its carries in place, so a sum that starts from zeros needs memory only once.
     starts = (op.inputs[i] for op in program.ops if op.regions for i in op.carries)
     made = program.producers
     return stored - {v for v in starts if v in made and made[v].name == primitives.FULL}
 
 
-def _dense_values(program: Program) -> Mapping[Value, None]:
+def _dense_values(program: Program) -> set[Value]:
     """The values that are more than a broadcast of something smaller."""
-    dense = dict.fromkeys(program.inputs)
+    dense = set(program.inputs)
     for op in program.ops:
         size = op.outputs[0].size
         if not _is_fusible(op) or any(v in dense and v.size >= size for v in op.inputs):
-            dense.update(dict.fromkeys(op.outputs))
+            dense.update(op.outputs)
     return dense

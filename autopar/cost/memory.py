@@ -26,9 +26,9 @@ class _Kernel:
     depth: int = 0
 
     def __post_init__(self) -> None:
-        self.follow(0)
+        self.set_depth(0)
 
-    def follow(self, earliest: int) -> None:
+    def set_depth(self, earliest: int) -> None:
         self.depth = max([earliest, *(kernel.depth + 1 for kernel in self.reads)])
 
 
@@ -64,7 +64,7 @@ def _kernels(program: Program, on_cpu: bool) -> list[_Kernel]:
 
     for op in program.ops:
         parts = [sources.get(value, frozenset()) for value in op.inputs]
-        if on_cpu and _transposes_first(op):
+        if on_cpu and _copies_lhs(op):
             made = next(iter(parts[0]), None)
             is_fused = made is not None and made.op.name in primitives.CHEAP
             parts[0] = add(op, made.reads if made and is_fused else parts[0], op.inputs[0])
@@ -72,13 +72,14 @@ def _kernels(program: Program, on_cpu: bool) -> list[_Kernel]:
             parts.append(add(op, signal, None))
         reads = frozenset().union(*parts)
         sources.update((v, add(op, reads, v) if v in stored else reads) for v in op.outputs)
-        matmuls += [sources[op.outputs[0]]] if primitives.has_matmul(op) else []
+        if primitives.has_matmul(op):
+            matmuls.append(sources[op.outputs[0]])
     for kernel in frozenset().union(*(sources.get(value, ()) for value in program.outputs)):
         kernel.nbytes = 0
     return kernels
 
 
-def _transposes_first(op: Op) -> bool:
+def _copies_lhs(op: Op) -> bool:
     """XLA:CPU copies a matmul's first operand unless that is summed along its last dimension."""
     if op.name != "dot_general":
         return False
@@ -89,13 +90,14 @@ def _breadth_first(program: Program, kernels: Sequence[_Kernel]) -> list[list[_K
     """The all-reduces that no matmul waits for become one, which soon follows the last matmul."""
     awaited = ancestors(program.ops, primitives.has_matmul)
     merged = {k for k in kernels if k.op not in awaited and _is_all_reduce(k.op)}
-    last = _ALL_REDUCE_DELAY + max(
-        (kernel.depth for kernel in kernels if kernel.op in awaited), default=0
-    )
-    for kernel in kernels if merged else ():
-        kernel.follow(last if kernel in merged else 0)
+    last = _ALL_REDUCE_DELAY + max((k.depth for k in kernels if k.op in awaited), default=0)
+    if merged:
+        for kernel in kernels:
+            kernel.set_depth(last if kernel in merged else 0)
     merged = {kernel for kernel in merged if kernel.depth == last}
-    steps = [[kernel] for kernel in kernels if kernel not in merged] + [[*merged]] * bool(merged)
+    steps = [[kernel] for kernel in kernels if kernel not in merged]
+    if merged:
+        steps.append(list(merged))
     return sorted(steps, key=lambda step: step[0].depth)
 
 

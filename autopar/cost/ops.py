@@ -26,12 +26,11 @@ def matmul_flops(op: Op) -> int:
         return trip_count(op) * max(sum(map(matmul_flops, region.ops)) for region in op.regions)
     if op.name not in primitives.MATMULS:
         return 0
-    if (
-        op.name == primitives.CUSTOM_CALL
-    ):  # For a user's, the guess is one loop over all its labels.
+    if op.name == primitives.CUSTOM_CALL:
+        # A user's kernel is assumed to be one matmul that loops over all of its labels.
         box, (operands, results) = op.params["box"], local_shapes(op)
         sizes = box.sizes([*operands, *results])
-        loops = (math.prod(n for k, n in sizes.items() if k != but) for but in box.matmuls)
+        loops = (math.prod(n for k, n in sizes.items() if k != skipped) for skipped in box.matmuls)
         return round(2 * sum(loops) * inner_work(op).share)
     (lhs, rhs, *_), (result,) = local_shapes(op)
     if op.name == "conv_general_dilated":
@@ -46,9 +45,8 @@ def matmul_flops(op: Op) -> int:
 
 def inner_work(op: Op) -> Work:
     """What a kernel of autopar's own says of itself."""
-    if op.name != primitives.CUSTOM_CALL or not isinstance(
-        (box := op.params["box"]).fn, KnowsItsWork
-    ):
+    box = op.params["box"] if op.name == primitives.CUSTOM_CALL else None
+    if box is None or not isinstance(box.fn, KnowsItsWork):
         return Work()
     (operands, results), whole = local_shapes(op), [v.shape for v in (*op.inputs, *op.outputs)]
     return box.fn.work(box.sizes([*operands, *results]), box.sizes(whole))

@@ -55,10 +55,8 @@ def oversized(
     for op in program.ops:
         if op.regions or op.name in primitives.MERGES or op.name == primitives.CUSTOM_CALL:
             continue
-        if (
-            op.name in primitives.RESHARDS and op.inputs[0] not in found
-        ):  # Such as a gathered weight.
-            continue
+        if op.name in primitives.RESHARDS and op.inputs[0] not in found:
+            continue  # A gathered weight, say, is larger than its shard but not oversized.
         activations = [v for v in op.inputs if v in batch_dependent and op.name == "dot_general"]
         source = max([1, *(found.get(v) or size(v) for v in activations or op.inputs)])
         found.update((value, source) for value in op.outputs if size(value) >= ratio * source)

@@ -84,9 +84,8 @@ def program_seconds(program: Program, hardware: Hardware, reread: int | None = N
     stored = stored_values(program)
     read = sum(local_bytes(value, program.attrs.get(value)) for value in program.inputs[:reread])
     parts = (op_seconds(op, hardware, stored) for op in program.ops)
-    return Seconds(
-        *map(sum, zip(Seconds(memory=memory_seconds(hardware, read)), *parts, strict=True))
-    )
+    reading = Seconds(memory=memory_seconds(hardware, read))
+    return Seconds(*map(sum, zip(reading, *parts, strict=True)))
 
 
 def job_seconds(program: Program, ops: Sequence[Op], hardware: Hardware) -> np.ndarray:

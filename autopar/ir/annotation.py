@@ -23,9 +23,8 @@ def _vmap(args: Any, dims: Any, *, constraint: Constraint) -> tuple[Any, int]:
     (x,), (dim,) = args, dims
     mapping = (*constraint.dims_mapping[:dim], (), *constraint.dims_mapping[dim:])
     # The user could not name the mapped dimension, which is often the batch.
-    return annotate_p.bind(
-        x, constraint=dataclasses.replace(constraint, dims_mapping=mapping, is_open=True)
-    ), dim
+    mapped = dataclasses.replace(constraint, dims_mapping=mapping, is_open=True)
+    return annotate_p.bind(x, constraint=mapped), dim
 
 
 ad.primitive_jvps[annotate_p] = _jvp

@@ -6,7 +6,7 @@ from autopar.ir.kinds import Kinds, is_weight
 from autopar.ir.program import Program, Value, is_key
 from autopar.layout.constraint import Constraint
 
-_LARGEST_SMALL = 64
+_MAX_METRIC_SIZE = 64
 """The most elements of a result that counts as a metric."""
 
 
@@ -46,23 +46,23 @@ class Boundary:
         """The same with small results on every device, and perhaps all arguments but weights."""
         if self.is_constrained:
             return self
-        leaves = tuple(
-            dataclasses.replace(leaf, is_everywhere=leaf.holds_examples or _has_no_rows(value))
-            for leaf, value in zip(self.leaves, program.inputs, strict=True)
-        )
+        leaves = self.leaves
+        if with_arguments:
+            leaves = tuple(
+                dataclasses.replace(leaf, is_everywhere=leaf.holds_examples or _has_no_rows(v))
+                for leaf, v in zip(leaves, program.inputs, strict=True)
+            )
         everywhere = frozenset(
             j
             for j, (value, old) in enumerate(zip(program.results, self.aliases, strict=True))
             if old is None and (is_small(value) or (with_arguments and _has_no_rows(value)))
         )
-        leaves = leaves if with_arguments else self.leaves
         return dataclasses.replace(self, leaves=leaves, everywhere=everywhere)
 
     def batch(self, program: Program) -> list[Value]:
         """The inputs that hold examples along dimension 0."""
-        return [
-            v for v, leaf in zip(program.inputs, self.leaves, strict=True) if leaf.holds_examples
-        ]
+        leaves = zip(program.inputs, self.leaves, strict=True)
+        return [value for value, leaf in leaves if leaf.holds_examples]
 
     def kinds(self, program: Program) -> Kinds:
         """Without a batch, all that the step does not replace counts as one."""
@@ -77,7 +77,7 @@ class Boundary:
 
 
 def is_small(value: Value) -> bool:
-    return value.size <= _LARGEST_SMALL
+    return value.size <= _MAX_METRIC_SIZE
 
 
 def _has_no_rows(value: Value) -> bool:

@@ -17,7 +17,7 @@ from autopar.ir.folding import FOLDS, fold
 from autopar.ir.program import Constant, Op, Program, Value
 
 # Normalising an index takes about five ops. A bound keeps the search short elsewhere.
-_DEEPEST_FOLD = 12
+_MAX_FOLD_DEPTH = 12
 
 
 def canonicalize(program: Program, keep: Callable[[Op], bool] | None = None) -> Program:
@@ -31,9 +31,9 @@ def canonicalize(program: Program, keep: Callable[[Op], bool] | None = None) -> 
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if op.name == "random_bits":
-            return _count_random_bits(op, builder)
+            return _counter_based_bits(op, builder)
         if op.name == "iota" and op.outputs[0].ndim > 1:  # So only a vector is ever made whole.
-            return [builder.call(functools.partial(_spread_iota, op), [])]
+            return [builder.call(functools.partial(_broadcast_iota, op), [])]
         if op.name == "transpose" and counts[op.inputs[0]] == 1:
             return _swap_operands(op, builder)
         if op.name == "gather" or op.name in primitives.SCATTERS:
@@ -78,12 +78,12 @@ def swapped(dot: Op) -> Op:
     )
 
 
-def _spread_iota(op: Op) -> jax.Array:
+def _broadcast_iota(op: Op) -> jax.Array:
     (result,), dim = op.outputs, op.params["dimension"]
     return lax.broadcast_in_dim(lax.iota(result.dtype, result.shape[dim]), result.shape, [dim])
 
 
-def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
+def _counter_based_bits(op: Op, builder: Builder) -> list[Value] | None:
     """Spells threefry as a hash of each element's index, so that any slice can be drawn alone."""
     key, result = op.inputs[0], op.outputs[0]
     drawn = result.shape[key.ndim :]
@@ -97,15 +97,15 @@ def _count_random_bits(op: Op, builder: Builder) -> list[Value] | None:
         return None
 
     def bits(key: jax.Array) -> jax.Array:
-        def spread(x: jax.Array, dims: Sequence[int]) -> jax.Array:
+        def broadcast(x: jax.Array, dims: Sequence[int]) -> jax.Array:
             return lax.broadcast_in_dim(x, result.shape, dims)
 
         index = zeros = jnp.zeros(result.shape, np.uint32)
         for i, size in enumerate(drawn):
             steps = lax.iota(np.uint32, size) * np.uint32(math.prod(drawn[i + 1 :]))
-            index += spread(steps, [key.ndim + i])
+            index += broadcast(steps, [key.ndim + i])
         data = jax.random.key_data(key)
-        halves = (spread(lax.index_in_dim(data, i, -1, False), range(key.ndim)) for i in (0, 1))
+        halves = (broadcast(lax.index_in_dim(data, i, -1, False), range(key.ndim)) for i in (0, 1))
         high, low = threefry2x32_p.bind(*halves, zeros, index)
         if result.dtype.itemsize == 8:
             return high.astype(result.dtype) << 32 | low.astype(result.dtype)
@@ -125,30 +125,26 @@ def _batch_arange_index(
         return None
     for column, dim in enumerate(index_map):
         values = _fold_column(indices, column, producers) if dim in dropped else None
-        counted = None if values is None else _counted_dim(values, operand.shape[dim])
-        if counted is None or counted in index_batch:
+        arange_dim = None if values is None else _arange_dim(values, operand.shape[dim])
+        if arange_dim is None or arange_dim in index_batch:
             continue
         others = [i for i in range(len(index_map)) if i != column]
-        fewer = builder.call(
-            lambda x, others=others: jnp.concatenate(
-                [lax.slice_in_dim(x, i, i + 1, axis=-1) for i in others], -1
-            ),
-            [indices],
-        )
-        batch = sorted(zip((*operand_batch, dim), (*index_batch, counted), strict=True))
-        numbers = type(numbers)(
-            window,
-            tuple(d for d in dropped if d != dim),
-            tuple(index_map[i] for i in others),
-            *zip(*batch, strict=True),
-        )
+        new_indices = builder.call(functools.partial(_take_columns, others), [indices])
+        batch = sorted(zip((*operand_batch, dim), (*index_batch, arange_dim), strict=True))
+        new_dropped = tuple(d for d in dropped if d != dim)
+        new_map = tuple(index_map[i] for i in others)
+        numbers = type(numbers)(window, new_dropped, new_map, *zip(*batch, strict=True))
         hints = {"indices_are_sorted": False, "unique_indices": False}
         params = {**op.params, **hints, "dimension_numbers": numbers}
-        return builder.add(clone(op, [operand, fewer, *op.inputs[2:]], params=params))
+        return builder.add(clone(op, [operand, new_indices, *op.inputs[2:]], params=params))
     return None
 
 
-def _counted_dim(values: np.ndarray, size: int) -> int | None:
+def _take_columns(columns: Sequence[int], x: jax.Array) -> jax.Array:
+    return jnp.concatenate([lax.slice_in_dim(x, i, i + 1, axis=-1) for i in columns], -1)
+
+
+def _arange_dim(values: np.ndarray, size: int) -> int | None:
     for dim, length in enumerate(values.shape):
         if length == size and np.all(np.moveaxis(values, dim, -1) == np.arange(size)):
             return dim
@@ -162,7 +158,7 @@ def _fold_column(indices: Value, column: int, producers: Mapping[Value, Op]) -> 
             if column < part.shape[-1]:
                 return _fold_column(part, column, producers)
             column -= part.shape[-1]
-    folded = _fold(indices, producers, _DEEPEST_FOLD)
+    folded = _fold(indices, producers, _MAX_FOLD_DEPTH)
     return None if folded is None else folded[..., column]
 
 

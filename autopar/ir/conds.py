@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from autopar.ir.dataflow import free_values
 from autopar.ir.edit import Builder, clone, prune, substitute
-from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.program import Op, Program, Value
 
 
 class Branch(NamedTuple):
@@ -29,10 +30,7 @@ def branches_of(cond: Op) -> list[Branch]:
 def cond_like(like: Op, branches: Sequence[Branch], outputs: Sequence[Value]) -> Op:
     """A `cond` on the index of `like`, which takes just what its branches read."""
     bodies, index = [_body(like, branch, outputs) for branch in branches], like.inputs[-1]
-    read: dict[Value, None] = {}
-    for body in bodies:
-        used = (*(value for op in body.ops for value in op.inputs), *body.outputs)
-        read |= {v: None for v in used if v not in body.producers and not isinstance(v, Constant)}
+    read = dict.fromkeys(value for body in bodies for value in free_values(body))
     regions = tuple(body.replace(inputs=(*read, index.like())) for body in bodies)
     return clone(like.replace(regions=regions), [*read, index], outputs=tuple(outputs))
 

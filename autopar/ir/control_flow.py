@@ -29,26 +29,27 @@ def _read_cond(op: Op, read: ReadRegion) -> Op:
 
 
 def _read_while(op: Op, read: ReadRegion) -> Op:
-    first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
+    cond_consts, body_consts = op.params["cond_nconsts"], op.params["body_nconsts"]
+    num_consts = cond_consts + body_consts
     test, step = (jaxpr_as_fun(op.params[k]) for k in ("cond_jaxpr", "body_jaxpr"))
     # Under vmap each example stops on its own: the loop runs until all have, and masks the rest.
     masked = op.params["cond_jaxpr"].out_avals[0].ndim > 0
 
     def running(*args: Any) -> Any:
-        return test(*args[:first], *args[first + second :])[0]
+        return test(*args[:cond_consts], *args[num_consts:])[0]
 
     def body(*args: Any) -> list[Any]:
-        stepped = step(*args[first:])
+        stepped = step(*args[cond_consts:])
         if not masked:
             return stepped
         mask = running(*args)
         return [
             jax.lax.select(jax.lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
-            for new, old in zip(stepped, args[first + second :], strict=True)
+            for new, old in zip(stepped, args[num_consts:], strict=True)
         ]
 
     regions = [body, lambda *args: running(*args).any()]
-    params = {"num_consts": first + second, "num_carry": len(op.outputs), "masked": masked}
+    params = {"num_consts": num_consts, "num_carry": len(op.outputs), "masked": masked}
     return op.replace(params=params, regions=tuple(read(r, op) for r in regions))
 
 

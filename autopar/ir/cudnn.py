@@ -28,10 +28,11 @@ class _Call:
     results: tuple[tuple[str, ...], ...]
 
     def __call__(self, *arrays: Any) -> list[Any]:
-        joined = [_joined(x, labels) for x, labels in zip(arrays, self.operands, strict=True)]
-        results = self.primitive.bind(*joined, **dict(self.params))
+        merged = [_merge_heads(x, labels) for x, labels in zip(arrays, self.operands, strict=True)]
+        results = self.primitive.bind(*merged, **dict(self.params))
         groups = arrays[0].shape[self.operands[0].index("group")]
-        return [_parted(x, ks, groups) for x, ks in zip(results, self.results, strict=True)]
+        pairs = zip(results, self.results, strict=True)
+        return [_split_heads(x, labels, groups) for x, labels in pairs]
 
     def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
         params = dict(self.params)
@@ -39,12 +40,12 @@ class _Call:
         return Work(reach - reach**2 / 2 if "CAUSAL" in params["mask_type"].name else reach)
 
 
-def _joined(x: Any, labels: Sequence[str]) -> Any:
+def _merge_heads(x: Any, labels: Sequence[str]) -> Any:
     at = labels.index("head") if "group" in labels else None
     return x if at is None else jax.lax.collapse(x, at, at + 2)
 
 
-def _parted(x: Any, labels: Sequence[str], groups: int) -> Any:
+def _split_heads(x: Any, labels: Sequence[str], groups: int) -> Any:
     at = labels.index("head") if "group" in labels else None
     return x if at is None else x.reshape(*x.shape[:at], -1, groups, *x.shape[at + 1 :])
 
@@ -66,22 +67,23 @@ def as_custom_call(op: Op, builder: Builder) -> Sequence[Value] | None:
     both, bias = ("head", "group"), op.inputs[_BIAS]
     q, out = ordered(both, "t", "d"), ordered(both, "t", "e")
     k, v = ordered(("head",), "s", "d"), ordered(("head",), "s", "e")
-    of_bias: tuple[str, ...] = ("unused",)
+    bias_labels: tuple[str, ...] = ("unused",)
     if bias.size:
         examples = "b" if bias.shape[0] > 1 else "one"
-        of_bias = (examples, *(both if bias.shape[1] > 1 else ("one",)), "t", "s")
+        bias_labels = (examples, *(both if bias.shape[1] > 1 else ("one",)), "t", "s")
     lengths = [("b",) if value.size else ("unused",) for value in op.inputs[_BIAS + 1 : _OPERANDS]]
     statistics = ("b", *both, "t")
-    operands = (q, k, v, of_bias, *lengths, statistics, out, out)[: len(op.inputs)]
-    results = ((out, statistics) if op.name == FORWARD else (q, k, v, of_bias))[: len(op.outputs)]
+    operands = (q, k, v, bias_labels, *lengths, statistics, out, out)[: len(op.inputs)]
+    all_results = (out, statistics) if op.name == FORWARD else (q, k, v, bias_labels)
+    results = all_results[: len(op.outputs)]
     call = _Call(op.primitive, tuple(op.params.items()), operands, results)
     loops = "de" if op.name == FORWARD else "ddeee"
     box = CustomCall(call, operands, results, frozenset({"b", *both}), tuple(loops))
     heads = 1 if is_heads_first else 2
     groups = op.inputs[0].shape[heads] // op.inputs[1].shape[heads]
 
-    def boxed(*arrays: Any) -> list[Any]:
-        parted = [_parted(x, ks, groups) for x, ks in zip(arrays, operands, strict=True)]
-        return [*map(_joined, custom_call_p.bind(*parted, box=box), results)]
+    def wrapped(*arrays: Any) -> list[Any]:
+        split = [_split_heads(x, dims, groups) for x, dims in zip(arrays, operands, strict=True)]
+        return [*map(_merge_heads, custom_call_p.bind(*split, box=box), results)]
 
-    return builder.call_all(boxed, op.inputs)
+    return builder.call_all(wrapped, op.inputs)

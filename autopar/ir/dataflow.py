@@ -28,9 +28,8 @@ def dependents(program: Program, roots: Iterable[Value]) -> set[Value]:
             found.update(op.outputs)
             for region in op.regions:
                 pairs = enumerate(zip(region.inputs, op.inputs, strict=True))
-                found |= dependents(
-                    region, [new for i, (new, old) in pairs if old in found or i in op.carries]
-                )
+                inner_roots = [new for i, (new, old) in pairs if old in found or i in op.carries]
+                found |= dependents(region, inner_roots)
     return found
 
 
@@ -44,40 +43,34 @@ def ancestors(ops: Sequence[Op], is_root: Callable[[Op], bool]) -> set[Op]:
     return found
 
 
+def free_values(body: Program) -> list[Value]:
+    used = dict.fromkeys([*(value for op in body.ops for value in op.inputs), *body.outputs])
+    return [v for v in used if v not in body.producers and not isinstance(v, Constant)]
+
+
 def draws(program: Program, leading: Collection[Shape]) -> list[Value]:
     """The random arrays whose shapes begin with one of these sizes, as noise for examples does."""
     ops = (op for op in program.ops if op.name == "threefry2x32" or op.name.startswith("random_"))
-    return [
-        value for op in ops for value in op.outputs if value.ndim and value.shape[:1] in leading
-    ]
+    return [v for op in ops for v in op.outputs if v.ndim and v.shape[:1] in leading]
 
 
 def zero_values(program: Program) -> set[Value]:
     """The operands and results that are known to be all zeros, in regions too."""
     zeros: set[Value] = set()
-
-    def note_constants(values: Sequence[Value]) -> None:
-        for value in values:
-            if isinstance(value, Constant) and value.ndim == 0 and _is_zero(value):
-                zeros.add(value)
-
     for op in program.walk():
-        note_constants(op.inputs)
+        zeros.update(filter(_is_scalar_zero, op.inputs))
         for region in op.regions:
-            note_constants(region.outputs)
-        if (op.name in primitives.VIEWS or op.name == "convert_element_type") and op.inputs[
-            0
-        ] in zeros:
+            zeros.update(filter(_is_scalar_zero, region.outputs))
+        keeps_zeros = op.name in primitives.VIEWS or op.name == "convert_element_type"
+        if keeps_zeros and op.inputs[0] in zeros:
             zeros.update(op.outputs)
     return zeros
 
 
-def _is_zero(constant: Constant) -> bool:
-    return (
-        not is_key(constant.dtype)
-        and constant.dtype != float0
-        and bool(np.asarray(constant.data) == 0)
-    )
+def _is_scalar_zero(value: Value) -> bool:
+    if not isinstance(value, Constant) or value.ndim or is_key(value.dtype):
+        return False
+    return value.dtype != float0 and bool(np.asarray(value.data) == 0)
 
 
 def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:

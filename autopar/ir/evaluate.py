@@ -33,19 +33,20 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
     for checkpoint, group in itertools.groupby(program.ops, lambda op: op.origin.checkpoint):
         ops = list(group)
         # Without a barrier, XLA would merge a recomputation with the forward pass it repeats.
-        held = {v: env[v] for op in ops for v in op.inputs if v in env} if checkpoint else {}
-        if held:
-            env.update(zip(held, lax.optimization_barrier(list(held.values())), strict=True))
+        originals = {v: env[v] for op in ops for v in op.inputs if v in env} if checkpoint else {}
+        if originals:
+            guarded = lax.optimization_barrier(list(originals.values()))
+            env.update(zip(originals, guarded, strict=True))
         for op in ops:
             operands = [read(value) for value in op.inputs]
-            is_fence = op.name == primitives.FENCE
-            results = (
-                [signals.fenced(op, *operands)] if signals and is_fence else apply(op, operands)
-            )
+            if signals and op.name == primitives.FENCE:
+                results: Sequence[Any] = [signals.fenced(op, *operands)]
+            else:
+                results = apply(op, operands)
             env.update(zip(op.outputs, results, strict=True))
             if signals:
                 signals.note(op, results)
-        env.update(held)
+        env.update(originals)
     return [read(value) for value in program.outputs]
 
 
@@ -63,26 +64,27 @@ class _Signals:
         is_scatter = op.name == primitives.RESHARD and op.params["func"].kind == "reduce_scatter"
         if is_scatter or primitives.has_matmul(op):
             floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
-            found = self._scatters if is_scatter else self._matmuls
-            found.extend([(len(self._matmuls), x) for x in floats[:1]])
+            if floats:
+                signals = self._scatters if is_scatter else self._matmuls
+                signals.append((len(self._matmuls), floats[0]))
 
     def fenced(self, fence: Op, x: Any) -> Any:
         if (signal := signal_for(fence, self._matmuls)) is None:
             return x
         position, matmul = signal
         while self._scatters and self._scatters[0][0] <= position:
-            x = _fenced(x, self._scatters.popleft()[1])
-        return _fenced(x, matmul)
+            x = _wait_for(x, self._scatters.popleft()[1])
+        return _wait_for(x, matmul)
 
 
 def signal_for(fence: Op, matmuls: Sequence[Any]) -> Any:
     """Which of the matmuls so far a fence waits for, if any."""
     position = len(matmuls) - 1 - fence.params["lag"]
-    is_free = not matmuls or (position < 0 and fence.role is not Role.BACKWARD)
-    return None if is_free else matmuls[max(position, 0)]
+    has_no_signal = not matmuls or (position < 0 and fence.role is not Role.BACKWARD)
+    return None if has_no_signal else matmuls[max(position, 0)]
 
 
-def _fenced(x: Any, signal: jax.Array) -> Any:
+def _wait_for(x: Any, signal: jax.Array) -> Any:
     """Makes `x` wait for `signal`, by a select whose predicate is always true.
 
     XLA:CPU 0.10 drops an optimization barrier. On GPUs one holds, but costs more memory and overlap
@@ -118,13 +120,13 @@ def bind_primitive(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     return result if op.primitive.multiple_results else [result]
 
 
-def _parts(op: Op, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+def _loop_operands(op: Op, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     start, end = op.carries.start, op.carries.stop
     return list(args[:start]), list(args[start:end]), list(args[end:])
 
 
 def _scan(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
-    consts, init, stacked = _parts(op, args)
+    consts, init, stacked = _loop_operands(op, args)
 
     def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         results = run(op.regions[0], *consts, *carry, *xs)
@@ -136,7 +138,7 @@ def _scan(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[An
 
 
 def _while(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
-    consts, init, _ = _parts(op, args)
+    consts, init, _ = _loop_operands(op, args)
     body, test = op.regions
     return lax.while_loop(
         lambda carry: run(test, *consts, *carry)[0], lambda carry: run(body, *consts, *carry), init

@@ -17,6 +17,7 @@ from autopar.ir.program import Constant, Program, Value, is_key
 from autopar.layout.attrs import entries_of
 
 _dtype_name = functools.cache(str)
+_Scalar = str | int | float | complex | np.generic | np.dtype | enum.Enum | None
 
 
 def fingerprint(program: Program, across_processes: bool = False) -> str:
@@ -25,7 +26,7 @@ def fingerprint(program: Program, across_processes: bool = False) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _lines(program: Program, is_portable: bool) -> Iterator[str]:
+def _lines(program: Program, across_processes: bool) -> Iterator[str]:
     numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
 
     def name(value: Value) -> Any:
@@ -33,42 +34,34 @@ def _lines(program: Program, is_portable: bool) -> Iterator[str]:
             data = jax.random.key_data(value.data) if is_key(value.dtype) else value.data
             return value.shape, _dtype_name(value.dtype), np.asarray(data).tobytes()
         attr = program.attrs.get(value)
-        return (
-            numbers[value],
-            value.shape,
-            _dtype_name(value.dtype),
-            attr and (attr.mesh.shape, entries_of(attr)),
-        )
+        layout = attr and (attr.mesh.shape, entries_of(attr))
+        return numbers[value], value.shape, _dtype_name(value.dtype), layout
 
     yield str([name(value) for value in program.inputs])
     for op in program.ops:
         given = {} if op.name == primitives.ANNOTATE else op.params  # The layouts say all of a pin.
-        params = sorted((key, _param(value, is_portable)) for key, value in given.items())
+        params = sorted((key, _param(value, across_processes)) for key, value in given.items())
         barrier = op.origin.checkpoint and numbers[op.origin.checkpoint]
         draws = any(is_key(v.dtype) for v in op.inputs) and op.origin.threefry_partitionable
         func = op.params["func"].name if op.name in primitives.RESHARDS else None
         yield str((op.name, func, params, barrier, draws, [*map(name, op.inputs + op.outputs)]))
         for region in op.regions:
-            yield from _lines(region, is_portable)
+            yield from _lines(region, across_processes)
     yield str([name(value) for value in program.outputs])
 
 
-def _param(value: Any, is_portable: bool) -> str:
+def _param(value: Any, across_processes: bool) -> str:
     if isinstance(value, frozenset):
         value = sorted(value, key=str)
     if isinstance(value, tuple | list):
-        return str([_param(part, is_portable) for part in value])
-    if value is None or isinstance(
-        value, str | int | float | complex | np.generic | np.dtype | enum.Enum
-    ):
+        return str([_param(part, across_processes) for part in value])
+    if isinstance(value, _Scalar) or type(value).__name__.endswith("DimensionNumbers"):
         return repr(value)
     if isinstance(value, np.ndarray):
         return str((value.shape, value.dtype, value.tobytes()))
-    if type(value).__name__.endswith("DimensionNumbers"):
-        return repr(value)
     # A class sets `is_plain_data` if its fields say all that it does.
     if getattr(value, "is_plain_data", False):
         fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return type(value).__name__ + _param(fields, is_portable)
+        return type(value).__name__ + _param(fields, across_processes)
     # Other objects need not print all that they hold, as a jaxpr's constants show.
-    return type(value).__name__ if is_portable else str(id(value))
+    return type(value).__name__ if across_processes else str(id(value))

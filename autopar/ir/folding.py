@@ -10,7 +10,7 @@ from autopar.ir.program import Op
 
 def fold(op: Op, operands: Sequence[np.ndarray]) -> np.ndarray:
     """The result of an op in `FOLDS`. A scalar stands for an array that is filled with it."""
-    is_filled = op.name in _MOVES and not operands[0].ndim
+    is_filled = op.name in _SHAPE_OPS and not operands[0].ndim
     result = operands[0] if is_filled else FOLDS[op.name](op, *operands)
     return np.asarray(result).astype(op.outputs[0].dtype)
 
@@ -29,11 +29,10 @@ def _reshape(op: Op, x: np.ndarray) -> np.ndarray:
     return x.transpose(order or range(x.ndim)).reshape(op.outputs[0].shape)
 
 
-_MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+_SHAPE_OPS = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+_COPIES = ("annotate", "convert_element_type", "copy", "identity", "pvary")
 FOLDS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ["annotate", "convert_element_type", "copy", "identity", "pvary"], lambda _, x: x
-    ),
+    **dict.fromkeys(_COPIES, lambda _, x: x),
     "add": lambda _, x, y: x + y,
     "broadcast_in_dim": lambda op, x: _expand(op, x, op.params["broadcast_dimensions"]),
     "gt": lambda _, x, y: x > y,

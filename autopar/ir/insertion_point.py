@@ -21,10 +21,9 @@ class InsertionPoint:
     index: int = 0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.index < len(self.program.ops):
-            raise ProgramError(
-                f"There is no op at position {self.index}: the program has {len(self.program.ops)}."
-            )
+        count = len(self.program.ops)
+        if not 0 <= self.index < count:
+            raise ProgramError(f"There is no op at position {self.index}: the program has {count}.")
 
     @classmethod
     def at(cls, program: Program, op: Op) -> "InsertionPoint":
@@ -58,11 +57,8 @@ class InsertionPoint:
         require_same_types(results, values, f"The function inserted before {self.op.name}")
         env = dict(zip(values, results, strict=True))
         before, after = self.program.ops[: self.index], self.program.ops[self.index :]
-        ops = (
-            *before,
-            *builder.ops,
-            *(op.replace(inputs=substitute(op.inputs, env)) for op in after),
-        )
+        rewired = (op.replace(inputs=substitute(op.inputs, env)) for op in after)
+        ops = (*before, *builder.ops, *rewired)
         return verify(self.program.replace(ops=ops, outputs=substitute(self.program.outputs, env)))
 
     def replace(self, fn: Callable[..., Any]) -> Program:

@@ -75,7 +75,8 @@ class Origin:
 def shorten(file: str) -> str:
     """A notebook's cell has a temporary file, and is named as IPython's tracebacks name it."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if cell := getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file):
+    format_name = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    if format_name and (cell := format_name(file)):
         return cell[1]
     return file.removeprefix(os.getcwd() + os.sep).rpartition(f"-packages{os.sep}")[2]
 

@@ -44,11 +44,11 @@ MERGES = frozenset({LOOP_REDUCE, LOOP_STACK, ACCUMULATE, COLLECT})
 """These run in a loop, and their results exist only after it."""
 
 
-def _family(names: str) -> frozenset[str]:
+def family(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-ELEMENTWISE = _family("""
+ELEMENTWISE = family("""
     annotate abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
     bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
     digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt identity
@@ -58,20 +58,17 @@ ELEMENTWISE = _family("""
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
     square sub tan tanh tanpi xor zeta
 """)
-VIEWS = _family("annotate broadcast_in_dim copy identity reshape squeeze transpose")
+VIEWS = family("annotate broadcast_in_dim copy identity reshape squeeze transpose")
 """XLA folds these into their users, so storing their results would only cost memory."""
-SCATTERS = _family("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
-RESIZING = _family("concatenate pad slice")
-MATMULS = _family("conv_general_dilated dot_general ragged_dot_general with_rule")
+SCATTERS = family("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
+RESIZING = family("concatenate pad slice")
+MATMULS = family("conv_general_dilated dot_general ragged_dot_general with_rule")
 """A black box counts as one, since people write kernels for the heavy parts."""
-CHEAP = (
-    ELEMENTWISE
-    | VIEWS
-    | _family("""
-        bitcast_convert_type concatenate dynamic_slice full iota micro_batch pad reduce_and
-        reduce_max reduce_min reduce_or reduce_sum rev slice split stack tile unstack
-    """)
-)
+_OTHER_CHEAP = family("""
+    bitcast_convert_type concatenate dynamic_slice full iota micro_batch pad reduce_and reduce_max
+    reduce_min reduce_or reduce_sum rev slice split stack tile unstack
+""")
+CHEAP = ELEMENTWISE | VIEWS | _OTHER_CHEAP
 """These cost about as much to compute again as to store and read back."""
 
 

@@ -66,11 +66,9 @@ def _constant_text(constant: Constant) -> str:
 
 
 def _op_name(op: Op) -> str:
-    return (
-        f"{op.name}[{op.params['func'].name}]"
-        if "func" in op.params and op.name in primitives.RESHARDS
-        else op.name
-    )
+    if "func" in op.params and op.name in primitives.RESHARDS:
+        return f"{op.name}[{op.params['func'].name}]"
+    return op.name
 
 
 def _comment(op: Op) -> str:

@@ -21,38 +21,31 @@ class Replacement(NamedTuple):
 def replaced(
     program: Program, replacements: Iterable[Replacement]
 ) -> tuple[Program, list[Replacement]]:
-    """The program after the merges, and those that were made.
+    """The program after the merges, and those that were accepted.
 
     One is declined if it shares an op with an earlier one, or would need its own result.
     """
-    made, claimed = [], set[Op]()
+    accepted, claimed = [], set[Op]()
     for replacement in replacements:
         if claimed.isdisjoint(replacement.old):
-            made.append(replacement)
+            accepted.append(replacement)
             claimed.update(replacement.old)
-    while made:
-        ops = _spliced(program.ops, made)
-        if len(ordered := _in_order(ops)) == len(ops):
-            return prune(program.replace(ops=tuple(ordered)), keep=has_effects), made
+    while accepted:
+        ops = _spliced(program.ops, accepted)
+        if len(ordered := _topological_order(ops)) == len(ops):
+            return prune(program.replace(ops=tuple(ordered)), keep=has_effects), accepted
         done = set(ordered)
-        stuck = [replacement for replacement in made if not done.issuperset(replacement.new)]
+        stuck = [replacement for replacement in accepted if not done.issuperset(replacement.new)]
         position = {op: i for i, op in enumerate(program.ops)}
-        made.remove(
-            min(stuck, key=lambda replacement: min(map(position.__getitem__, replacement.old)))
-        )
+        accepted.remove(min(stuck, key=lambda r: min(position[op] for op in r.old)))
     return program, []
 
 
 def _spliced(ops: Sequence[Op], replacements: Sequence[Replacement]) -> list[Op]:
     """New ops stand where the last of the old did."""
     position = {op: i for i, op in enumerate(ops)}
-    last = {
-        max(replacement.old, key=position.__getitem__): replacement.new
-        for replacement in replacements
-    }
-    redefined = {
-        value for replacement in replacements for op in replacement.new for value in op.outputs
-    }
+    last = {max(r.old, key=position.__getitem__): r.new for r in replacements}
+    redefined = {value for r in replacements for op in r.new for value in op.outputs}
     spliced = []
     for op in ops:
         if redefined.isdisjoint(op.outputs):
@@ -61,10 +54,11 @@ def _spliced(ops: Sequence[Op], replacements: Sequence[Replacement]) -> list[Op]
     return spliced
 
 
-def _in_order(ops: Sequence[Op]) -> list[Op]:
+def _topological_order(ops: Sequence[Op]) -> list[Op]:
     """Delays each op until its operands exist. Ops that wait for each other are left out."""
     made_by = {value: i for i, op in enumerate(ops) for value in op.outputs}
-    waits, users, last_effect = [], collections.defaultdict(list), list[int]()
+    waits, users = [], collections.defaultdict(list)
+    last_effect: list[int] = []
     for i, op in enumerate(ops):
         needs = {made_by[value] for value in op.inputs if value in made_by}
         if has_effects(op):
@@ -75,7 +69,8 @@ def _in_order(ops: Sequence[Op]) -> list[Op]:
             users[j].append(i)
     ready, ordered = [i for i, count in enumerate(waits) if not count], []
     while ready:
-        ordered.append(ops[j := heapq.heappop(ready)])
+        j = heapq.heappop(ready)
+        ordered.append(ops[j])
         for i in users[j]:
             waits[i] -= 1
             if not waits[i]:

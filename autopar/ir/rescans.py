@@ -16,25 +16,23 @@ def keep_across_rescans(program: Program, kept: Meaning) -> Program:
     nothing changes.
     """
     scans = [op for op in program.ops if op.name == "scan"]
-    if not any(scan.origin.is_recomputed and _holds(scan, kept) for scan in scans):
+    if not any(scan.origin.is_recomputed and _has_kept_op(scan, kept) for scan in scans):
         return program
-    firsts = [scan for scan in scans if not scan.origin.is_recomputed]
-    handover = _Handover(program, kept)
-    for second in scans:
+    reuse = _Reuse(program, kept)
+    for i, second in enumerate(scans):
         if second.origin.is_recomputed:
-            earlier = scans[: scans.index(second)]
-            handover.link([first for first in firsts if first in earlier], second)
-    if not handover.replaced:
+            reuse.link([first for first in scans[:i] if not first.origin.is_recomputed], second)
+    if not reuse.replaced:
         return program
-    outputs = substitute(program.outputs, handover.env)
-    return program.replace(ops=tuple(handover.applied(program.ops)), outputs=outputs)
+    outputs = substitute(program.outputs, reuse.env)
+    return program.replace(ops=tuple(reuse.applied(program.ops)), outputs=outputs)
 
 
-def _holds(scan: Op, kept: Meaning) -> bool:
+def _has_kept_op(scan: Op, kept: Meaning) -> bool:
     return any(map(kept, scan.regions[0].walk()))
 
 
-class _Handover:
+class _Reuse:
     """Gathers the changes, at every depth.
 
     Attributes:
@@ -77,9 +75,8 @@ class _Handover:
         # The backward scan reads the first run's stacks, and not copies of them.
         self.env.update({outer: stacks[inner].outer for outer, inner in ys if inner in stacks})
         ys = [pair for pair in ys if pair.inner not in stacks]
-        self.replaced[first] = dataclasses.replace(
-            before, ops=self.applied(before.ops), ys=[*before.ys, *stacks.values()]
-        ).build(first)
+        first_ops, first_ys = self.applied(before.ops), [*before.ys, *stacks.values()]
+        self.replaced[first] = dataclasses.replace(before, ops=first_ops, ys=first_ys).build(first)
         xs, ops = [*again.xs, *stacks.values()], self.applied(again.ops)
         scan = ScanParts(again.consts, again.inits, xs, ops, finals, ys).build(second)
         self.replaced[second] = scan if scan.outputs else None

@@ -32,16 +32,15 @@ class ScanParts:
     def of(op: Op) -> "ScanParts":
         (body,), start, end = op.regions, op.carries.start, op.carries.stop
         ins, outs = [*map(Pair, op.inputs, body.inputs)], [*map(Pair, op.outputs, body.outputs)]
-        count = end - start
-        return ScanParts(
-            ins[:start], ins[start:end], ins[end:], body.ops, outs[:count], outs[count:]
-        )
+        finals, ys = outs[: end - start], outs[end - start :]
+        return ScanParts(ins[:start], ins[start:end], ins[end:], body.ops, finals, ys)
 
     def dependents(self, roots: Iterable[Value]) -> set[Value]:
         """`roots`, and the body's values that are computed from them, in this trip or a later."""
         found, size = set(roots), -1
         while len(found) > size:
-            size, found = len(found), dependents(Program((), tuple(self.ops), ()), found)
+            size = len(found)
+            found = dependents(Program((), tuple(self.ops), ()), found)
             pairs = zip(self.inits, self.finals, strict=True)
             found.update([init.inner for init, final in pairs if final.inner in found])
         return found
@@ -51,20 +50,19 @@ class ScanParts:
         if all(inner not in late for _, inner in (*self.finals, *self.ys)):
             return [like]
         # Views and casts of the operands are made again, since stacking would copy the weights.
-        free = {inner for _, inner in (*self.consts, *self.xs)}
+        unstacked = {inner for _, inner in (*self.consts, *self.xs)}
         for op in self.ops:
-            if op.name in primitives.CHEAP and all(
-                v in free or isinstance(v, Constant) for v in op.inputs
-            ):
-                free.update(op.outputs)
-        second = [op for op in self.ops if op.outputs[0] in late or op.outputs[0] in free]
+            variables = (value for value in op.inputs if not isinstance(value, Constant))
+            if op.name in primitives.CHEAP and unstacked.issuperset(variables):
+                unstacked.update(op.outputs)
+        second = [op for op in self.ops if op.outputs[0] in late or op.outputs[0] in unstacked]
         carries = list(zip(self.inits, self.finals, strict=True))
         read = [value for op in second for value in op.inputs]
         read += [final.inner for init, final in carries if init.inner in late]
         stash = [
             stacked(value, like)
             for value in dict.fromkeys(read)
-            if value not in late and value not in free and not isinstance(value, Constant)
+            if value not in late and value not in unstacked and not isinstance(value, Constant)
         ]
 
         def half(is_late: bool, ops: Sequence[Op], xs: list[Pair], ys: list[Pair]) -> Op:

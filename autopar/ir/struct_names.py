@@ -31,7 +31,7 @@ class ScopeNamer:
 
     def enter(self, parent: str, scope: Any, call: object, is_backward: bool) -> str:
         """The struct name inside `scope`, which is entered in `call` of a jitted function."""
-        if _says_nothing(scope.name):
+        if _is_uninformative(scope.name):
             return parent
         key = parent, id(scope)
         if (*key, call) not in self._names:
@@ -53,7 +53,7 @@ class ScopeNamer:
         return name
 
 
-def _says_nothing(scope: str) -> bool:
+def _is_uninformative(scope: str) -> bool:
     """JAX names its einsums and recomputations, and Equinox names classes but not their places."""
     return scope == RECOMPUTATION or "->" in scope or scope.startswith("eqx.")
 
@@ -70,11 +70,12 @@ def name_by_weights(program: Program, paths: Mapping[Value, str]) -> Program:
 def _layer_name(path: str) -> str:
     """`model.blocks.0.up.kernel` gives `/model/blocks_0/up/`."""
     first, *keys = path.split(".")
-    keys = keys if keys and keys[-1].isdigit() and len(keys) == 1 else keys[:-1]
+    if not (len(keys) == 1 and keys[0].isdigit()):  # In `weights.3`, the index is the layer.
+        keys = keys[:-1]
     return f"/{first}" + "".join(f"_{key}" if key.isdigit() else f"/{key}" for key in keys) + "/"
 
 
-def _common(*names: str) -> str:
+def _common_prefix(*names: str) -> str:
     return names[0] if len(set(names)) == 1 else posixpath.commonpath(names).rstrip("/") + "/"
 
 
@@ -82,16 +83,16 @@ def _named(program: Program, layers: dict[Value, str], default: str) -> Program:
     own: list[str | None] = []
     for op in program.ops:
         used = [layers[value] for value in op.inputs if value in layers]
-        own.append(_common(*used) if used and op.struct_name == ROOT else None)
+        own.append(_common_prefix(*used) if used and op.struct_name == ROOT else None)
         if used and all(value in layers or isinstance(value, Constant) for value in op.inputs):
-            layers.update(dict.fromkeys(op.outputs, _common(*used)))  # Such as a cast of it.
+            layers.update(dict.fromkeys(op.outputs, _common_prefix(*used)))  # Such as a cast of it.
     following: list[str] = [default]
     for name in reversed(own):
         following.append(name or following[-1])
     ops, previous = [], default
     for op, name in zip(program.ops, own, strict=True):
         previous = name or previous
-        ops.append(_renamed(op, name or _common(previous, following[-1]), layers))
+        ops.append(_renamed(op, name or _common_prefix(previous, following[-1]), layers))
         following.pop()
     return program.replace(ops=tuple(ops))
 
@@ -102,9 +103,8 @@ def _renamed(op: Op, name: str, layers: Mapping[Value, str]) -> Op:
     regions = []
     for region in op.regions:
         pairs = zip(region.inputs, op.inputs, strict=True)
-        regions.append(
-            _named(region, {new: layers[old] for new, old in pairs if old in layers}, name)
-        )
+        inner_layers = {new: layers[old] for new, old in pairs if old in layers}
+        regions.append(_named(region, inner_layers, name))
     origin = dataclasses.replace(op.origin, struct_name=name)
     return op.replace(origin=origin, regions=tuple(regions))
 
@@ -124,7 +124,7 @@ def list_names(struct_names: Iterable[str]) -> str:
     prefixes = dict.fromkeys(p[: m.end()] for p in paths for m in re.finditer("(?<=.)/", p))
     shown = set(sorted(prefixes, key=lambda path: path.count("/"))[:_MOST_LISTED])
     listed = ", ".join(path for path in prefixes if path in shown)
-    more = f", and {len(prefixes) - len(shown)} more" * (len(prefixes) > len(shown))
+    more = f", and {len(prefixes) - len(shown)} more" if len(prefixes) > len(shown) else ""
     if not listed:
         return "The model has no names. Add some with ap.name_struct."
     return f"The names are {listed}{more}."

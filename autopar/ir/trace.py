@@ -78,12 +78,8 @@ def trace(
     hosted = frozenset(j for j, aval in enumerate(jaxpr.out_avals) if is_on_host(aval))
     captured = list((reader.captured or {}).values())
     program = program.replace(inputs=(*inputs, *(value for value, _ in captured)))
-    return Traced(
-        program,
-        program.replace(ops=tuple(reader.verbatim)),
-        tuple(array for _, array in captured),
-        hosted,
-    )
+    verbatim = program.replace(ops=tuple(reader.verbatim))
+    return Traced(program, verbatim, tuple(array for _, array in captured), hosted)
 
 
 @functools.cache
@@ -174,10 +170,8 @@ class _Reader:
         if self.captured is not None and (is_key(value.dtype) or value.size > _LARGEST_EMBEDDED):
             return self.captured.setdefault(id(array), (value, array))[0]
         # On the host, a constant is tied to no device.
-        data = (
-            array if is_key(value.dtype) or not isinstance(array, jax.Array) else np.asarray(array)
-        )
-        return constant_of(value, data)
+        needs_copy = isinstance(array, jax.Array) and not is_key(value.dtype)
+        return constant_of(value, np.asarray(array) if needs_copy else array)
 
     def _equation(
         self, eqn: JaxprEqn, inputs: tuple[Value, ...], origin: Origin
@@ -231,13 +225,12 @@ class _Reader:
     def _origin(self, eqn: JaxprEqn, caller: Origin) -> Origin:
         role, struct_name, is_recomputed = caller.role, caller.struct_name, caller.is_recomputed
         for entry, is_transform in compat.name_stack(eqn):
-            if not is_transform:
-                is_recomputed |= entry.name == RECOMPUTATION and role is Role.BACKWARD
-                struct_name = self.namer.enter(
-                    struct_name, entry, caller.call, role is Role.BACKWARD
-                )
-            else:
+            if is_transform:
                 role = role.within(entry.name)
+            else:
+                is_backward = role is Role.BACKWARD
+                is_recomputed = is_recomputed or (is_backward and entry.name == RECOMPUTATION)
+                struct_name = self.namer.enter(struct_name, entry, caller.call, is_backward)
         tracebacks = (eqn.source_info.traceback, *caller.tracebacks)
         return Origin(
             role, struct_name, tracebacks, caller.checkpoint, eqn.ctx, caller.call, is_recomputed

@@ -20,24 +20,28 @@ Meaning = Callable[[Op], Hashable | None]
 
 def find_duplicates(program: Program) -> dict[Value, Value]:
     """For each forward or recomputed value that repeats an earlier one of its phase, that one."""
-    numbering, first, duplicates = Numbering(), dict[Hashable, Value](), dict[Value, Value]()
+    numbering = Numbering()
+    first, duplicates = dict[Hashable, Value](), dict[Value, Value]()
     for op in program.ops:
         if op.role is not Role.BACKWARD or op.origin.is_recomputed:
             numbering.add(op, op.site.stage)
             for value in op.outputs:
                 original = first.setdefault((numbering.of(value), op.site.phase), value)
-                duplicates |= {} if original is value else {value: original}
+                if original is not value:
+                    duplicates[value] = original
     return duplicates
 
 
 def first_equals(program: Program) -> dict[Value, Value]:
     """For each value that repeats an earlier one, whatever their roles, the first such."""
-    numbering, first, found = Numbering(), dict[int, Value](), dict[Value, Value]()
+    numbering = Numbering()
+    first, found = dict[int, Value](), dict[Value, Value]()
     for op in program.ops:
         numbering.add(op, 0)
         for value in (*op.inputs, *op.outputs):
             original = first.setdefault(numbering.of(value), value)
-            found |= {} if original is value else {value: original}
+            if original is not value:
+                found[value] = original
     return found
 
 

@@ -95,9 +95,8 @@ def _verify_site(op: Op, program: Program) -> None:
             continue
         site = op.operand_sites(op.site)[i]
         made = producer.site.after_loop() if producer.name in primitives.MERGES else producer.site
-        made = (
-            made.on_stage(producer.params["to"]) if producer.name == primitives.TRANSFER else made
-        )
+        if producer.name == primitives.TRANSFER:
+            made = made.on_stage(producer.params["to"])
         if made.stage != site.stage or made > site:
             _fail(op, f"runs at {op.site}, but operand {i} is made at {made}")
 

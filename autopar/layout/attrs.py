@@ -44,12 +44,12 @@ def spans_of(attr: TensorDistAttr, dim: int) -> list[Span]:
 
 
 def padded_dims(attr: TensorDistAttr, shape: Shape) -> list[int]:
-    """The dimensions whose pieces end in padding. Padding holds arbitrary values."""
+    """The dimensions whose shards end in padding. Padding holds arbitrary values."""
     return [dim for dim, count in enumerate(attr._counts) if shape[dim] % count]
 
 
 def fits(attr: TensorDistAttr, shape: Shape) -> bool:
-    """Whether a tensor of `shape` can have this layout. Only consecutive pieces can be padded."""
+    """Whether a tensor of `shape` can have this layout. Only consecutive shards can be padded."""
     spans = [attr._spans(dim) for dim in range(attr.ndim)]
     return all(are_contiguous(c) or divide_evenly(n, c) for n, c in zip(shape, spans, strict=True))
 

@@ -33,12 +33,10 @@ class Constraint:
 
     @staticmethod
     def of_spec(spec: Any, ndim: int) -> "Constraint":
-        is_free = [axes is PartitionSpec.UNCONSTRAINED for axes in spec]
-        dims = [
-            () if free or not axes else (axes,) if isinstance(axes, str) else tuple(axes)
-            for axes, free in zip(spec, is_free, strict=True)
-        ]
-        return Constraint((*dims, *[()] * (ndim - len(dims))), is_open=any(is_free))
+        is_open = any(axes is PartitionSpec.UNCONSTRAINED for axes in spec)
+        named = [() if axes is PartitionSpec.UNCONSTRAINED or not axes else axes for axes in spec]
+        dims = [(axes,) if isinstance(axes, str) else tuple(axes) for axes in named]
+        return Constraint((*dims, *[()] * (ndim - len(dims))), is_open=is_open)
 
     @property
     def axes(self) -> set[str]:

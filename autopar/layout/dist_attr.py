@@ -62,18 +62,15 @@ class TensorDistAttr:
         if isinstance(partial, Mapping):
             uses += [(_axis_name(mesh, axis), Partial(kind)) for axis, kind in partial.items()]
         else:
-            uses += [
-                (_axis_name(mesh, axis), SUM)
-                for axis in ([partial] if isinstance(partial, str) else partial)
-            ]
+            summed = [partial] if isinstance(partial, str) else partial
+            uses += [(_axis_name(mesh, axis), SUM) for axis in summed]
         _check_uses(mesh, uses)
         self._fill(mesh, len(dims_mapping), dict(uses))
 
     def _fill(self, mesh: ProcessMesh, ndim: int, entries: Mapping[str, Entry]) -> None:
         axes = zip(mesh.dim_names, mesh.shape, strict=True)
-        vars(self).update(
-            mesh=mesh, ndim=ndim, _entries=tuple(entries.get(a) if n > 1 else None for a, n in axes)
-        )
+        per_axis = tuple(entries.get(axis) if size > 1 else None for axis, size in axes)
+        vars(self).update(mesh=mesh, ndim=ndim, _entries=per_axis)
 
     @classmethod
     def from_placements(
@@ -122,10 +119,8 @@ class TensorDistAttr:
     @functools.cached_property
     def partial(self) -> Mapping[str, str]:
         """The reduce type that is pending along each partial axis."""
-        entries = self._by_axis.items()
-        return types.MappingProxyType(
-            {a: e.reduce_type for a, e in entries if isinstance(e, Partial)}
-        )
+        kinds = {a: e.reduce_type for a, e in self._by_axis.items() if isinstance(e, Partial)}
+        return types.MappingProxyType(kinds)
 
     @property
     def placements(self) -> list[Placement]:
@@ -150,7 +145,7 @@ class TensorDistAttr:
         return not any(self._entries)
 
     def local_shape(self, shape: Shape) -> Shape:
-        """The shape of each device's piece, padded where a size does not divide."""
+        """The shape of each device's shard, padded where a size does not divide."""
         return tuple(-(-size // count) for size, count in zip(shape, self._counts, strict=True))
 
     @functools.cached_property

@@ -61,9 +61,8 @@ class ProcessMesh:
 
     def axis_size(self, *axes: str) -> int:
         """The number of devices along `axes` together. An absent axis counts as 1."""
-        return math.prod(
-            n for name, n in zip(self.dim_names, self.shape, strict=True) if name in axes
-        )
+        sizes = zip(self.dim_names, self.shape, strict=True)
+        return math.prod(size for name, size in sizes if name in axes)
 
     def select(self, **indices: int | slice | Sequence[int]) -> "ProcessMesh":
         """The sub-mesh at the given indices of named axes. An integer drops its axis.
@@ -75,10 +74,9 @@ class ProcessMesh:
         for axis, index in indices.items():
             if axis not in names:
                 raise MeshError(unknown_name("mesh axis", axis, self.dim_names))
+            key = list(index) if isinstance(index, tuple) else index
             try:
-                chosen = np.arange(self.axis_size(axis))[
-                    list(index) if isinstance(index, tuple) else index
-                ]
+                chosen = np.arange(self.axis_size(axis))[key]
             except IndexError:
                 raise MeshError(f"The mesh {self} has no index {index!r} along {axis}.") from None
             # As in Paddle, a single device is a mesh of one axis, and so takes one placement.
@@ -228,9 +226,7 @@ def as_stage_mesh(sub_mesh: ProcessMesh, mesh: ProcessMesh) -> ProcessMesh | Non
 
     if sub_mesh.axis_size(PIPELINE_AXIS) > 1:
         return None
-    same = (
-        stage for stage in stage_meshes(mesh) if without_units(stage) == without_units(sub_mesh)
-    )
+    same = (m for m in stage_meshes(mesh) if without_units(m) == without_units(sub_mesh))
     return next(same, sub_mesh)
 
 

@@ -12,7 +12,7 @@ REDUCE_TYPES = ("sum", "avg", "max", "min")
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """The devices along a mesh axis hold consecutive pieces of tensor dimension `dim`."""
+    """The devices along a mesh axis hold consecutive shards of tensor dimension `dim`."""
 
     dim: int
 
@@ -41,7 +41,7 @@ class Split(NamedTuple):
     """An axis of n devices views `dim` as `(outer, n, rest)`, and each takes one middle index.
 
     `outer` orders the axes that share a dimension: under `P(("x", "y"))` it is 1 for x, and the
-    size of x for y. Any larger `outer` leaves a strided piece. So each axis can be reasoned about
+    size of x for y. Any larger `outer` leaves a strided shard. So each axis can be reasoned about
     alone, and `[T, B] -> [T * B]` keeps a split of B without moving data.
     """
 
@@ -57,7 +57,7 @@ Span = tuple[int, int]
 
 
 def are_contiguous(spans: Iterable[Span]) -> bool:
-    """Whether the spans leave each device one consecutive piece."""
+    """Whether the spans leave each device one consecutive shard."""
     covered = 1
     for outer, count in sorted(spans):
         if outer != covered:

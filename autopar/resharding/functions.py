@@ -38,7 +38,7 @@ class ReshardFunction(abc.ABC):
     def lower(
         self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
     ) -> jax.Array:
-        """Turns this device's piece under `src` into its piece under `dst`.
+        """Turns this device's shard under `src` into its shard under `dst`.
 
         It runs in `shard_map` over the merge of the two meshes. Pieces may end in padding.
         """
@@ -54,7 +54,7 @@ class Run:
     """Axes that are neighbours on one dimension, and so can act as one.
 
     Attributes:
-        blocks: How many separate stretches a piece has above these axes: 1 unless it is strided.
+        blocks: How many separate stretches a shard has above these axes: 1 unless it is strided.
     """
 
     is_plain_data = True
@@ -79,19 +79,19 @@ class Run:
         return Run(ordered, entry.dim, blocks, attr.mesh.axis_size(*axes))
 
     def scatter(self, x: jax.Array) -> jax.Array:
-        """The pieces that the devices get from `x`, stacked on a new first dimension."""
+        """The shards that the devices get from `x`, stacked on a new first dimension."""
         head, size, tail = x.shape[: self.dim], x.shape[self.dim], x.shape[self.dim + 1 :]
         local = -(-size // self.count)
         if padding := local * self.count - size:
-            x = jnp.pad(x, [(0, padding * (d == self.dim)) for d in range(x.ndim)])
+            x = jnp.pad(x, [(0, padding if d == self.dim else 0) for d in range(x.ndim)])
         x = x.reshape(*head, self.blocks, self.count, local // self.blocks, *tail)
         return jnp.moveaxis(x, self.dim + 1, 0).reshape(self.count, *head, local, *tail)
 
-    def join(self, pieces: jax.Array, size: int) -> jax.Array:
+    def join(self, shards: jax.Array, size: int) -> jax.Array:
         """Undoes `scatter`, for a dimension that had `size`."""
-        head, tail = pieces.shape[1 : self.dim + 1], pieces.shape[self.dim + 2 :]
-        pieces = pieces.reshape(self.count, *head, self.blocks, -1, *tail)
-        x = jnp.moveaxis(pieces, 0, self.dim + 1).reshape(*head, -1, *tail)
+        head, tail = shards.shape[1 : self.dim + 1], shards.shape[self.dim + 2 :]
+        shards = shards.reshape(self.count, *head, self.blocks, -1, *tail)
+        x = jnp.moveaxis(shards, 0, self.dim + 1).reshape(*head, -1, *tail)
         return lax.slice_in_dim(x, 0, size, axis=self.dim)
 
 
@@ -101,8 +101,10 @@ _Side = Run | Partial | None
 
 def _sides(src: TensorDistAttr, dst: TensorDistAttr) -> tuple[_Side, _Side] | None:
     axes = changed_axes(src, dst) if src.mesh == dst.mesh else ()
+    if not axes:
+        return None
     sides: list[_Side] = []
-    for attr in (src, dst) if axes else ():
+    for attr in (src, dst):
         entry, *others = {entry_of(attr, axis) for axis in axes}
         if not others and not isinstance(entry, Split):
             sides.append(entry)
@@ -121,8 +123,8 @@ class _AxisMove(ReshardFunction):
 
     Attributes:
         accepts: Takes the two sides.
-        sent: Takes n, and gives the multiple of the smaller piece that a device sends.
-        move: Takes the piece, the axes, the two sides, and the shape of the new piece.
+        sent: Takes n, and gives the multiple of the smaller shard that a device sends.
+        move: Takes the shard, the axes, the two sides, and the shape of the new shard.
     """
 
     name: str

@@ -50,10 +50,8 @@ def choose_reshard_func(
         if not isinstance(attr, TensorDistAttr):
             raise ArgumentError(f"choose_reshard_func takes two TensorDistAttrs, but got {attr!r}.")
     if shape is None:
-        ends = [
-            math.prod(span) for a in (src, dst) for d in range(a.ndim) for span in spans_of(a, d)
-        ]
-        shape = (math.lcm(src.mesh.size, dst.mesh.size, *ends),) * src.ndim
+        spans = (span for a in (src, dst) for d in range(a.ndim) for span in spans_of(a, d))
+        shape = (math.lcm(src.mesh.size, dst.mesh.size, *map(math.prod, spans)),) * src.ndim
     shape = tuple(shape)
     if not (src.ndim == dst.ndim == len(shape) and fits(src, shape) and fits(dst, shape)):
         raise LayoutError(

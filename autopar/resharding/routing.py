@@ -1,4 +1,4 @@
-"""The reshard functions that hand whole pieces to other devices, on one mesh or between two."""
+"""The reshard functions that hand whole shards to other devices, on one mesh or between two."""
 
 import collections
 import dataclasses
@@ -20,7 +20,7 @@ from autopar.resharding.functions import ReshardFunction
 
 
 def _division(attr: TensorDistAttr) -> Hashable:
-    """How a layout divides a tensor into pieces and terms, whichever axes do it."""
+    """How a layout divides a tensor into shards and terms, whichever axes do it."""
     dims = []
     for dim in range(attr.ndim):
         merged: list[tuple[int, int]] = []
@@ -35,7 +35,7 @@ def _division(attr: TensorDistAttr) -> Hashable:
 
 
 def _holdings(attr: TensorDistAttr) -> dict[int, tuple[int, ...]]:
-    """For each device, the number of its piece along each dimension, then that of its term."""
+    """For each device, the number of its shard along each dimension, then that of its term."""
     mesh, held = attr.mesh, {}
     for device, position in zip(mesh.process_ids, np.ndindex(mesh.shape), strict=True):
         at = dict(zip(mesh.dim_names, position, strict=True))
@@ -48,20 +48,21 @@ def _holdings(attr: TensorDistAttr) -> dict[int, tuple[int, ...]]:
 
 @functools.lru_cache(maxsize=1024)
 def route(src: TensorDistAttr, dst: TensorDistAttr) -> Mapping[int, int]:
-    """The sender for each device of `dst` that lacks its piece. Senders share the load."""
-    held, holders = _holdings(src), collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
-    for device, piece in held.items():
-        holders[piece].append(device)
+    """The sender for each device of `dst` that lacks its shard. Senders share the load."""
+    held = _holdings(src)
+    holders: dict[Hashable, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for device, shard in held.items():
+        holders[shard].append(device)
     senders = {}
-    for device, piece in _holdings(dst).items():
-        if held.get(device) != piece:
-            senders[device] = holders[piece][0]
-            holders[piece].rotate(-1)
+    for device, shard in _holdings(dst).items():
+        if held.get(device) != shard:
+            senders[device] = holders[shard][0]
+            holders[shard].rotate(-1)
     return senders
 
 
 def layouts_like(attr: TensorDistAttr, mesh: ProcessMesh) -> Iterator[TensorDistAttr]:
-    """The layouts on `mesh` with consecutive pieces that divide a tensor as `attr` does."""
+    """The layouts on `mesh` with consecutive shards that divide a tensor as `attr` does."""
     counts = [attr.mesh.axis_size(*axes) for axes in (*attr.dims_mapping, tuple(attr.partial))]
     kind = next(iter(attr.partial.values()), "sum")
 
@@ -74,9 +75,8 @@ def layouts_like(attr: TensorDistAttr, mesh: ProcessMesh) -> Iterator[TensorDist
                 if mesh.axis_size(*axes) == counts[0]:
                     yield from ([axes, *rest] for rest in assign(counts[1:], free - {*axes}))
 
-    for *dims, terms in assign(
-        counts, frozenset(a for a in mesh.dim_names if mesh.axis_size(a) > 1)
-    ):
+    usable = frozenset(axis for axis in mesh.dim_names if mesh.axis_size(axis) > 1)
+    for *dims, terms in assign(counts, usable):
         yield TensorDistAttr(mesh, dims, dict.fromkeys(terms, kind))
 
 

@@ -53,9 +53,8 @@ def register_reshard_func(func: Any) -> Any:
     It applies to steps that are planned from now on. Returns `func`, so it can decorate a class.
     """
     instance = func() if isinstance(func, type) else func
-    if not isinstance(instance, ReshardFunction) or not isinstance(
-        getattr(instance, "name", 0), str
-    ):
+    has_name = isinstance(getattr(instance, "name", None), str)
+    if not isinstance(instance, ReshardFunction) or not has_name:
         raise ArgumentError(
             f"Expected an autopar.extend.ReshardFunction with a name, not {func!r}."
         )
@@ -69,7 +68,7 @@ class _Path(NamedTuple):
 
     least_total: float
     length: int
-    largest_piece: int
+    largest_shard: int
     order: int
     sent: float
     attr: TensorDistAttr
@@ -82,7 +81,7 @@ def find_moves(
 ) -> tuple[Move, ...]:
     """The moves from `src` to `dst` that send the least, by an A* search over layouts.
 
-    Ties go to fewer moves, then to smaller pieces on the way, then to the registry's order.
+    Ties go to fewer moves, then to smaller shards on the way, then to the registry's order.
     `in_branch` is for the single program, which cannot permute within a stage, and makes its own
     moves between stages.
     """
@@ -101,7 +100,7 @@ def find_moves(
         for target in dict.fromkeys(_neighbours(attr, dst, shape)):
             if target in settled or not _can_step(attr, target, shape):
                 continue
-            largest = max(path.largest_piece, math.prod(target.local_shape(shape)))
+            largest = max(path.largest_shard, math.prod(target.local_shape(shape)))
             allowed = within if target.mesh == attr.mesh else between
             for func in (func for func in allowed if func.is_suitable(attr, target)):
                 sent = path.sent + func.cost(attr, target, shape) * attr.mesh.size
@@ -109,7 +108,8 @@ def find_moves(
                 moves = (*path.moves, Move(func, attr, target))
                 longer = _Path(total, len(moves), largest, next(order), sent, target, moves)
                 heapq.heappush(queue, longer)
-                best = longer if target == dst and (not best or longer < best) else best
+                if target == dst and (not best or longer < best):
+                    best = longer
     if best is None:
         raise LayoutError(f"No reshard functions lead from {src!r} to {dst!r}.")
     return best.moves
@@ -163,11 +163,11 @@ def _can_step(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> bool:
         return False
     # Padding depends on all the axes of a dimension, so they come and go together.
     return all(
-        not spans_of(src, dim) or not spans_of(dst, dim) or _same_pieces(src, dst, dim)
+        not spans_of(src, dim) or not spans_of(dst, dim) or _same_shard_count(src, dst, dim)
         for dim in {*padded_dims(src, shape), *padded_dims(dst, shape)}
     )
 
 
-def _same_pieces(src: TensorDistAttr, dst: TensorDistAttr, dim: int) -> bool:
+def _same_shard_count(src: TensorDistAttr, dst: TensorDistAttr, dim: int) -> bool:
     first, second = (attr.mesh.axis_size(*attr.dims_mapping[dim]) for attr in (src, dst))
     return first == second

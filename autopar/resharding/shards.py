@@ -1,4 +1,4 @@
-"""Arithmetic on one device's piece of a tensor. These run inside `shard_map`."""
+"""Arithmetic on one device's shard of a tensor. These run inside `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ def neutral(kind: str, dtype: Any) -> Any:
 
 
 def fill_padding(x: jax.Array, axes: Axes, dim: int, size: int, kind: str) -> jax.Array:
-    """Makes a piece neutral past the `size` of a dimension, so that it can be reduced over."""
+    """Makes a shard neutral past the `size` of a dimension, so that it can be reduced over."""
     position = lax.axis_index(axes) * x.shape[dim] + lax.broadcasted_iota(np.int32, x.shape, dim)
     return jnp.where(position < size, x, neutral(kind, x.dtype))
 
@@ -37,7 +37,7 @@ def fill_padding(x: jax.Array, axes: Axes, dim: int, size: int, kind: str) -> ja
 def locate(
     index: jax.Array, attr: TensorDistAttr, shape: Shape, dim: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Where positions along `dim` lie in their device's piece, and which are this device's."""
+    """Where positions along `dim` lie in their device's shard, and which are this device's."""
     axes = attr.dims_mapping[dim]
     padded = attr.local_shape(shape)[dim] * attr.mesh.axis_size(*axes)
     mine = jnp.ones(index.shape, bool)

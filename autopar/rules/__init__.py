@@ -1,6 +1,6 @@
 """Factor rules: one file for each family of primitives. Importing a file registers its rules."""
 
-from autopar.rules import (
+from autopar.rules import (  # noqa: F401
     batched,
     contraction,
     custom_call,
@@ -10,14 +10,3 @@ from autopar.rules import (
     reduction,
     shape,
 )
-
-__all__ = [
-    "batched",
-    "contraction",
-    "custom_call",
-    "elementwise",
-    "indexing",
-    "random",
-    "reduction",
-    "shape",
-]

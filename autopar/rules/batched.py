@@ -1,8 +1,14 @@
 """Rules for FFTs and linear algebra, which work on trailing dimensions and map over the rest."""
 
+from autopar.ir.primitives import family
 from autopar.ir.program import Op
 from autopar.rules.registry import register_rule
 from autopar.rules.rule import Rule, factors
+
+_MATRIX_OPS = family("""
+    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
+    svd symmetric_product triangular_solve tridiagonal
+""")
 
 
 def _mapped(op: Op, core: int, is_linear: bool = False) -> Rule:
@@ -20,24 +26,7 @@ def _fft(op: Op) -> Rule:
     return _mapped(op, len(op.params["fft_lengths"]), is_linear=True)
 
 
-@register_rule(
-    "cholesky",
-    "cholesky_update",
-    "eig",
-    "eigh",
-    "geqp3",
-    "geqrf",
-    "hessenberg",
-    "householder_product",
-    "lu",
-    "ormqr",
-    "qr",
-    "schur",
-    "svd",
-    "symmetric_product",
-    "triangular_solve",
-    "tridiagonal",
-)
+@register_rule(*_MATRIX_OPS)
 def _of_matrices(op: Op) -> Rule:
     return _mapped(op, 2)
 

@@ -57,17 +57,14 @@ def _conv(op: Op) -> Rule:
     outputs = Factor(rhs_shape[rhs_spec[0]] // math.prod(counts.values()))
 
     def laid_out(spec: Sequence[int], *first_two: tuple[Factor, ...]) -> list[Any]:
-        parts = {
-            d: tuple(f for f in dim if f.size > 1) for d, dim in zip(spec, first_two, strict=False)
-        }
+        dims = zip(spec, first_two, strict=False)
+        parts = {d: tuple(f for f in dim if f.size > 1) for d, dim in dims}
         return [parts.get(d) for d in range(len(spec))]
 
     def resize(operands: Sequence[Shape], results: Sequence[Shape]) -> dict[str, int]:
-        return {
-            "batch_group_count": operands[0][lhs_spec[0]] // max(results[0][out_spec[0]], 1) or 1,
-            "feature_group_count": operands[0][lhs_spec[1]] // max(operands[1][rhs_spec[1]], 1)
-            or 1,
-        }
+        batches = operands[0][lhs_spec[0]] // max(results[0][out_spec[0]], 1)
+        features = operands[0][lhs_spec[1]] // max(operands[1][rhs_spec[1]], 1)
+        return {"batch_group_count": batches or 1, "feature_group_count": features or 1}
 
     grouped = (batch_groups, feature_groups, outputs)
     lhs = laid_out(lhs_spec, (batch_groups, batch), (feature_groups, inputs))

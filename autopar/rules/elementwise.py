@@ -14,11 +14,10 @@ from autopar.rules.registry import register_rule
 from autopar.rules.rule import Rule, factors, result_shape
 
 _Groups = tuple[tuple[int, ...], ...]
+_LINEAR_UNARY = ("conj", "copy", primitives.FENCE, "imag", primitives.IDENTITY, "neg", "real")
 _LINEAR: dict[str, _Groups] = {
     **dict.fromkeys(["add", "add_any", "sub"], ((0, 1),)),
-    **dict.fromkeys(
-        ["conj", "copy", primitives.FENCE, "imag", primitives.IDENTITY, "neg", "real"], ((0,),)
-    ),
+    **dict.fromkeys(_LINEAR_UNARY, ((0,),)),
 }
 
 
@@ -59,10 +58,10 @@ def _linear_groups(op: Op) -> _Groups:
         return (tuple(range(1, len(op.inputs))),)
     if op.name == primitives.LOOP_REDUCE:
         return ((0,),) if op.params["kind"] in ("sum", "last") else ()
-    if op.name in ("mul", "div"):
+    if op.name == "mul" or (op.name == "div" and jnp.issubdtype(dtype, np.inexact)):
         # Scaling by 0 or infinity would turn some terms into NaN, where the sum is not.
-        scaled = [0, 1] if op.name == "mul" else [0] * jnp.issubdtype(dtype, np.inexact)
-        return tuple((i,) for i in scaled if _is_ordinary(op.inputs[1 - i], dtype))
+        scaled = [0, 1] if op.name == "mul" else [0]
+        return tuple((i,) for i in scaled if _is_finite_nonzero_constant(op.inputs[1 - i], dtype))
     if op.name == "convert_element_type":
         # Terms that were rounded one by one would no longer add up to the rounded sum.
         old = op.inputs[0].dtype
@@ -71,7 +70,7 @@ def _linear_groups(op: Op) -> _Groups:
     return _LINEAR.get(op.name, ()) if all(value.dtype == dtype for value in op.inputs) else ()
 
 
-def _is_ordinary(value: Value, dtype: Any) -> bool:
+def _is_finite_nonzero_constant(value: Value, dtype: Any) -> bool:
     if not isinstance(value, Constant) or value.dtype != dtype:
         return False
     data = np.asarray(value.data)

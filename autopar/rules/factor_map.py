@@ -50,16 +50,15 @@ class FactorMap:
 
     def reduces(self, factor: Factor) -> bool:
         """Whether splitting `factor` leaves partial results."""
-        return any(
-            i not in self.starts[factor] for i in range(len(self.rule.operands), len(self.tensors))
-        )
+        results = range(len(self.rule.operands), len(self.tensors))
+        return any(i not in self.starts[factor] for i in results)
 
     def can_pad(self, factor: Factor) -> bool:
         """Whether `factor` has its dimensions to itself, so that padding lines up in all."""
         allowed = self.rule.can_pad
-        return (allowed if isinstance(allowed, bool) else factor in allowed) and all(
-            len(self.tensors[i][at.dim]) == 1 for i, at in self.starts[factor].items()
-        )
+        is_allowed = allowed if isinstance(allowed, bool) else factor in allowed
+        dims = (self.tensors[i][at.dim] for i, at in self.starts[factor].items())
+        return is_allowed and all(len(parts) == 1 for parts in dims)
 
     def project(self, tensor: int, split: Split) -> FactorChoice | None:
         """The choice under which a tensor, numbered as in `tensors`, would have `split`."""
@@ -79,9 +78,8 @@ class FactorMap:
             return entries
         if self.reduces(choice.factor):
             assert self.rule.reduce is not None
-            entries[len(self.rule.operands) :] = [Partial(self.rule.reduce)] * len(
-                self.rule.results
-            )
+            partial = Partial(self.rule.reduce)
+            entries[len(self.rule.operands) :] = [partial] * len(self.rule.results)
             for index in self.rule.addends:
                 entries[index] = SUM
         for index, start in self.starts[choice.factor].items():
@@ -91,7 +89,7 @@ class FactorMap:
     def resized(
         self, params: Mapping[str, Any], operands: Sequence[Shape], results: Sequence[Shape]
     ) -> Mapping[str, Any]:
-        """The params with which the op runs on pieces of these shapes."""
+        """The params with which the op runs on shards of these shapes."""
         return {**params, **self.rule.resize(operands, results)} if self.rule.resize else params
 
 

@@ -27,7 +27,7 @@ Dims = Sequence[Factor | tuple[Factor, ...] | None]
 class Rule:
     """The factors of an op's operands and results.
 
-    Splitting a factor splits every dimension that has it, and the op then runs on the pieces. A
+    Splitting a factor splits every dimension that has it, and the op then runs on the shards. A
     dimension given as `None` stays whole.
 
     Attributes:
@@ -36,9 +36,9 @@ class Rule:
             or `"min"`. With `None`, such factors stay whole.
         addends: Operands that are added to such a sum, and so must count once.
         whole: Factors that must not be split.
-        can_pad: Whether the op may run on pieces that end in arbitrary values, or along which
+        can_pad: Whether the op may run on shards that end in arbitrary values, or along which
             factors it may. Along one that it reduces, they end in the reduction's identity.
-        resize: Takes the shapes of the operands' and results' pieces, and gives the params
+        resize: Takes the shapes of the operands' and results' shards, and gives the params
             that change with them.
     """
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from autopar.schedules.schedule import (
     FORWARD,
     INPUT_GRAD,
+    LIVE_CHANGE,
     WEIGHT_GRAD,
     Duration,
     Job,
@@ -75,8 +76,7 @@ class _Scheduler:
     def _start(self, job: Job, rank: int, now: float) -> None:
         self.done[job.segment, job.kind] += 1
         self.free_at[rank] = self.ends[job] = now + self.costs.duration(job)
-        sign = (job.kind == FORWARD) - (job.kind == WEIGHT_GRAD)
-        self.held[rank] += sign * self.costs.sizes[job.segment]
+        self.held[rank] += LIVE_CHANGE[job.kind] * self.costs.sizes[job.segment]
         if job.kind != WEIGHT_GRAD:
             self.last[rank] = job.kind
 

@@ -39,7 +39,7 @@ def make_schedule(mode: str, stages: int, micro_batches: int, vpp_degree: int = 
     jobs = segments * int(micro_batches)
     require_at_most("Stages times vpp_degree times micro-batches", jobs, MOST_JOBS, StrategyError)
     if mode not in ("ZBVPP", AUTO):
-        ranks = (_in_turns(mode, r, stages, micro_batches, vpp_degree) for r in range(stages))
+        ranks = (_rank_jobs(mode, r, stages, micro_batches, vpp_degree) for r in range(stages))
         return Schedule(tuple(ranks))
     # Every other chunk runs backwards, so that the last segment ends where the first begins.
     placement = [r for v in range(vpp_degree) for r in range(stages)[:: -1 if v % 2 else 1]]
@@ -73,7 +73,7 @@ def fastest(placement: Sequence[int], count: int, costs: JobCosts) -> Schedule:
     return min(candidates, key=score)
 
 
-def _in_turns(mode: str, rank: int, stages: int, count: int, chunks: int) -> tuple[Job, ...]:
+def _rank_jobs(mode: str, rank: int, stages: int, count: int, chunks: int) -> tuple[Job, ...]:
     """Some forward jobs, then one forward and one backward in turn, then the rest."""
     # Micro-batches go through the chunks in equal groups. A short group would deadlock, so it is
     # filled up with some that are dropped at the end.
@@ -90,12 +90,15 @@ def _in_turns(mode: str, rank: int, stages: int, count: int, chunks: int) -> tup
 
     forwards = jobs(FORWARD, range(chunks))
     backwards = jobs(INPUT_GRAD if mode == "ZBH1" else BACKWARD, range(chunks)[::-1])
-    # Twice the lead gives each transfer a job's time in which to arrive.
-    lead = (stages - 1 - rank) * (2 if mode in ("Eager1F1B", "VPP") else 1) + (chunks - 1) * group
-    lead = len(forwards) if mode == "FThenB" else lead
-    order, postponed = forwards[:lead], collections.deque[Job]()
+    # Twice the warmup gives each transfer a job's time in which to arrive.
+    per_stage = 2 if mode in ("Eager1F1B", "VPP") else 1
+    warmup = (stages - 1 - rank) * per_stage + (chunks - 1) * group
+    warmup = len(forwards) if mode == "FThenB" else warmup
+    order, postponed = forwards[:warmup], collections.deque[Job]()
     for i, job in enumerate(backwards):
-        order += [*forwards[lead + i : lead + i + 1], job]
-        postponed += [job._replace(kind=WEIGHT_GRAD)] * (job.kind == INPUT_GRAD)
-        order += [postponed.popleft()] if len(postponed) > rank else []
+        order += [*forwards[warmup + i : warmup + i + 1], job]
+        if job.kind == INPUT_GRAD:
+            postponed.append(job._replace(kind=WEIGHT_GRAD))
+        if len(postponed) > rank:
+            order.append(postponed.popleft())
     return tuple(job for job in (*order, *postponed) if job.micro_batch < count)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from autopar.errors import ArgumentError, StrategyError
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BACKWARD = "F", "B", "W", "D"
+LIVE_CHANGE = {FORWARD: 1, INPUT_GRAD: 0, WEIGHT_GRAD: -1, BACKWARD: -1}
+"""How each kind of job changes the number of micro-batches whose activations its rank holds."""
 
 
 class Job(NamedTuple):
@@ -138,8 +140,10 @@ def awaited(job: Job, segments: int) -> list[Job]:
         return [job._replace(segment=job.segment - 1)] if job.segment else []
     if job.kind == WEIGHT_GRAD:
         return [job._replace(kind=INPUT_GRAD)]
-    later = [Job(job.segment + 1, INPUT_GRAD, job.micro_batch)] * (job.segment + 1 < segments)
-    return [job._replace(kind=FORWARD), *later]
+    needed = [job._replace(kind=FORWARD)]
+    if job.segment + 1 < segments:
+        needed.append(Job(job.segment + 1, INPUT_GRAD, job.micro_batch))
+    return needed
 
 
 def simulate(schedule: Schedule, duration: Duration = unit_duration) -> Timeline:
@@ -175,9 +179,8 @@ def _stuck(queues: list[collections.deque[Job]], ends: dict[Job, float], segment
 
 def peak_live(schedule: Schedule, size: Callable[[int], float] = lambda segment: 1) -> list[float]:
     """The most activations that each rank holds, from a forward job to its W or D."""
-    change = {FORWARD: 1, INPUT_GRAD: 0, WEIGHT_GRAD: -1, BACKWARD: -1}
     return [
-        max(itertools.accumulate(change[job.kind] * size(job.segment) for job in jobs))
+        max(itertools.accumulate(LIVE_CHANGE[job.kind] * size(job.segment) for job in jobs))
         for jobs in schedule.ranks
     ]
 
