@@ -1,4 +1,4 @@
-"""The memory that XLA needs within one executable."""
+"""Estimates the peak temporary memory of one XLA executable, by imitating XLA's scheduler."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,13 +12,19 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 
 MEMORY_PARTS = ("arguments", "gradients", "activations", "temporaries")
-# How many kernels after the last matmul the merged all-reduce is taken to start.
+# The combined all-reduce is assumed to start this many kernels after the last matmul.
 _ALL_REDUCE_DELAY = 3
 
 
 @dataclasses.dataclass(eq=False)
 class _Kernel:
-    """A fusion or a library call. `depth` is the length of its longest chain of operands."""
+    """A fusion or a library call.
+
+    Attributes:
+        reads: The kernels whose results it reads.
+        nbytes: The size of its result on one device, or 0 if that is an output of the program.
+        depth: The length of the longest chain of kernels that leads to it.
+    """
 
     op: Op
     reads: frozenset["_Kernel"]
@@ -29,13 +35,14 @@ class _Kernel:
         self.set_depth(0)
 
     def set_depth(self, earliest: int) -> None:
+        """Places the kernel after all that it reads, and no earlier than `earliest`."""
         self.depth = max([earliest, *(kernel.depth + 1 for kernel in self.reads)])
 
 
 def temporary_bytes(program: Program, on_cpu: bool) -> int:
-    """The most bytes that a laid-out program holds at once, besides its inputs and outputs.
+    """The peak bytes per device of a laid-out program, excluding its inputs and outputs.
 
-    XLA:CPU runs each kernel as soon as it can. Other compilers keep to the program's order.
+    XLA:CPU runs each kernel as early as it can. Other backends keep to the program's order.
     """
     kernels = _kernels(program, on_cpu)
     steps = _breadth_first(program, kernels) if on_cpu else _in_order(kernels)
@@ -53,6 +60,7 @@ def temporary_bytes(program: Program, on_cpu: bool) -> int:
 
 
 def _kernels(program: Program, on_cpu: bool) -> list[_Kernel]:
+    """Builds the graph of kernels: one per stored value, plus those for copies and fences."""
     stored, attrs, kernels = stored_values(program), program.attrs, list[_Kernel]()
     sources: dict[Value, frozenset[_Kernel]] = {}
     matmuls: list[frozenset[_Kernel]] = []
@@ -80,14 +88,17 @@ def _kernels(program: Program, on_cpu: bool) -> list[_Kernel]:
 
 
 def _copies_lhs(op: Op) -> bool:
-    """XLA:CPU copies a matmul's first operand unless that is summed along its last dimension."""
+    """Whether XLA:CPU copies a matmul's lhs, as it does unless the last dimension is contracted."""
     if op.name != "dot_general":
         return False
     return op.inputs[0].ndim - 1 not in op.params["dimension_numbers"][0][0]
 
 
 def _breadth_first(program: Program, kernels: Sequence[_Kernel]) -> list[list[_Kernel]]:
-    """The all-reduces that no matmul waits for become one, which soon follows the last matmul."""
+    """XLA:CPU's order, by depth, as a list of steps that each hold simultaneous kernels.
+
+    The all-reduces that no matmul depends on are combined into one, shortly after the last matmul.
+    """
     awaited = ancestors(program.ops, primitives.has_matmul)
     merged = {k for k in kernels if k.op not in awaited and _is_all_reduce(k.op)}
     last = _ALL_REDUCE_DELAY + max((k.depth for k in kernels if k.op in awaited), default=0)
@@ -106,7 +117,7 @@ def _is_all_reduce(op: Op) -> bool:
 
 
 def _in_order(kernels: Sequence[_Kernel]) -> list[list[_Kernel]]:
-    """The optimizer's kernels run as soon as they can, since they free their gradients."""
+    """Program order, except that optimizer kernels run as early as possible to free gradients."""
     position: dict[_Kernel, int] = {}
     for i, kernel in enumerate(kernels):
         is_early = kernel.op.role is Role.OTHER and kernel.reads

@@ -1,4 +1,4 @@
-"""What an op costs one device, from its shapes alone."""
+"""The FLOPs and bytes of an op on one device, computed from its shapes alone."""
 
 import math
 
@@ -10,13 +10,13 @@ from autopar.layout.placements import Shape
 
 
 def local_bytes(value: Value, attr: TensorDistAttr | None) -> int:
-    """The size of one device's shard of `value`, unless that is in the host's memory."""
+    """The bytes of device memory that one shard of `value` takes: 0 if it is on the host."""
     shape = attr.local_shape(value.shape) if attr else value.shape
     return 0 if value.is_on_host else math.prod(shape) * value.dtype.itemsize
 
 
 def trip_count(op: Op) -> int:
-    """How often an op runs its regions. A `while` counts once, for want of a trip count."""
+    """How many times an op runs its regions. A `while` counts as 1, as its count is unknown."""
     return op.params["length"] if op.name == "scan" else 1
 
 
@@ -44,7 +44,7 @@ def matmul_flops(op: Op) -> int:
 
 
 def inner_work(op: Op) -> Work:
-    """What a kernel of autopar's own says of itself."""
+    """The cost that a custom call reports for itself, or the default `Work` if it reports none."""
     box = op.params["box"] if op.name == primitives.CUSTOM_CALL else None
     if box is None or not isinstance(box.fn, KnowsItsWork):
         return Work()

@@ -1,4 +1,4 @@
-"""Which values are far larger than what they are made from, and how large a tile should be."""
+"""Finds the values worth tiling: those, such as logits, far larger than their sources."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -8,17 +8,18 @@ from autopar.ir.program import Program, Value
 from autopar.options.hardware import Hardware, is_cpu
 from autopar.options.strategy import BuildStrategy
 
-# Logits and scores are tens of times wider than the activations. An MLP's hidden layer is not.
+# Logits and attention scores are tens of times larger than the activations that they come from. An
+# MLP's hidden layer stays below this ratio.
 _FAR_LARGER = 8
 _MIB = 1 << 20
 
 
 class TileSizes(NamedTuple):
-    """When a value is worth tiling.
+    """The thresholds for tiling a value.
 
     Attributes:
-        least_bytes: Smaller values are left whole.
-        tile_bytes: What a tile of the largest value should take.
+        least_bytes: Values smaller than this are not tiled.
+        tile_bytes: The target size for one tile of the largest value.
         ratio: How many times larger than its sources a value must be.
         is_forced: Whether to tile even where that gains nothing.
     """
@@ -30,7 +31,10 @@ class TileSizes(NamedTuple):
 
 
 def tile_sizes(build: BuildStrategy, hardware: Hardware) -> TileSizes | None:
-    """A CPU's tiles stay in its cache. An accelerator's must fill its matmul units."""
+    """The thresholds for this hardware, or `None` if tiling is off.
+
+    A CPU's tiles must fit in its cache. An accelerator's must be enough to fill its matmul units.
+    """
     if build.enable is False or build.tile is False:
         return None
     if is_cpu(hardware):
@@ -46,10 +50,11 @@ def oversized(
     ratio: float,
     size: Callable[[Value], int] = lambda value: value.size,
 ) -> dict[Value, int]:
-    """The values that are `ratio` times as large as their largest source, with the size of that.
+    """Maps each value at least `ratio` times as large as its largest source to that source's size.
 
-    An oversized operand counts as its own source does. A matmul's weight, which is not among the
-    `flowing` values that depend on the batch, is no source.
+    A source is an operand. An operand that is itself oversized counts with the size of its own
+    source, so `exp(logits)` is oversized too. If a matmul has a `batch_dependent` operand, its
+    weight is not a source.
     """
     found: dict[Value, int] = {}
     for op in program.ops:

@@ -1,6 +1,6 @@
-"""The one cost of an op: its seconds on some hardware.
+"""The time that an op, a program or a job takes on given hardware.
 
-Cuts, recomputation, schedules, the planner and `plan.estimate` all use `op_seconds`.
+Cuts, remat, schedules, the planner and `plan.estimate` all use `op_seconds`, so that they agree.
 """
 
 import dataclasses
@@ -29,11 +29,11 @@ class Seconds(NamedTuple):
     """The parts of an op's time on one device.
 
     Attributes:
-        launch: Starting its kernel.
+        launch: Launching its kernel.
         matmul: Its FLOPs, and the memory traffic inside a custom call.
         memory: Writing its results, and reading them again later.
         traffic: Collectives and transfers that the device must wait for.
-        weight_traffic: Collectives of weights and gradients, which compute can hide.
+        weight_traffic: Collectives of weights and gradients, which can overlap with compute.
     """
 
     launch: float = 0.0
@@ -48,7 +48,7 @@ class Seconds(NamedTuple):
 
 
 def op_seconds(op: Op, hardware: Hardware, stored: Collection[Value]) -> Seconds:
-    """An op whose result is not among the `stored` values is fused into its users, and is free."""
+    """The time of one op. If its result is not in `stored`, it is fused away and costs nothing."""
     if op.regions:
         trips = (program_seconds(r, hardware, op.params.get("num_consts", 0)) for r in op.regions)
         return Seconds(*(trip_count(op) * part for part in max(trips, key=sum)))
@@ -65,10 +65,10 @@ def op_seconds(op: Op, hardware: Hardware, stored: Collection[Value]) -> Seconds
 
 
 def work(op: Op) -> float:
-    """An op's compute if a FLOP and a byte each took a second, and only views were fused.
+    """A hardware-independent cost of an op: its FLOPs plus its bytes, with only views fused.
 
-    Cuts and recomputation use these fixed rates. So a model is cut at the same places on simulated
-    devices and on a cluster, and a saved `Choice` need not hold its cuts.
+    Cuts and remat use these fixed rates. So a model is cut at the same places on simulated devices
+    and on a cluster, and a saved `Choice` need not store its cuts.
     """
     if op.regions:
         return trip_count(op) * max(sum(map(work, region.ops)) for region in op.regions)
@@ -76,10 +76,11 @@ def work(op: Op) -> float:
 
 
 def program_seconds(program: Program, hardware: Hardware, reread: int | None = None) -> Seconds:
-    """The sum over a job's ops, with one read of each input.
+    """The total time of a program's ops, plus the time to read its inputs once.
 
-    A loop's body reads only its constants again on each trip: they are its first `reread` inputs.
-    The one read of its carries and stacks is counted where they are made.
+    With `reread`, only that many leading inputs are counted. A loop body passes the number of its
+    constants, which every iteration reads again. Reading its carries and `xs` is counted where they
+    are produced.
     """
     stored = stored_values(program)
     read = sum(local_bytes(value, program.attrs.get(value)) for value in program.inputs[:reread])
@@ -89,7 +90,10 @@ def program_seconds(program: Program, hardware: Hardware, reread: int | None = N
 
 
 def job_seconds(program: Program, ops: Sequence[Op], hardware: Hardware) -> np.ndarray:
-    """The compute of a job's program, and its unhidden traffic, with the transfers among `ops`."""
+    """Returns a job's `[compute, communication]` seconds.
+
+    Communication is what compute does not hide, and includes the transfers among `ops`.
+    """
     own = program_seconds(program, hardware)
     sends = sum(_traffic(op, hardware).traffic for op in ops if op.name == primitives.TRANSFER)
     unhidden = exposed(hardware, own.weight_traffic, own.compute)
@@ -97,6 +101,7 @@ def job_seconds(program: Program, ops: Sequence[Op], hardware: Hardware) -> np.n
 
 
 def _traffic(op: Op, hardware: Hardware) -> Seconds:
+    """The time of a reshard or transfer. Along only the batch axes, it is `weight_traffic`."""
     move, (value,) = Move.of(op), op.inputs
     if not (sent := move.sent(value.shape) * value.dtype.itemsize):
         return Seconds()
@@ -107,5 +112,6 @@ def _traffic(op: Op, hardware: Hardware) -> Seconds:
     link = link_along(hardware, move.src.mesh, axes)
     if not {*axes} <= {*BATCH_AXES}:
         return Seconds(traffic=link.seconds(sent))
-    is_merged = move.func.kind == "all_reduce"  # XLA joins those of the gradients.
+    # XLA combines the gradients' all-reduces, so they pay no latency each.
+    is_merged = move.func.kind == "all_reduce"
     return Seconds(weight_traffic=link.seconds(sent, not is_merged))

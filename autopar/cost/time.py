@@ -16,13 +16,14 @@ from autopar.options.hardware import Hardware
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """What a step should take.
+    """The predicted time and memory of a step.
 
     Attributes:
-        time: Seconds by part: `compute`, `communication` that no compute hides, `idle` stages, and
-            the `dispatch` of jobs that no device's work hides.
-        memory: Bytes on the fullest device at its peak: `arguments`, `gradients` and what else
-            lasts through a loop, `activations` of micro-batches, and a job's `temporaries`.
+        time: Seconds by part: `compute`, `communication` that compute does not hide, `idle` time of
+            pipeline stages, and the `dispatch` of jobs that the devices' work does not hide.
+        memory: Bytes on the fullest device at its peak: `arguments`, `gradients` (with anything
+            else that lives through a micro-batch loop), the `activations` of micro-batches, and a
+            job's `temporaries`.
     """
 
     time: Mapping[str, float]
@@ -40,6 +41,7 @@ class Estimate:
 
 
 def matmul_seconds(hardware: Hardware, op: Op) -> float:
+    """The time of an op's FLOPs, at the 16-bit or the float32 rate, by its first operand."""
     rate = hardware.flops if op.inputs[0].dtype.itemsize < 4 else hardware.float32_flops
     return matmul_flops(op) / rate / hardware.efficiency
 
@@ -50,17 +52,21 @@ def memory_seconds(hardware: Hardware, nbytes: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """What one collective costs a device."""
+    """The latency and bandwidth that a device sees in a collective."""
 
     latency: float
     bandwidth: float
 
     def seconds(self, sent: Any, count: Any = 1) -> Any:
+        """The time to send `sent` bytes in total, in `count` collectives."""
         return count * self.latency + sent / self.bandwidth
 
 
 def link_among(hardware: Hardware, devices: int, on_a_host: int) -> Link:
-    """A ring that crosses hosts can use the network cards of all its devices on each."""
+    """The link for a collective among `devices` devices, with `on_a_host` of them on each host.
+
+    A ring that crosses hosts can use the network cards of all of its devices on a host.
+    """
     latency, bandwidth = hardware.inside_latency, hardware.inside_bandwidth
     if on_a_host < devices:
         latency = hardware.between_latency
@@ -70,7 +76,7 @@ def link_among(hardware: Hardware, devices: int, on_a_host: int) -> Link:
 
 @functools.lru_cache(maxsize=4096)
 def link_along(hardware: Hardware, mesh: ProcessMesh, axes: tuple[str, ...]) -> Link:
-    """That of the slowest group of devices along some axes."""
+    """The link for a collective along mesh `axes`, from the group that spans the most hosts."""
     dims = [mesh.dim_names.index(axis) for axis in axes]
     hosts = np.reshape(mesh.process_ids, mesh.shape) // hardware.devices_per_host
     groups = np.moveaxis(hosts, dims, range(-len(dims), 0)).reshape(-1, mesh.axis_size(*axes))
@@ -79,24 +85,26 @@ def link_along(hardware: Hardware, mesh: ProcessMesh, axes: tuple[str, ...]) -> 
 
 
 def exposed(hardware: Hardware, weight_traffic: Any, compute: Any) -> Any:
-    """The time of a job's gathers and reductions of weights that its compute does not hide."""
+    """The part of a job's `weight_traffic` seconds that does not overlap with its compute."""
     return weight_traffic - np.minimum(hardware.overlap * weight_traffic, compute)
 
 
 def time_parts(
     hardware: Hardware, devices: int, ranks: int, compute: Any, traffic: Any, length: Any, jobs: Any
 ) -> dict[str, Any]:
-    """The parts of a step's time.
+    """Splits a step's time into the parts of `Estimate.time`.
 
-    `compute` and `traffic` are the mean device's seconds, `length` those from start to end if each
-    device is its own, and `jobs` how many all the ranks run.
+    `compute` and `traffic` are seconds, averaged over the devices. `length` is the time from start
+    to end, assuming that devices share no cores. `jobs` counts the jobs of all pipeline ranks.
     """
     idle, dispatch = np.maximum(length - compute - traffic, 0), jobs * hardware.job_seconds
     if hardware.at_once is None:
         dispatch = dispatch * np.clip(hardware.devices_per_host / devices, 1 / ranks, 1)
-        # The last of the devices' work comes after the last dispatch.
+        # Dispatch overlaps with the devices' work, except the last tenth, which follows it.
         slowdown, dispatch = 1.0, np.maximum(dispatch - 0.9 * length, 0)
-    else:  # XLA's threads put an idle device's core to nearly full use. Python needs one too.
+    else:
+        # Simulated devices share cores, so XLA's threads put an idle device's core to nearly full
+        # use. Python's dispatch needs a core too.
         slowdown, dispatch = max(devices / hardware.at_once, 1), dispatch / hardware.at_once
         idle = idle / slowdown / 16
     compute, traffic = slowdown * compute, slowdown * traffic

@@ -1,4 +1,4 @@
-"""The primitive that carries a `Constraint` through JAX's transformations. It computes nothing."""
+"""An identity primitive that carries a sharding `Constraint` through JAX's transformations."""
 
 import dataclasses
 from typing import Any
@@ -15,14 +15,16 @@ mlir.register_lowering(annotate_p, lambda context, x, *, constraint: [x])
 
 
 def _jvp(primals: Any, tangents: Any, *, constraint: Constraint) -> tuple[Any, Any]:
-    # Left free, a cotangent follows its activation, and a gradient can stay a partial sum.
+    # The tangent gets no constraint. Propagation then lays a cotangent out like its activation, and
+    # a gradient can stay a partial sum.
     return annotate_p.bind(*primals, constraint=constraint), tangents[0]
 
 
 def _vmap(args: Any, dims: Any, *, constraint: Constraint) -> tuple[Any, int]:
     (x,), (dim,) = args, dims
     mapping = (*constraint.dims_mapping[:dim], (), *constraint.dims_mapping[dim:])
-    # The user could not name the mapped dimension, which is often the batch.
+    # The user's constraint cannot mention the mapped dimension, which is often the batch. Opening
+    # the constraint lets other axes still shard that dimension.
     mapped = dataclasses.replace(constraint, dims_mapping=mapping, is_open=True)
     return annotate_p.bind(x, constraint=mapped), dim
 

@@ -7,15 +7,21 @@ from autopar.ir.program import Program, Value, is_key
 from autopar.layout.constraint import Constraint
 
 _MAX_METRIC_SIZE = 64
-"""The most elements of a result that counts as a metric."""
+"""A result with at most this many elements counts as a metric, such as a loss."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One array among the arguments. `pin` is the layout that the user asked for.
+    """One array among the step's arguments.
 
-    With `is_everywhere`, every stage holds it, whether it reads it or not. One that
-    `is_captured` is no argument, but closed over. One that `is_on_host` is in pinned memory there.
+    Attributes:
+        path: The array's dotted path in the arguments, such as `params.dense.kernel`.
+        holds_examples: Whether it is part of the batch, with examples along dimension 0.
+        donated: Whether the step may reuse its buffer.
+        constraint: The layout that the user asked for, if any.
+        is_everywhere: Whether every stage holds it, even those that do not read it.
+        is_captured: Whether the function closes over it rather than taking it as an argument.
+        is_on_host: Whether it lives in pinned host memory.
     """
 
     path: str
@@ -29,11 +35,14 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Boundary:
-    """A leaf for each input of a program, and for each output the input that it replaces.
+    """What is known of a program's inputs and outputs.
 
-    The other outputs that are `everywhere` end up on every stage, and the small ones whole.
-    With `is_constrained`, each output has been given the layout that it must keep. The outputs
-    `on_host` end up in the host's memory.
+    Attributes:
+        leaves: One `Leaf` for each input.
+        aliases: Input-output aliasing: for each output, the input that it replaces, or `None`.
+        everywhere: The unaliased outputs that end up on every stage. Small ones are replicated.
+        is_constrained: Whether each output has already been given the layout that it must keep.
+        on_host: The outputs that end up in host memory.
     """
 
     leaves: tuple[Leaf, ...]
@@ -43,7 +52,11 @@ class Boundary:
     on_host: frozenset[int] = frozenset()
 
     def shared(self, program: Program, with_arguments: bool) -> "Boundary":
-        """The same with small results on every device, and perhaps all arguments but weights."""
+        """Returns a copy in which small results, such as metrics, are on every device.
+
+        `with_arguments` is for the single program. It also puts on every stage the batch, and the
+        arguments and results that have no rows, such as counters and keys.
+        """
         if self.is_constrained:
             return self
         leaves = self.leaves
@@ -65,21 +78,26 @@ class Boundary:
         return [value for value, leaf in leaves if leaf.holds_examples]
 
     def kinds(self, program: Program) -> Kinds:
-        """Without a batch, all that the step does not replace counts as one."""
+        """Classifies the program's values. With no batch, the unaliased inputs count as it."""
         replaced = set(self.aliases)
         others = [value for i, value in enumerate(program.inputs) if i not in replaced]
         return Kinds(program, self.batch(program) or others)
 
     def weight_paths(self, program: Program) -> dict[Value, str]:
-        """The path of each input that could be a weight: all that is not known to be the batch."""
+        """The path of each input that could be a weight and is not known to be batch data."""
         leaves = zip(program.inputs, self.leaves, strict=True)
         return {v: leaf.path for v, leaf in leaves if is_weight(v) and not leaf.holds_examples}
 
 
 def is_small(value: Value) -> bool:
+    """Whether a value is small enough to count as a metric."""
     return value.size <= _MAX_METRIC_SIZE
 
 
 def _has_no_rows(value: Value) -> bool:
-    """Arrays of different stages share a slot along dimension 0, with zeros for padding."""
+    """Whether a value is a scalar, empty or a PRNG key.
+
+    The single program stacks different stages' arrays along dimension 0 and pads them with zeros,
+    which does not work for these.
+    """
     return not value.ndim or not value.size or is_key(value.dtype)

@@ -1,4 +1,4 @@
-"""Respells the few ops that would split badly, or run slowly, as JAX writes them."""
+"""Rewrites the few ops that would shard badly, or run slowly, in the form that JAX emits."""
 
 import functools
 import math
@@ -16,14 +16,15 @@ from autopar.ir.edit import Builder, clone, prune, rewrite
 from autopar.ir.folding import FOLDS, fold
 from autopar.ir.program import Constant, Op, Program, Value
 
-# Normalising an index takes about five ops. A bound keeps the search short elsewhere.
+# How many ops deep to constant-fold an index. JAX takes about five ops to normalise one, and the
+# bound keeps the search short for everything else.
 _MAX_FOLD_DEPTH = 12
 
 
 def canonicalize(program: Program, keep: Callable[[Op], bool] | None = None) -> Program:
-    """Respells draws, iotas, `x[arange(n), i]`, barriers, gradients and cuDNN's attention.
+    """Rewrites random bits, iotas, `x[arange(n), i]`, barriers, gradients and cuDNN's attention.
 
-    Dead ops are dropped, but for those to `keep`.
+    Dead ops are dropped, except those that `keep` accepts.
     """
     program = prune(program, keep)
     producers = {value: op for op in program.walk() for value in op.outputs}
@@ -32,7 +33,8 @@ def canonicalize(program: Program, keep: Callable[[Op], bool] | None = None) -> 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         if op.name == "random_bits":
             return _counter_based_bits(op, builder)
-        if op.name == "iota" and op.outputs[0].ndim > 1:  # So only a vector is ever made whole.
+        # An iota cannot be sharded along its counting dimension, so replicate only a vector.
+        if op.name == "iota" and op.outputs[0].ndim > 1:
             return [builder.call(functools.partial(_broadcast_iota, op), [])]
         if op.name == "transpose" and counts[op.inputs[0]] == 1:
             return _swap_operands(op, builder)
@@ -41,7 +43,8 @@ def canonicalize(program: Program, keep: Callable[[Op], bool] | None = None) -> 
         if op.name in (cudnn.FORWARD, cudnn.BACKWARD):
             return cudnn.as_custom_call(op, builder)
         if op.name == "optimization_barrier":
-            # One op can be split one way only, and the operands have nothing in common.
+            # One barrier per operand. All operands of an op are sharded by one rule, and a
+            # barrier's operands have no dimensions in common.
             return [builder.add(clone(op, [v], outputs=(v.like(),)))[0] for v in op.inputs]
         return None
 
@@ -49,7 +52,10 @@ def canonicalize(program: Program, keep: Callable[[Op], bool] | None = None) -> 
 
 
 def _swap_operands(transpose: Op, builder: Builder) -> Sequence[Value] | None:
-    """JAX spells a weight's gradient as a transposed matmul, for which XLA may make a copy."""
+    """Rewrites `(a @ b).T` as `b.T @ a.T`, in a single `dot_general`.
+
+    JAX emits a weight's gradient as a matmul and a transpose, for which XLA may make a copy.
+    """
     dot = builder.ops[-1] if builder.ops else None
     if not dot or dot.name != "dot_general" or dot.outputs != transpose.inputs:
         return None
@@ -61,14 +67,14 @@ def _swap_operands(transpose: Op, builder: Builder) -> Sequence[Value] | None:
 
 
 def can_swap(dot: Op) -> bool:
-    """Whether a matmul has no batch dimensions, and treats its two operands alike."""
+    """Whether `swapped` applies: no batch dimensions, and one precision for both operands."""
     precision = dot.params["precision"]
     is_symmetric = precision is None or (isinstance(precision, tuple) and len({*precision}) == 1)
     return is_symmetric and not dot.params["dimension_numbers"][1][0]
 
 
 def swapped(dot: Op) -> Op:
-    """The matmul with its operands in the other order, and so their dimensions in its result."""
+    """The matmul with its operands exchanged, which transposes its result."""
     ((left, right), batch), (result,) = dot.params["dimension_numbers"], dot.outputs
     free = dot.inputs[0].ndim - len(left)
     return dot.replace(
@@ -79,12 +85,16 @@ def swapped(dot: Op) -> Op:
 
 
 def _broadcast_iota(op: Op) -> jax.Array:
+    """Computes a multi-dimensional iota as the broadcast of a 1-D one."""
     (result,), dim = op.outputs, op.params["dimension"]
     return lax.broadcast_in_dim(lax.iota(result.dtype, result.shape[dim]), result.shape, [dim])
 
 
 def _counter_based_bits(op: Op, builder: Builder) -> list[Value] | None:
-    """Spells threefry as a hash of each element's index, so that any slice can be drawn alone."""
+    """Rewrites `random_bits` as a threefry hash of each element's index.
+
+    The bits are the same, but each device can now generate its own shard alone.
+    """
     key, result = op.inputs[0], op.outputs[0]
     drawn = result.shape[key.ndim :]
     if not (
@@ -117,7 +127,11 @@ def _counter_based_bits(op: Op, builder: Builder) -> list[Value] | None:
 def _batch_arange_index(
     op: Op, builder: Builder, producers: Mapping[Value, Op]
 ) -> Sequence[Value] | None:
-    """Turns an index column that counts along a dimension into a batching dimension."""
+    """Turns an `arange` index of a gather or scatter into a batching dimension.
+
+    `logits[arange(n), labels]` looks like an arbitrary lookup along dimension 0. With a batching
+    dimension in its place, the sharding rule sees that row i reads only row i.
+    """
     operand, indices = op.inputs[:2]
     numbers = op.params["dimension_numbers"]
     window, dropped, index_map, operand_batch, index_batch = numbers
@@ -145,6 +159,7 @@ def _take_columns(columns: Sequence[int], x: jax.Array) -> jax.Array:
 
 
 def _arange_dim(values: np.ndarray, size: int) -> int | None:
+    """The first dimension along which `values` equals `arange(size)`, if any."""
     for dim, length in enumerate(values.shape):
         if length == size and np.all(np.moveaxis(values, dim, -1) == np.arange(size)):
             return dim
@@ -152,6 +167,7 @@ def _arange_dim(values: np.ndarray, size: int) -> int | None:
 
 
 def _fold_column(indices: Value, column: int, producers: Mapping[Value, Op]) -> np.ndarray | None:
+    """Constant-folds `indices[..., column]`, even if the other columns are not constant."""
     op = producers.get(indices)
     if op and op.name == "concatenate" and op.params["dimension"] == indices.ndim - 1:
         for part in op.inputs:
@@ -163,7 +179,7 @@ def _fold_column(indices: Value, column: int, producers: Mapping[Value, Op]) -> 
 
 
 def _fold(value: Value, producers: Mapping[Value, Op], depth: int) -> np.ndarray | None:
-    """The contents of a value that index arithmetic computes from constants."""
+    """Constant-folds `value` through at most `depth` ops, or returns `None`."""
     if isinstance(value, Constant):
         return np.asarray(value.data)
     op = producers.get(value)

@@ -1,4 +1,4 @@
-"""Everything that differs between the supported JAX releases, told apart by features."""
+"""Everything that differs between the supported JAX releases, detected by feature, not version."""
 
 import contextlib
 import re
@@ -11,12 +11,12 @@ from jax.extend.core import JaxprEqn
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and its constants, whether or not closed jaxprs are a type of their own."""
+    """Returns a jaxpr and its constants, whether or not this JAX has a `ClosedJaxpr` type."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
 def literal_data(literal: Any) -> Any:
-    """A literal's value. One that was traced under a mesh would bring that mesh along."""
+    """A literal's value. One traced under a mesh is copied to NumPy, so that it drops the mesh."""
     if literal.aval.sharding.mesh.empty:
         return literal.val
     return np.asarray(literal.val, literal.aval.dtype)
@@ -31,26 +31,29 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def name_stack(eqn: JaxprEqn) -> Iterator[tuple[Any, bool]]:
-    """An equation's scopes and transformations, outermost first, and which are the latter."""
-    # A transposed `jax.checkpoint` has the scopes around it twice.
+    """Yields an equation's name stack, outermost first, as `(entry, is_transform)`.
+
+    An entry is either a named scope or a transformation such as `jvp`.
+    """
+    # A transposed `jax.checkpoint` lists its enclosing scopes twice, so drop the duplicates.
     for entry in {id(entry): entry for entry in eqn.source_info.name_stack.stack}.values():
         yield entry, type(entry).__name__ == "Transform"
 
 
 def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Any]] | None:
-    """For a high-level primitive, such as `searchsorted`, the same in ordinary ones."""
+    """For a high-level primitive such as `searchsorted`, a function of ordinary primitives."""
     if eqn.primitive.name != "call_hi_primitive":
         return None
     return lambda *args: eqn.primitive.to_lojax(*args, **eqn.params)
 
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
-    """Whether an equation does more than compute. A collective's use of its axis is no more."""
+    """Whether an equation has effects. A collective's use of a named axis does not count."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Hides a `jax.set_mesh` of the user's."""
+    """A context that suspends the user's `jax.set_mesh`."""
     if jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
     return jax.set_mesh(None)
@@ -58,23 +61,23 @@ def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def right_now() -> Iterator[None]:
-    """Ops on known arrays run at once within this, whatever is being traced, and on what mesh."""
+    """A context in which ops on concrete arrays run eagerly, ignoring any trace and any mesh."""
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         yield
 
 
 def weakly_typed(x: jax.Array) -> jax.Array:
-    """`x` with the type that a Python scalar has."""
+    """Returns `x` with a weak type, like that of a Python scalar."""
     return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def varying_axes(x: Any) -> frozenset[str]:
-    """Inside a `shard_map` that checks it, the axes along which devices may hold different `x`."""
+    """Inside a `shard_map` with `check_vma`, the axes along which `x` may differ by device."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
 def varying(x: Any, axes: Iterable[str]) -> Any:
-    """`x`, typed as varying along these axes too."""
+    """Casts `x` so that its type varies along `axes` too."""
     missing = tuple(sorted({*axes} - varying_axes(x)))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
 
@@ -83,14 +86,16 @@ def varying(x: Any, axes: Iterable[str]) -> Any:
 
 
 def asks_for_mesh(error: Exception) -> bool:
+    """Whether JAX raised `error` because a `PartitionSpec` was used without a mesh."""
     return "requires a non-empty mesh" in str(error)
 
 
 def rejects_spec(error: Exception) -> bool:
+    """Whether JAX raised `error` because a spec names an unknown axis, or one axis twice."""
     return any(text in str(error) for text in ("not found in mesh", "has duplicate entries"))
 
 
 def missing_axis(error: Exception) -> str | None:
-    """The axis that a sharding constraint names and its mesh lacks."""
+    """If `error` says that a sharding constraint names an axis that the mesh lacks, that axis."""
     found = re.search(r"Resource axis: (\S+) of", str(error))
     return found[1] if found else None

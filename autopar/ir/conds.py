@@ -1,4 +1,4 @@
-"""Builds a `cond` from ops that read the values around it directly."""
+"""Takes a `cond` apart into branches that read the enclosing program's values, and builds one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from autopar.ir.program import Op, Program, Value
 
 
 class Branch(NamedTuple):
-    """Its ops and results. A result that is None is zeros."""
+    """The ops and results of one branch. A result of `None` means zeros."""
 
     ops: Sequence[Op]
     results: Sequence[Value | None]
 
 
 def branches_of(cond: Op) -> list[Branch]:
-    """Its regions, over its operands in place of their inputs."""
+    """The branches of `cond`, rewritten to read its operands instead of the regions' inputs."""
     found = []
     for region in cond.regions:
         env = dict(zip(region.inputs, cond.inputs, strict=True))
@@ -28,7 +28,7 @@ def branches_of(cond: Op) -> list[Branch]:
 
 
 def cond_like(like: Op, branches: Sequence[Branch], outputs: Sequence[Value]) -> Op:
-    """A `cond` on the index of `like`, which takes just what its branches read."""
+    """Builds a `cond` on the same index as `like`. Its operands are what the branches read."""
     bodies, index = [_body(like, branch, outputs) for branch in branches], like.inputs[-1]
     read = dict.fromkeys(value for body in bodies for value in free_values(body))
     regions = tuple(body.replace(inputs=(*read, index.like())) for body in bodies)
@@ -36,6 +36,7 @@ def cond_like(like: Op, branches: Sequence[Branch], outputs: Sequence[Value]) ->
 
 
 def _body(like: Op, branch: Branch, outputs: Sequence[Value]) -> Program:
+    """A branch as a pruned program, with zeros for its missing results and no inputs yet."""
     builder = Builder(like)
     results = tuple(
         own or builder.call(lambda v=output: jnp.zeros(v.shape, v.dtype), [])

@@ -1,4 +1,4 @@
-"""Reads `scan`, `while` and `cond` into the one form that `Op` describes, and `shard_map` too."""
+"""Converts `scan`, `while` and `cond` to ops with regions (see `Op`), and reads `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from autopar.ir import compat
 from autopar.ir.program import Op, Program
 
 ReadRegion = Callable[[Any, Op], Program]
-"""Takes a jaxpr of an op, or a function of its operands."""
+"""Reads one body of an op, given as a jaxpr or as a function of the op's operands."""
 
 
 def _read_scan(op: Op, read: ReadRegion) -> Op:
@@ -21,6 +21,7 @@ def _read_scan(op: Op, read: ReadRegion) -> Op:
 
 
 def _read_cond(op: Op, read: ReadRegion) -> Op:
+    """Moves the branch index from the first operand to the last."""
     params = dict(op.params)
     index, *operands = op.inputs
     branches = [read(branch, op) for branch in params.pop("branches")]
@@ -29,10 +30,12 @@ def _read_cond(op: Op, read: ReadRegion) -> Op:
 
 
 def _read_while(op: Op, read: ReadRegion) -> Op:
+    """Retraces the body and the predicate, so that each takes all of the op's operands."""
     cond_consts, body_consts = op.params["cond_nconsts"], op.params["body_nconsts"]
     num_consts = cond_consts + body_consts
     test, step = (jaxpr_as_fun(op.params[k]) for k in ("cond_jaxpr", "body_jaxpr"))
-    # Under vmap each example stops on its own: the loop runs until all have, and masks the rest.
+    # Under `vmap` the predicate is an array, as each example stops on its own. The loop runs until
+    # all have stopped, and a mask freezes the carries of those that are done.
     masked = op.params["cond_jaxpr"].out_avals[0].ndim > 0
 
     def running(*args: Any) -> Any:
@@ -54,7 +57,7 @@ def _read_while(op: Op, read: ReadRegion) -> Op:
 
 
 def _read_shard_map(op: Op, read: ReadRegion) -> Op:
-    """The body is a param and no region: its collectives are the user's, so it cannot be split."""
+    """Keeps the body as a param, not a region: it has the user's collectives, so cannot shard."""
     manual = op.params["newly_manual_axes"]
     axes = {axis: size for axis, size in op.params["mesh"].shape.items() if axis in manual}
     specs = {name: op.params[name] for name in ("in_specs", "out_specs")}

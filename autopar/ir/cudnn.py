@@ -1,4 +1,9 @@
-"""Declares how the ops of `jax.nn.dot_product_attention(implementation="cudnn")` may be split."""
+"""Wraps the ops of `jax.nn.dot_product_attention(implementation="cudnn")` as custom calls.
+
+A custom call labels its dimensions, so it can be sharded. The labels here are: `b` batch, `head`
+key/value head, `group` query head within one `head`, `t` query position, `s` key position, `d`
+query/key width and `e` value width.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,14 +16,15 @@ from autopar.ir.edit import Builder
 from autopar.ir.program import Op, Value
 
 FORWARD, BACKWARD = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
-# After the queries, keys and values: a bias, two lengths, two offsets and two page tables.
+# Operand positions. After the queries, keys and values come a bias, two sequence lengths, two
+# offsets and two page tables.
 _BIAS, _OFFSETS, _OPERANDS = 3, 6, 10
-_HEADS_FIRST = 1  # The `layout` BNTH.
+_HEADS_FIRST = 1  # The value of the `layout` param that means BNTH.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """The primitive, on arrays whose heads are two dimensions: keys' heads, and their queries'."""
+    """Binds the cuDNN primitive on arrays whose heads are two dimensions, `head` and `group`."""
 
     is_plain_data = True
 
@@ -35,26 +41,29 @@ class _Call:
         return [_split_heads(x, labels, groups) for x, labels in pairs]
 
     def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
+        """The share of the scores that a sliding window or a causal mask leaves to compute."""
         params = dict(self.params)
         reach = min((params["sliding_window_length"] or sizes["s"]) / sizes["s"], 1)
         return Work(reach - reach**2 / 2 if "CAUSAL" in params["mask_type"].name else reach)
 
 
 def _merge_heads(x: Any, labels: Sequence[str]) -> Any:
+    """Merges the `head` and `group` dimensions into one, if `x` has both."""
     at = labels.index("head") if "group" in labels else None
     return x if at is None else jax.lax.collapse(x, at, at + 2)
 
 
 def _split_heads(x: Any, labels: Sequence[str], groups: int) -> Any:
+    """Undoes `_merge_heads`."""
     at = labels.index("head") if "group" in labels else None
     return x if at is None else x.reshape(*x.shape[:at], -1, groups, *x.shape[at + 1 :])
 
 
 def as_custom_call(op: Op, builder: Builder) -> Sequence[Value] | None:
-    """The op as one that splits by example and head.
+    """Rewrites a cuDNN attention op as a custom call that can be sharded by example and by head.
 
-    Dropout's mask depends on the shapes, and offsets and pages on the whole batch. With those, and
-    with a function of the scores, the op stays whole.
+    Returns `None`, leaving the op unsharded, if it has dropout (the mask depends on the shapes),
+    offsets or page tables (they refer to the whole batch), or a `score_mod` function.
     """
     unsplit = any(value.size for value in op.inputs[_OFFSETS:_OPERANDS])
     if unsplit or op.params["dropout_rate"] or op.params.get("score_mod"):

@@ -1,4 +1,8 @@
-"""The primitive that calls a function at whatever shapes it is given, with declared factors."""
+"""The custom call: a primitive that wraps a function and declares how it may be sharded.
+
+Passes do not look inside the function. Each device calls it on its own shards, so it must accept
+any shapes. `with_rule` and the attention kernels are built on this.
+"""
 
 import dataclasses
 import functools
@@ -14,14 +18,15 @@ from jax.interpreters import batching, mlir
 from autopar.ir.primitives import CUSTOM_CALL
 
 Labels = tuple[tuple[str, ...], ...]
+"""For each array, an einsum-style label for each dimension."""
 
 
 class Work(NamedTuple):
-    """What a black box costs a device.
+    """What a custom call costs one device.
 
     Attributes:
-        share: Of its matmuls' FLOPs, the part that it does not skip.
-        moved: The bytes that it writes and reads back.
+        share: The fraction of its matmuls' FLOPs that it runs, such as half under a causal mask.
+        moved: The bytes that it writes to memory and reads back.
         scratch: The bytes that it holds besides its operands and results.
     """
 
@@ -32,8 +37,10 @@ class Work(NamedTuple):
 
 @runtime_checkable
 class KnowsItsWork(Protocol):
+    """A custom call's function that can estimate its own cost."""
+
     def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
-        """From each label's size on one device, and on all together."""
+        """Estimates the cost from each label's size on one device, and its global size."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +48,10 @@ class CustomCall:
     """A function from arrays to a list of arrays, with a label for each of their dimensions.
 
     Attributes:
-        splits: The labels that may be split. A result that lacks one is a sum over it.
-        matmuls: For each of its matmuls, the label over which that does not loop, if any.
-        pads: Those of `splits` that may be split unevenly: see `Rule.can_pad`.
+        splits: The labels that may be sharded. A result that lacks one is a sum over it.
+        matmuls: For counting FLOPs, one entry per matmul in `fn`: the label that this matmul does
+            not loop over, or `""` if it loops over all.
+        pads: The labels in `splits` that may be sharded unevenly: see `Rule.can_pad`.
     """
 
     is_plain_data = True
@@ -74,7 +82,8 @@ def _result_types(*avals: Any, box: CustomCall) -> list[Any]:
 
 
 def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: CustomCall) -> tuple[Any, Any]:
-    # No label of the user's has a space, and each level of mapping has more labels to count.
+    # The space avoids a clash with the user's labels. The count avoids one between nested `vmap`s,
+    # since each adds a label.
     mapped = f"mapped {len(box.splits)}"
     operands = tuple(
         labels if dim is None else (*labels[:dim], mapped, *labels[dim:])
@@ -94,7 +103,7 @@ batching.primitive_batchers[custom_call_p] = _vmap
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def call(box: CustomCall, *args: Any) -> list[Any]:
-    """The results of `box.fn`. Its gradient is a black box too, which runs `box.fn` again."""
+    """Calls `box.fn` as a custom call. Its VJP is another one, which recomputes `box.fn`."""
     return custom_call_p.bind(*args, box=box)
 
 
@@ -103,6 +112,7 @@ def _forward(box: CustomCall, *args: Any) -> tuple[list[Any], Any]:
 
 
 def _backward(box: CustomCall, args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    """Wraps the VJP of `box.fn` in a custom call. A cotangent has the labels of its primal."""
     inputs, outputs = _inexact(args), _inexact(cotangents)
 
     def pull_back(*operands: Any) -> list[Any]:
@@ -122,6 +132,7 @@ def _backward(box: CustomCall, args: Sequence[Any], cotangents: Sequence[Any]) -
 
 
 def _inexact(arrays: Sequence[Any]) -> list[int]:
+    """The positions of the differentiable arrays: floats and complex numbers."""
     return [i for i, array in enumerate(arrays) if jnp.issubdtype(array.dtype, np.inexact)]
 
 

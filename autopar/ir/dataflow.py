@@ -1,4 +1,4 @@
-"""Questions that passes ask about a program's values."""
+"""Dataflow analyses: which values are used, what depends on what, and what is live where."""
 
 import collections
 import itertools
@@ -13,7 +13,7 @@ from autopar.layout.placements import Shape
 
 
 def use_counts(program: Program) -> collections.Counter[Value]:
-    """How often each value is an operand or an output, in regions too."""
+    """How many times each value is used as an operand or an output, including inside regions."""
     counts = collections.Counter(program.outputs)
     counts.update(value for op in program.walk() for value in op.inputs)
     counts.update(v for op in program.walk() for region in op.regions for v in region.outputs)
@@ -21,7 +21,10 @@ def use_counts(program: Program) -> collections.Counter[Value]:
 
 
 def dependents(program: Program, roots: Iterable[Value]) -> set[Value]:
-    """`roots`, and every value computed from one of them, in regions too."""
+    """`roots` and every value computed from them, including inside regions.
+
+    If a loop reads any such value, all of its carries and results count as dependent.
+    """
     found = set(roots)
     for op in program.ops:
         if not found.isdisjoint(op.inputs):
@@ -34,7 +37,7 @@ def dependents(program: Program, roots: Iterable[Value]) -> set[Value]:
 
 
 def ancestors(ops: Sequence[Op], is_root: Callable[[Op], bool]) -> set[Op]:
-    """The roots among `ops`, and all those from which they are computed."""
+    """The ops that `is_root` accepts, and every op that they depend on."""
     found, needed = set(), set[Value]()
     for op in reversed(ops):
         if is_root(op) or not needed.isdisjoint(op.outputs):
@@ -44,18 +47,19 @@ def ancestors(ops: Sequence[Op], is_root: Callable[[Op], bool]) -> set[Op]:
 
 
 def free_values(body: Program) -> list[Value]:
+    """The values that `body` reads or returns but does not compute, in order. Skips constants."""
     used = dict.fromkeys([*(value for op in body.ops for value in op.inputs), *body.outputs])
     return [v for v in used if v not in body.producers and not isinstance(v, Constant)]
 
 
 def draws(program: Program, leading: Collection[Shape]) -> list[Value]:
-    """The random arrays whose shapes begin with one of these sizes, as noise for examples does."""
+    """The random arrays whose `shape[:1]` is in `leading`, such as per-example dropout noise."""
     ops = (op for op in program.ops if op.name == "threefry2x32" or op.name.startswith("random_"))
     return [v for op in ops for v in op.outputs if v.ndim and v.shape[:1] in leading]
 
 
 def zero_values(program: Program) -> set[Value]:
-    """The operands and results that are known to be all zeros, in regions too."""
+    """The values known to be all zeros: scalar zeros and their views and casts, in regions too."""
     zeros: set[Value] = set()
     for op in program.walk():
         zeros.update(filter(_is_scalar_zero, op.inputs))
@@ -74,7 +78,10 @@ def _is_scalar_zero(value: Value) -> bool:
 
 
 def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
-    """For a cut before each op, and after the last: the bytes made before it and used after."""
+    """The live bytes at each possible cut: entry i counts values made before op i and used later.
+
+    Op i itself counts as later. The result has `len(ops) + 1` entries, and ignores program inputs.
+    """
     change = np.zeros(len(ops) + 2, np.int64)
     last_use = {value: i for i, op in enumerate(ops) for value in op.inputs}
     for i, op in enumerate(ops):
@@ -86,5 +93,8 @@ def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
 
 
 def narrow_points(widths: np.ndarray, heavy: Sequence[int]) -> np.ndarray:
-    """The narrowest point between each two matmuls. Of equals, the last."""
+    """For each two consecutive matmuls, the cut between them that the fewest bytes cross.
+
+    `widths` has the bytes at each cut, and `heavy` the matmuls' positions. The last cut wins a tie.
+    """
     return np.array([b - np.argmin(widths[b:a:-1]) for a, b in itertools.pairwise(heavy)], int)

@@ -1,4 +1,4 @@
-"""Pure helpers with which passes build new programs."""
+"""The tools with which passes build new programs. None of them modifies an existing program."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,21 +12,25 @@ from autopar.ir.trace import trace_snippet
 
 
 class Builder:
-    """Gathers the ops of a new program. They take their role, name and line from `current`."""
+    """Collects the ops of a new program.
+
+    Ops traced by `call` and `call_all` inherit the role, struct name, source line and site of their
+    `like` argument, which defaults to `current`.
+    """
 
     def __init__(self, current: Op | None = None) -> None:
         self.ops: list[Op] = []
         self.current = current
 
     def add(self, op: Op) -> tuple[Value, ...]:
-        """Appends `op`, and gives its results."""
+        """Appends `op` and returns its results."""
         self.ops.append(op)
         return op.outputs
 
     def call_all(
         self, fn: Callable[..., Any], inputs: Sequence[Value], like: Op | None = None
     ) -> tuple[Value, ...]:
-        """Appends the ops of a JAX function, and gives its results, flattened."""
+        """Traces the JAX function `fn` on `inputs`, appends its ops, and returns flat results."""
         like = like or self.current
         assert like is not None, "New ops need an op to take their origin from."
         snippet = trace_snippet(lambda *args: jax.tree.leaves(fn(*args)), inputs, like.origin)
@@ -36,12 +40,12 @@ class Builder:
     def call(
         self, fn: Callable[..., Any], inputs: Sequence[Value], like: Op | None = None
     ) -> Value:
-        """The same for a function that has one result."""
+        """Like `call_all`, for a function with one result."""
         (result,) = self.call_all(fn, inputs, like)
         return result
 
     def inline(self, region: Program, inputs: Sequence[Value], site: Site) -> tuple[Value, ...]:
-        """Appends a copy of a region's ops over `inputs`, and gives its outputs."""
+        """Appends a copy of a region's ops, applied to `inputs`, and returns its outputs."""
         env = dict(zip(region.inputs, inputs, strict=True))
         for op in region.ops:
             results = self.add(clone(op, substitute(op.inputs, env), site=site))
@@ -50,7 +54,7 @@ class Builder:
 
 
 def clone(op: Op, inputs: Sequence[Value], **changes: Any) -> Op:
-    """A copy of `op` over `inputs` that shares no results with it, in its regions neither."""
+    """Copies `op` to read `inputs`. Its results, and the values in its regions, are new values."""
     fresh = {"outputs": tuple(value.like() for value in op.outputs)}
     regions = tuple(map(_clone_region, op.regions))
     return op.replace(**{"inputs": tuple(inputs), "regions": regions, **fresh, **changes})
@@ -63,7 +67,7 @@ def _clone_region(region: Program) -> Program:
 
 
 def substitute(values: Sequence[Value], env: Mapping[Value, Value]) -> tuple[Value, ...]:
-    """`values`, with those in `env` replaced."""
+    """Replaces each of `values` by its entry in `env`, if it has one."""
     return tuple([env.get(value, value) for value in values])
 
 
@@ -71,10 +75,11 @@ Rewriter = Callable[[Op, Builder], Sequence[Value] | Value | None]
 
 
 def rewrite(program: Program, rewriter: Rewriter, *, regions: bool = True) -> Program:
-    """Offers each op to `rewriter`, which builds and returns its results, or returns `None`.
+    """Builds a new program by calling `rewriter(op, builder)` on each op.
 
-    The op's operands are already those of the new program. With `regions`, the ops inside
-    `scan`, `while` and `cond` are offered too.
+    To replace the op, `rewriter` adds ops to the builder and returns the new results. To keep it,
+    it returns `None`. The op's operands are already those of the new program. With `regions`, the
+    ops inside `scan`, `while` and `cond` are visited too.
     """
     builder = Builder()
     env: dict[Value, Value] = {}
@@ -97,7 +102,7 @@ def rewrite(program: Program, rewriter: Rewriter, *, regions: bool = True) -> Pr
 def require_same_types(
     new: Sequence[Value], old: Sequence[Value], what: str, at: Op | None = None
 ) -> None:
-    """Raises `ProgramError` unless `new` can stand in for `old`."""
+    """Raises `ProgramError` unless `new` has the same shapes and dtypes as `old`."""
     found, wanted = ([(v.shape, str(v.dtype)) for v in values] for values in (new, old))
     if found != wanted:
         where = f"{at.source}: " if at else ""
@@ -105,7 +110,7 @@ def require_same_types(
 
 
 def prune(program: Program, keep: Callable[[Op], bool] | None = None) -> Program:
-    """Drops the ops on which no output depends, nor any op that `keep` accepts."""
+    """Dead-code elimination: drops the ops that no output needs, nor any op that `keep` accepts."""
     live, kept = set(program.outputs), []
     for op in reversed(program.ops):
         if not live.isdisjoint(op.outputs) or (keep and keep(op)):

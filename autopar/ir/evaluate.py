@@ -1,4 +1,4 @@
-"""Runs a `Program` by binding its primitives, which under a trace makes it a jaxpr again."""
+"""Runs a `Program` by binding its primitives, like `eval_jaxpr`. Under a trace, a jaxpr results."""
 
 import collections
 import itertools
@@ -15,13 +15,13 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 
 REPLICATED_COND = "replicated_cond"
-"""The scope of a `cond` of the IR. All the devices that run it take the same branch."""
+"""The named scope that marks the IR's `cond`s, in which all devices take the same branch."""
 
 Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
 
 
 def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) -> list[Any]:
-    """The outputs of `program`. `apply` runs one op, and defaults to `bind`."""
+    """Runs `program` on `args` and returns its outputs. `apply` runs one op; `bind` by default."""
     apply = apply or bind
     env: dict[Value, Any] = dict(zip(program.inputs, args, strict=True))
 
@@ -32,7 +32,8 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
 
     for checkpoint, group in itertools.groupby(program.ops, lambda op: op.origin.checkpoint):
         ops = list(group)
-        # Without a barrier, XLA would merge a recomputation with the forward pass it repeats.
+        # The ops that recompute a `jax.checkpoint` read their inputs through a barrier. Otherwise
+        # XLA's CSE would merge them with the forward pass.
         originals = {v: env[v] for op in ops for v in op.inputs if v in env} if checkpoint else {}
         if originals:
             guarded = lax.optimization_barrier(list(originals.values()))
@@ -51,9 +52,10 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
 
 
 class _Signals:
-    """What the fences wait for: a matmul, and the reduce-scatters that come before it.
+    """Records the results that a `FENCE` waits for: a matmul, and the reduce-scatters before it.
 
-    Nothing else needs those before the end, so XLA would hold their whole gradients until then.
+    Nothing else reads a reduce-scatter's result until the end of the program. Without the wait, XLA
+    would delay it and hold the unsharded gradient until then.
     """
 
     def __init__(self) -> None:
@@ -61,6 +63,7 @@ class _Signals:
         self._scatters: collections.deque[tuple[int, Any]] = collections.deque()
 
     def note(self, op: Op, results: Sequence[Any]) -> None:
+        """Records an op's first float result if the op is a matmul or a reduce-scatter."""
         is_scatter = op.name == primitives.RESHARD and op.params["func"].kind == "reduce_scatter"
         if is_scatter or primitives.has_matmul(op):
             floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
@@ -69,6 +72,7 @@ class _Signals:
                 signals.append((len(self._matmuls), floats[0]))
 
     def fenced(self, fence: Op, x: Any) -> Any:
+        """Returns `x`, made to depend on the results that `fence` waits for."""
         if (signal := signal_for(fence, self._matmuls)) is None:
             return x
         position, matmul = signal
@@ -78,24 +82,27 @@ class _Signals:
 
 
 def signal_for(fence: Op, matmuls: Sequence[Any]) -> Any:
-    """Which of the matmuls so far a fence waits for, if any."""
+    """The matmul that `fence` waits for: the one `lag` places before the latest.
+
+    If there are too few matmuls, a backward fence waits for the first, and other fences for none.
+    """
     position = len(matmuls) - 1 - fence.params["lag"]
     has_no_signal = not matmuls or (position < 0 and fence.role is not Role.BACKWARD)
     return None if has_no_signal else matmuls[max(position, 0)]
 
 
 def _wait_for(x: Any, signal: jax.Array) -> Any:
-    """Makes `x` wait for `signal`, by a select whose predicate is always true.
+    """Makes `x` depend on `signal`, through a select whose predicate is always true.
 
-    XLA:CPU 0.10 drops an optimization barrier. On GPUs one holds, but costs more memory and overlap
-    than the select does: see docs/performance.md.
+    An optimization barrier would be simpler, but XLA:CPU 0.10 drops it, and on GPUs it costs more
+    memory and overlap than the select does: see docs/performance.md.
     """
     entry = lax.slice(signal, [0] * signal.ndim, [1] * signal.ndim).reshape(())
     return jnp.where((entry <= np.inf) | jnp.isnan(entry), x, jnp.zeros_like(x))
 
 
 def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[Any]:
-    """Runs an op that has a JAX primitive. `apply` runs the ops of its regions."""
+    """Runs one op as JAX code. `apply` runs the ops inside its regions."""
     if op.name in (primitives.ANNOTATE, primitives.IDENTITY, primitives.OFFLOAD):
         return args
     if op.regions:
@@ -107,7 +114,7 @@ def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[An
 
 
 def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    """Runs an op of `Traced.verbatim` just as JAX would."""
+    """Runs an op of `Traced.verbatim` under the JAX settings with which it was traced."""
     if op.name in ("sharding_constraint", primitives.OFFLOAD):
         return args
     with op.origin.context.manager:
@@ -121,6 +128,7 @@ def bind_primitive(op: Op, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _loop_operands(op: Op, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Splits a loop's operands into constants, initial carries and a scan's `xs`."""
     start, end = op.carries.start, op.carries.stop
     return list(args[:start]), list(args[start:end]), list(args[end:])
 
@@ -146,7 +154,8 @@ def _while(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[A
 
 
 def _cond(op: Op, args: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
-    # `lax.switch` would drop the params by which `lax.platform_dependent` prunes branches.
+    # Bind the primitive directly: `lax.switch` would drop the params with which
+    # `lax.platform_dependent` prunes branches.
     assert op.primitive is not None
     *operands, index = args
     branches = tuple(

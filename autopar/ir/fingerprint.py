@@ -1,4 +1,4 @@
-"""Digests of programs: equal for those that compute the same, on any stage and in any process."""
+"""Hashes a program, so that identical programs are recognised across stages and processes."""
 
 import collections
 import dataclasses
@@ -21,12 +21,17 @@ _Scalar = str | int | float | complex | np.generic | np.dtype | enum.Enum | None
 
 
 def fingerprint(program: Program, across_processes: bool = False) -> str:
-    """Leaves out devices, sites and origins. Objects count by identity only within a process."""
+    """A hash of the program's ops, types and layouts, ignoring devices, sites and source lines.
+
+    An opaque param, such as a function, is hashed by identity. With `across_processes`, where
+    identities mean nothing, only its type is hashed.
+    """
     text = "\n".join(_lines(program, across_processes))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _lines(program: Program, across_processes: bool) -> Iterator[str]:
+    """Yields the text to hash: a line per op, with values numbered in order of appearance."""
     numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
 
     def name(value: Value) -> Any:
@@ -39,7 +44,8 @@ def _lines(program: Program, across_processes: bool) -> Iterator[str]:
 
     yield str([name(value) for value in program.inputs])
     for op in program.ops:
-        given = {} if op.name == primitives.ANNOTATE else op.params  # The layouts say all of a pin.
+        # A sharding constraint's params are skipped, since the layouts already reflect them.
+        given = {} if op.name == primitives.ANNOTATE else op.params
         params = sorted((key, _param(value, across_processes)) for key, value in given.items())
         barrier = op.origin.checkpoint and numbers[op.origin.checkpoint]
         draws = any(is_key(v.dtype) for v in op.inputs) and op.origin.threefry_partitionable
@@ -51,6 +57,7 @@ def _lines(program: Program, across_processes: bool) -> Iterator[str]:
 
 
 def _param(value: Any, across_processes: bool) -> str:
+    """The text that stands for one param in the hash."""
     if isinstance(value, frozenset):
         value = sorted(value, key=str)
     if isinstance(value, tuple | list):
@@ -59,9 +66,9 @@ def _param(value: Any, across_processes: bool) -> str:
         return repr(value)
     if isinstance(value, np.ndarray):
         return str((value.shape, value.dtype, value.tobytes()))
-    # A class sets `is_plain_data` if its fields say all that it does.
+    # A dataclass sets `is_plain_data` if its fields fully determine its behaviour.
     if getattr(value, "is_plain_data", False):
         fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
         return type(value).__name__ + _param(fields, across_processes)
-    # Other objects need not print all that they hold, as a jaxpr's constants show.
+    # Other objects cannot be hashed by `repr`, which may omit data, such as a jaxpr's constants.
     return type(value).__name__ if across_processes else str(id(value))

@@ -9,13 +9,14 @@ from autopar.ir.program import Op
 
 
 def fold(op: Op, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """The result of an op in `FOLDS`. A scalar stands for an array that is filled with it."""
+    """Evaluates an op in `FOLDS`. A scalar, as operand or result, stands for a filled array."""
     is_filled = op.name in _SHAPE_OPS and not operands[0].ndim
     result = operands[0] if is_filled else FOLDS[op.name](op, *operands)
     return np.asarray(result).astype(op.outputs[0].dtype)
 
 
 def _expand(op: Op, x: np.ndarray, dims: Sequence[int]) -> np.ndarray:
+    """Places the dimensions of `x` at `dims` of the op's result, with size 1 elsewhere."""
     return np.expand_dims(x, [d for d in range(op.outputs[0].ndim) if d not in dims])
 
 

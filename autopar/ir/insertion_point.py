@@ -1,4 +1,4 @@
-"""`InsertionPoint`: single edits of a program, for passes that make few."""
+"""`InsertionPoint`: edits a program one op at a time, for passes that make few changes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,9 +12,9 @@ from autopar.ir.verify import verify
 
 @dataclasses.dataclass(frozen=True)
 class InsertionPoint:
-    """The place just before one op of a program. Each edit gives a new, verified program.
+    """The position just before one op of a program. Each edit returns a new, verified program.
 
-    An edit copies the list of ops, so `rewrite` suits a pass that changes many.
+    Every edit copies the list of ops, so use `rewrite` for a pass that changes many.
     """
 
     program: Program
@@ -41,7 +41,7 @@ class InsertionPoint:
         return self.program.ops[self.index]
 
     def next(self) -> "InsertionPoint":
-        """The point after that op."""
+        """The point one op later."""
         return InsertionPoint(self.program, self.index + 1)
 
     def previous(self) -> "InsertionPoint":
@@ -49,7 +49,7 @@ class InsertionPoint:
         return InsertionPoint(self.program, self.index - 1)
 
     def insert(self, fn: Callable[..., Any], *values: Value) -> Program:
-        """Applies a JAX function to `values` here. From here on, its results stand in for them."""
+        """Applies a JAX function to `values` here. Later uses of them get its results instead."""
         if len(set(values)) < len(values):
             raise ProgramError("insert takes each value once, since one result stands in for it.")
         builder = Builder(self.op)
@@ -62,11 +62,11 @@ class InsertionPoint:
         return verify(self.program.replace(ops=ops, outputs=substitute(self.program.outputs, env)))
 
     def replace(self, fn: Callable[..., Any]) -> Program:
-        """Puts a JAX function of the op's operands in its place."""
+        """Replaces the op by a JAX function of its operands."""
         return self._edit(lambda builder: builder.call_all(fn, self.op.inputs))
 
     def erase(self, *replacements: Value) -> Program:
-        """Removes the op. If its results are used, `replacements` must stand in for them."""
+        """Removes the op. If its results are used, pass `replacements` for them."""
         return self._edit(lambda builder: replacements or self.op.outputs)
 
     def _edit(self, build: Callable[[Builder], Sequence[Value]]) -> Program:

@@ -16,7 +16,10 @@ from autopar.ir.program import Constant, Program, Value, is_key
 
 
 def is_weight(value: Value) -> bool:
-    """Whether an input could be a weight, quantized or not. A raw key has 2 elements."""
+    """Whether an input could be a weight: any float array, or a quantized one of integers.
+
+    Integer arrays of at most 2 elements are taken for counters or raw PRNG keys.
+    """
     if is_key(value.dtype):
         return False
     return jax.dtypes.issubdtype(value.dtype, np.inexact) or value.size > 2
@@ -24,25 +27,25 @@ def is_weight(value: Value) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kinds:
-    """The kinds of a program's values, given the inputs that are its `batch`."""
+    """Classifies a program's values, given which of its inputs are the `batch`."""
 
     program: Program
     batch: Sequence[Value]
 
     @functools.cached_property
     def state(self) -> list[Value]:
-        """All the other inputs."""
+        """The inputs that are not part of the batch."""
         batch = set(self.batch)
         return [value for value in self.program.inputs if value not in batch]
 
     @functools.cached_property
     def weights(self) -> list[Value]:
-        """The state that belongs to the stages that read it, unlike counters and keys."""
+        """The state without counters and keys. A weight lives on the stages that read it."""
         return list(filter(is_weight, self.state))
 
     @functools.cached_property
     def parameters(self) -> set[Value]:
-        """The state that the differentiated part of the step reads. The rest is the optimizer's."""
+        """The state that the forward or backward pass depends on. The rest is optimizer state."""
         has_gradient = self.program.has_gradient
         model = ancestors(
             self.program.ops, lambda op: op.role is not Role.OTHER or not has_gradient
@@ -51,17 +54,17 @@ class Kinds:
 
     @functools.cached_property
     def batch_dependent(self) -> set[Value]:
-        """The batch, the activations, the gradients, and all else that follows from the batch."""
+        """The batch and every value computed from it, such as activations and gradients."""
         return dependents(self.program, self.batch)
 
     @functools.cached_property
     def raw_data(self) -> set[Value]:
-        """What depends on the batch and on no state, as shifted tokens and masks do."""
+        """The values that depend on the batch but on no state, such as shifted tokens or masks."""
         return self.batch_dependent - dependents(self.program, self.state)
 
     @functools.cached_property
     def prepared_weights(self) -> set[Value]:
-        """The weights, and what is made from them outside the loops, such as their casts."""
+        """The weights, and values such as casts computed from them outside micro-batch loops."""
         in_loops = {value for op in self.program.ops if op.site.in_loop for value in op.outputs}
         return dependents(self.program, self.weights) - in_loops
 

@@ -27,23 +27,28 @@ class Role(enum.StrEnum):
     """Outside differentiation: the optimizer, metrics, or a function without gradients."""
 
     def within(self, transform: str) -> "Role":
-        """The role inside one of JAX's transformations. The outermost derivative decides."""
+        """The role of an op inside the JAX transformation named `transform`.
+
+        The outermost derivative decides, so a `grad` nested in the loss is still forward.
+        """
         roles = {"jvp": Role.FORWARD, "transpose": Role.BACKWARD}
         return roles.get(transform, self) if self is Role.OTHER else self
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
-    """What an op, its copies and the ops made for it remember of the user's code.
+    """Where an op came from in the user's code. Its copies and replacements inherit this.
 
     Attributes:
-        tracebacks: The op's own, then those of the calls that it was inlined from.
+        role: Forward, backward or neither.
+        struct_name: The op's path in the model, such as `/GPT/Block_3/`.
+        tracebacks: The op's own traceback, then those of the calls that it was inlined from.
         checkpoint: A token shared by the ops that recompute one `jax.checkpoint` call.
         context: The JAX settings under which the op was traced.
         call: A token shared by the ops of one call of a jitted function.
-        is_recomputed: Whether `jax.checkpoint` has the backward pass repeat this forward op.
-        equation: Before differentiation, the op's own equation, from which it is bound again.
-        scopes: Likewise, its name stack, with those of the calls that it was inlined from.
+        is_recomputed: Whether this is a forward op that `jax.checkpoint` recomputes in backward.
+        equation: The op's jaxpr equation, kept before differentiation so that it can be replayed.
+        scopes: Also before differentiation: its name stack, including that of inlined calls.
     """
 
     role: Role = Role.OTHER
@@ -58,7 +63,10 @@ class Origin:
 
     @property
     def threefry_partitionable(self) -> bool:
-        """The one setting that changes an op's numbers without showing in its params."""
+        """The value of this JAX flag when the op was traced.
+
+        It is the only setting that changes an op's results without appearing in its params.
+        """
         with self.context.manager if self.context else contextlib.nullcontext():
             return jax.threefry_partitionable.value
 
@@ -73,7 +81,7 @@ class Origin:
 
 
 def shorten(file: str) -> str:
-    """A notebook's cell has a temporary file, and is named as IPython's tracebacks name it."""
+    """Shortens a path for messages. A notebook cell gets the name that IPython shows for it."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     format_name = getattr(getattr(shell, "compile", None), "format_code_name", None)
     if format_name and (cell := format_name(file)):
@@ -83,9 +91,10 @@ def shorten(file: str) -> str:
 
 @functools.cache
 def is_users(file: str) -> bool:
+    """Whether `file` is the user's code, rather than Python's or that of one of `_LIBRARIES`."""
     if file.startswith((*_library_folders(), "<frozen")):
         return False
-    # Some installations keep third-party packages, users' models among them, inside this folder.
+    # Some installations keep site-packages, which may hold the user's model, inside stdlib.
     return not file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
 
 
@@ -96,12 +105,12 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def users_line() -> str:
-    """The user's line that is running now."""
+    """The line of the user's code that is running now, as `file:line`."""
     return Origin(tracebacks=(source_info_util.current().traceback,)).source
 
 
 def line_of(error: BaseException) -> str:
-    """The innermost of the user's lines that `error` passed through."""
+    """The innermost line of the user's code in the traceback of `error`."""
     frames = reversed(traceback.extract_tb(error.__traceback__))
     found = (f"{shorten(f.filename)}:{f.lineno}" for f in frames if is_users(f.filename))
     return next(found, _UNKNOWN)

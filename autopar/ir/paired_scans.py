@@ -1,4 +1,9 @@
-"""Lets a pass see a scan's body, its constants' light ops and its backward body as one program."""
+"""Runs a pass on a forward scan's body and its backward scan's body as if they were one program.
+
+Differentiating a scan over layers gives two scans: the forward one stacks residuals, and the
+backward one reads them. A pass such as attention fusion must see both bodies at once. So they are
+joined, passed to it, and separated again, stacking whichever residuals are needed afterwards.
+"""
 
 import collections
 import dataclasses
@@ -12,14 +17,14 @@ from autopar.ir.program import Op, Program, Value
 from autopar.ir.scans import Pair, ScanParts, stacked
 
 Pass = Callable[[Program], Program]
-"""It returns the very program that it was given if it changes nothing."""
+"""A pass must return the same `Program` object if it changes nothing."""
 RematPolicy = Callable[[Program], Collection[Value]]
-"""Which of a joined body's values each scan computes for itself, rather than be handed them."""
+"""Picks the values of a joined body that each scan recomputes instead of receiving them."""
 _NO_SCAN = ScanParts((), (), (), (), (), ())
 
 
 def at_every_depth(program: Program, change: Pass, policy: RematPolicy = lambda _: ()) -> Program:
-    """Applies `change` to each scan or pair of scans, to other regions, and to the program."""
+    """Applies `change` to each scan body or joined pair, each other region, and the program."""
 
     def inside(body: Program) -> Program:
         return at_every_depth(body, change, policy)
@@ -42,7 +47,7 @@ def at_every_depth(program: Program, change: Pass, policy: RematPolicy = lambda 
 
 
 def _forward_of(program: Program, backward: Op) -> Op | None:
-    """The last scan that runs the other way, and stacks something for this one."""
+    """Finds the forward scan: the last one of equal length and opposite direction that feeds it."""
     sources = {program.producers.get(outer) for outer, _ in ScanParts.of(backward).xs}
     fitting = (
         op
@@ -56,7 +61,10 @@ def _forward_of(program: Program, backward: Op) -> Op | None:
 
 
 class _JoinedBodies:
-    """One trip of both scans, after the light ops that JAX moved out of them, such as masks."""
+    """One iteration of a forward scan and of its backward scan, if any, as a single program.
+
+    The program starts with the cheap ops that JAX hoisted out of the scans, such as masks.
+    """
 
     def __init__(self, program: Program, forward: Op, backward: Op | None = None) -> None:
         self._program = program
@@ -80,6 +88,7 @@ class _JoinedBodies:
         self._outer = _cheap_ancestors(program, [p.outer for p in (*first.consts, *second.consts)])
 
     def changed(self, change: Pass, policy: RematPolicy) -> Program:
+        """Applies `change` to the joined body, and returns the outer program with new scans."""
         inner_ops = (op for parts in self._parts for op in parts.ops)
         ops = [op.replace(inputs=substitute(op.inputs, self._env)) for op in inner_ops]
         outputs = substitute([inner for pairs in self._results for _, inner in pairs], self._env)
@@ -92,7 +101,10 @@ class _JoinedBodies:
         return self._program.with_ops(scans.get(op, op) for op in self._program.ops)
 
     def _halves(self, body: Program) -> tuple[list[Op], list[Op]]:
-        """A pass gives its new ops the origins of old ones, and those say where they belong."""
+        """Splits a joined body into forward and backward ops, leaving out the hoisted ones.
+
+        A pass gives each new op the origin of an old one, so the origin identifies the scan.
+        """
         forward_origins = {op.origin for op in self._parts[0].ops}
         outer = {value for op in self._outer for value in op.outputs}
         inner = [op for op in body.ops if outer.isdisjoint(op.outputs)]
@@ -100,6 +112,7 @@ class _JoinedBodies:
         return forward, [op for op in inner if op.origin not in forward_origins]
 
     def _reads_across(self, body: Program, values: set[Value]) -> bool:
+        """Whether either half reads one of `values` that it does not compute itself."""
         for half in self._halves(body):
             read = values & {value for op in half for value in op.inputs}
             if read - {value for op in half for value in op.outputs}:
@@ -107,6 +120,7 @@ class _JoinedBodies:
         return False
 
     def _separated(self, body: Program, remat: set[Value]) -> list[Op]:
+        """Rebuilds the scans from a joined body. Forward stacks the residuals backward reads."""
         (first, second), outputs = self._parts, iter(body.outputs)
         finals, ys, back_finals, back_ys = (
             [Pair(outer, next(outputs)) for outer, _ in pairs] for pairs in self._results
@@ -122,6 +136,7 @@ class _JoinedBodies:
 
 
 def _cheap_ancestors(program: Program, values: Sequence[Value]) -> list[Op]:
+    """The ops that compute `values`, going back no further than a matmul or control flow."""
     found, needed = collections.deque[Op](), set(values)
     for op in reversed(program.ops):
         if not needed.isdisjoint(op.outputs) and not (op.regions or primitives.has_matmul(op)):
@@ -131,7 +146,7 @@ def _cheap_ancestors(program: Program, values: Sequence[Value]) -> list[Op]:
 
 
 def _with_remat(ops: Sequence[Op], body: Program, remat: set[Value]) -> list[Op]:
-    """`ops`, with copies of the ops of `body` that make the values `remat` for them."""
+    """Returns `ops`, plus copies of the ops of `body` that compute the `remat` values they read."""
     env = {value: value for op in ops for value in op.outputs}
     found: list[Op] = []
 
@@ -149,11 +164,12 @@ def _with_remat(ops: Sequence[Op], body: Program, remat: set[Value]) -> list[Op]
 
 
 def _free(ops: Sequence[Op], results: Sequence[Pair]) -> list[Value]:
-    """What the ops read from elsewhere to give their results."""
+    """The outside values that `ops` need in order to compute `results`."""
     return free_values(prune(Program((), tuple(ops), tuple(inner for _, inner in results))))
 
 
 def _build_scan(like: Op, parts: ScanParts) -> Op:
+    """Builds a scan from `parts`. Each outside value that the body reads becomes a constant."""
     bound = {inner for _, inner in (*parts.inits, *parts.xs)}
     consts = [Pair(v, v) for v in _free(parts.ops, [*parts.finals, *parts.ys]) if v not in bound]
     return dataclasses.replace(parts, consts=consts).build(like)

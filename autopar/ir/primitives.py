@@ -5,46 +5,53 @@ import numpy as np
 from autopar.ir.program import Op, Value
 
 ACCUMULATE = "accumulate"
-"""`loop_reduce` in place: it takes a micro-batch's term and the running total."""
+"""The in-place form of `LOOP_REDUCE`. Takes one micro-batch's value and the running total."""
 ANNOTATE = "annotate"
-"""The identity, with a `pin` for its operand and result."""
+"""A sharding constraint: the identity, whose `constraint` applies to its operand and result."""
 CUSTOM_CALL = "with_rule"
+"""Calls a function that declares its own sharding rule: see `custom_call.py`."""
 COLLECT = "collect"
-"""`loop_stack` in place: it takes a micro-batch's part, the stack so far, and the part's index."""
+"""The in-place form of `LOOP_STACK`. Takes a micro-batch's value, the stack and the index."""
 FENCE = "fence"
-"""The identity, but only once the last matmul but `lag` has run. XLA can neither move what follows
-to an earlier time, nor merge it with equal work that is behind another fence."""
+"""A scheduling barrier: passes its input on after the matmul `lag` places back has finished.
+
+With `lag=0` that is the latest matmul. XLA can neither move the fence's users earlier, nor merge
+them with identical ops behind another fence.
+"""
 FETCH = "fetch"
-"""Copies a value from the host's memory to its device. The last pass adds these."""
+"""Copies a value from host memory to its device. The last pass adds these."""
 FULL = "full"
-"""A tensor whose every piece is filled with `value`, whatever its layout."""
+"""A tensor whose every shard is filled with `value`, whatever its layout."""
 IDENTITY = "identity"
 LOCAL = "local"
-"""Applies `fn` to each device's pieces as they are. It comes after layouts are chosen."""
+"""Applies `fn` directly to each device's shards. It appears only after layouts are chosen."""
 LOOP_REDUCE = "loop_reduce"
 """Combines the micro-batches' values by `kind`: sum, max, min, or last if they are all equal."""
 LOOP_STACK = "loop_stack"
 """Stacks the micro-batches' values along a new dimension `dim`."""
 MICRO_BATCH = "micro_batch"
-"""The number of the running micro-batch."""
+"""The index of the current micro-batch."""
 OFFLOAD = "offload"
-"""Copies a value to the host's memory."""
+"""Copies a value to host memory."""
 RESHARD = "reshard"
-"""Changes a layout by the reshard function `func`."""
+"""Changes a value's layout, using the reshard function `func`."""
 RESTACK = "restack"
-"""Takes a stage's share along `dim` of a value on the whole mesh, or puts all the stages' shares
-together. No data moves. Its operands are read on the stages `sources`."""
+"""Slices one stage's part along `dim` out of a value on the whole mesh, or joins such parts.
+
+No data moves between devices. Operand i is read on stage `sources[i]`.
+"""
 TRANSFER = "transfer"
 """Moves a value to stage `to`. Once layouts are chosen, it is a reshard between two meshes."""
 
 RESHARDS = frozenset({RESHARD, TRANSFER})
 TRANSFERS = frozenset({RESTACK, TRANSFER})
-"""These run between jobs."""
+"""The ops that cross stages. They run between jobs."""
 MERGES = frozenset({LOOP_REDUCE, LOOP_STACK, ACCUMULATE, COLLECT})
-"""These run in a loop, and their results exist only after it."""
+"""The ops that combine micro-batches. They run in the loop, but their results exist after it."""
 
 
 def family(names: str) -> frozenset[str]:
+    """Parses a whitespace-separated list of primitive names."""
     return frozenset(names.split())
 
 
@@ -59,29 +66,29 @@ ELEMENTWISE = family("""
     square sub tan tanh tanpi xor zeta
 """)
 VIEWS = family("annotate broadcast_in_dim copy identity reshape squeeze transpose")
-"""XLA folds these into their users, so storing their results would only cost memory."""
+"""XLA fuses these into their consumers, so storing their results would only cost memory."""
 SCATTERS = family("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 RESIZING = family("concatenate pad slice")
 MATMULS = family("conv_general_dilated dot_general ragged_dot_general with_rule")
-"""A black box counts as one, since people write kernels for the heavy parts."""
+"""The expensive ops. A custom call counts as one, since kernels are written for heavy work."""
 _OTHER_CHEAP = family("""
     bitcast_convert_type concatenate dynamic_slice full iota micro_batch pad reduce_and reduce_max
     reduce_min reduce_or reduce_sum rev slice split stack tile unstack
 """)
 CHEAP = ELEMENTWISE | VIEWS | _OTHER_CHEAP
-"""These cost about as much to compute again as to store and read back."""
+"""The ops that cost about as much to recompute as to store and read back."""
 
 
 def has_matmul(op: Op) -> bool:
-    """Whether the op is, or holds, a matmul or convolution."""
+    """Whether the op is one of `MATMULS`, or has one inside its regions."""
     return op.name in MATMULS or any(has_matmul(o) for region in op.regions for o in region.ops)
 
 
 def is_threefry(key: Value) -> bool:
-    """Whether these are keys of JAX's default generator, the only one whose draws can be split."""
+    """Whether `key` uses JAX's default generator, the only one whose output can be sharded."""
     return str(key.dtype) == "key<fry>"
 
 
 def counter() -> Value:
-    """A result for a `MICRO_BATCH` op. Unsigned, so that indexing by it needs no wrap-around."""
+    """A new result for a `MICRO_BATCH` op. Unsigned, so indexing adds no negative-index check."""
     return Value((), np.dtype(np.uint32))

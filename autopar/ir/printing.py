@@ -1,4 +1,4 @@
-"""Programs as text."""
+"""Prints programs, types and meshes as text."""
 
 import collections
 import itertools
@@ -32,11 +32,13 @@ def mesh_text(mesh: ProcessMesh) -> str:
 
 
 def program_text(program: Program) -> str:
-    """One line for each op, with its layouts, mesh, role, struct name and source line."""
+    """Prints one line per op, with its layouts, mesh, role, struct name and source line."""
     return "\n".join(_Printer().lines(program))
 
 
 class _Printer:
+    """Numbers values `%0`, `%1`, ... in order of first appearance, across regions."""
+
     def __init__(self) -> None:
         self.numbers: dict[Value, int] = collections.defaultdict(itertools.count().__next__)
 

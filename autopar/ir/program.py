@@ -16,18 +16,20 @@ from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.placements import Shape
 
 PINNED = "pinned_host"
+"""JAX's memory kind for arrays that are offloaded to the host."""
 
 
 def is_key(dtype: Any) -> bool:
-    """Whether a dtype is that of PRNG keys, which NumPy and most arithmetic do not know."""
+    """Whether `dtype` is a PRNG key type, which NumPy and most arithmetic do not support."""
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """A tensor at its whole shape. Values are equal only to themselves.
+    """A tensor in a program, like a jaxpr's `Var`. `shape` is the global shape, not a shard's.
 
-    Only the last pass makes values that are in the host's memory.
+    Values compare by identity. Only the last pass creates values with `is_on_host`, which live in
+    host memory.
     """
 
     shape: Shape
@@ -51,29 +53,31 @@ class Value:
         return self.size * self.dtype.itemsize
 
     def like(self, shape: Shape | None = None) -> "Value":
-        """A new value of this type, or of this type at another shape."""
+        """Returns a new value of the same type, optionally with another shape."""
         return Value(self.shape if shape is None else shape, self.dtype, self.weak_type)
 
     def struct(self) -> jax.ShapeDtypeStruct:
-        """This type, as JAX takes it for tracing."""
+        """The value's type as a `ShapeDtypeStruct`, for tracing."""
         return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Constant(Value):
-    """A value known at trace time. No op defines it, and every device has it whole."""
+    """A value known at trace time. No op defines it, and it is replicated on every device."""
 
     data: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Op:
-    """One operation: a JAX primitive with its own params, or one of `autopar.ir.names`.
+    """One operation: a JAX primitive with its params, or an op of `autopar.ir.primitives`.
 
-    `scan`, `while` and `cond` hold `regions`, whose inputs each stand for the op's input at the
-    same position. A loop's inputs are `num_consts` constants, `num_carry` carries, then a scan's
-    stacked values; the outputs are the carries, then the rest. A `while` has a body and a
-    predicate, in that order. A `cond` has its branches, and its last input chooses among them.
+    `scan`, `while` and `cond` hold their bodies as `regions`. A region's input i corresponds to the
+    op's input i.
+
+    A loop's inputs are `num_consts` constants, then `num_carry` carries, then a scan's `xs`. Its
+    outputs are the final carries, then a scan's `ys`. A `while` has two regions: the body, then the
+    predicate. A `cond` has one region per branch, and its last input is the branch index.
 
     `origin` and `site` are internal. `dist_attr` is `None` until layouts are chosen.
     """
@@ -90,37 +94,40 @@ class Op:
 
     @property
     def role(self) -> Role:
-        """Whether it is part of the forward pass, of backward, or of neither."""
+        """Whether the op belongs to the forward pass, the backward pass, or neither."""
         return self.origin.role
 
     @property
     def struct_name(self) -> str:
-        """Its place in the model, such as `/GPT/Block_3/`."""
+        """The op's path in the model, such as `/GPT/Block_3/`."""
         return self.origin.struct_name
 
     @property
     def source(self) -> str:
-        """The user's line that made it."""
+        """The line of the user's code that created the op, as `file:line`."""
         return self.origin.source
 
     @property
     def dist(self) -> OpDistAttr:
-        """The dist attr of an op that is known to have one."""
+        """`dist_attr`, asserting that layouts have been chosen."""
         assert self.dist_attr is not None, f"{self.name} has no dist attr yet"
         return self.dist_attr
 
     @property
     def carries(self) -> range:
-        """The positions of a loop's carries among its inputs. They are its first outputs too."""
+        """The positions of a loop's carries among its inputs. Among its outputs they are first."""
         first = self.params.get("num_consts", 0)
         return range(first, first + self.params.get("num_carry", 0))
 
     def inner_ops(self) -> list["Op"]:
-        """The ops in its regions, at any depth."""
+        """The ops inside this op's regions, at any depth."""
         return [op for region in self.regions for op in region.walk()]
 
     def operand_sites(self, site: Site) -> list[Site]:
-        """Where each operand is read if the op runs at `site`: there, unless it has `sources`."""
+        """The site at which each operand is read, if the op runs at `site`.
+
+        That is `site` itself, except for a `RESTACK`, which reads from the stages in `sources`.
+        """
         if self.primitive is None and "sources" in self.params:
             return [site.on_stage(stage) for stage in self.params["sources"]]
         return [site] * len(self.inputs)
@@ -139,15 +146,18 @@ _fields_of = operator.attrgetter(*_POSITIONS)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """Ops in an order in which each value is defined once, before its uses."""
+    """A list of ops in SSA form: each value is defined once, before its uses."""
 
     inputs: tuple[Value, ...]
     ops: tuple[Op, ...]
     outputs: tuple[Value, ...]
     input_attrs: tuple[TensorDistAttr, ...] = ()
-    """Empty until layouts are chosen."""
+    """The layout of each input. Empty until layouts are chosen."""
     keep_alive: int = 0
-    """How many of the last outputs are no results. They keep their ops until the stages are cut."""
+    """How many trailing outputs are not results of the step, such as a loss that it discards.
+
+    They protect their ops from dead-code elimination until the model is cut into stages.
+    """
 
     @property
     def results(self) -> tuple[Value, ...]:
@@ -170,16 +180,16 @@ class Program:
 
     @functools.cached_property
     def has_gradient(self) -> bool:
-        """Whether it has a backward pass."""
+        """Whether the program has a backward pass."""
         return any(op.role is Role.BACKWARD for op in self.ops)
 
     def with_ops(self, ops: Iterable[Op]) -> "Program":
-        """This program with other ops, or itself if they are its own."""
+        """Returns a copy with these ops, or `self` if the ops are unchanged."""
         ops = tuple(ops)
         return self if ops == self.ops else self.replace(ops=ops)
 
     def walk(self) -> Iterator[Op]:
-        """Every op, those in regions too."""
+        """Yields every op, including those inside regions."""
         for op in self.ops:
             yield op
             for region in op.regions:

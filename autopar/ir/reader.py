@@ -1,4 +1,4 @@
-"""The walk over a jaxpr that both readers share: before differentiation, and after it."""
+"""Walks a jaxpr's equations. `ir/trace.py` and `rewrites/read.py` both build programs with it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,9 +16,10 @@ def read_jaxpr(
     equation: Callable[[JaxprEqn, tuple[Value, ...]], Sequence[Value]],
     closed_over: Callable[[Any], Value] | None = None,
 ) -> list[Value]:
-    """The values of the outputs. `equation` adds an op for each equation, or inlines it.
+    """Calls `equation(eqn, operands)` on each equation, and returns the jaxpr's output values.
 
-    Arrays that the jaxpr closes over are constants, unless `closed_over` makes their values.
+    `equation` records an op or inlines a call, and returns the results. Arrays that the jaxpr
+    closes over become constants, or whatever `closed_over` returns for them.
     """
     jaxpr, consts = compat.open_jaxpr(jaxpr)
     env = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -36,7 +37,7 @@ def read_jaxpr(
 
 
 def value_of(aval: Any) -> Value:
-    """A token or a reference has no dtype of its own."""
+    """A new `Value` of type `aval`. Tokens and references with no dtype get NumPy's void."""
     dtype = getattr(aval, "dtype", np.dtype("V"))
     return Value(getattr(aval, "shape", ()), dtype, getattr(aval, "weak_type", False))
 

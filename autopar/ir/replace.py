@@ -1,4 +1,4 @@
-"""Replaces groups of ops, which may lie far apart, and restores an order in which all can run."""
+"""Replaces groups of ops that may be far apart, then sorts the ops back into a valid order."""
 
 import collections
 import heapq
@@ -11,7 +11,10 @@ from autopar.ir.program import Op, Program
 
 
 class Replacement(NamedTuple):
-    """`new` defines those results of `old` that are still needed. `what` is for the report."""
+    """Ops `new` replace ops `old`, defining their results that are still needed.
+
+    `what` describes the replacement in the report.
+    """
 
     what: str
     old: Sequence[Op]
@@ -21,9 +24,9 @@ class Replacement(NamedTuple):
 def replaced(
     program: Program, replacements: Iterable[Replacement]
 ) -> tuple[Program, list[Replacement]]:
-    """The program after the merges, and those that were accepted.
+    """Applies replacements, and returns the new program and the replacements that were applied.
 
-    One is declined if it shares an op with an earlier one, or would need its own result.
+    One is skipped if it shares an op with an earlier one, or if it would create a cycle.
     """
     accepted, claimed = [], set[Op]()
     for replacement in replacements:
@@ -42,7 +45,7 @@ def replaced(
 
 
 def _spliced(ops: Sequence[Op], replacements: Sequence[Replacement]) -> list[Op]:
-    """New ops stand where the last of the old did."""
+    """Inserts each group's new ops at its last old op, and drops the ops that they redefine."""
     position = {op: i for i, op in enumerate(ops)}
     last = {max(r.old, key=position.__getitem__): r.new for r in replacements}
     redefined = {value for r in replacements for op in r.new for value in op.outputs}
@@ -55,7 +58,10 @@ def _spliced(ops: Sequence[Op], replacements: Sequence[Replacement]) -> list[Op]
 
 
 def _topological_order(ops: Sequence[Op]) -> list[Op]:
-    """Delays each op until its operands exist. Ops that wait for each other are left out."""
+    """Delays each op until its operands exist, keeping side effects in their order.
+
+    Ops on a cycle, and those that depend on them, are left out of the result.
+    """
     made_by = {value: i for i, op in enumerate(ops) for value in op.outputs}
     waits, users = [], collections.defaultdict(list)
     last_effect: list[int] = []
@@ -79,4 +85,5 @@ def _topological_order(ops: Sequence[Op]) -> list[Op]:
 
 
 def has_effects(op: Op) -> bool:
+    """Whether the op's equation has side effects, so that the op cannot be dropped or reordered."""
     return op.origin.equation is not None and compat.has_side_effects(op.origin.equation)

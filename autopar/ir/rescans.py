@@ -1,4 +1,4 @@
-"""Where `jax.checkpoint` runs a whole scan again, hands some results over from its first run."""
+"""Where `jax.checkpoint` recomputes a whole scan, reuses some results of the scan's first run."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from autopar.ir.value_numbering import Meaning, signatures
 
 
 def keep_across_rescans(program: Program, kept: Meaning) -> Program:
-    """Has each first run stack the results of some ops, for the second to read.
+    """Makes the first run of a scan stack some ops' results, which the recomputation then reads.
 
-    Those ops are the ones for which `kept` gives a meaning. The program is returned itself if
-    nothing changes.
+    The ops to keep are those for which `kept` returns a key, such as an attention's forward kernel.
+    Returns the same `program` object if nothing changes.
     """
     scans = [op for op in program.ops if op.name == "scan"]
     if not any(scan.origin.is_recomputed and _has_kept_op(scan, kept) for scan in scans):
@@ -33,11 +33,11 @@ def _has_kept_op(scan: Op, kept: Meaning) -> bool:
 
 
 class _Reuse:
-    """Gathers the changes, at every depth.
+    """Collects the edits to first runs and recomputations, at every depth of nesting.
 
     Attributes:
-        replaced: The new form of each op that changed, or None if it is dropped.
-        env: What to read in place of the results that are no longer made.
+        replaced: The new form of each op that changed, or `None` if it is dropped.
+        env: The replacement for each result that is no longer computed.
     """
 
     def __init__(self, program: Program, kept: Meaning) -> None:
@@ -46,11 +46,12 @@ class _Reuse:
         self.replaced: dict[Op, Op | None] = {}
 
     def applied(self, ops: Sequence[Op]) -> list[Op]:
+        """Returns `ops` with the edits so far applied."""
         new = filter(None, (self.replaced.get(op, op) for op in ops))
         return [op.replace(inputs=substitute(op.inputs, self.env)) for op in new]
 
     def link(self, candidates: Sequence[Op], second: Op) -> list[Value]:
-        """Lets `second` reuse the work of a candidate. Gives the results that it then reads."""
+        """Makes `second` reuse a candidate that it duplicates. Returns the values reused."""
         for first in candidates:
             if first in self.replaced or self._keys[first] != self._keys[second]:
                 continue
@@ -63,6 +64,7 @@ class _Reuse:
         return []
 
     def _link_scans(self, first: Op, second: Op) -> list[Value]:
+        """Links the ops of two scans' bodies, and returns the new stacks that connect them."""
         before, again = ScanParts.of(first), ScanParts.of(second)
         read = dict.fromkeys(value for op in again.ops for value in self.link(before.ops, op))
         if not read:
@@ -72,7 +74,7 @@ class _Reuse:
             [pair._replace(inner=self.env.get(pair.inner, pair.inner)) for pair in pairs]
             for pairs in (again.finals, again.ys)
         )
-        # The backward scan reads the first run's stacks, and not copies of them.
+        # Where the recomputation only restacks a kept value, use the first run's stack instead.
         self.env.update({outer: stacks[inner].outer for outer, inner in ys if inner in stacks})
         ys = [pair for pair in ys if pair.inner not in stacks]
         first_ops, first_ys = self.applied(before.ops), [*before.ys, *stacks.values()]

@@ -1,4 +1,4 @@
-"""`ScanParts`: a `scan` taken apart, for passes that change what goes in and out of it."""
+"""`ScanParts`: a `scan` taken apart, for passes that change its operands or results."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from autopar.ir.program import Constant, Op, Program, Value
 
 
 class Pair(NamedTuple):
-    """A value outside a scan, and what stands for it in the body."""
+    """An operand or result of a scan, and the corresponding value inside its body."""
 
     outer: Value
     inner: Value
@@ -19,7 +19,7 @@ class Pair(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ScanParts:
-    """The operands, body and results of a scan. `inits` and `finals` are those of its carries."""
+    """The operands, body and results of a scan. `inits` and `finals` are its carries in and out."""
 
     consts: Sequence[Pair]
     inits: Sequence[Pair]
@@ -36,7 +36,7 @@ class ScanParts:
         return ScanParts(ins[:start], ins[start:end], ins[end:], body.ops, finals, ys)
 
     def dependents(self, roots: Iterable[Value]) -> set[Value]:
-        """`roots`, and the body's values that are computed from them, in this trip or a later."""
+        """`roots` and the body's values that depend on them, in this iteration or via a carry."""
         found, size = set(roots), -1
         while len(found) > size:
             size = len(found)
@@ -46,10 +46,13 @@ class ScanParts:
         return found
 
     def split(self, like: Op, late: set[Value]) -> list[Op]:
-        """Two scans, of which the second makes the `late` values from what the first stacks."""
+        """Loop fission: splits the scan in two, of which the second computes the `late` values.
+
+        The first stacks what the second needs. Returns `[like]` if no result is late.
+        """
         if all(inner not in late for _, inner in (*self.finals, *self.ys)):
             return [like]
-        # Views and casts of the operands are made again, since stacking would copy the weights.
+        # Views and casts of the operands are recomputed, since stacking would copy the weights.
         unstacked = {inner for _, inner in (*self.consts, *self.xs)}
         for op in self.ops:
             variables = (value for value in op.inputs if not isinstance(value, Constant))
@@ -75,7 +78,7 @@ class ScanParts:
         return [scan for scan in halves if scan.outputs]
 
     def build(self, like: Op) -> Op:
-        """A scan like `like`, with a body of its own, and without what no result needs."""
+        """Builds a scan with the params of `like` and a fresh body, without dead ops or inputs."""
         results = (*self.finals, *self.ys)
         body = prune(Program((), tuple(self.ops), tuple(pair.inner for pair in results)))
         read = {*body.outputs, *(value for op in body.ops for value in op.inputs)}
@@ -89,5 +92,5 @@ class ScanParts:
 
 
 def stacked(inner: Value, scan: Op) -> Pair:
-    """A new stack for a value of the scan's body."""
+    """Pairs a value of the scan's body with a new outer value that stacks it over iterations."""
     return Pair(inner.like((scan.params["length"], *inner.shape)), inner)

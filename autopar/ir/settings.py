@@ -1,4 +1,4 @@
-"""JAX's settings: those that key its caches, and those under which autopar's own code runs."""
+"""JAX's configuration flags: detecting that they changed, and overriding them for our own code."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from autopar.ir.program import Program, Value
 
 
 def _nothing() -> None:
-    """The function whose cache `current` asks."""
+    """A dummy function, which exists only as a key in JAX's cache."""
 
 
 _debug_info = jax.api_util.debug_info("settings", _nothing, (), {})
@@ -20,7 +20,10 @@ _token = linear_util.cache(lambda _: object())
 
 
 def current() -> Any:
-    """It is the same object whenever `jax.jit` would reuse a trace: JAX's own cache gives it."""
+    """A token for the current JAX settings: the same object whenever `jit` would reuse a trace.
+
+    It comes from JAX's own cache, so it covers exactly the settings that JAX keys traces on.
+    """
     return _token(_wrapped)
 
 
@@ -30,13 +33,16 @@ def has_64_bits(values: Iterable[Value]) -> bool:
 
 
 def is_wide(program: Program) -> bool:
-    """Whether it has values of 64 bits, as a step does that turns those on for some of its ops."""
+    """Whether the program has 64-bit values, as when a step enables x64 for some of its ops."""
     return has_64_bits(value for op in program.walk() for value in (*op.inputs, *op.outputs))
 
 
 @contextlib.contextmanager
 def own_settings(keeps_64_bits: bool = False) -> Iterator[None]:
-    """Suspends the checks that the user means for their own code, and perhaps turns on 64 bits."""
+    """Suspends the user's strict promotion and NaN checks, which are meant for their own code.
+
+    `keeps_64_bits` also enables x64, so that 64-bit values are not truncated.
+    """
     with (
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),

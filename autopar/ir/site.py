@@ -29,10 +29,10 @@ class Site(NamedTuple):
     """When and where an op runs. On one stage, sites run in their sorted order.
 
     Attributes:
-        phase: The loop that holds the op, or else the loops that it follows.
+        phase: The micro-batch loop that holds the op, or else how many loops precede it.
         stage: The pipeline stage.
-        kind: In a loop, the job that holds the op.
-        segment: The part of the model that this job runs.
+        kind: In a loop, the kind of job that holds the op.
+        segment: The consecutive part of the model that this job runs.
     """
 
     phase: Phase = Phase()
@@ -42,7 +42,7 @@ class Site(NamedTuple):
 
     @property
     def job_order(self) -> tuple[JobKind, int]:
-        """A sort key for a loop's jobs. The backward pass meets the segments in reverse."""
+        """A sort key for a loop's jobs. The backward pass visits the segments in reverse."""
         return self.kind, -self.segment if self.has_backward else self.segment
 
     def __lt__(self, other: Any) -> bool:
@@ -68,24 +68,27 @@ class Site(NamedTuple):
 
     @property
     def scheduled_kind(self) -> JobKind:
-        """The kind of job as a schedule knows it."""
+        """The kind under which a schedule lists the job: a fused job counts as backward."""
         return JobKind.BACKWARD if self.kind is JobKind.FUSED else self.kind
 
     def in_job(self, kind: JobKind) -> "Site":
-        """The site of another job of this segment."""
+        """The site of the same segment's job of another kind."""
         return Site(self.phase, self.stage, kind, self.segment)
 
     def before_loop(self) -> "Site":
-        """The last site on this stage, up to this one, that runs once per step."""
+        """The once-per-step site just before this loop, or this site if it is outside a loop."""
         return Site(Phase(self.phase.loops_done), self.stage)
 
     def after_loop(self) -> "Site":
-        """The first site on this stage, from this one on, that runs once per step."""
+        """The once-per-step site just after this loop, or this site if it is outside a loop."""
         return Site(Phase(self.phase.loops_done + self.in_loop), self.stage)
 
     def on_stage(self, stage: int) -> "Site":
         return self._replace(stage=stage)
 
     def reaches(self, user: "Site") -> bool:
-        """Whether an op at `user`, on the same stage, can read a value made here as it is."""
+        """Whether an op at `user`, on the same stage, can directly read a value produced here.
+
+        A value from inside a loop is not visible after it unless the micro-batches are combined.
+        """
         return self <= user and (self.phase == user.phase or not self.in_loop)

@@ -9,12 +9,13 @@ from autopar.layout.mesh import ProcessMesh
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """One of the user's arrays: inputs and outputs of a program that all have one layout.
+    """One of the user's arrays, and the program's inputs and outputs for it, all in one layout.
 
     Attributes:
-        inputs: The stage of each input, by its position. A tied weight has several.
-        outputs: The same for the outputs that replace it, or that are a new array.
-        pin: The layout that the user asked for, if any.
+        inputs: Maps an input's position to its stage. A tied weight has an input on several stages.
+        outputs: The same for the outputs that replace the array, or that form a new one.
+        constraint: The layout that the user asked for, if any.
+        holds_examples: Whether the array is part of the batch.
     """
 
     inputs: dict[int, int]
@@ -30,12 +31,12 @@ class Stages:
     own: tuple[ProcessMesh, ...] = ()
     """The mesh of each stage."""
     whole: ProcessMesh | None = None
-    """The whole mesh, if it holds stacks of layers. Its ops run on one more stage."""
+    """The whole mesh, if layers are stacked across stages. Its ops count as one extra stage."""
     placement: tuple[int, ...] = ()
     """The stage of each segment."""
     arguments: tuple[Port, ...] = ()
     results: tuple[Port, ...] = ()
-    """A result that replaces an argument has its port. An unused argument's port is empty."""
+    """A result that replaces an argument shares its port. An unused argument's port is empty."""
 
     @functools.cached_property
     def meshes(self) -> tuple[ProcessMesh, ...]:
@@ -44,5 +45,6 @@ class Stages:
 
     @property
     def ports(self) -> tuple[Port, ...]:
+        """Each port once: those of the used arguments, then those of the new results."""
         used = [port for port in self.arguments if port.inputs]
         return (*used, *(port for port in self.results if not port.inputs))

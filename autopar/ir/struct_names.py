@@ -1,4 +1,7 @@
-"""Struct names: each op's place in the model, from scopes, or else from the weights it uses."""
+"""Gives each op a struct name: its path in the model, such as `/GPT/Block_3/`.
+
+Names come from `jax.named_scope`. An op outside every scope is named after the weights it uses.
+"""
 
 import collections
 import dataclasses
@@ -16,10 +19,11 @@ _MOST_LISTED = 24
 
 
 class ScopeNamer:
-    """Numbers the repeats of a scope under one parent, within one trace.
+    """Names the scopes of one trace, numbering equal siblings: `Block`, `Block_1`, `Block_2`.
 
-    JAX makes a new object each time that a scope is entered, and derivatives keep that object.
-    A jitted function is traced once however often it is called, so its calls count too.
+    JAX creates a new object each time a scope is entered, and derivatives keep that object, so its
+    identity ties a backward op to its forward scope. A jitted function is traced once however often
+    it is called, so the call is part of the key too.
     """
 
     def __init__(self) -> None:
@@ -27,10 +31,10 @@ class ScopeNamer:
         self._forward: dict[tuple[str, int], list[str]] = collections.defaultdict(list)
         self._backward: collections.Counter[tuple[str, int]] = collections.Counter()
         self._repeats: collections.Counter[str] = collections.Counter()
-        self._taken: dict[str, Any] = {}  # Holding the scopes keeps their ids apart.
+        self._taken: dict[str, Any] = {}  # Keeps the scopes alive, so that no `id` is reused.
 
     def enter(self, parent: str, scope: Any, call: object, is_backward: bool) -> str:
-        """The struct name inside `scope`, which is entered in `call` of a jitted function."""
+        """The struct name inside `scope`. `call` identifies the enclosing `jit` call."""
         if _is_uninformative(scope.name):
             return parent
         key = parent, id(scope)
@@ -54,15 +58,18 @@ class ScopeNamer:
 
 
 def _is_uninformative(scope: str) -> bool:
-    """JAX names its einsums and recomputations, and Equinox names classes but not their places."""
+    """Whether a scope says nothing about the position in the model.
+
+    JAX adds scopes for einsums and remat, and Equinox adds one per class, not per layer.
+    """
     return scope == RECOMPUTATION or "->" in scope or scope.startswith("eqx.")
 
 
 def name_by_weights(program: Program, paths: Mapping[Value, str]) -> Program:
-    """Names the ops that no scope holds. `paths` has the dotted path of each weight.
+    """Names the ops that are outside every scope. `paths` has the dotted path of each weight.
 
-    An op that uses a weight is named after its layer. Another gets what the names of the nearest
-    such ops before and after it have in common.
+    An op that uses a weight is named after the weight's layer. Any other op gets the common prefix
+    of the nearest such names before and after it.
     """
     return _named(program, {weight: _layer_name(path) for weight, path in paths.items()}, ROOT)
 
@@ -80,12 +87,14 @@ def _common_prefix(*names: str) -> str:
 
 
 def _named(program: Program, layers: dict[Value, str], default: str) -> Program:
+    """Names the ops of one program or region. `layers` maps each weight to its layer's name."""
     own: list[str | None] = []
     for op in program.ops:
         used = [layers[value] for value in op.inputs if value in layers]
         own.append(_common_prefix(*used) if used and op.struct_name == ROOT else None)
         if used and all(value in layers or isinstance(value, Constant) for value in op.inputs):
-            layers.update(dict.fromkeys(op.outputs, _common_prefix(*used)))  # Such as a cast of it.
+            # A value computed from weights alone, such as a cast, counts as a weight too.
+            layers.update(dict.fromkeys(op.outputs, _common_prefix(*used)))
     following: list[str] = [default]
     for name in reversed(own):
         following.append(name or following[-1])
@@ -98,6 +107,7 @@ def _named(program: Program, layers: dict[Value, str], default: str) -> Program:
 
 
 def _renamed(op: Op, name: str, layers: Mapping[Value, str]) -> Op:
+    """Gives `op` this name unless a scope has named it, and names the ops in its regions."""
     if op.struct_name != ROOT or (name == ROOT and not op.regions):
         return op
     regions = []
@@ -110,16 +120,19 @@ def _renamed(op: Op, name: str, layers: Mapping[Value, str]) -> Op:
 
 
 def layer_named(regex: re.Pattern[str], name: str) -> str | None:
-    """A struct name up to the end of the part that `regex` matches, if it matches."""
+    """The prefix of `name` that ends with the component `regex` matches, or `None`.
+
+    For example, `Block` in `/GPT/Block_3/Dense_0/` gives `/GPT/Block_3`.
+    """
     if (match := regex.search(name)) and match.group().strip("/"):
         end = name.find("/", match.start() + len(match.group().rstrip("/")))
-        number = re.match(r"/\d+(?=/)", name[end:])  # As in `layers/3`.
+        number = re.match(r"/\d+(?=/)", name[end:])  # Include an index, as in `layers/3`.
         return name[:end] + (number.group() if number else "")
     return None
 
 
 def list_names(struct_names: Iterable[str]) -> str:
-    """A sentence for an error, with the outermost of these names."""
+    """A sentence for an error message that lists these names, preferring the outermost."""
     paths = dict.fromkeys(struct_names)
     prefixes = dict.fromkeys(p[: m.end()] for p in paths for m in re.finditer("(?<=.)/", p))
     shown = set(sorted(prefixes, key=lambda path: path.count("/"))[:_MOST_LISTED])

@@ -21,7 +21,8 @@ from autopar.ir.settings import has_64_bits, own_settings
 from autopar.ir.struct_names import RECOMPUTATION, ScopeNamer
 from autopar.layout.constraint import Constraint
 
-# The step is already differentiated, so a custom derivative has nothing left to say.
+# The call primitives to inline, and the param that holds each one's jaxpr. The step is already
+# differentiated, so custom derivative rules can be dropped.
 _CALLS = {
     "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
@@ -37,7 +38,8 @@ _CALLS = {
 _IDENTITIES = {"device_put", "name", "stop_gradient"}
 _CONSTRAINTS = {"reshard": "dst_sharding", "sharding_constraint": "sharding"}
 _REFUSED = {"pure_callback"}
-# Larger constants become inputs, or every job that reads one would compile in a copy of it.
+# Constants with more elements become inputs. Otherwise every job that reads one would embed its own
+# copy.
 _LARGEST_EMBEDDED = 1 << 14
 
 
@@ -46,9 +48,10 @@ class Traced:
     """A traced function.
 
     Attributes:
-        program: Its last inputs are the `captured` arrays, which the function closed over.
-        verbatim: The same values from JAX's own equations, with nothing respelled: an oracle.
-        on_host: The outputs that `jax.jit` would leave in the host's memory.
+        program: The function's ops. Its last inputs are the `captured` arrays.
+        verbatim: The same computation as JAX's own unmodified equations, to check results against.
+        captured: The large arrays and the PRNG keys that the function closed over.
+        on_host: The outputs that `jax.jit` would leave in host memory.
     """
 
     program: Program
@@ -63,16 +66,16 @@ def trace(
     mesh: AbstractMesh | None = None,
     on_host: Collection[int] = (),
 ) -> Traced:
-    """Traces `fn`, which takes and returns flat arrays, at the types of `inputs`.
+    """Traces `fn`, which takes and returns flat lists of arrays, at the types of `inputs`.
 
-    `mesh` gives meaning to the axis names in its sharding constraints. The inputs `on_host` are in
-    the host's memory.
+    `mesh` defines the axis names that its sharding constraints may use. `on_host` has the positions
+    of the inputs that are in host memory.
     """
     _require_roles()
     reader = _Reader(ScopeNamer(), captured={})
     jaxpr = _jaxpr_of(fn, inputs, mesh, on_host)
     program = reader.read(jaxpr, inputs, Origin())
-    # The last pass offloads the results itself, once they are laid out.
+    # Bypass offloads of results: the last pass adds them back once the layouts are known.
     offloads = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == primitives.OFFLOAD}
     program = program.replace(outputs=tuple(offloads.get(v, v) for v in program.outputs))
     hosted = frozenset(j for j, aval in enumerate(jaxpr.out_avals) if is_on_host(aval))
@@ -84,7 +87,10 @@ def trace(
 
 @functools.cache
 def _require_roles() -> None:
-    """Roles come from JAX's name stacks. Without them, training would be planned as inference."""
+    """Checks that JAX's name stacks still mark forward and backward ops.
+
+    Roles are read from them. If that broke, a training step would be silently planned as inference.
+    """
     with own_settings():
         inputs = [Value((), np.dtype(np.float32))]
         program = _read(jax.value_and_grad(jax.lax.sin), inputs)
@@ -102,7 +108,7 @@ def _read(fn: Callable[..., Any], inputs: Sequence[Value]) -> Program:
 def trace_snippet(
     fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], origin: Origin
 ) -> Program:
-    """Traces a pass's own `fn` into ops over `inputs`, all of the given origin."""
+    """Traces a pass's helper function into ops that read `inputs` and have the given origin."""
     with jax.enable_x64(jax.enable_x64.value or has_64_bits(inputs)):
         program = _read(fn, inputs)
     return program.replace(ops=tuple(op.replace(origin=origin) for op in program.ops))
@@ -111,9 +117,10 @@ def trace_snippet(
 def trace_on_axes(
     fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], axes: Sequence[tuple[str, int]]
 ) -> Program:
-    """Traces what one device runs, with collectives along axes of these names and sizes."""
+    """Traces per-device code, whose collectives may use the `(name, size)` pairs in `axes`."""
     found = []
-    with compat.no_ambient_mesh():  # Reading a `while` traces it again, which needs the axes too.
+    # Read inside the `axis_env`: reading a `while` retraces it, which needs the axes too.
+    with compat.no_ambient_mesh():
         jax.make_jaxpr(lambda: found.append(_read(fn, inputs)), axis_env=axes)()
     return found[0]
 
@@ -136,7 +143,10 @@ def is_on_host(aval: Any) -> bool:
 
 
 class _Reader:
-    """Reads one jaxpr, and the calls inside it, into one list of ops."""
+    """Reads a jaxpr into a flat list of ops, inlining its calls.
+
+    `captured` collects the closed-over arrays that become inputs. With `None`, all are constants.
+    """
 
     def __init__(self, namer: ScopeNamer, captured: dict[int, tuple[Value, Any]] | None = None):
         self.namer = namer
@@ -152,7 +162,8 @@ class _Reader:
         def equation(eqn: JaxprEqn, operands: tuple[Value, ...]) -> Sequence[Value]:
             origin, name, start = self._origin(eqn, caller), eqn.primitive.name, len(self.verbatim)
             results = tuple(self._equation(eqn, operands, origin))
-            # Gradients must show, so a `jit` around the whole step stays inlined there too.
+            # In `verbatim`, the equation replaces the ops that it was inlined to. A `jit` outside
+            # differentiation stays inlined, or one around the whole step would hide the gradients.
             if name not in _IDENTITIES and (name != "jit" or origin.role is not Role.OTHER):
                 op = Op(name, operands, results, eqn.params, eqn.primitive, origin=origin)
                 self.verbatim[start:] = [op]
@@ -161,6 +172,7 @@ class _Reader:
         return read_jaxpr(jaxpr, inputs, equation, self._closed_over)
 
     def _closed_over(self, array: Any) -> Value:
+        """The value for a closed-over array: an input if it is large or a key, else a constant."""
         if isinstance(array, jax.core.Tracer):
             raise UnsupportedError(
                 "The function closes over a value that jax.jit, jax.grad or jax.vmap is tracing. "
@@ -169,13 +181,14 @@ class _Reader:
         value = value_of(jax.typeof(array))
         if self.captured is not None and (is_key(value.dtype) or value.size > _LARGEST_EMBEDDED):
             return self.captured.setdefault(id(array), (value, array))[0]
-        # On the host, a constant is tied to no device.
+        # Copy the constant to NumPy, so that it is not committed to any device.
         needs_copy = isinstance(array, jax.Array) and not is_key(value.dtype)
         return constant_of(value, np.asarray(array) if needs_copy else array)
 
     def _equation(
         self, eqn: JaxprEqn, inputs: tuple[Value, ...], origin: Origin
     ) -> Sequence[Value]:
+        """Appends the ops for one equation, and returns its results."""
         name, params = eqn.primitive.name, eqn.params
         if name == "device_put":
             moves = zip(inputs, eqn.invars, eqn.outvars, strict=True)
@@ -209,12 +222,13 @@ class _Reader:
         if eqn.primitive is annotate_p or name in _CONSTRAINTS:
             op = _read_annotation(op)
         elif leaked := [key for key in ("sharding", "out_sharding") if params.get(key)]:
-            op = op.replace(params={**params, **dict.fromkeys(leaked)})  # The mesh of the trace.
+            # Clear the shardings in the params, which refer to the mesh used for tracing.
+            op = op.replace(params={**params, **dict.fromkeys(leaked)})
         self.ops.append(read_control_flow(op, self._region) if read_control_flow else op)
         return outputs
 
     def _offload(self, value: Value, origin: Origin) -> Value:
-        """Moves to the device are not kept: the last pass fetches a value wherever it is read."""
+        """Records a move to the host. Moves back are dropped: the last pass adds the fetches."""
         if isinstance(value, Constant):
             return value
         op = Op(primitives.OFFLOAD, (value,), (value.like(),), origin=origin)
@@ -223,6 +237,7 @@ class _Reader:
         return op.outputs[0]
 
     def _origin(self, eqn: JaxprEqn, caller: Origin) -> Origin:
+        """Extends the caller's origin with the equation's name stack and traceback."""
         role, struct_name, is_recomputed = caller.role, caller.struct_name, caller.is_recomputed
         for entry, is_transform in compat.name_stack(eqn):
             if is_transform:
@@ -237,7 +252,7 @@ class _Reader:
         )
 
     def _region(self, body: Any, op: Op) -> Program:
-        """Reads a jaxpr of `op`, or a function of its operands."""
+        """Reads one body of `op`, given as a jaxpr or as a function of the op's operands."""
         with own_settings(has_64_bits(op.inputs)):
             jaxpr = _jaxpr_of(body, op.inputs) if callable(body) else body
         inputs = [value_of(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
@@ -246,6 +261,7 @@ class _Reader:
 
 
 def _read_annotation(op: Op) -> Op:
+    """Converts a sharding constraint to `ANNOTATE`, or to `IDENTITY` if it has no named axes."""
     if op.primitive is annotate_p:
         return op.replace(name=primitives.ANNOTATE, primitive=None)
     sharding = op.params[_CONSTRAINTS[op.name]]

@@ -1,4 +1,4 @@
-"""Finds the values that are equal because equal ops make them from equal operands."""
+"""Value numbering, as in CSE: finds values that equal ops compute from equal operands."""
 
 import collections
 import contextlib
@@ -15,11 +15,14 @@ from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.ir.scans import ScanParts
 
 Meaning = Callable[[Op], Hashable | None]
-"""What decides an op's results besides its operands, or None if that is all of its params."""
+"""Returns a key that stands for an op's params when ops are compared, or `None` to use them all."""
 
 
 def find_duplicates(program: Program) -> dict[Value, Value]:
-    """For each forward or recomputed value that repeats an earlier one of its phase, that one."""
+    """Maps each duplicate value to the first equal value of its stage and phase.
+
+    Backward ops are skipped, unless they recompute forward ones.
+    """
     numbering = Numbering()
     first, duplicates = dict[Hashable, Value](), dict[Value, Value]()
     for op in program.ops:
@@ -33,7 +36,7 @@ def find_duplicates(program: Program) -> dict[Value, Value]:
 
 
 def first_equals(program: Program) -> dict[Value, Value]:
-    """For each value that repeats an earlier one, whatever their roles, the first such."""
+    """Maps each duplicate value to the first equal value, whatever their roles and sites."""
     numbering = Numbering()
     first, found = dict[int, Value](), dict[Value, Value]()
     for op in program.ops:
@@ -46,9 +49,9 @@ def first_equals(program: Program) -> dict[Value, Value]:
 
 
 def signatures(program: Program, meaning: Meaning) -> dict[Op, Hashable]:
-    """For the ops at every depth, keys that are equal if one repeats the other.
+    """Gives each op, at any depth, a key that it shares with its duplicates.
 
-    Ops in the bodies of two scans repeat each other only if the scans' own keys are equal too.
+    Ops in two scans' bodies are duplicates only if the scans' own keys are equal too.
     """
     numbering = Numbering(meaning)
     for op in program.ops:
@@ -57,15 +60,17 @@ def signatures(program: Program, meaning: Meaning) -> dict[Op, Hashable]:
 
 
 def _is_opaque(constant: Constant) -> bool:
+    """Whether a constant's bytes cannot be read, so that it is compared by identity."""
     return is_key(constant.dtype) or isinstance(constant.data, jax.core.Tracer)
 
 
 def _is_literal(value: Value, cast: Op) -> TypeGuard[Constant]:
+    """Whether `value` is a scalar constant that already has the dtype that `cast` converts to."""
     return isinstance(value, Constant) and not value.ndim and value.dtype == cast.outputs[0].dtype
 
 
 class Numbering:
-    """Gives equal values equal numbers. Ops that are added in different scopes are never equal."""
+    """Gives equal values equal numbers. Ops added with different scopes are never equal."""
 
     def __init__(self, meaning: Meaning = lambda _: None) -> None:
         self._meaning = meaning
@@ -75,16 +80,19 @@ class Numbering:
         self.scans: dict[Op, Hashable] = {}
 
     def of(self, value: Value) -> int:
+        """The number of `value`. Constants are numbered by their contents."""
         if isinstance(value, Constant) and not _is_opaque(value):
             data = np.asarray(value.data, value.dtype).tobytes()
             return self._numbers[value.shape, value.dtype, data]
         return self._known[value] if value in self._known else self._numbers[value]
 
     def add(self, op: Op, scope: Hashable) -> None:
+        """Numbers the results of `op`. Ops must be added in program order."""
         if op.name == "scan":
             self._add_scan(op, scope)
         elif op.name == "convert_element_type" and _is_literal(source := op.inputs[0], op):
-            # JAX folds the cast of a literal in one copy of an op, and not always in the other.
+            # JAX may fold a literal's cast in one copy of an op but not in the other, so give the
+            # cast the literal's number.
             (result,) = op.outputs
             self._known[result] = self.of(Constant((), result.dtype, data=source.data))
         elif op.name == primitives.OFFLOAD:
@@ -92,11 +100,11 @@ class Numbering:
         elif not op.regions:
             params = self._meaning(op) or tuple(op.params.items())
             key = op.name, params, tuple(map(self.of, op.inputs)), scope
-            with contextlib.suppress(TypeError):  # A param that cannot be compared.
+            with contextlib.suppress(TypeError):  # An unhashable param leaves the op unique.
                 self._known.update({v: self._numbers[key, i] for i, v in enumerate(op.outputs)})
 
     def _add_scan(self, op: Op, scope: Hashable) -> None:
-        """Two scans whose carries start and step alike end alike, whatever else they stack."""
+        """Two scans are equal if their carries start and update equally, whatever their `ys`."""
         scan, known, numbers = ScanParts.of(op), self._known, self._numbers
         self._depth += 1
         known.update({inner: self.of(outer) for outer, inner in scan.consts})

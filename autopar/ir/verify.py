@@ -12,7 +12,7 @@ from autopar.layout.attrs import fits
 
 
 class Form(enum.IntEnum):
-    """How far a program has come through the passes. Each form adds to the one before."""
+    """How far a program has been compiled. Each form builds on the one before."""
 
     TRACED = 0
     """What one device would run on the whole batch."""
@@ -23,7 +23,7 @@ class Form(enum.IntEnum):
     LAID_OUT = 3
     """Every op has a dist attr, with reshards wherever two layouts disagree."""
     FINISHED = 4
-    """Merges update their buffers in place."""
+    """The ops that combine micro-batches update their buffers in place."""
 
 
 _FIRST_FORMS = {
@@ -32,13 +32,14 @@ _FIRST_FORMS = {
     Form.LAID_OUT: {primitives.FULL, primitives.LOCAL, primitives.RESHARD},
     Form.FINISHED: {primitives.ACCUMULATE, primitives.COLLECT, primitives.FETCH},
 }
-"""The form from which on a program may hold each of autopar's own ops."""
+"""For each form, autopar's own ops that may not appear before it."""
 _verified = weakref.WeakKeyDictionary[Program, Form | None]()
 
 
 def verify(program: Program, form: Form | None = None) -> Program:
     """Returns `program`, or raises `ProgramError` naming the first op that breaks an invariant."""
-    if _verified.get(program, ()) == form:  # A pass with nothing to do returns the same program.
+    # Skip a program that is already verified, as returned by a pass that changed nothing.
+    if _verified.get(program, ()) == form:
         return program
     if form is not None:
         _verify_form(program, form)
@@ -69,6 +70,7 @@ def verify(program: Program, form: Form | None = None) -> Program:
 
 
 def _verify_form(program: Program, form: Form) -> None:
+    """Checks that the ops, dist attrs and sites are those that `form` allows."""
     banned = set().union(*(names for first, names in _FIRST_FORMS.items() if first > form))
     if form is Form.FINISHED:
         banned = {primitives.LOOP_REDUCE, primitives.LOOP_STACK}
@@ -88,6 +90,7 @@ def _verify_regions(op: Op) -> None:
 
 
 def _verify_site(op: Op, program: Program) -> None:
+    """Checks that each operand is produced on the stage that reads it, and early enough."""
     producers = program.producers
     for i, value in enumerate(op.inputs):
         producer = producers.get(value)
@@ -102,6 +105,7 @@ def _verify_site(op: Op, program: Program) -> None:
 
 
 def _verify_dist_attr(op: Op, program: Program) -> None:
+    """Checks an op's layouts against its mesh, its operands' layouts and its results' shapes."""
     dist = op.dist_attr
     if dist is None:
         _fail(op, "has no dist attr, though the program is laid out")

@@ -1,4 +1,4 @@
-"""What the passes do with dist attrs, axis by axis. It stays off the public class."""
+"""Helpers that read and change a `TensorDistAttr` axis by axis, kept off the public class."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -69,7 +69,11 @@ def storable(attr: TensorDistAttr, shape: Shape) -> TensorDistAttr:
 
 
 def across_stages(attrs: Sequence[TensorDistAttr]) -> TensorDistAttr:
-    """The layout of an array that stages share: on all if they are alike, else as on one."""
+    """The layout of an array that several stages hold.
+
+    It spans their joined mesh if they are slices of one along `pp`. Otherwise it is the layout on a
+    stage that has all of the devices, or else on the first stage.
+    """
     joined = len(attrs) > 1 and join_stages([attr.mesh for attr in attrs])
     if joined:
         return on_mesh(attrs[0], joined)

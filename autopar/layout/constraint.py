@@ -43,7 +43,7 @@ class Constraint:
         return {axis for axes in self.dims_mapping for axis in axes} | dict(self.partial).keys()
 
     def only(self, axes: Sequence[str]) -> "Constraint":
-        """The same, without the splits along other axes than these."""
+        """Returns a copy that shards along `axes` only."""
         dims = tuple(tuple(axis for axis in dim if axis in axes) for dim in self.dims_mapping)
         return dataclasses.replace(self, dims_mapping=dims)
 
@@ -56,7 +56,7 @@ class Constraint:
 
 
 def read_sharding(sharding: Layout, mesh: ProcessMesh, ndim: int) -> TensorDistAttr:
-    """The attr of a layout in either of the ways that users spell it."""
+    """Converts a user's layout, a `PartitionSpec` or a list of placements, to a dist attr."""
     if isinstance(sharding, PartitionSpec):
         return TensorDistAttr.from_spec(mesh, sharding, ndim)
     return TensorDistAttr.from_placements(mesh, sharding, ndim)

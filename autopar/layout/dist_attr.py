@@ -205,5 +205,5 @@ def _check_uses(mesh: ProcessMesh, uses: list[tuple[str, Entry]]) -> None:
 
 
 def spec_of(dims_mapping: Iterable[tuple[str, ...]]) -> PartitionSpec:
-    """A dims mapping as JAX spells it."""
+    """Converts a dims mapping to a `PartitionSpec`."""
     return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in dims_mapping))

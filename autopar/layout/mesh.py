@@ -19,7 +19,7 @@ ROLES = tuple(filter(None, _BY_TRAFFIC))
 
 
 def by_traffic(axes: Iterable[str]) -> list[str]:
-    """The axes from the one that can best cross slow links to the one that needs the fastest."""
+    """Sorts axes by their need for fast links: `pp` first, which needs the least, `tp` last."""
     return sorted(axes, key=lambda name: _BY_TRAFFIC.index(name if name in _BY_TRAFFIC else ""))
 
 
@@ -52,7 +52,8 @@ class ProcessMesh:
         object.__setattr__(self, "dim_names", names)
 
     def __hash__(self) -> int:
-        return hash((self.shape, self.process_ids[0], self.process_ids[-1]))  # Ids can be many.
+        # Hash only the first and last ids, since a mesh can have very many.
+        return hash((self.shape, self.process_ids[0], self.process_ids[-1]))
 
     @property
     def size(self) -> int:
@@ -242,5 +243,5 @@ def join_stages(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
 
 
 def require_devices(mesh: ProcessMesh) -> None:
-    """Raises if this machine lacks some of them."""
+    """Raises `MeshError` if JAX does not see all of the mesh's devices."""
     mesh.to_jax()

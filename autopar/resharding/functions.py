@@ -1,4 +1,4 @@
-"""`ReshardFunction`, and those that work along axes of one mesh: one collective each at most."""
+"""`ReshardFunction`, and the built-in moves along the axes of one mesh: a collective at most."""
 
 import abc
 import dataclasses
@@ -66,6 +66,7 @@ class Run:
 
     @staticmethod
     def of(attr: TensorDistAttr, axes: Axes) -> "Run | None":
+        """The run that `axes` form in `attr`, or `None` unless they are adjacent on a dimension."""
         entry = entry_of(attr, axes[0])
         if not isinstance(entry, Split) or not set(axes) <= set(attr.dims_mapping[entry.dim]):
             return None
@@ -100,6 +101,7 @@ _Side = Run | Partial | None
 
 
 def _sides(src: TensorDistAttr, dst: TensorDistAttr) -> tuple[_Side, _Side] | None:
+    """What the changed axes do in `src` and in `dst`, or `None` if they do not act as one."""
     axes = changed_axes(src, dst) if src.mesh == dst.mesh else ()
     if not axes:
         return None
@@ -170,12 +172,14 @@ def _reduce(x: jax.Array, axes: Axes, src: Partial, dst: None, local: Shape) -> 
 
 
 def _reduce_scatter(x: jax.Array, axes: Axes, src: Partial, dst: Run, local: Shape) -> jax.Array:
-    if src.reduce_type in ("max", "min"):  # No collective scatters these, but this sends no more.
+    # There is no reduce-scatter for max or min, but an all-to-all sends no more data.
+    if src.reduce_type in ("max", "min"):
         return getattr(jnp, src.reduce_type)(lax.all_to_all(dst.scatter(x), dst.axes, 0, 0), 0)
     return summed(lambda x: lax.psum_scatter(dst.scatter(x), dst.axes), x, axes, src.reduce_type)
 
 
 def _mask(x: jax.Array, axes: Axes, src: None, dst: Partial, local: Shape) -> jax.Array:
+    """Makes a replicated value partial. For a sum, every device but the first holds zeros."""
     if dst.reduce_type != "sum":
         return x
     return jnp.where(lax.axis_index(axes) == 0, x, jnp.zeros_like(x))

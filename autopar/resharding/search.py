@@ -158,10 +158,12 @@ def _neighbours(
 
 
 def _can_step(src: TensorDistAttr, dst: TensorDistAttr, shape: Shape) -> bool:
+    """Whether the search may go from `src` straight to `dst`, for a tensor of this shape."""
     kinds = set(dst.partial.values())
     if not fits(dst, shape) or (len(kinds) > 1 and kinds != {"sum", "avg"}):
         return False
-    # Padding depends on all the axes of a dimension, so they come and go together.
+    # Padding depends on a dimension's number of shards, so a padded dimension must gain or lose all
+    # of its axes at once.
     return all(
         not spans_of(src, dim) or not spans_of(dst, dim) or _same_shard_count(src, dst, dim)
         for dim in {*padded_dims(src, shape), *padded_dims(dst, shape)}

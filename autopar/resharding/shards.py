@@ -29,7 +29,7 @@ def neutral(kind: str, dtype: Any) -> Any:
 
 
 def fill_padding(x: jax.Array, axes: Axes, dim: int, size: int, kind: str) -> jax.Array:
-    """Makes a shard neutral past the `size` of a dimension, so that it can be reduced over."""
+    """Fills a shard's padding, past the global `size` of `dim`, with a reduction's identity."""
     position = lax.axis_index(axes) * x.shape[dim] + lax.broadcasted_iota(np.int32, x.shape, dim)
     return jnp.where(position < size, x, neutral(kind, x.dtype))
 
@@ -69,7 +69,7 @@ def all_reduce(x: jax.Array, axes: Axes, kind: str) -> jax.Array:
         return reduce(x.astype(np.uint8), axes).astype(bool)
     if not jnp.issubdtype(x.dtype, np.floating):
         return reduce(x, axes)
-    if x.dtype.itemsize == 1:  # These each spell NaN in their own way.
+    if x.dtype.itemsize == 1:  # Each 8-bit float encodes NaN differently.
         return all_reduce(x.astype(np.float32), axes, kind).astype(x.dtype)
     # A collective max may drop a NaN, which `jnp.max` never does. So reduce integers that sort
     # as the floats do, with NaN at the winning end.

@@ -12,7 +12,7 @@ _MATRIX_OPS = family("""
 
 
 def _mapped(op: Op, core: int, is_linear: bool = False) -> Rule:
-    """All tensors share the dimensions before the last `core` of operand 0."""
+    """The rule of an op on the last `core` dimensions of operand 0. The others can be sharded."""
     batch = factors(op.inputs[0].shape[: op.inputs[0].ndim - core])
     operands, results = (
         [[*batch, *[None] * (value.ndim - len(batch))] for value in values]

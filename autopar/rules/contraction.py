@@ -11,6 +11,7 @@ from autopar.rules.rule import Factor, Rule, factors, keeping
 
 
 def _bilinear(op: Op, operands: list[Any], result: list[Any], **more: Any) -> Rule:
+    """The rule of a product. It is linear in either operand, unless the op changes the dtype."""
     dtype = op.outputs[0].dtype
     exact = all(value.dtype == dtype for value in op.inputs[:2])
     return Rule(operands, [result], linear_in=[{0}, {1}] if exact else [], reduce="sum", **more)

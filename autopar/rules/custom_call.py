@@ -1,4 +1,4 @@
-"""The rule of a function that `with_rule` describes."""
+"""The rule of a custom call, built from the labels that it declares."""
 
 from autopar.ir.custom_call import CustomCall
 from autopar.ir.primitives import CUSTOM_CALL

@@ -53,6 +53,7 @@ def elementwise(op: Op) -> Rule:
 
 
 def _linear_groups(op: Op) -> _Groups:
+    """The op's `Rule.linear_in`: the sets of operands that may be partial sums together."""
     dtype = op.outputs[0].dtype
     if op.name == "select_n":
         return (tuple(range(1, len(op.inputs))),)
@@ -81,7 +82,7 @@ def _is_finite_nonzero_constant(value: Value, dtype: Any) -> bool:
 
 @register_rule("bitcast_convert_type", "random_unwrap", "random_wrap")
 def leading_dims(op: Op) -> Rule:
-    """Each element becomes, or is made from, some trailing dimensions."""
+    """The rule of an op that adds or removes trailing dimensions. The leading ones can shard."""
     ndims = [value.ndim for value in (*op.inputs, *op.outputs)]
     shared = factors(op.inputs[0].shape[: min(ndims)])
     operand, *results = ([*shared, *[None] * (ndim - len(shared))] for ndim in ndims)

@@ -1,4 +1,4 @@
-"""Reads a rule: translates between the factor that an axis splits and what its tensors do."""
+"""Reads a rule: translates between the factor that a mesh axis shards and the tensors' layouts."""
 
 import collections
 import functools
@@ -54,14 +54,18 @@ class FactorMap:
         return any(i not in self.starts[factor] for i in results)
 
     def can_pad(self, factor: Factor) -> bool:
-        """Whether `factor` has its dimensions to itself, so that padding lines up in all."""
+        """Whether `factor` may be sharded unevenly.
+
+        The rule must allow it, and no other factor may share its dimensions, or the padding would
+        not line up across tensors.
+        """
         allowed = self.rule.can_pad
         is_allowed = allowed if isinstance(allowed, bool) else factor in allowed
         dims = (self.tensors[i][at.dim] for i, at in self.starts[factor].items())
         return is_allowed and all(len(parts) == 1 for parts in dims)
 
     def project(self, tensor: int, split: Split) -> FactorChoice | None:
-        """The choice under which a tensor, numbered as in `tensors`, would have `split`."""
+        """The factor that `split` shards in a tensor (numbered as in `tensors`), if it may."""
         outer, parts = split.outer, self.tensors[tensor][split.dim]
         for factor in parts:
             if outer < factor.size or len(parts) == 1:

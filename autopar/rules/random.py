@@ -17,7 +17,7 @@ def _per_key(op: Op) -> Rule | None:
 
 @register_rule("random_gamma", "random_poisson")
 def _by_rejection(op: Op) -> Rule | None:
-    """Each key draws for its trailing dimensions together, so only those of the keys split."""
+    """Rejection samplers draw all of a key's elements together, so only the keys can shard."""
     if not primitives.is_threefry(op.inputs[0]):
         return None
     keys = factors(op.inputs[0].shape)

@@ -120,6 +120,7 @@ def _pad(op: Op) -> Rule:
 
 
 def _uncut_dims(whole: Shape, part: Shape) -> list[Any]:
+    """A factor for each dimension that a slice takes in full, and `None` for the others."""
     return [Factor(n) if n == m else None for n, m in zip(whole, part, strict=True)]
 
 
@@ -134,7 +135,8 @@ def _slice(op: Op) -> Rule:
     return Rule([dims], [dims], linear_in=[{0}], resize=resize)
 
 
-# A start along an uncut dimension is clamped to 0, in a piece as in the whole.
+# Along a dimension that is not sliced, the start index is clamped to 0, in a shard as in the whole
+# array.
 
 
 @register_rule("dynamic_slice")

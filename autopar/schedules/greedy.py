@@ -17,16 +17,18 @@ from autopar.schedules.schedule import (
 )
 
 _Urgency = Callable[[Job, str], tuple[float, ...]]
-"""Takes a job and the kind of the rank's last F or B. The least goes first."""
+"""A sort key, given a job and the kind of the rank's last F or B job. The smallest runs first."""
 
 
 @dataclasses.dataclass(frozen=True)
 class JobCosts:
-    """What an order must reckon with.
+    """The durations and memory limits that a schedule is built for.
 
     Attributes:
-        sizes: The activations of one micro-batch in each segment.
-        limits: The most that each rank may hold: at least one micro-batch in all its segments.
+        duration: The time that each job takes.
+        sizes: For each segment, the size of one micro-batch's activations.
+        limits: For each rank, the most activations that it may hold. This must allow at least one
+            micro-batch in all of its segments.
     """
 
     duration: Duration
@@ -41,7 +43,11 @@ def greedy_orders(placement: Sequence[int], count: int, costs: JobCosts) -> Iter
 
 
 def _urgency(first: str | None, lag: int) -> _Urgency:
-    """Kind `first` goes first, or else F and B take turns. Older micro-batches lead by `lag`."""
+    """Prefers jobs of kind `first`, or alternates F and B if that is `None`. W jobs come last.
+
+    Within a kind, the job furthest along wins, and each older micro-batch gets `lag` segments'
+    lead.
+    """
 
     def urgency(job: Job, last: str) -> tuple[float, ...]:
         waits = job.kind != first if first else job.kind == last
@@ -52,6 +58,8 @@ def _urgency(first: str | None, lag: int) -> _Urgency:
 
 
 class _Scheduler:
+    """Simulates the pipeline, starting the most urgent ready job whenever a rank is free."""
+
     def __init__(self, placement: Sequence[int], count: int, costs: JobCosts, urgency: _Urgency):
         self.count, self.costs, self.urgency = count, costs, urgency
         ranks = range(max(placement) + 1)
@@ -92,7 +100,10 @@ class _Scheduler:
         return min(ready, key=lambda job: self.urgency(job, self.last[rank]), default=None)
 
     def _fits(self, job: Job, rank: int) -> bool:
-        """Room stays for the oldest micro-batch to get through, or the ranks could deadlock."""
+        """Whether a forward job fits in memory, leaving room for the oldest micro-batch.
+
+        If that one could not get through the rank's other segments, the ranks could deadlock.
+        """
         started = {s: self.done[s, FORWARD] for s in self.segments[rank]}
         oldest = min(started.values())
         needed = {job.segment, *(s for s in started if started[s] == oldest)}

@@ -60,7 +60,7 @@ def check_degree(mode: str, vpp_degree: int) -> None:
 
 
 def fastest(placement: Sequence[int], count: int, costs: JobCosts) -> Schedule:
-    """The shortest order found that keeps within the limits; of those, the leanest."""
+    """The fastest candidate schedule within the memory limits. Ties go to the least memory."""
     candidates = list(greedy_orders(placement, count, costs))
     if list(placement) == list(range(len(placement))):
         candidates.append(make_schedule("ZBH1", len(placement), count))
@@ -74,7 +74,7 @@ def fastest(placement: Sequence[int], count: int, costs: JobCosts) -> Schedule:
 
 
 def _rank_jobs(mode: str, rank: int, stages: int, count: int, chunks: int) -> tuple[Job, ...]:
-    """Some forward jobs, then one forward and one backward in turn, then the rest."""
+    """One rank's jobs: warmup forward jobs, then forward and backward in turn, then the rest."""
     # Micro-batches go through the chunks in equal groups. A short group would deadlock, so it is
     # filled up with some that are dropped at the end.
     rounds = max(1, count // stages)
@@ -90,7 +90,7 @@ def _rank_jobs(mode: str, rank: int, stages: int, count: int, chunks: int) -> tu
 
     forwards = jobs(FORWARD, range(chunks))
     backwards = jobs(INPUT_GRAD if mode == "ZBH1" else BACKWARD, range(chunks)[::-1])
-    # Twice the warmup gives each transfer a job's time in which to arrive.
+    # Doubling the warmup gives each transfer one job's time in which to arrive.
     per_stage = 2 if mode in ("Eager1F1B", "VPP") else 1
     warmup = (stages - 1 - rank) * per_stage + (chunks - 1) * group
     warmup = len(forwards) if mode == "FThenB" else warmup

@@ -135,7 +135,7 @@ def unit_duration(job: Job) -> float:
 
 
 def awaited(job: Job, segments: int) -> list[Job]:
-    """What must end before `job` starts. A D job stands as B here."""
+    """The jobs that must end before `job` starts. A D job is listed as B here."""
     if job.kind == FORWARD:
         return [job._replace(segment=job.segment - 1)] if job.segment else []
     if job.kind == WEIGHT_GRAD:
@@ -168,6 +168,7 @@ def simulate(schedule: Schedule, duration: Duration = unit_duration) -> Timeline
 
 
 def _stuck(queues: list[collections.deque[Job]], ends: dict[Job, float], segments: int) -> str:
+    """Describes a deadlock: the job that each rank is blocked on."""
     left = {job for queue in queues for job in queue}
     return ", ".join(
         f"on rank {rank} {queue[0]} waits for {job if job in left else job._replace(kind=BACKWARD)}"
