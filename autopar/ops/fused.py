@@ -42,11 +42,10 @@ class _Quantiser(NamedTuple):
                 f"quant_round_type is {self.round_type!r}. Use 0 to round ties to even, or 1 for "
                 "away from zero."
             )
-        if self.scale > 0 and not (
-            -128 <= self.smallest < self.largest <= 127 and self.largest > 0
-        ):
+        low, high = self.smallest, self.largest
+        if self.scale > 0 and not (-128 <= low < high <= 127 and high > 0):
             raise OperandError(
-                f"quant_min_bound is {self.smallest} and quant_max_bound {self.largest}. With "
+                f"quant_min_bound is {low} and quant_max_bound {high}. With "
                 "quant_scale they must be a range of int8, such as -127 and 127."
             )
         return self
@@ -54,11 +53,8 @@ class _Quantiser(NamedTuple):
     def __call__(self, y: jax.Array, dtype: Any) -> jax.Array:
         if self.scale <= 0:
             return y.astype(dtype)
-        ties = (
-            lax.RoundingMethod.AWAY_FROM_ZERO
-            if self.round_type
-            else lax.RoundingMethod.TO_NEAREST_EVEN
-        )
+        methods = lax.RoundingMethod
+        ties = methods.AWAY_FROM_ZERO if self.round_type else methods.TO_NEAREST_EVEN
         rounded = lax.round(y * self.scale * self.largest, ties)
         return jnp.clip(rounded, self.smallest, self.largest).astype(jnp.int8)
 
@@ -207,11 +203,13 @@ class _Norm(NamedTuple):
                 "last axis."
             )
         shape, h = x.shape[self.first_axis :], x
+        is_unscaled = isinstance(alpha, int | float) and alpha == 1
         if residual is not None:
             if (residual := operand("residual", residual)).shape != x.shape:
                 raise OperandError(f"residual has shape {residual.shape}, but x has {x.shape}.")
-            h = x.astype(jnp.float32) + _scaled(residual.astype(jnp.float32), alpha)
-        elif (bias is not None and self.kind != "sum") or not _is_one(alpha):
+            h, residual = x.astype(jnp.float32), residual.astype(jnp.float32)
+            h = h + (residual if is_unscaled else alpha * residual)
+        elif (bias is not None and self.kind != "sum") or not is_unscaled:
             raise OperandError(
                 "bias and residual_alpha apply to the sum with a residual, and there is none. Add "
                 "the bias to x, or use norm_bias for one after the norm."
@@ -228,11 +226,3 @@ class _Norm(NamedTuple):
         if self.kind != "sum":
             y *= lax.rsqrt(jnp.square(y).mean(axes, keepdims=True) + self.epsilon)
         return self.quantise(_affine(y, weight, shift), h.dtype)
-
-
-def _is_one(alpha: Any) -> bool:
-    return isinstance(alpha, int | float) and alpha == 1
-
-
-def _scaled(x: jax.Array, alpha: Any) -> jax.Array:
-    return x if _is_one(alpha) else alpha * x

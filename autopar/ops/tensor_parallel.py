@@ -120,13 +120,11 @@ def c_softmax_with_cross_entropy(
     label = label.reshape(*rows, 1).astype(int)
     x = logits.astype(jnp.promote_types(logits.dtype, "float32"))
     x -= lax.pmax(lax.stop_gradient(x).max(-1, keepdims=True), axis_name)
-    is_label = label - lax.axis_index(axis_name) * classes == lax.broadcasted_iota(
-        int, x.shape, x.ndim - 1
-    )
+    own_label = label - lax.axis_index(axis_name) * classes
+    is_label = own_label == lax.broadcasted_iota(int, x.shape, x.ndim - 1)
     target = lax.psum(jnp.where(is_label, x, 0).sum(-1, keepdims=True), axis_name)
     total = lax.psum(jnp.exp(x).sum(-1, keepdims=True), axis_name)
     is_known = (label >= 0) & (label < classes * lax.axis_size(axis_name))
-    loss = jnp.where(
-        label == ignore_index, 0, jnp.where(is_known, jnp.log(total) - target, jnp.nan)
-    )
+    is_ignored = label == ignore_index
+    loss = jnp.where(is_ignored, 0, jnp.where(is_known, jnp.log(total) - target, jnp.nan))
     return (loss, (jnp.exp(x) / total).astype(logits.dtype)) if return_softmax else loss

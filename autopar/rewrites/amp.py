@@ -16,10 +16,8 @@ from autopar.options.strategy import Amp
 from autopar.rewrites import read, replay
 
 _MATMULS = primitives.MATMULS - {primitives.CUSTOM_CALL}
-_MOVES = (
-    primitives.VIEWS | primitives.RESIZING | {"dynamic_slice", "name", "rev", "sharding_constraint"}
-)
-_MOVES |= {"split", "stack", "stop_gradient", "tile", "unstack"}
+_MOVES = primitives.VIEWS | primitives.RESIZING | {"dynamic_slice", "name", "rev", "split", "stack"}
+_MOVES |= {"sharding_constraint", "stop_gradient", "tile", "unstack"}
 # Sums, differences, exponentials and roots are left out: norms and softmaxes need their digits.
 _PLAIN = _MOVES | {"abs", "add", "logistic", "max", "min", "mul", "neg", "select_n", "tanh"}
 _PLAIN |= {"pvary", "reduce_window_max"}
@@ -78,11 +76,10 @@ class _Caster:
             if is_low and op.params.get("preferred_element_type") is not None:
                 op = op.replace(params={**op.params, "preferred_element_type": self._low})
             if replay.has_bodies(op):
-                op = replay.with_bodies(
-                    op, functools.partial(self.run_as_typed, scopes=scopes | inside)
-                )
-            spreads = not is_low and op.name in _PLAIN | {"convert_element_type", "sub"}
-            is_fragile = spreads and any(item.is_fragile for item in items)
+                run_body = functools.partial(self.run_as_typed, scopes=scopes | inside)
+                op = replay.with_bodies(op, run_body)
+            propagates = not is_low and op.name in _PLAIN | {"convert_element_type", "sub"}
+            is_fragile = propagates and any(item.is_fragile for item in items)
             arrays = [casts[value, is_low] for value in op.inputs]
             return [_Item(x, is_fragile) for x in replay.bind(op, arrays)]
 
@@ -140,12 +137,9 @@ def _is_single(value: Value) -> bool:
 
 
 def _as(array: Any, dtype: Any) -> Any:
-    is_float = jnp.issubdtype(dtype, np.floating)
-    return (
-        lax.convert_element_type(array, dtype)
-        if is_float and jax.typeof(array).dtype != dtype
-        else array
-    )
+    if jnp.issubdtype(dtype, np.floating) and jax.typeof(array).dtype != dtype:
+        return lax.convert_element_type(array, dtype)
+    return array
 
 
 def _may_leave_range(op: Op) -> bool:

@@ -66,16 +66,10 @@ def summed_gradients(graph: Uses) -> Iterator[Replacement]:
     own = dict(zip(ops, graph.ops, strict=True))
     for bucket in buckets(graph.program.with_ops(ops), kind, lambda op: op.inputs[0].nbytes):
         run = functools.partial(_summed_together, bucket[0])
-        new = fused(
-            "bucket",
-            run,
-            [op.inputs[0] for op in bucket],
-            [op.outputs[0] for op in bucket],
-            bucket[-1],
-        )
-        yield Replacement(
-            f"{len(bucket)} gradients in one collective", [own[op] for op in bucket], [new]
-        )
+        inputs, outputs = [op.inputs[0] for op in bucket], [op.outputs[0] for op in bucket]
+        new = fused("bucket", run, inputs, outputs, bucket[-1])
+        old = [own[op] for op in bucket]
+        yield Replacement(f"{len(bucket)} gradients in one collective", old, [new])
 
 
 def _as_backward(op: Op) -> Op:

@@ -12,10 +12,11 @@ from jax.extend.core import jaxpr_as_fun
 from autopar.errors import StrategyError
 from autopar.ir.replace import Replacement, replaced
 from autopar.options.strategy import BuildStrategy
-from autopar.rewrites import convolutions, dense, read, replay, sync_batch_norm
+from autopar.rewrites import convolutions, dense, read, replay
 from autopar.rewrites.attention import match
 from autopar.rewrites.buckets import summed_gradients
 from autopar.rewrites.flat_updates import flat_updates
+from autopar.rewrites.sync_batch_norm import sync_batch_norms
 from autopar.rewrites.uses import Uses
 
 Pass = tuple[str, Callable[[Uses], Iterator[Replacement]]]
@@ -67,9 +68,8 @@ def record(rewrite: Rewrite) -> None:
 
 
 def report(flag: str, replacements: Sequence[Replacement], order: Any) -> None:
-    for op, what in sorted(
-        ((min(m.old, key=order.get), m.what) for m in replacements), key=lambda pair: order[pair[0]]
-    ):
+    firsts = [(min(one.old, key=order.get), one.what) for one in replacements]
+    for op, what in sorted(firsts, key=lambda pair: order[pair[0]]):
         record(Rewrite(flag, what, op.source, op.struct_name))
 
 
@@ -78,32 +78,22 @@ def attention_options(build: BuildStrategy) -> dict[str, Any]:
     is_default = build.fuse_dot_product_attention is None
     is_portable = build.attention_kernel == "portable"
     return {
-        "least_scores": is_default * _SCORES_WORTH_FUSING,
+        "least_scores": _SCORES_WORTH_FUSING if is_default else 0,
         "unfit": 'attention_kernel is "portable"' if is_portable else None,
     }
 
 
 def _model_passes(build: BuildStrategy, is_under_parallelize: bool) -> list[Pass]:
     """Larger patterns come before those that they contain."""
-    axis = build.sync_batch_norm
+    axis, options = build.sync_batch_norm, attention_options(build)
     passes: list[Pass] = [
-        (
-            "sync_batch_norm",
-            lambda graph: sync_batch_norm.sync_batch_norms(graph, axis, is_under_parallelize),
-        ),
+        ("sync_batch_norm", lambda graph: sync_batch_norms(graph, axis, is_under_parallelize)),
         *((flag, convolutions.folded_norms) for flag in _BATCH_NORM_FLAGS),
         ("fuse_relu_depthwise_conv", convolutions.relu_depthwise_convs),
         ("fuse_resunit", convolutions.residual_units),
         ("fuse_bn_act_ops", convolutions.norm_activations),
         ("fuse_bn_add_act_ops", convolutions.norm_add_activations),
-        (
-            ATTENTION,
-            functools.partial(
-                match.attentions,
-                is_under_parallelize=is_under_parallelize,
-                **attention_options(build),
-            ),
-        ),
+        (ATTENTION, lambda graph: match.attentions(graph, is_under_parallelize, **options)),
         ("fuse_gemm_epilogue", dense.gemm_epilogues),
         ("fuse_gemm_epilogue", dense.sibling_matmuls),
         ("fuse_elewise_add_act_ops", dense.residual_norms),
@@ -126,9 +116,9 @@ def run_built(
                 "its model. Wrap the loss: jax.value_and_grad(ap.apply_build_strategy(loss_fn, "
                 f"ap.BuildStrategy({flag}={getattr(build, flag)!r})))."
             )
-        finders = [summed_gradients, flat_updates]
-        is_wanted = build.fuse_all_optimizer_ops and not is_under_parallelize
-        passes = [("fuse_all_optimizer_ops", find) for find in finders if is_wanted]
+        passes = []
+        if build.fuse_all_optimizer_ops and not is_under_parallelize:
+            passes = [("fuse_all_optimizer_ops", find) for find in (summed_gradients, flat_updates)]
     if not passes:  # Reading it would drop a loss that the step does not return.
         return jaxpr_as_fun(jaxpr)(*args)
     return _run(jaxpr, args, passes)
@@ -143,15 +133,10 @@ def _is_explicit(replacement: Replacement) -> bool:
 def _run(jaxpr: Any, args: Sequence[Any], passes: Sequence[Pass]) -> list[Any]:
     graph = Uses(read.read(jaxpr))
     for flag, find in passes:
-        program, made = replaced(
-            graph.program,
-            (m for m in find(graph) if flag == "sync_batch_norm" or not _is_explicit(m)),
-        )
+        found = (one for one in find(graph) if flag == "sync_batch_norm" or not _is_explicit(one))
+        program, made = replaced(graph.program, found)
         report(flag, made, graph.position)
         graph = Uses(program) if made else graph
     inside = functools.partial(_run, passes=passes)
-    ops = [
-        replay.with_bodies(op, inside) if passes and replay.has_bodies(op) else op
-        for op in graph.ops
-    ]
+    ops = [replay.with_bodies(op, inside) if replay.has_bodies(op) else op for op in graph.ops]
     return replay.run(graph.program.with_ops(ops), args)

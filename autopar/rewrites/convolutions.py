@@ -16,12 +16,7 @@ from autopar.rewrites.replay import fused, region
 from autopar.rewrites.uses import Uses, is_cast, is_usual_float, long_dims
 
 _CONV = "conv_general_dilated"
-_ARITHMETIC: dict[str, Any] = {
-    "add": jnp.add,
-    "sub": jnp.subtract,
-    "mul": jnp.multiply,
-    "div": jnp.divide,
-}
+_ARITHMETIC = dict[str, Any](add=jnp.add, sub=jnp.subtract, mul=jnp.multiply, div=jnp.divide)
 _ANY = apart(leaf("any"))
 
 
@@ -59,9 +54,8 @@ def norm_activations(graph: Uses) -> Iterator[Replacement]:
 
 
 def norm_add_activations(graph: Uses) -> Iterator[Replacement]:
-    return _regions(
-        graph, "bn_add_act", "batch norm, add and relu", relu(node("add", _norm(), _ANY))
-    )
+    pattern = relu(node("add", _norm(), _ANY))
+    return _regions(graph, "bn_add_act", "batch norm, add and relu", pattern)
 
 
 def residual_units(graph: Uses) -> Iterator[Replacement]:
@@ -77,9 +71,7 @@ def residual_units(graph: Uses) -> Iterator[Replacement]:
         for is_conv, group in itertools.groupby(ops, lambda op: op.name == _CONV):
             stretch = list(group)
             parts += stretch if is_conv else [region("bn_act", stretch, graph.leaving(stretch))]
-        yield Replacement(
-            "a residual unit", ops, [region("resunit", parts, outputs, repeats=False)]
-        )
+        yield Replacement("a residual unit", ops, [region("resunit", parts, outputs, remat=False)])
 
 
 def relu_depthwise_convs(graph: Uses) -> Iterator[Replacement]:
@@ -94,9 +86,9 @@ def relu_depthwise_convs(graph: Uses) -> Iterator[Replacement]:
 
 def folded_norms(graph: Uses) -> Iterator[Replacement]:
     """A batch norm with stored statistics scales and shifts each channel, as a kernel can."""
-    for conv in (
-        op for op in graph.ops if op.name == _CONV and all(map(is_usual_float, op.inputs))
-    ):
+    for conv in graph.ops:
+        if conv.name != _CONV or not all(map(is_usual_float, conv.inputs)):
+            continue
         channel, value, chain = conv.params["dimension_numbers"].out_spec[1], conv.outputs[0], []
         while (op := graph.only_user(value)) and _is_per_channel(op, value, channel):
             chain.append((op, [other for other in op.inputs if other is not value]))
@@ -106,9 +98,8 @@ def folded_norms(graph: Uses) -> Iterator[Replacement]:
             steps = [(op.name, others[0]) for op, others in chain if others]
             run = functools.partial(_folded, conv, [name for name, _ in steps])
             new = fused("conv_bn", run, [*conv.inputs, *(v for _, v in steps)], [value], conv)
-            yield Replacement(
-                "a stored batch norm, folded", [conv, *(op for op, _ in chain)], [new]
-            )
+            old = [conv, *(op for op, _ in chain)]
+            yield Replacement("a stored batch norm, folded", old, [new])
 
 
 def _is_per_channel(op: Op, value: Any, channel: int) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from autopar.ir.replace import Replacement
 from autopar.ops.fused import GATED, fused_bias_act, fused_layer_norm, fused_rms_norm
 from autopar.ops.operands import FLOATS
 from autopar.rewrites import layer_patterns
+from autopar.rewrites.layer_patterns import SYNCED_MEAN_OP, varies_only_along, vectors_of
 from autopar.rewrites.patterns import Match, either, labelled, leaf, matches, node, then, uncast
 from autopar.rewrites.replay import fused, region
 from autopar.rewrites.uses import Uses, is_cast, is_usual_float, long_dims
@@ -36,9 +37,8 @@ def sibling_matmuls(graph: Uses) -> Iterator[Replacement]:
         pays = isinstance(x.size, int) and isinstance(w.size, int) and x.size >= w.size > shared
         return (_with_casts(graph, x), w.shape, w.dtype, str(op.params)) if pays else op
 
-    for _, group in itertools.groupby(
-        (op for op in graph.ops if op.name in primitives.MATMULS), kind
-    ):
+    matmuls = (op for op in graph.ops if op.name in primitives.MATMULS)
+    for _, group in itertools.groupby(matmuls, kind):
         if len(dots := list(group)) > 1:
             inputs = [dots[0].inputs[0], *(op.inputs[1] for op in dots)]
             run = functools.partial(_stacked_matmul, dots[0])
@@ -80,28 +80,29 @@ def bias_activations(graph: Uses) -> Iterator[Replacement]:
     gated = then(node("mul", layer_patterns.activation(), leaf("value")), "h", halves)
     for root, match in matches(graph, either(gated, then(layer_patterns.activation(), "h", total))):
         method = _method(graph, match) if "value" in match.bound else match.bound["act"]
-        (add,), (x, bias) = match.named("add")[-1:], (match.bound[name] for name in ("x", "bias"))
-        shapes = {root.outputs[0].shape, add.outputs[0].shape}
-        is_plain = all(
-            op.name != "broadcast_in_dim" and op.outputs[0].shape in shapes for op in match.ops
-        )
-        is_plain &= x.shape == add.outputs[0].shape and x.ndim > 0 and 0 not in x.shape
-        is_plain &= len(shapes) == 1 + ("value" in match.bound)
-        if method and is_plain and graph.leaving(match.ops) == [*root.outputs]:
+        if method and _shapes_fit(match, root) and graph.leaving(match.ops) == [*root.outputs]:
             run = functools.partial(_bias_act, method, root.outputs[0].dtype)
-            yield Replacement(
-                f"add and {method}",
-                match.ops,
-                [fused("bias_act", run, [x, bias], root.outputs, root)],
-            )
+            inputs = [match.bound["x"], match.bound["bias"]]
+            new = fused("bias_act", run, inputs, root.outputs, root)
+            yield Replacement(f"add and {method}", match.ops, [new])
+
+
+def _shapes_fit(match: Match, root: Op) -> bool:
+    """Whether `x` has the sum's shape, and only the split of a gated activation changes that."""
+    shape = match.named("add")[-1].outputs[0].shape
+    shapes = {shape, root.outputs[0].shape}
+    if any(op.name == "broadcast_in_dim" or op.outputs[0].shape not in shapes for op in match.ops):
+        return False
+    if match.bound["x"].shape != shape or not shape or 0 in shape:
+        return False
+    return len(shapes) == (2 if "value" in match.bound else 1)
 
 
 def _method(graph: Uses, match: Match) -> str | None:
     (split,), halves = match.named("split"), (match.bound["h"], match.bound["value"])
-    is_last = (
-        split.params["axis"] == split.inputs[0].ndim - 1 and halves[0].shape == halves[1].shape
-    )
-    if is_last and tuple(uncast(graph, half) for half in halves) == split.outputs:
+    is_last = split.params["axis"] == split.inputs[0].ndim - 1
+    is_even = halves[0].shape == halves[1].shape
+    if is_last and is_even and tuple(uncast(graph, half) for half in halves) == split.outputs:
         return next((name for name, act in GATED.items() if act == match.bound["act"]), None)
     return None
 
@@ -118,66 +119,31 @@ def residual_norms(graph: Uses) -> Iterator[Replacement]:
     kinds = {"layer": layer_patterns.STANDARDISED, "RMS": layer_patterns.RMS_NORM}
     for root, match in matches(graph, either(*(labelled("kind", *pair) for pair in kinds.items()))):
         h, axes = uncast(graph, match.bound["x"]), layer_patterns.norm_axes(match)
-        add = graph.producers.get(h)
-        vectors = {n: match.bound[n] for n in ("weight", "shift") if n in match.bound}
-        if (
-            not axes
-            or axes != tuple(range(axes[0], h.ndim))
-            or match.named(layer_patterns.FUSED + layer_patterns.SYNCED_MEAN)
-        ):
+        if not axes or axes != tuple(range(axes[0], h.ndim)) or match.named(SYNCED_MEAN_OP):
             continue
-        if (
-            not add
-            or add.name != "add"
-            or {v.shape for v in (*add.inputs, *root.outputs)} != {h.shape}
-            or 0 in h.shape
-        ):
+        if not (add := graph.producers.get(h)) or add.name != "add":
             continue
-        fits = all(
-            v.ndim in (0, h.ndim) and layer_patterns.varies_only_along(v, axes)
-            for v in vectors.values()
-        )
+        if {v.shape for v in (*add.inputs, *root.outputs)} != {h.shape} or 0 in h.shape:
+            continue
+        vectors = vectors_of(match).values()
+        fits = all(v.ndim in (0, h.ndim) and varies_only_along(v, axes) for v in vectors)
         if fits and graph.leaving(match.ops) == [*root.outputs]:
-            run = functools.partial(
-                _norm,
-                root.outputs[0].dtype,
-                match.bound["kind"],
-                match.bound["epsilon"],
-                axes[0],
-                list(vectors),
-            )
-            new = fused("norm", run, [*add.inputs, *vectors.values()], [*root.outputs, h], root)
+            run = functools.partial(_norm, match, axes[0], root.outputs[0].dtype)
+            new = fused("norm", run, [*add.inputs, *vectors], [*root.outputs, h], root)
             yield Replacement(f"add and {match.bound['kind']} norm", [add, *match.ops], [new])
 
 
-def _norm(
-    dtype: Any,
-    kind: str,
-    epsilon: float,
-    first: int,
-    named: Sequence[str],
-    x: Any,
-    residual: Any,
-    *vectors: Any,
-) -> Any:
-    shape = x.shape[first:]
-    given = {
-        n: jnp.broadcast_to(v.reshape(v.shape[first:]), shape)
-        for n, v in zip(named, vectors, strict=True)
-    }
-    norm: Any = fused_layer_norm if kind == "layer" else fused_rms_norm
-    weight = given.get("weight", jnp.ones(shape, x.dtype) if kind == "layer" else None)
-    norm = functools.partial(
-        norm,
-        norm_weight=weight,
-        norm_bias=given.get("shift"),
-        epsilon=epsilon,
-        begin_norm_axis=first,
-    )
+def _norm(match: Match, first: int, dtype: Any, x: Any, residual: Any, *vectors: Any) -> Any:
+    shape, is_layer = x.shape[first:], match.bound["kind"] == "layer"
+    whole = [jnp.broadcast_to(v.reshape(v.shape[first:]), shape) for v in vectors]
+    given = dict(zip(vectors_of(match), whole, strict=True))
+    weight = given.get("weight", jnp.ones(shape, x.dtype) if is_layer else None)
+    norm: Any = fused_layer_norm if is_layer else fused_rms_norm
+    options = {"epsilon": match.bound["epsilon"], "begin_norm_axis": first}
     if dtype == x.dtype:
-        return norm(x, residual=residual)
+        return norm(x, weight, given.get("shift"), residual=residual, **options)
     h = x + residual  # The op's results have one dtype, and the model's have two.
-    return norm(h.astype("float32"))[0], h
+    return norm(h.astype("float32"), weight, given.get("shift"), **options)[0], h
 
 
 def elementwise_chains(graph: Uses) -> Iterator[Replacement]:
@@ -189,21 +155,16 @@ def elementwise_chains(graph: Uses) -> Iterator[Replacement]:
         ops, open_values = {root}, list(root.inputs)
         while open_values:
             op = graph.producers.get(value := open_values.pop())
-            if (
-                op
-                and op not in ops
-                and _joins(op, root.outputs[0])
-                and ops.issuperset(graph.users[value])
-            ):
+            is_new = op not in ops
+            if op and is_new and _joins(op, root.outputs[0]) and ops.issuperset(graph.users[value]):
                 ops.add(op)
                 open_values += op.inputs
         taken |= ops
         steps = [op for op in ops if not is_cast(op)]
         if len(steps) > 1 and any(_keeps_residuals(graph, op) for op in steps):
             chain = graph.in_order(ops)
-            yield Replacement(
-                f"{len(steps)} elementwise ops", chain, [region("chain", chain, root.outputs)]
-            )
+            new = region("chain", chain, root.outputs)
+            yield Replacement(f"{len(steps)} elementwise ops", chain, [new])
 
 
 def _is_elementwise(op: Op) -> bool:

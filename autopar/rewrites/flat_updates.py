@@ -36,16 +36,11 @@ class FlatUpdate:
     def __call__(self, *arrays: Any) -> list[Any]:
         scalars, rest = iter(arrays), arrays[sum(self.is_scalar) :]
         columns = (rest[i : i + self.count] for i in range(0, len(rest), self.count))
-        inputs = [
-            next(scalars) if is_scalar else flattened(next(columns)) for is_scalar in self.is_scalar
-        ]
+        inputs = [next(scalars) if flag else flattened(next(columns)) for flag in self.is_scalar]
         like = rest[: self.count]
         total = sum(x.size for x in like)
-        return [
-            x
-            for flat in self.formula(*inputs)
-            for x in unflattened(jnp.broadcast_to(flat, total), like)
-        ]
+        flats = (jnp.broadcast_to(flat, total) for flat in self.formula(*inputs))
+        return [x for flat in flats for x in unflattened(flat, like)]
 
 
 Emit = Callable[[FlatUpdate, Sequence[Value], Sequence[Value], Op], Op]
@@ -53,6 +48,7 @@ Emit = Callable[[FlatUpdate, Sequence[Value], Sequence[Value], Op], Op]
 
 def flat_updates(graph: Uses, emit: Emit | None = None) -> Iterator[Replacement]:
     """Small leaves that go through the same elementwise ops do so together."""
+    emit = emit or functools.partial(fused, "update")
     gradients = from_gradients(graph)
     groups, numbering = collections.defaultdict(list), Numbering()
     for op in graph.ops:  # Each leaf's update computes its own copies of the scalars.
@@ -72,12 +68,9 @@ def flat_updates(graph: Uses, emit: Emit | None = None) -> Iterator[Replacement]
             operands = [v for v in read[0] if not v.ndim]
             operands += [v for column in zip(*read, strict=True) for v in column if v.ndim]
             results = list(itertools.chain(*zip(*made, strict=True)))
-            new = (emit or functools.partial(fused, "update"))(
-                update, operands, results, chains[-1][-1]
-            )
-            yield Replacement(
-                f"the updates of {len(leaves)} small leaves", list(itertools.chain(*chains)), [new]
-            )
+            new = emit(update, operands, results, chains[-1][-1])
+            old = list(itertools.chain(*chains))
+            yield Replacement(f"the updates of {len(leaves)} small leaves", old, [new])
 
 
 def _where(op: Op) -> Hashable:

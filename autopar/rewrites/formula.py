@@ -60,7 +60,8 @@ class Formula:
         """The steps from which its results are computed."""
         needed = {*self.results}
         for i in reversed(range(len(self.steps))):
-            needed.update(self.steps[i].operands if i in needed else ())
+            if i in needed:
+                needed.update(self.steps[i].operands)
         return sorted(i for i in needed if i >= 0)
 
 

@@ -5,19 +5,11 @@ import math
 
 from autopar.ir.program import Value
 from autopar.ops.fused import ACTIVATIONS
-from autopar.rewrites.patterns import (
-    Match,
-    Pattern,
-    either,
-    labelled,
-    leaf,
-    node,
-    number,
-    spelled_as,
-)
+from autopar.rewrites.patterns import Match, Pattern, either, labelled, leaf, node, number, traced
 from autopar.rewrites.read import FUSED
 
 SYNCED_MEAN = "synced_mean"
+SYNCED_MEAN_OP = FUSED + SYNCED_MEAN
 X = leaf("x")
 
 
@@ -25,7 +17,7 @@ X = leaf("x")
 def activation() -> Pattern:
     """One of `ACTIVATIONS`, named `act`, of the leaf `h`."""
     return either(
-        *(labelled("act", name, spelled_as(fn, leaf("h"))) for name, fn in ACTIVATIONS.items())
+        *(labelled("act", name, traced(fn, leaf("h"))) for name, fn in ACTIVATIONS.items())
     )
 
 
@@ -36,15 +28,15 @@ def relu(operand: Pattern) -> Pattern:
 
 def _mean(operand: Pattern) -> Pattern:
     total = node("reduce_sum", operand)
-    return either(node("div", total, number("count")), node(FUSED + SYNCED_MEAN, total))
+    return either(node("div", total, number("count")), node(SYNCED_MEAN_OP, total))
 
 
 def _square(x: Pattern) -> Pattern:
     return either(node("square", x), node("integer_pow", x, y=2), node("mul", x, x))
 
 
-def _normalised(top: Pattern, spread: Pattern) -> Pattern:
-    padded = node("add", either(node("max", spread, number(0)), spread), number("epsilon"))
+def _normalised(top: Pattern, variance: Pattern) -> Pattern:
+    padded = node("add", either(node("max", variance, number(0)), variance), number("epsilon"))
     inverse, weight = node("rsqrt", padded), leaf("weight")
 
     def divided(x: Pattern) -> Pattern:
@@ -77,12 +69,11 @@ def norm_axes(match: Match) -> tuple[int, ...] | None:
     if match.bound.get("count", count) != count:
         return None
     reduced = tuple(shape[d] for d in kept)
-    spread = tuple(1 if d in axes else size for d, size in enumerate(shape))
+    keepdims = tuple(1 if d in axes else size for d, size in enumerate(shape))
     for op in match.ops:
         found, dims = op.outputs[0].shape, op.params.get("broadcast_dimensions")
-        if found not in (shape, reduced, spread) and not (
-            op.name == "mul" and len(found) == len(shape)
-        ):
+        is_scale = op.name == "mul" and len(found) == len(shape)
+        if found not in (shape, reduced, keepdims) and not is_scale:
             return None
         if dims is not None and tuple(dims) not in (kept, tuple(range(len(found)))):
             return None
@@ -100,5 +91,9 @@ def batch_norm_axes(match: Match) -> tuple[int, ...] | None:
     if not axes or axes[0] != 0 or len(axes) != ndim - 1:
         return None
     channels = tuple({*range(ndim)} - {*axes})
-    vectors = [match.bound[name] for name in ("weight", "shift") if name in match.bound]
-    return axes if all(varies_only_along(vector, channels) for vector in vectors) else None
+    return axes if all(varies_only_along(v, channels) for v in vectors_of(match).values()) else None
+
+
+def vectors_of(match: Match) -> dict[str, Value]:
+    """Those of `weight` and `shift` that a norm has."""
+    return {name: match.bound[name] for name in ("weight", "shift") if name in match.bound}

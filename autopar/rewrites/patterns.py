@@ -27,6 +27,9 @@ class Match(NamedTuple):
     def binding(self, name: str, value: Any) -> "Match":
         return self._replace(bound={**self.bound, name: value})
 
+    def covering(self, *ops: Op) -> "Match":
+        return self._replace(ops=self.ops + ops)
+
     def named(self, name: str) -> list[Op]:
         return [op for op in self.ops if op.name == name]
 
@@ -60,16 +63,13 @@ def node(name: str, *operands: Pattern, **params: Any) -> Pattern:
 
     def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         while (op := graph.producers.get(value)) and (inner := _seen_through(graph, op)):
-            value, match = inner, match._replace(ops=(*match.ops, op))
+            value, match = inner, match.covering(op)
         if not op or op.name != name or len(op.inputs) != len(operands):
             return
         if all(op.params.get(key) == wanted for key, wanted in params.items()):
-            for inputs in (op.inputs, op.inputs[::-1])[: 1 + (name in _COMMUTATIVE)]:
-                yield from _all(
-                    graph,
-                    list(zip(operands, inputs, strict=True)),
-                    match._replace(ops=(*match.ops, op)),
-                )
+            orders = [op.inputs, op.inputs[::-1]] if name in _COMMUTATIVE else [op.inputs]
+            for inputs in orders:
+                yield from _all(graph, list(zip(operands, inputs, strict=True)), match.covering(op))
 
     return fit
 
@@ -123,23 +123,16 @@ def then(pattern: Pattern, name: str, further: Pattern) -> Pattern:
 
     def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         for found in pattern(graph, value, match):
-            casts = tuple(
-                op
-                for inner in found.ops
-                for v in inner.inputs
-                for op in _casts(graph, v, found.bound[name])
-            )
-            yield from further(graph, found.bound[name], found._replace(ops=found.ops + casts))
+            source = uncast(graph, found.bound[name])
+            uses = (v for op in found.ops for v in op.inputs if uncast(graph, v) is source)
+            casts = [op for v in uses for op in _casts(graph, v)]
+            yield from further(graph, found.bound[name], found.covering(*casts))
 
     return fit
 
 
-def _casts(graph: Uses, value: Value, of: Value) -> Iterator[Op]:
-    while (
-        uncast(graph, value) is uncast(graph, of)
-        and (op := graph.producers.get(value))
-        and is_cast(op)
-    ):
+def _casts(graph: Uses, value: Value) -> Iterator[Op]:
+    while (op := graph.producers.get(value)) and is_cast(op):
         yield op
         value = op.inputs[0]
 
@@ -149,12 +142,12 @@ def apart(pattern: Pattern, accepts: Callable[[Match], Any] = bool) -> Pattern:
 
     def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         for found in filter(accepts, pattern(graph, value, Match())):
-            yield match._replace(ops=match.ops + found.ops)
+            yield match.covering(*found.ops)
 
     return fit
 
 
-def spelled_as(fn: Callable[[Any], Any], operand: Pattern) -> Pattern:
+def traced(fn: Callable[[Any], Any], operand: Pattern) -> Pattern:
     """The ops with which this release of JAX computes an elementwise function."""
     graph = Uses(read.read(jax.make_jaxpr(fn)(np.zeros(2, np.float32))))
 
@@ -165,8 +158,7 @@ def spelled_as(fn: Callable[[Any], Any], operand: Pattern) -> Pattern:
             return operand
         if inner := _seen_through(graph, op):
             return of(inner)
-        return node(
-            op.name, *map(of, op.inputs), **({"y": op.params["y"]} if "y" in op.params else {})
-        )
+        params = {"y": op.params["y"]} if "y" in op.params else {}  # The power of `integer_pow`.
+        return node(op.name, *map(of, op.inputs), **params)
 
     return of(graph.program.outputs[0])

@@ -51,9 +51,10 @@ def _origin(eqn: Any, caller: Origin, copies: dict[int, Any]) -> Origin:
     role, name, entries = caller.role, caller.struct_name, []
     for entry, is_transform in compat.name_stack(eqn):
         entries.append(copies.setdefault(id(entry), copy.copy(entry)))
-        role, name = (
-            (role.within(entry.name), name) if is_transform else (role, f"{name}{entry.name}/")
-        )
+        if is_transform:
+            role = role.within(entry.name)
+        else:
+            name += f"{entry.name}/"
     scopes = dataclasses.replace(caller.scopes, stack=(*caller.scopes.stack, *entries))
     tracebacks = eqn.source_info.traceback, *caller.tracebacks
     return Origin(role, name, tracebacks, equation=eqn, scopes=scopes)
@@ -90,9 +91,8 @@ def _is_relu(eqn: Any) -> bool:
 def gradient_in(jaxpr: Any) -> str | None:
     """The user's line of an op of a backward pass, if there is one."""
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
-        if any(
-            is_transform and e.name == "transpose" for e, is_transform in compat.name_stack(eqn)
-        ):
+        transforms = (entry.name for entry, is_transform in compat.name_stack(eqn) if is_transform)
+        if "transpose" in transforms:
             return Origin(tracebacks=(eqn.source_info.traceback,)).source
         if eqn.primitive.name == "custom_linear_solve":  # It holds its transpose, in case.
             continue

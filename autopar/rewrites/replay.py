@@ -55,7 +55,7 @@ def fused(
     )
 
 
-def region(name: str, ops: Sequence[Op], outputs: Sequence[Value], repeats: bool = True) -> Op:
+def region(name: str, ops: Sequence[Op], outputs: Sequence[Value], remat: bool = True) -> Op:
     """One op that runs just these, in order. With `repeats`, backward redoes the cheap ones."""
     made = {value for op in ops for value in op.outputs}
     inputs = [v for op in ops for v in op.inputs if v not in made]
@@ -73,7 +73,7 @@ def region(name: str, ops: Sequence[Op], outputs: Sequence[Value], repeats: bool
         return run(body, args)
 
     like = scoped(ops[-1], slice(shared))
-    return fused(name, recomputed(call) if repeats else call, body.inputs, outputs, like)
+    return fused(name, recomputed(call) if remat else call, body.inputs, outputs, like)
 
 
 def with_bodies(op: Op, call: Callable[[Any, Sequence[Any]], Sequence[Any]]) -> Op:

@@ -11,8 +11,7 @@ from autopar.errors import StrategyError
 from autopar.ir import compat
 from autopar.ir.program import Op
 from autopar.ir.replace import Replacement
-from autopar.rewrites import layer_patterns
-from autopar.rewrites.layer_patterns import STANDARDISED, batch_norm_axes
+from autopar.rewrites.layer_patterns import STANDARDISED, SYNCED_MEAN, batch_norm_axes
 from autopar.rewrites.patterns import matches
 from autopar.rewrites.read import FUSED
 from autopar.rewrites.replay import fused
@@ -24,20 +23,14 @@ def sync_batch_norms(graph: Uses, axis: str | bool, is_optional: bool) -> Iterat
     synced: set[Op] = set()
     for root, match in matches(graph, STANDARDISED):
         sums = {op.outputs[0] for op in match.named("reduce_sum")}
-        means = [
-            op
-            for op in graph.in_order(match.named("div"))
-            if graph.scalar(op.inputs[1]) and _reads(graph, op, sums)
-        ]
+        divisions = graph.in_order(match.named("div"))
+        means = [op for op in divisions if graph.scalar(op.inputs[1]) and _reads(graph, op, sums)]
         if means and batch_norm_axes(match) and (name := _bound_axis(axis, root, is_optional)):
             run = functools.partial(_synced_mean, name, match.bound["count"])
-            new = [
-                fused(layer_patterns.SYNCED_MEAN, run, op.inputs[:1], op.outputs, op)
-                for op in means
-            ]
-            # Each mean is merged alone, since the variance may need the first.
-            for old, op in zip(means, new, strict=True):
-                yield Replacement(f"a batch statistic, over {name}", [old], [op])
+            # Each mean is replaced alone, since the variance may need the first.
+            for op in means:
+                new = fused(SYNCED_MEAN, run, op.inputs[:1], op.outputs, op)
+                yield Replacement(f"a batch statistic, over {name}", [op], [new])
             synced.update(means)
     for op in graph.ops:
         if _centres_locally(graph, op, synced) and _bound_axis(axis, op, is_optional):
@@ -52,17 +45,19 @@ def _centres_locally(graph: Uses, total: Op, synced: set[Op]) -> bool:
     if total.name != "reduce_sum":
         return False
     shape, axes = total.inputs[0].shape, total.params["axes"]
-    values = list(total.outputs) if 0 in axes and len(axes) == len(shape) - 1 else []
-    seen = set(synced)
+    if 0 not in axes or len(axes) != len(shape) - 1:
+        return False
+    values, seen = list(total.outputs), set(synced)
     while values:
         for op in filter(None, graph.users[values.pop()]):
-            if op in seen or op.name.startswith(("psum", FUSED + layer_patterns.SYNCED_MEAN)):
+            if op in seen or op.name.startswith(("psum", FUSED + SYNCED_MEAN)):
                 continue
             if op.name == "sub" and op.outputs[0].shape == shape:
                 return True
             seen.add(op)
             is_small = all(v.size <= 2 * total.outputs[0].size for v in op.outputs)
-            values += op.outputs if is_small or op.name == "broadcast_in_dim" else ()
+            if is_small or op.name == "broadcast_in_dim":
+                values += op.outputs
     return False
 
 

@@ -40,12 +40,8 @@ class Uses:
     def leaving(self, ops: Sequence[Op]) -> list[Value]:
         """The results of `ops` that something else reads."""
         inside = {*ops}
-        return [
-            v
-            for op in self.in_order(ops)
-            for v in op.outputs
-            if not inside.issuperset(self.users[v])
-        ]
+        results = (value for op in self.in_order(ops) for value in op.outputs)
+        return [value for value in results if not inside.issuperset(self.users[value])]
 
     def scalar(self, value: Value) -> float | None:
         """The number that fills `value`, if it is known now."""
@@ -55,20 +51,17 @@ class Uses:
 
 
 def _is_number(constant: Constant) -> bool:
-    is_real = jnp.issubdtype(constant.dtype, np.number) and not jnp.issubdtype(
-        constant.dtype, np.complexfloating
-    )
-    return (is_real or constant.dtype == bool) and not isinstance(constant.data, jax.core.Tracer)
+    dtype = constant.dtype
+    is_real = jnp.issubdtype(dtype, np.number) and not jnp.issubdtype(dtype, np.complexfloating)
+    return (is_real or dtype == np.bool_) and not isinstance(constant.data, jax.core.Tracer)
 
 
 def is_cast(op: Op) -> bool:
     """Between the usual floats. A cast to anything narrower is part of the model's maths."""
     if op.name == "reduce_precision":  # `jax.checkpoint` rounds what it keeps to its own dtype.
         limits = jnp.finfo(op.inputs[0].dtype)
-        return (op.params["exponent_bits"], op.params["mantissa_bits"]) == (
-            limits.nexp,
-            limits.nmant,
-        )
+        bits = op.params["exponent_bits"], op.params["mantissa_bits"]
+        return bits == (limits.nexp, limits.nmant)
     return op.name == "convert_element_type" and all(map(is_usual_float, (*op.inputs, *op.outputs)))
 
 
@@ -82,9 +75,9 @@ def long_dims(shape: Sequence[Any]) -> tuple[Any, ...]:
 
 def keeps_order(op: Op) -> bool:
     """Whether the op only adds or drops dimensions of size 1."""
-    if op.name not in ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze") or (
-        op.params.get("dimensions") and op.name == "reshape"
-    ):
+    if op.name not in ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze"):
+        return False
+    if op.name == "reshape" and op.params.get("dimensions"):
         return False
     dims = list(op.params.get("broadcast_dimensions", ()))
     return long_dims(op.inputs[0].shape) == long_dims(op.outputs[0].shape) and dims == sorted(dims)

@@ -52,29 +52,27 @@ class Attention:
         return self.kernel.block or _BLOCK
 
 
+def _as_is(x: Any) -> Any:
+    return x
+
+
 class _Blocks:
     """The operands, padded to whole blocks."""
 
     def __init__(self, attention: Attention, q: Any, k: Any, v: Any, *sides: Any) -> None:
         self.attention, self.rows, self.columns = attention, q.shape[-2], k.shape[-2]
-        self.counts = [-(-length // attention.block) for length in (self.rows, self.columns)]
-        self.sizes = [
-            -(-n // count) for n, count in zip((self.rows, self.columns), self.counts, strict=True)
-        ]
-        self.batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, *sides)))
+        lengths, arrays = (self.rows, self.columns), (q, k, v, *sides)
+        self.counts = [-(-n // attention.block) for n in lengths]
+        self.sizes = [-(-n // count) for n, count in zip(lengths, self.counts, strict=True)]
+        self.batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays))
         self.axes: list[Any] = [(0, None), (1, None), (1, None)]
-        self.axes += [
-            (0 if x.shape[-2] > 1 else None, 1 if x.shape[-1] > 1 else None) for x in sides
-        ]
-        self.arrays = [
-            self.padded(x, a, "edge") for x, a in zip((q, k, v, *sides), self.axes, strict=True)
-        ]
+        for x in sides:
+            self.axes.append((0 if x.shape[-2] > 1 else None, 1 if x.shape[-1] > 1 else None))
+        self.arrays = [self.padded(x, a, "edge") for x, a in zip(arrays, self.axes, strict=True)]
         self._can_skip = any(axes[1] for axes in self.axes[3:]) and self.counts[1] > 1
         if self._can_skip:
-            norms = [
-                jnp.linalg.norm(lax.stop_gradient(x).astype("float32"), axis=-1).max()
-                for x in (q, k)
-            ]
+            floats = (lax.stop_gradient(x).astype("float32") for x in (q, k))
+            norms = [jnp.linalg.norm(x, axis=-1).max() for x in floats]
             self._bound = (1.01 * norms[0] * norms[1]).reshape([1] * q.ndim)
 
     def padded(self, x: Any, axes: Any, mode: str) -> Any:
@@ -82,11 +80,9 @@ class _Blocks:
             0 if a is None else self.counts[a] * self.sizes[a] - n
             for a, n in zip(axes, x.shape[-2:], strict=True)
         ]
-        return (
-            jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, w) for w in widths], mode)
-            if any(widths)
-            else x
-        )
+        if not any(widths):
+            return x
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, w) for w in widths], mode)
 
     def _starts(self, x: Any, axes: Any, at: Any) -> list[Any]:
         return [0] * (x.ndim - 2) + [0 if a is None else at[a] * self.sizes[a] for a in axes]
@@ -104,31 +100,18 @@ class _Blocks:
     def full(self, rows: int, width: int, value: float, dtype: Any = "float32") -> Any:
         return jnp.full_like(self.arrays[0], value, dtype, (*self.batch, rows, width))
 
-    def scores(
-        self,
-        q: Any,
-        k: Any,
-        sides: Sequence[Any],
-        at: Any,
-        real: Callable[[Any], Any] = lambda x: x,
-    ) -> Any:
+    def scores(self, q: Any, k: Any, sides: Sequence[Any], at: Any, real: Any = _as_is) -> Any:
         raw = real(_matmul("...td,...sd->...ts", q, k, self.attention.precisions[0]))
         (scores,) = self.attention.before(raw, *sides)
         if self.columns % self.sizes[1]:
-            is_real = (
-                at[1] * self.sizes[1] + lax.broadcasted_iota(int, scores.shape, scores.ndim - 1)
-                < self.columns
-            )
-            scores = jnp.where(is_real, scores, -jnp.inf)
+            keys = at[1] * self.sizes[1] + lax.broadcasted_iota(int, scores.shape, scores.ndim - 1)
+            scores = jnp.where(keys < self.columns, scores, -jnp.inf)
         return scores
 
-    def mixed(
-        self, weights: Any, v: Any, sides: Sequence[Any], real: Callable[[Any], Any] = lambda x: x
-    ) -> Any:
+    def mixed(self, weights: Any, v: Any, sides: Sequence[Any], real: Any = _as_is) -> Any:
         (weights,) = self.attention.after(weights, *sides)
-        return _matmul(
-            "...ts,...se->...te", real(weights).astype(v.dtype), v, self.attention.precisions[1]
-        )
+        weights = real(weights).astype(v.dtype)
+        return _matmul("...ts,...se->...te", weights, v, self.attention.precisions[1])
 
     def last_seen(self, i: Any) -> Any:
         """The last block of keys that the last of these queries weighs most.
@@ -174,11 +157,8 @@ def forward(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
     blocks, width = _Blocks(attention, *arrays), arrays[2].shape[-1]
 
     def empty(rows: int, dtype: Any) -> list[Any]:
-        return [
-            blocks.full(rows, width, 0, dtype),
-            blocks.full(rows, 1, -jnp.inf),
-            blocks.full(rows, 1, 0),
-        ]
+        out = blocks.full(rows, width, 0, dtype)
+        return [out, blocks.full(rows, 1, -jnp.inf), blocks.full(rows, 1, 0)]
 
     def add_block(i: Any, j: Any, running: list[Any]) -> list[Any]:
         out, largest, total = running
@@ -188,11 +168,8 @@ def forward(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
             scores = blocks.scores(q, k, sides, (i, j))
             now = jnp.maximum(largest, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - _finite(now)), jnp.exp(largest - _finite(now))
-            return [
-                decay * out + blocks.mixed(weights, v, sides),
-                now,
-                decay * total + weights.sum(-1, keepdims=True),
-            ]
+            mixed = decay * out + blocks.mixed(weights, v, sides)
+            return [mixed, now, decay * total + weights.sum(-1, keepdims=True)]
 
         return blocks.unless_masked((i, j), largest, work, running)
 

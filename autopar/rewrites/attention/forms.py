@@ -104,9 +104,8 @@ def rows_of(before: Formula, form: Form, sides: Sequence[Any], columns: int) -> 
 def shift_and_slope(before: Formula, sides: Sequence[Any]) -> tuple[Any, Any]:
     """What a score of 0 becomes, and how fast that grows with the score."""
     zero, exact = jnp.zeros([1] * max([2, *(x.ndim for x in sides)])), before.unrounded()
-    return jax.jvp(
-        lambda x: exact(x, *sides)[0], [zero.astype("float32")], [jnp.ones_like(zero, "float32")]
-    )
+    score, tangent = zero.astype("float32"), jnp.ones_like(zero, "float32")
+    return jax.jvp(lambda x: exact(x, *sides)[0], [score], [tangent])
 
 
 def _summary(before: Formula, scale: Any, cap: Any, sides: Sequence[Any], columns: int) -> Rows:
@@ -114,9 +113,10 @@ def _summary(before: Formula, scale: Any, cap: Any, sides: Sequence[Any], column
     shift, slope = (jnp.broadcast_to(x, shape) for x in shift_and_slope(before, sides))
     is_shut, is_scaled = shift <= _SHUT, abs(slope - scale) <= 1e-5 * scale
     is_open = is_scaled & (shift == 0)
-    for point in () if cap is None else (0.5, -2.0):
-        score = jnp.full([1] * len(shape), point * cap / scale, "float32")
-        is_open &= abs(before.unrounded()(score, *sides)[0] / cap - np.tanh(point)) < 1e-5
+    if cap is not None:
+        for point in (0.5, -2.0):
+            score = jnp.full([1] * len(shape), point * cap / scale, "float32")
+            is_open &= abs(before.unrounded()(score, *sides)[0] / cap - np.tanh(point)) < 1e-5
     keys, along = jnp.arange(columns), dict[str, Any](axis=-1, keepdims=True)
     first = jnp.where(is_open, keys, columns).min(**along)
     last = jnp.where(is_open, keys, -1).max(**along)
@@ -176,14 +176,8 @@ def _form_of(before: Formula, sides: Any, lengths: tuple[int, int], unfit: str |
         found = Rows(*(np.broadcast_to(x[:, 0], at.shape) for x in found))
         band, shares = _band(found, at, columns), tuple((found.seen / columns).tolist())
         if (band or not i or sum(shares) > sum(form.shares)) and scale > 0:
-            form = Form(
-                shares,
-                unfit,
-                float(scale),
-                float(cap) if has_cap else None,
-                band,
-                has_matrix=has_matrix,
-            )
+            cap = float(cap) if has_cap else None
+            form = Form(shares, unfit, float(scale), cap, band, has_matrix=has_matrix)
         if form.band:
             break
     if has_matrix and rows == columns and form.band == Band():  # Most such masks are causal.
@@ -191,9 +185,8 @@ def _form_of(before: Formula, sides: Any, lengths: tuple[int, int], unfit: str |
     if is_known and form.band and not unfit:
         whole = [np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in sides]
         is_certain = bool(_is_band(before, form, lengths, whole))
-        form = dataclasses.replace(
-            form, band=form.band if is_certain else None, is_certain=is_certain
-        )
+        band = form.band if is_certain else None
+        form = dataclasses.replace(form, band=band, is_certain=is_certain)
     if not (unfit or form.band or has_matrix):
         return dataclasses.replace(form, unfit="its bias or mask would have to become a matrix")
     return form
@@ -206,7 +199,8 @@ def _contents(
     cut = (len(at) if shape[0] > 1 else 1, shape[1])
     if data is not None:
         return [np.frombuffer(data, dtype).reshape(shape)[at if shape[0] > 1 else [0]]]
-    fills = [np.full(cut, n).astype(dtype) for n in (1, 0, columns)[: 2 + (dtype != np.bool_)]]
+    numbers = (1, 0) if dtype == np.bool_ else (1, 0, columns)
+    fills = [np.full(cut, n).astype(dtype) for n in numbers]
     if dtype != np.bool_ and min(shape) == 1 < max(shape):
         positions = at if shape[0] > 1 else np.arange(columns)
         return [positions.reshape(cut).astype(dtype), *fills]

@@ -55,13 +55,12 @@ def choose(
     if not (q.dtype == k.dtype == v.dtype):
         unfit = unfit or "queries, keys and values differ in dtype"
     is_tpu = target.platform == "tpu"
-    unfit = unfit or (
-        _not_splash(attention, q, k) if is_tpu else _not_cudnn(attention, q, k, v, target)
-    )
+    if not unfit:
+        unfit = _not_splash(attention, q, k) if is_tpu else _not_cudnn(attention, q, k, v, target)
     if unfit:
         heads = math.prod(n if isinstance(n, int) else 1 for n in q.shape[:-2])
-        side = 2 ** round(math.log2(_SCORES_IN_A_BLOCK / heads) / 2)
-        return Kernel(PORTABLE, min(max(side, 256), 2048), unfit)
+        block = 2 ** round(math.log2(_SCORES_IN_A_BLOCK / heads) / 2)
+        return Kernel(PORTABLE, min(max(block, 256), 2048), unfit)
     why = f"it has {form.band}"
     if not form.is_certain:
         kinds = "padding or a bias" if form.has_matrix else "padding"

@@ -52,20 +52,18 @@ class Half:
     def __call__(self, *given: Any) -> list[Any]:
         attention, wanted = self.attention, self.wanted
         arrays = given if wanted is None else given[:-4]
-        in_blocks = (
-            functools.partial(blockwise.forward, attention, given)
-            if wanted is None
-            else functools.partial(blockwise.backward, attention, wanted, given)
-        )
+
+        def in_blocks() -> list[Any]:
+            if wanted is None:
+                return blockwise.forward(attention, given)
+            return blockwise.backward(attention, wanted, given)
+
         is_as_chosen = arrays[0].shape[-2] == attention.kernel.rows and runs_here(attention.kernel)
         if self._is_portable or _is_portable.get() or not is_as_chosen:
             return in_blocks()
-        library = Library(attention, arrays)
-        return (
-            library.forward(in_blocks)
-            if wanted is None
-            else library.backward(wanted, given[-4:], in_blocks)
-        )
+        if wanted is None:
+            return Library(attention, arrays).forward(in_blocks)
+        return Library(attention, arrays).backward(wanted, given[-4:], in_blocks)
 
     @property
     def _is_portable(self) -> bool:
@@ -76,13 +74,12 @@ class Half:
         (rows, columns), block = (sizes.get(k, 1) for k in "ts"), self.attention.block
         shares = self.attention.form.shares
         heads = math.prod(n for k, n in sizes.items() if k[0] == "b")
-        pieces = np.array_split(shares, min(-(-whole.get("t", 1) // rows), len(shares)))
+        shards = np.array_split(shares, min(-(-whole.get("t", 1) // rows), len(shares)))
         edge = (block if self._is_portable else 128) / columns / 2
-        share = min(max(piece.mean() for piece in pieces) + edge, 1)
+        share = min(max(shard.mean() for shard in shards) + edge, 1)
         is_backward = self.wanted is not None
-        sums = (
-            is_backward * 4 * heads * sizes.get("d", 1) * (rows + 2 * columns * self._is_portable)
-        )
+        summed = rows + 2 * columns if self._is_portable else rows
+        sums = 4 * heads * sizes.get("d", 1) * summed if is_backward else 0
         if not self._is_portable:
             return Work(share, 0, sums)
         held = 4 * heads * min(rows, block) * min(columns, block) * _BLOCKS_HELD[is_backward]
@@ -122,9 +119,8 @@ def _boxed(
     if jax.sharding.get_abstract_mesh().manual_axes:  # These are one device's pieces already.
         return fn(*arrays)
     splits = frozenset(k for labels in operands for k in labels if k[0] in "bt")
-    return custom_call.call(
-        CustomCall(fn, operands, results, splits, tuple(matmuls), splits), *arrays
-    )
+    call = CustomCall(fn, operands, results, splits, tuple(matmuls), splits)
+    return custom_call.call(call, *arrays)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -137,9 +137,8 @@ class Library:
                 return self._heads.unfolded(case.call(q, k, v))
             # Nothing is assumed of what a kernel writes in the places that it leaves out.
             is_dead, mean = self._rows.is_dead, v.mean(2, keepdims=True)
-            out = case.call(
-                jnp.where(is_dead, 0, q), *(jnp.where(case.unseen, 0, x) for x in (k, v))
-            )
+            q = jnp.where(is_dead, 0, q)
+            out = case.call(q, *(jnp.where(case.unseen, 0, x) for x in (k, v)))
             mean = mean.repeat(q.shape[1] // v.shape[1], 1)
             return self._heads.unfolded(jnp.where(is_dead, mean, out))
 
@@ -178,21 +177,16 @@ class Library:
             lengths = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
             lengths = {name: n.reshape(-1).clip(1).astype("int32") for name, n in lengths.items()}
             holds = jnp.where(at < queries, fits, rows.is_dead).all()
-            yield _Case(
-                holds, functools.partial(banded, **lengths), jnp.arange(columns)[:, None] >= keys
-            )
+            unseen = jnp.arange(columns)[:, None] >= keys
+            yield _Case(holds, functools.partial(banded, **lengths), unseen)
         if rows and bias_fits_cudnn(self._form, count, columns):
 
             def biased(q: Any, k: Any, v: Any) -> Any:
                 shift = shift_and_slope(self._attention.before, self._sides)[0]
                 lowest = max(float(jnp.finfo(q.dtype).min) / 2, _LOWEST_BIAS)
                 bias = jnp.where(rows.is_dead, 0, shift.clip(lowest))
-                return call(
-                    q,
-                    k,
-                    v,
-                    bias=jnp.broadcast_to(bias, (len(q), 1, count, columns)).astype(q.dtype),
-                )
+                bias = jnp.broadcast_to(bias, (len(q), 1, count, columns))
+                return call(q, k, v, bias=bias.astype(q.dtype))
 
             yield _Case((rows.is_biased | rows.is_dead).all(), biased)
 
@@ -202,13 +196,10 @@ class Library:
 
         form, block, rows = self._form, self._attention.kernel.block, self._rows
         assert form.band is not None
-        mask = (
-            splash.FullMask(self._lengths)
-            if form.band == Band()
-            else splash.LocalMask(self._lengths, form.band, 0)
-        )
+        shape, band = self._lengths, form.band
+        mask = splash.FullMask(shape) if band == Band() else splash.LocalMask(shape, band, 0)
         names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
-        holds, ids = _documents(rows, form.band, self._lengths[1]) if rows else (True, None)
+        holds, ids = _documents(rows, band, shape[1]) if rows else (True, None)
 
         def call(q: Any, k: Any, v: Any) -> Any:
             kernel = splash.make_splash_mha_single_device(
@@ -237,14 +228,12 @@ def _documents(rows: Rows, band: Band, columns: int) -> tuple[Any, tuple[Any, An
 
     A document starts at a query that sees nothing before itself, and that position is its id.
     """
-    first, last, is_span, is_dead = (
-        x[:, 0, :, 0] for x in (rows.first, rows.last, rows.is_span, rows.is_dead)
-    )
+    per_query = rows.first, rows.last, rows.is_span, rows.is_dead
+    first, last, is_span, is_dead = (x[:, 0, :, 0] for x in per_query)
     at, keys = jnp.arange(first.shape[1]), jnp.arange(columns)
     starts = lax.cummax(jnp.where(first == at, at, 0), 1)
-    ends = jax.vmap(lambda start, last: jnp.full_like(last, -1).at[start].max(last)[start])(
-        starts, last
-    )
+    latest = jax.vmap(lambda start, last: jnp.full_like(last, -1).at[start].max(last)[start])
+    ends = latest(starts, last)
     nearest = keys.clip(None, len(at) - 1)
     key_ids = jnp.where(keys <= ends[:, nearest], starts[:, nearest], -1)
     low, high = band.span(at, columns)

@@ -20,9 +20,8 @@ Labels = tuple[str | None, ...]
 """A letter for each dimension, and `None` for those of size 1."""
 Labelled = tuple[Value, Labels]
 # Dropout's mask is a hash of each position.
-_PER_ELEMENT = (primitives.ELEMENTWISE | {"bitcast_convert_type", "threefry2x32"}) - {
-    primitives.ANNOTATE
-}
+_HASHING = {"bitcast_convert_type", "threefry2x32"}
+_PER_ELEMENT = (primitives.ELEMENTWISE | _HASHING) - {primitives.ANNOTATE}
 
 
 class ScoreOp(NamedTuple):
@@ -43,6 +42,22 @@ def relabelled(labels: Labels, shape: Sequence[Any]) -> Labels:
     return tuple(None if size == 1 else next(letters) for size in shape)
 
 
+def moved(op: Op, labels: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Where an op puts its operand's labels. A dimension that it adds gets `None`."""
+    shape = op.outputs[0].shape
+    if op.name == "transpose":
+        return tuple(labels[d] for d in op.params["permutation"])
+    if op.name in ("reduce_max", "reduce_sum"):
+        return tuple(k for d, k in enumerate(labels) if d not in op.params["axes"])
+    if op.name == "broadcast_in_dim":
+        placed = dict(zip(op.params["broadcast_dimensions"], labels, strict=True))
+        return tuple(map(placed.get, range(len(shape))))
+    if keeps_order(op):
+        rest = (k for k, size in zip(labels, op.inputs[0].shape, strict=True) if size != 1)
+        return tuple(None if size == 1 else next(rest) for size in shape)
+    return labels
+
+
 def peeled(graph: Uses, value: Value, around: Labels) -> Labelled:
     """An operand of an elementwise op without its broadcasts and transposes, and its labels."""
     labels = labels_at(value, dict(enumerate(around)))
@@ -51,8 +66,8 @@ def peeled(graph: Uses, value: Value, around: Labels) -> Labelled:
             kept = (labels[d] for d in op.params["broadcast_dimensions"])
             labels = labels_at(op.inputs[0], dict(enumerate(kept)))
         elif op.name == "transpose":
-            moved = zip(op.params["permutation"], labels, strict=True)
-            labels = labels_at(op.inputs[0], dict(moved))
+            pairs = zip(op.params["permutation"], labels, strict=True)
+            labels = labels_at(op.inputs[0], dict(pairs))
         elif keeps_order(op):
             labels = relabelled(labels, op.inputs[0].shape)
         else:
@@ -102,9 +117,8 @@ class Sides:
             if isinstance(value, Constant) and not isinstance(value.data, jax.core.Tracer):
                 self._entries[value] = value.data
             elif op and op.primitive and op.name in primitives.CHEAP and _is_fixed(op):
-                args = list(
-                    itertools.takewhile(lambda x: x is not None, map(self.known, op.inputs))
-                )
+                operands = map(self.known, op.inputs)
+                args = list(itertools.takewhile(lambda x: x is not None, operands))
                 if len(args) == len(op.inputs):
                     self._entries.update(zip(op.outputs, bind_primitive(op, args), strict=True))
         return self._entries[value]

@@ -16,7 +16,7 @@ from autopar.rewrites.attention import kernels
 from autopar.rewrites.attention.blockwise import Attention
 from autopar.rewrites.attention.forms import Side, form_of
 from autopar.rewrites.attention.kernel_choice import target_for
-from autopar.rewrites.attention.masks import Labelled, Labels, ScoreOp, Sides, labels_at, relabelled
+from autopar.rewrites.attention.masks import Labelled, Labels, ScoreOp, Sides, labels_at, moved
 from autopar.rewrites.attention.softmax import Softmax, find_softmaxes
 from autopar.rewrites.replay import fused
 from autopar.rewrites.uses import Uses, is_cast, is_usual_float, keeps_order, long_dims
@@ -82,13 +82,12 @@ class Found:
                 data = self.sides.known(value) if is_shared else None
                 data = None if data is None else np.asarray(data, value.dtype)
             sides.append(Side(shape, value.dtype, data))
-        return dataclasses.replace(
-            self.attention, form=form_of(formulas, sides, self.lengths, unfit)
-        )
+        form = form_of(formulas, sides, self.lengths, unfit)
+        return dataclasses.replace(self.attention, form=form)
 
 
 def attentions(
-    graph: Uses, least_scores: int, unfit: str | None, is_under_parallelize: bool
+    graph: Uses, is_under_parallelize: bool, least_scores: int, unfit: str | None
 ) -> Iterator[Replacement]:
     """Before differentiation, each attention becomes a function with a gradient of its own.
 
@@ -120,8 +119,9 @@ def find_attentions(graph: Uses, least_scores: int) -> Iterator[Found]:
         and all(map(is_usual_float, op.inputs))
         and not (isinstance(size := op.outputs[0].size, int) and size < least_scores)
     ]
-    softmaxes = find_softmaxes(graph) if firsts else {}
-    for op in firsts if softmaxes else ():
+    if not firsts or not (softmaxes := find_softmaxes(graph)):
+        return
+    for op in firsts:
         if found := _starting_at(graph, op, softmaxes, least_scores):
             yield found
 
@@ -130,9 +130,8 @@ def _starting_at(
     graph: Uses, first: Op, softmaxes: dict[Value, Softmax], least: int
 ) -> Found | None:
     (scores,) = first.outputs
-    start = tuple(
-        None if n == 1 else k for k, n in zip(string.ascii_uppercase, scores.shape, strict=False)
-    )
+    letters = zip(string.ascii_uppercase, scores.shape, strict=False)
+    start = tuple(None if n == 1 else k for k, n in letters)
     passed, before, value, labels = _follow(graph, scores, start, _MONOTONIC, softmaxes)
     if not (softmax := softmaxes.get(value)) or not {*softmax.ops}.issuperset(graph.users[value]):
         return None
@@ -172,16 +171,10 @@ def _follow(
     """Follows the scores for as long as a single op reads them."""
     ops, links = [], []
     while value not in ends and (op := graph.only_user(value)) and len(op.outputs) == 1:
-        shape = op.outputs[0].shape
-        if op.name == "transpose":
-            labels = tuple(labels[d] for d in op.params["permutation"])
-        elif keeps_order(op):
-            labels = relabelled(labels, shape)
-        elif (
-            op.name in allowed
-            and shape == value.shape
-            and (op.name != "div" or op.inputs[0] is value)
-        ):
+        is_divisor = op.name == "div" and op.inputs[0] is not value
+        if op.name == "transpose" or keeps_order(op):
+            labels = moved(op, labels)
+        elif op.name in allowed and op.outputs[0].shape == value.shape and not is_divisor:
             links.append(ScoreOp(op, value, labels))
         elif not is_cast(op):
             break
@@ -207,11 +200,8 @@ def _queries_and_keys(dot: Op, result: Labels, s: str | None) -> list[Labelled] 
         summed, batch, free = dot_dims(dot, side)
         if len(long_dims([value.shape[d] for d in summed])) != 1:
             return None
-        found = (
-            dict.fromkeys(summed, "d")
-            | dict(zip(batch, result, strict=False))
-            | {d: next(rest) for d in free}
-        )
+        found = dict.fromkeys(summed, "d") | dict(zip(batch, result, strict=False))
+        found |= {d: next(rest) for d in free}
         pairs.append((value, labels_at(value, found)))
     pairs.sort(key=lambda pair: s in pair[1])
     return pairs if s not in pairs[0][1] else None
@@ -221,12 +211,11 @@ def _values_and_result(
     dot: Op, weights: Value, labels: Labels, s: str
 ) -> tuple[Labelled, Labels] | None:
     side = dot.inputs.index(weights)
-    (summed, batch, free) = dot_dims(dot, side)
-    (v_summed, v_batch, v_free) = dot_dims(dot, 1 - side)
+    summed, batch, free = dot_dims(dot, side)
+    v_summed, v_batch, v_free = dot_dims(dot, 1 - side)
     v = dot.inputs[1 - side]
-    if [labels[d] for d in summed if labels[d]] != [s] or len(
-        long_dims([v.shape[d] for d in v_free])
-    ) != 1:
+    widths = long_dims([v.shape[d] for d in v_free])
+    if [labels[d] for d in summed if labels[d]] != [s] or len(widths) != 1:
         return None
     pairs = zip((*v_summed, *v_batch), (*summed, *batch), strict=True)
     own = labels_at(v, {d: labels[theirs] for d, theirs in pairs} | dict.fromkeys(v_free, "e"))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from autopar.ir import primitives
 from autopar.ir.dataflow import ancestors
@@ -22,11 +21,12 @@ from autopar.ir.value_numbering import first_equals
 from autopar.rewrites.attention import kernels
 from autopar.rewrites.attention.blockwise import Attention
 from autopar.rewrites.attention.kernel_choice import Target
-from autopar.rewrites.attention.masks import Labelled, Labels, peeled, relabelled
+from autopar.rewrites.attention.masks import Labelled, Labels, moved, peeled, relabelled
 from autopar.rewrites.attention.match import Found, arranged, dot_dims, find_attentions
 from autopar.rewrites.attention.probe import Probe, is_light
 from autopar.rewrites.attention.regrouping import with_heads_apart
-from autopar.rewrites.uses import Uses, keeps_order, long_dims
+from autopar.rewrites.formula import is_float
+from autopar.rewrites.uses import Uses, long_dims
 
 _RESULT, _QUERIES, _KEYS, _VALUES = -1, 0, 1, 2
 _UNKNOWN = "?"
@@ -68,11 +68,8 @@ def _fused(program: Program, least_scores: int, target: Target, unfit: str | Non
         primal = Program((), tuple(op for op in program.ops if op in forward), ())
         if found := list(find_attentions(Uses(primal), least_scores)):
             graph, equals, live = Uses(program), first_equals(program), _live(program)
-            replacements = [
-                m
-                for one in found
-                for m in _Halves(graph, one, equals, live).replacements(target, unfit)
-            ]
+            halves = (_Halves(graph, one, equals, live) for one in found)
+            replacements = [new for one in halves for new in one.replacements(target, unfit)]
             program = replaced(program, replacements)[0] if replacements else program
     return program
 
@@ -92,12 +89,12 @@ class _Halves:
         copies = [v for v, first in equals.items() if first is scores]
         self._entries = [scores, *(v for v in copies if graph.producers[v].origin.is_recomputed)]
         self._labels = dict.fromkeys(self._entries, labels)
-        self._inside = self._spread()
+        self._inside = self._propagate_labels()
         self._probe = Probe(graph, found, equals, self._labels)
         self._cotangents: set[Labelled] = set()
         self._of_weights: Labelled | None = None
 
-    def _spread(self) -> list[Op]:
+    def _propagate_labels(self) -> list[Op]:
         """Labels the values that light ops compute from the scores, and gives those ops."""
         ops, waiting = set[Op](), list(self._entries)
         while waiting:
@@ -124,9 +121,10 @@ class _Halves:
         }
         for op in reversed(self._inside):
             if op.outputs[0] in needed and op.outputs[0] in self._live:
-                side = self._side_exit(op)
-                exits += [side] if side else []
-                needed.update(() if side else op.inputs)
+                if found := self._side_exit(op):
+                    exits.append(found)
+                else:
+                    needed.update(op.inputs)
         if not needed.isdisjoint(self._entries) or len(self._cotangents) > 1:
             return []
         exits = [x for x in exits if x.op.outputs[0] in self._live]
@@ -134,9 +132,8 @@ class _Halves:
             unfit = unfit or "a bias or scale has a gradient"
         structs = [value.struct() for value, _ in self._found.inputs]
         arrays = jax.eval_shape(self._found.arranged, structs)
-        return self._replacements(
-            kernels.with_kernel(self._found.described(unfit), arrays, target), exits
-        )
+        attention = kernels.with_kernel(self._found.described(unfit), arrays, target)
+        return self._replacements(attention, exits)
 
     def _first(self, value: Value) -> Value:
         return self._equals.get(value, value)
@@ -155,9 +152,9 @@ class _Halves:
         def giving(position: int, others: Labels) -> _Exit | None:
             labels = _product_labels(dot, *((others, own[1]) if side else (own[1], others)))
             wanted = self._found.result[1] if position == _RESULT else inputs[position][1]
-            return (
-                _Exit(dot, position, labels) if labels and _same_letters(labels, wanted) else None
-            )
+            if not labels or not _same_letters(labels, wanted):
+                return None
+            return _Exit(dot, position, labels)
 
         if self._probe.is_weights(own):
             if self._is_input(other, _VALUES) and (found := giving(_RESULT, inputs[_VALUES][1])):
@@ -174,9 +171,9 @@ class _Halves:
 
     def _side_exit(self, op: Op) -> _Exit | None:
         own = op.outputs[0], self._labels[op.outputs[0]]
-        for position, side in enumerate(self._found.sides.leaves, _VALUES + 1):
-            fits = jnp.issubdtype(side[0].dtype, jnp.floating) and _same_letters(own[1], side[1])
-            if fits and op.role is Role.BACKWARD and self._is_gradient(own, side):
+        for position, mask in enumerate(self._found.sides.leaves, _VALUES + 1):
+            fits = is_float(mask[0]) and _same_letters(own[1], mask[1])
+            if fits and op.role is Role.BACKWARD and self._is_gradient(own, mask):
                 return _Exit(op, position, own[1])
         return None
 
@@ -196,9 +193,10 @@ class _Halves:
         """The products of the values with something that is shaped like the result."""
         of_values = self._found.inputs[_VALUES][1]
         for dot, side in itertools.product(list(self._probe.matmuls), (0, 1)):
+            if not self._is_input(dot.inputs[side], _VALUES):
+                continue
             other = dot.inputs[1 - side]
-            is_candidate = self._is_input(dot.inputs[side], _VALUES)
-            for given in self._labellings(other, self._found.result) if is_candidate else ():
+            for given in self._labellings(other, self._found.result):
                 labels = _product_labels(dot, *((given, of_values) if side else (of_values, given)))
                 if labels and _same_letters(labels, self._found.order):
                     yield (dot.outputs[0], labels), (other, given)
@@ -230,11 +228,8 @@ class _Halves:
             view = _defining(one, results[0], found.result_layout)
             replacements.append(Replacement("", [one.op], view))
         if gradients := [x for x in exits if x.position != _RESULT]:
-            replacements.append(
-                Replacement(
-                    "", [x.op for x in gradients], self._backward(attention, gradients, results)
-                )
-            )
+            new = self._backward(attention, gradients, results)
+            replacements.append(Replacement("", [x.op for x in gradients], new))
         return replacements
 
     def _backward(
@@ -280,16 +275,7 @@ def _defining(one: _Exit, value: Value, layout: Labels) -> list[Op]:
 
 def _labels_after(op: Op, known: Sequence[Labels]) -> Labels:
     """The labels of a light op's result, from those of the operands that have some."""
-    first, shape = known[0], op.outputs[0].shape
-    if op.name == "transpose":
-        return tuple(first[d] for d in op.params["permutation"])
-    if op.name in ("reduce_max", "reduce_sum"):
-        return tuple(k for d, k in enumerate(first) if d not in op.params["axes"])
-    if keeps_order(op):
-        return relabelled(first, shape)
-    if op.name == "broadcast_in_dim":
-        placed = dict(zip(op.params["broadcast_dimensions"], first, strict=True))
-        known = [tuple(map(placed.get, range(len(shape))))]
+    known, shape = [moved(op, known[0]), *known[1:]], op.outputs[0].shape
     columns = ([labels[d] for labels in known if labels] for d in range(len(shape)))
     return tuple(
         None if size == 1 else next((k for k in column if k and k != _UNKNOWN), _UNKNOWN)

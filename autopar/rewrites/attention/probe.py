@@ -39,12 +39,7 @@ _KINKS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
 }
 # The derivatives of the kinks are made of these.
-_TESTS: dict[str, Callable[..., Any]] = {
-    "and": np.logical_and,
-    "eq": np.equal,
-    "gt": np.greater,
-    "lt": np.less,
-}
+_TESTS: dict[str, Any] = {"and": np.logical_and, "eq": np.equal, "gt": np.greater, "lt": np.less}
 
 
 class _UnknownError(Exception):
@@ -178,13 +173,10 @@ class Probe:
         (result,), first = op.outputs, self._first(op.outputs[0])
         if first in self._forward:
             return True
+        is_from_matmul = first in self._from_matmuls
         if op.name in _TESTS:
-            return first not in self._from_matmuls and (
-                op.name in ("and", "eq") or self._is_at_kink(op)
-            )
-        if op.name == "convert_element_type" and (
-            first in self._from_matmuls or result in self._inside
-        ):
+            return not is_from_matmul and (op.name in ("and", "eq") or self._is_at_kink(op))
+        if op.name == "convert_element_type" and (is_from_matmul or result in self._inside):
             return result.dtype in self._dtypes and (is_cast(op) or op.inputs[0].dtype == bool)
         return op.name not in (*_KINKS, "reduce_max")
 

@@ -32,7 +32,8 @@ def with_heads_apart(program: Program, least_scores: int) -> Program:
     def rewriter(op: Op, builder: Builder) -> Value | None:
         source = next((known[value] for value in op.inputs if value in known), None)
         if source is None:
-            known.update({op.outputs[0]: found} if (found := _joining(op, least_scores)) else {})
+            if found := _joining(op, least_scores):
+                known[op.outputs[0]] = found
             return None
         if op.name == "reshape" and op.outputs[0].shape == source.value.shape and _is_plain(op):
             return source.value
@@ -62,7 +63,9 @@ def _joining(op: Op, least: int) -> _Apart | None:
     if op.name != "reshape" or not _is_plain(op) or op.outputs[0].ndim < 3:
         return None
     old, new = op.inputs[0].shape, op.outputs[0].shape
-    for dim in range(len(new)) if len(old) == len(new) + 1 and op.outputs[0].size >= least else ():
+    if len(old) != len(new) + 1 or op.outputs[0].size < least:
+        return None
+    for dim in range(len(new)):
         if old[:dim] == new[:dim] and old[dim + 2 :] == new[dim + 1 :] and not keeps_order(op):
             return _Apart(op.inputs[0], dim, old[dim : dim + 2])
     return None

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from autopar.ir.program import Op, Value
 from autopar.rewrites import read
+from autopar.rewrites.attention.masks import moved
 from autopar.rewrites.patterns import Match, Pattern, either, leaf, matches, node, number
-from autopar.rewrites.uses import Uses, keeps_order
+from autopar.rewrites.uses import Uses
 
 Dims = tuple[int | None, ...]
 """For each dimension, which of the scores' it is; or `None` if nothing varies along it."""
@@ -35,9 +36,8 @@ def find_softmaxes(graph: Uses) -> dict[Value, Softmax]:
     """Those of whose values only the result is used elsewhere, by their operands."""
     found: dict[Value, Softmax] = {}
     for root, match in matches(graph, _SOFTMAX):
-        if graph.leaving(match.ops) == [*root.outputs] and (
-            softmax := _checked(graph, match, root)
-        ):
+        is_sealed = graph.leaving(match.ops) == [*root.outputs]
+        if is_sealed and (softmax := _checked(graph, match, root)):
             found.setdefault(match.bound["s"], softmax)
     return found
 
@@ -45,13 +45,11 @@ def find_softmaxes(graph: Uses) -> dict[Value, Softmax]:
 def _checked(graph: Uses, match: Match, root: Op) -> Softmax | None:
     """Both reductions must be over one axis, and each must go back to the row that it came from."""
     scores, reduced = match.bound["s"], set[Dims]()
-    dims: dict[Value, Dims] = {
-        scores: tuple(None if n == 1 else d for d, n in enumerate(scores.shape))
-    }
+    dims = {scores: tuple(None if n == 1 else d for d, n in enumerate(scores.shape))}
     for op in graph.in_order(match.ops):
         if not (known := [dims[value] for value in op.inputs if value in dims]):
             return None
-        first, shape = known[0], op.outputs[0].shape
+        first, *others = known
         if op.name == "softmax":
             body = Uses(read.read(op.params["call_jaxpr"]))
             inner = find_softmaxes(body).get(body.program.inputs[0])
@@ -61,30 +59,12 @@ def _checked(graph: Uses, match: Match, root: Op) -> Softmax | None:
             first = tuple(None if d is None else first[d] for d in inner.dims)
         elif op.name.startswith("reduce_"):
             reduced.add(tuple(first[d] for d in op.params["axes"]))
-            first = tuple(dim for d, dim in enumerate(first) if d not in op.params["axes"])
-        elif op.name == "transpose":
-            first = tuple(first[d] for d in op.params["permutation"])
-        elif op.name == "broadcast_in_dim":
-            first = tuple(
-                map(
-                    dict(zip(op.params["broadcast_dimensions"], first, strict=True)).get,
-                    range(len(shape)),
-                )
-            )
-        elif keeps_order(op):
-            rest = (dim for dim, n in zip(first, op.inputs[0].shape, strict=True) if n != 1)
-            first = tuple(None if n == 1 else next(rest) for n in shape)
-        elif any(
-            b not in (None, a) for other in known[1:] for a, b in zip(first, other, strict=True)
-        ):
+        elif any(b not in (None, a) for other in others for a, b in zip(first, other, strict=True)):
             return None
-        dims[op.outputs[0]] = first
-    (result,), (axis, *others) = root.outputs, [dim for axes in reduced for dim in axes] or [None]
-    is_whole = all(
-        (dim is None) == (n == 1) for dim, n in zip(dims[result], result.shape, strict=True)
-    )
-    return (
-        Softmax(match.ops, result, dims[result], axis)
-        if is_whole and axis is not None and not others
-        else None
-    )
+        dims[op.outputs[0]] = moved(op, first)
+    (result,), axes = root.outputs, [dim for some in reduced for dim in some]
+    if any((dim is None) != (n == 1) for dim, n in zip(dims[result], result.shape, strict=True)):
+        return None
+    if len(axes) != 1 or axes[0] is None:
+        return None
+    return Softmax(match.ops, result, dims[result], axes[0])
