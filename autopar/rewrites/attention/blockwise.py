@@ -2,7 +2,7 @@
 
 All arrays have one rank, with size 1 where they are shared. After the batch dimensions come
 `[t, d]` for the queries, `[s, d]` for the keys, `[s, e]` for the values, and `[t, s]` for the
-sides, which are the masks and biases.
+masks, which are the masks and biases.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """`after(softmax(before(q @ k.T))) @ v`. Both formulas take the sides too."""
+    """`after(softmax(before(q @ k.T))) @ v`. Both formulas take the masks too."""
 
     is_plain_data = True
 
@@ -59,14 +59,14 @@ def _as_is(x: Any) -> Any:
 class _Blocks:
     """The operands, padded to whole blocks."""
 
-    def __init__(self, attention: Attention, q: Any, k: Any, v: Any, *sides: Any) -> None:
+    def __init__(self, attention: Attention, q: Any, k: Any, v: Any, *masks: Any) -> None:
         self.attention, self.rows, self.columns = attention, q.shape[-2], k.shape[-2]
-        lengths, arrays = (self.rows, self.columns), (q, k, v, *sides)
+        lengths, arrays = (self.rows, self.columns), (q, k, v, *masks)
         self.counts = [-(-n // attention.block) for n in lengths]
         self.sizes = [-(-n // count) for n, count in zip(lengths, self.counts, strict=True)]
         self.batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays))
         self.axes: list[Any] = [(0, None), (1, None), (1, None)]
-        for x in sides:
+        for x in masks:
             self.axes.append((0 if x.shape[-2] > 1 else None, 1 if x.shape[-1] > 1 else None))
         self.arrays = [self.padded(x, a, "edge") for x, a in zip(arrays, self.axes, strict=True)]
         self._can_skip = any(axes[1] for axes in self.axes[3:]) and self.counts[1] > 1
@@ -100,16 +100,16 @@ class _Blocks:
     def full(self, rows: int, width: int, value: float, dtype: Any = "float32") -> Any:
         return jnp.full_like(self.arrays[0], value, dtype, (*self.batch, rows, width))
 
-    def scores(self, q: Any, k: Any, sides: Sequence[Any], at: Any, real: Any = _as_is) -> Any:
+    def scores(self, q: Any, k: Any, masks: Sequence[Any], at: Any, real: Any = _as_is) -> Any:
         raw = real(_matmul("...td,...sd->...ts", q, k, self.attention.precisions[0]))
-        (scores,) = self.attention.before(raw, *sides)
+        (scores,) = self.attention.before(raw, *masks)
         if self.columns % self.sizes[1]:
             keys = at[1] * self.sizes[1] + lax.broadcasted_iota(int, scores.shape, scores.ndim - 1)
             scores = jnp.where(keys < self.columns, scores, -jnp.inf)
         return scores
 
-    def mixed(self, weights: Any, v: Any, sides: Sequence[Any], real: Any = _as_is) -> Any:
-        (weights,) = self.attention.after(weights, *sides)
+    def mixed(self, weights: Any, v: Any, masks: Sequence[Any], real: Any = _as_is) -> Any:
+        (weights,) = self.attention.after(weights, *masks)
         weights = real(weights).astype(v.dtype)
         return _matmul("...ts,...se->...te", weights, v, self.attention.precisions[1])
 
@@ -121,11 +121,11 @@ class _Blocks:
         if not self._can_skip:
             return self.counts[1] - 1
         row = (i + 1) * self.sizes[0] - 1
-        sides = [
+        masks = [
             x if axes[0] is None else lax.dynamic_index_in_dim(x, row, x.ndim - 2)
             for x, axes in zip(self.arrays[3:], self.axes[3:], strict=True)
         ]
-        (shift,) = self.attention.before(jnp.zeros_like(self._bound), *sides)
+        (shift,) = self.attention.before(jnp.zeros_like(self._bound), *masks)
         blocks = jnp.arange(self.counts[1] * self.sizes[1]) // self.sizes[1]
         return jnp.where(shift == shift.max(-1, keepdims=True), blocks, 0).max()
 
@@ -137,8 +137,8 @@ class _Blocks:
         """
         if not self._can_skip:
             return work()
-        sides = self.operands(at)[3:]
-        ends = (self.attention.before(sign * self._bound, *sides)[0] for sign in (-1, 1))
+        masks = self.operands(at)[3:]
+        ends = (self.attention.before(sign * self._bound, *masks)[0] for sign in (-1, 1))
         highest = jnp.maximum(*ends).max(-1, keepdims=True)
         is_masked = (highest < largest - _NEGLIGIBLE) | (highest == -jnp.inf)
         return lax.cond(is_masked.all(), lambda: otherwise, work)
@@ -164,11 +164,11 @@ def forward(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
         out, largest, total = running
 
         def work() -> list[Any]:
-            q, k, v, *sides = blocks.operands((i, j))
-            scores = blocks.scores(q, k, sides, (i, j))
+            q, k, v, *masks = blocks.operands((i, j))
+            scores = blocks.scores(q, k, masks, (i, j))
             now = jnp.maximum(largest, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - _finite(now)), jnp.exp(largest - _finite(now))
-            mixed = decay * out + blocks.mixed(weights, v, sides)
+            mixed = decay * out + blocks.mixed(weights, v, masks)
             return [mixed, now, decay * total + weights.sum(-1, keepdims=True)]
 
         return blocks.unless_masked((i, j), largest, work, running)
@@ -213,9 +213,9 @@ def backward(attention: Attention, wanted: Sequence[int], given: Sequence[Any]) 
 
         def weighed(*varied: Any) -> Any:
             given = {i: x if i < 3 else real(x) for i, x in zip(wanted, varied, strict=True)}
-            q, k, v, *sides = (dict(enumerate(blocks.operands(at))) | given).values()
-            weights = jnp.exp(blocks.scores(q, k, sides, at, real) - _finite(largest))
-            return blocks.mixed(weights, v, sides, real), weights.sum(-1, keepdims=True)
+            q, k, v, *masks = (dict(enumerate(blocks.operands(at))) | given).values()
+            weights = jnp.exp(blocks.scores(q, k, masks, at, real) - _finite(largest))
+            return blocks.mixed(weights, v, masks, real), weights.sum(-1, keepdims=True)
 
         def work() -> list[Any]:
             _, pull_back = jax.vjp(weighed, *(blocks.operands(at)[i] for i in wanted))

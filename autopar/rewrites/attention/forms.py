@@ -85,14 +85,14 @@ class Rows(NamedTuple):
     seen: Any
 
 
-def rows_of(before: Formula, form: Form, sides: Sequence[Any], columns: int) -> Rows:
+def rows_of(before: Formula, form: Form, masks: Sequence[Any], columns: int) -> Rows:
     """Looks at a block of rows at a time, so that no mask is ever whole."""
-    rows = max([1, *(x.shape[-2] for x in sides)])
+    rows = max([1, *(x.shape[-2] for x in masks)])
     size = min(rows, _ROWS_AT_ONCE)
 
     def block(start: Any) -> Rows:
         at = (start + jnp.arange(size)).clip(None, rows - 1)
-        cut = [jnp.take(x, at, -2) if x.shape[-2] > 1 else x for x in sides]
+        cut = [jnp.take(x, at, -2) if x.shape[-2] > 1 else x for x in masks]
         return _summary(before, form.scale, form.cap, cut, columns)
 
     def joined(x: Any) -> Any:
@@ -101,22 +101,22 @@ def rows_of(before: Formula, form: Form, sides: Sequence[Any], columns: int) -> 
     return Rows(*map(joined, lax.map(block, jnp.arange(0, rows, size))))
 
 
-def shift_and_slope(before: Formula, sides: Sequence[Any]) -> tuple[Any, Any]:
+def shift_and_slope(before: Formula, masks: Sequence[Any]) -> tuple[Any, Any]:
     """What a score of 0 becomes, and how fast that grows with the score."""
-    zero, exact = jnp.zeros([1] * max([2, *(x.ndim for x in sides)])), before.unrounded()
+    zero, exact = jnp.zeros([1] * max([2, *(x.ndim for x in masks)])), before.unrounded()
     score, tangent = zero.astype("float32"), jnp.ones_like(zero, "float32")
-    return jax.jvp(lambda x: exact(x, *sides)[0], [score], [tangent])
+    return jax.jvp(lambda x: exact(x, *masks)[0], [score], [tangent])
 
 
-def _summary(before: Formula, scale: Any, cap: Any, sides: Sequence[Any], columns: int) -> Rows:
-    shape = (*jnp.broadcast_shapes((1, 1), *(x.shape for x in sides))[:-1], columns)
-    shift, slope = (jnp.broadcast_to(x, shape) for x in shift_and_slope(before, sides))
+def _summary(before: Formula, scale: Any, cap: Any, masks: Sequence[Any], columns: int) -> Rows:
+    shape = (*jnp.broadcast_shapes((1, 1), *(x.shape for x in masks))[:-1], columns)
+    shift, slope = (jnp.broadcast_to(x, shape) for x in shift_and_slope(before, masks))
     is_shut, is_scaled = shift <= _SHUT, abs(slope - scale) <= 1e-5 * scale
     is_open = is_scaled & (shift == 0)
     if cap is not None:
         for point in (0.5, -2.0):
             score = jnp.full([1] * len(shape), point * cap / scale, "float32")
-            is_open &= abs(before.unrounded()(score, *sides)[0] / cap - np.tanh(point)) < 1e-5
+            is_open &= abs(before.unrounded()(score, *masks)[0] / cap - np.tanh(point)) < 1e-5
     keys, along = jnp.arange(columns), dict[str, Any](axis=-1, keepdims=True)
     first = jnp.where(is_open, keys, columns).min(**along)
     last = jnp.where(is_open, keys, -1).max(**along)
@@ -127,7 +127,7 @@ def _summary(before: Formula, scale: Any, cap: Any, sides: Sequence[Any], column
     return Rows(first, last, is_span, is_biased, is_level & (seen == 0), level, seen)
 
 
-class Side(NamedTuple):
+class Mask(NamedTuple):
     """A side's shape in the kernel's layout, and its entries if they are known now."""
 
     shape: tuple[Any, ...]
@@ -137,20 +137,20 @@ class Side(NamedTuple):
 
 def form_of(
     formulas: tuple[Formula, Formula],
-    sides: Sequence[Side],
+    masks: Sequence[Mask],
     lengths: tuple[int, int],
     unfit: str | None,
 ) -> Form:
-    """Sides that are not known are tried with contents that would mask as little as possible."""
+    """Masks that are not known are tried with contents that would mask as little as possible."""
     keys = tuple(
         (x.shape[-2:], np.dtype(x.dtype), None if x.data is None else x.data.tobytes())
-        for x in sides
+        for x in masks
     )
     with compat.right_now():
-        return _form_of(formulas[0], keys, lengths, unfit or _unfit(*formulas, sides))
+        return _form_of(formulas[0], keys, lengths, unfit or _unfit(*formulas, masks))
 
 
-def _unfit(before: Formula, after: Formula, sides: Sequence[Side]) -> str | None:
+def _unfit(before: Formula, after: Formula, masks: Sequence[Mask]) -> str | None:
     links = [step for step in map(before.steps.__getitem__, before.needed()) if step.dtype]
     others = [step.primitive.name for step in links if step.primitive.name not in _AFFINE]
     if after.results != (-1,):
@@ -158,18 +158,18 @@ def _unfit(before: Formula, after: Formula, sides: Sequence[Side]) -> str | None
     if others not in ([], ["tanh"]):
         return "the scores are clipped"
     scalings = (step for step in links if step.primitive.name in ("div", "mul"))
-    factors = [sides[-2 - i] for step in scalings for i in step.operands if i < -1]
+    factors = [masks[-2 - i] for step in scalings for i in step.operands if i < -1]
     is_learned = any(x.data is None and x.shape[-1] == 1 for x in factors)
     return "the scale is not one constant" if is_learned else None
 
 
 @functools.lru_cache(maxsize=64)
-def _form_of(before: Formula, sides: Any, lengths: tuple[int, int], unfit: str | None) -> Form:
-    (rows, columns), is_known = lengths, all(data is not None for *_, data in sides)
+def _form_of(before: Formula, masks: Any, lengths: tuple[int, int], unfit: str | None) -> Form:
+    (rows, columns), is_known = lengths, all(data is not None for *_, data in masks)
     at = np.unique(np.linspace(0, rows - 1, _SAMPLED_ROWS).round().astype(int))
-    has_matrix = any(data is None and min(shape) > 1 for shape, _, data in sides)
+    has_matrix = any(data is None and min(shape) > 1 for shape, _, data in masks)
     has_cap = any(step.dtype and step.primitive.name == "tanh" for step in before.steps)
-    choices = [_contents(shape, dtype, data, at, columns) for shape, dtype, data in sides]
+    choices = [_contents(shape, dtype, data, at, columns) for shape, dtype, data in masks]
     form = Form(unfit=unfit, has_matrix=has_matrix)
     for i, guess in enumerate(itertools.islice(itertools.product(*choices), _MOST_GUESSES)):
         scale, cap, found = jax.device_get(_sample(before, has_cap, columns, guess))
@@ -183,7 +183,7 @@ def _form_of(before: Formula, sides: Any, lengths: tuple[int, int], unfit: str |
     if has_matrix and rows == columns and form.band == Band():  # Most such masks are causal.
         form = dataclasses.replace(form, band=Band(right=0))
     if is_known and form.band and not unfit:
-        whole = [np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in sides]
+        whole = [np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in masks]
         is_certain = bool(_is_band(before, form, lengths, whole))
         band = form.band if is_certain else None
         form = dataclasses.replace(form, band=band, is_certain=is_certain)
@@ -208,11 +208,11 @@ def _contents(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _sample(before: Formula, has_cap: bool, columns: int, sides: Sequence[Any]) -> Any:
-    shift, slope = jnp.broadcast_arrays(*shift_and_slope(before, sides))
-    huge = before.unrounded()(jnp.full((1, 1), 1e30, "float32"), *sides)[0]
+def _sample(before: Formula, has_cap: bool, columns: int, masks: Sequence[Any]) -> Any:
+    shift, slope = jnp.broadcast_arrays(*shift_and_slope(before, masks))
+    huge = before.unrounded()(jnp.full((1, 1), 1e30, "float32"), *masks)[0]
     scale, cap = jnp.where(shift > _SHUT, slope, 0).max(), huge.max()
-    return scale, cap, _summary(before, scale, cap if has_cap else None, sides, columns)
+    return scale, cap, _summary(before, scale, cap if has_cap else None, masks, columns)
 
 
 def _band(found: Rows, at: np.ndarray, columns: int) -> Band | None:
@@ -224,8 +224,8 @@ def _band(found: Rows, at: np.ndarray, columns: int) -> Band | None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _is_band(before: Formula, form: Form, lengths: tuple[int, int], sides: Sequence[Any]) -> Any:
+def _is_band(before: Formula, form: Form, lengths: tuple[int, int], masks: Sequence[Any]) -> Any:
     assert form.band is not None
-    found = rows_of(before, form, sides, lengths[1])
+    found = rows_of(before, form, masks, lengths[1])
     first, last = form.band.span(jnp.arange(lengths[0])[:, None], lengths[1])
     return (found.is_span & (found.first == first) & (found.last == last)).all()

@@ -112,7 +112,7 @@ def _labels_of(arrays: Sequence[Any]) -> tuple[Labels, tuple[str, ...]]:
     ), batch
 
 
-def _boxed(
+def _as_custom_call(
     fn: Any, operands: Labels, results: Labels, matmuls: str, arrays: Sequence[Any]
 ) -> list[Any]:
     """Calls `fn` as one op that `parallelize` may split by batch, head and query."""
@@ -135,7 +135,7 @@ def _result_labels(batch: Sequence[str]) -> Labels:
 def forward(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
     """One op that gives the result, and then the rows' statistics."""
     labels, batch = _labels_of(arrays)
-    return _boxed(Half(attention), labels, _result_labels(batch), "de", arrays)
+    return _as_custom_call(Half(attention), labels, _result_labels(batch), "de", arrays)
 
 
 def backward(
@@ -149,7 +149,7 @@ def backward(
     labels, batch = _labels_of(arrays)
     operands = (*labels, *_result_labels(batch), _result_labels(batch)[0])
     given, gradients = [*arrays, *results, cotangent], tuple(labels[i] for i in wanted)
-    return _boxed(Half(attention, wanted), operands, gradients, "ddeee", given)
+    return _as_custom_call(Half(attention, wanted), operands, gradients, "ddeee", given)
 
 
 def _forward_rule(attention: Attention, *primals: Any) -> Any:

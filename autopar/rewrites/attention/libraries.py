@@ -44,11 +44,11 @@ class _Heads:
     """Folds the batch dimensions into examples, along which masks may differ, and heads."""
 
     def __init__(self, arrays: Sequence[Any]) -> None:
-        _, k, v, *sides = arrays
+        _, k, v, *masks = arrays
         self.batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays))
         dims = range(len(self.batch))
         own = [d for d in dims if max(k.shape[d], v.shape[d]) > 1]
-        self._examples = [d for d in dims if any(x.shape[d] > 1 for x in sides)] or own[:-1]
+        self._examples = [d for d in dims if any(x.shape[d] > 1 for x in masks)] or own[:-1]
         self._own = [*self._examples, *(d for d in own if d not in self._examples)]
         self._order = [*self._own, *(d for d in dims if d not in self._own)]
 
@@ -76,11 +76,11 @@ class Library:
 
     def __init__(self, attention: Attention, arrays: Sequence[Any]) -> None:
         self._attention, self._form, self._heads = attention, attention.form, _Heads(arrays)
-        self._arrays, self._sides = arrays[:3], [*map(self._heads.by_example, arrays[3:])]
+        self._arrays, self._masks = arrays[:3], [*map(self._heads.by_example, arrays[3:])]
         self._lengths = arrays[0].shape[-2], arrays[1].shape[-2]
         self._rows: Rows | None = None
         if not self._form.is_certain:
-            rows = rows_of(attention.before, self._form, self._sides, self._lengths[1])
+            rows = rows_of(attention.before, self._form, self._masks, self._lengths[1])
             shape = (len(rows.first), 1, self._lengths[0], 1)
             self._rows = Rows(*(jnp.broadcast_to(x, shape) for x in rows))
 
@@ -182,7 +182,7 @@ class Library:
         if rows and bias_fits_cudnn(self._form, count, columns):
 
             def biased(q: Any, k: Any, v: Any) -> Any:
-                shift = shift_and_slope(self._attention.before, self._sides)[0]
+                shift = shift_and_slope(self._attention.before, self._masks)[0]
                 lowest = max(float(jnp.finfo(q.dtype).min) / 2, _LOWEST_BIAS)
                 bias = jnp.where(rows.is_dead, 0, shift.clip(lowest))
                 bias = jnp.broadcast_to(bias, (len(q), 1, count, columns))

@@ -81,7 +81,7 @@ def _is_fixed(op: Op) -> bool:
     return all(isinstance(value.size, int) and value.size <= 1 << 22 for value in op.outputs)
 
 
-class Sides:
+class Masks:
     """The masks and biases. One that is made from vectors is made again for each block.
 
     Attributes:

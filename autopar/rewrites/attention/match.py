@@ -14,9 +14,9 @@ from autopar.ir.program import Op, Value
 from autopar.ir.replace import Replacement
 from autopar.rewrites.attention import kernels
 from autopar.rewrites.attention.blockwise import Attention
-from autopar.rewrites.attention.forms import Side, form_of
+from autopar.rewrites.attention.forms import Mask, form_of
 from autopar.rewrites.attention.kernel_choice import target_for
-from autopar.rewrites.attention.masks import Labelled, Labels, ScoreOp, Sides, labels_at, moved
+from autopar.rewrites.attention.masks import Labelled, Labels, Masks, ScoreOp, labels_at, moved
 from autopar.rewrites.attention.softmax import Softmax, find_softmaxes
 from autopar.rewrites.replay import fused
 from autopar.rewrites.uses import Uses, is_cast, is_usual_float, keeps_order, long_dims
@@ -34,7 +34,7 @@ class Found:
 
     Attributes:
         ops: From the first matmul to the second.
-        inputs: The queries, keys and values, and then the sides.
+        inputs: The queries, keys and values, and then the masks.
         weights: What the second matmul multiplies the values by.
         order: The labels of the batch dimensions, of the queries and of the keys.
     """
@@ -46,13 +46,13 @@ class Found:
     weights: Labelled
     result: Labelled
     order: tuple[str, ...]
-    sides: Sides
+    masks: Masks
 
     @property
     def layouts(self) -> list[Labels]:
         """The order of dimensions in which the kernel takes each of the `inputs`."""
         *batch, t, s = self.order
-        ends = [(t, "d"), (s, "d"), (s, "e"), *[(t, s)] * len(self.sides.leaves)]
+        ends = [(t, "d"), (s, "d"), (s, "e"), *[(t, s)] * len(self.masks.leaves)]
         return [(*batch, *end) for end in ends]
 
     @property
@@ -73,16 +73,16 @@ class Found:
 
     def described(self, unfit: str | None) -> Attention:
         """The attention with its form. `unfit` is a reason for the portable kernel."""
-        sides, formulas = [], (self.attention.before, self.attention.after)
-        for (value, labels), layout in zip(self.sides.leaves, self.layouts[3:], strict=True):
+        masks, formulas = [], (self.attention.before, self.attention.after)
+        for (value, labels), layout in zip(self.masks.leaves, self.layouts[3:], strict=True):
             shape = tuple(value.shape[labels.index(k)] if k in labels else 1 for k in layout)
             # A side that differs between examples or heads is read when the kernel runs.
             is_shared = not long_dims(shape[:-2]) and min(shape[-2:]) == 1
             with compat.right_now():
-                data = self.sides.known(value) if is_shared else None
+                data = self.masks.known(value) if is_shared else None
                 data = None if data is None else np.asarray(data, value.dtype)
-            sides.append(Side(shape, value.dtype, data))
-        form = form_of(formulas, sides, self.lengths, unfit)
+            masks.append(Mask(shape, value.dtype, data))
+        form = form_of(formulas, masks, self.lengths, unfit)
         return dataclasses.replace(self.attention, form=form)
 
 
@@ -102,7 +102,7 @@ def attentions(
         run = functools.partial(_run, found, attention)
         new = fused("attention", run, inputs, [found.result[0]], found.ops[0])
         what = "attention over {} x {} positions".format(*found.lengths)
-        yield Replacement(what, found.ops, [*found.sides.ops, new])
+        yield Replacement(what, found.ops, [*found.masks.ops, new])
 
 
 def _run(found: Found, attention: Attention, *arrays: Any) -> Any:
@@ -151,17 +151,17 @@ def _starting_at(
     t = max(own, key=sizes.__getitem__)
     if sizes[t] * sizes[s] < max(least, 1) or not is_usual_float(values[0][0]):
         return None
-    sides = Sides(graph, t, s, first)
-    formulas = sides.formula(before), sides.formula(after)
+    masks = Masks(graph, t, s, first)
+    formulas = masks.formula(before), masks.formula(after)
     return Found(
         Attention(*formulas, (first.params["precision"], second.params["precision"])),
         [first, *passed, *graph.in_order(softmax.ops), *more, second],
-        [*operands, values[0], *sides.leaves],
+        [*operands, values[0], *masks.leaves],
         (scores, start),
         (value, labels),
         (second.outputs[0], values[1]),
         (*(k for k in start if k and k not in (t, s)), t, s),
-        sides,
+        masks,
     )
 
 

@@ -121,7 +121,7 @@ class _Halves:
         }
         for op in reversed(self._inside):
             if op.outputs[0] in needed and op.outputs[0] in self._live:
-                if found := self._side_exit(op):
+                if found := self._mask_exit(op):
                     exits.append(found)
                 else:
                     needed.update(op.inputs)
@@ -169,9 +169,9 @@ class _Halves:
                 return found
         return None
 
-    def _side_exit(self, op: Op) -> _Exit | None:
+    def _mask_exit(self, op: Op) -> _Exit | None:
         own = op.outputs[0], self._labels[op.outputs[0]]
-        for position, mask in enumerate(self._found.sides.leaves, _VALUES + 1):
+        for position, mask in enumerate(self._found.masks.leaves, _VALUES + 1):
             fits = is_float(mask[0]) and _same_letters(own[1], mask[1])
             if fits and op.role is Role.BACKWARD and self._is_gradient(own, mask):
                 return _Exit(op, position, own[1])

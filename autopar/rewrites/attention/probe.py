@@ -70,7 +70,7 @@ class Probe:
         """`inside` has the values that are computed from the scores."""
         self._graph, self._found, self._equals, self._inside = graph, found, equals, inside
         self._random = np.random.default_rng(0)
-        self._leaves = [self._first(value) for value, _ in found.sides.leaves]
+        self._leaves = [self._first(value) for value, _ in found.masks.leaves]
         self._forward = {self._first(op.outputs[0]): op for op in found.ops}
         self._dtypes = {v.dtype for op in found.ops for v in (*op.inputs, *op.outputs)}
         self._kinks = [op for op in found.ops if op.name in _KINKS]
@@ -122,7 +122,7 @@ class Probe:
         )
 
     def _behind(self, drawn: Iterable[Value]) -> set[Value]:
-        """The sides that the values which were drawn depend on, unseen by finite differences."""
+        """The masks that the values which were drawn depend on, unseen by finite differences."""
         waiting, seen = list(drawn), set[Value]()
         while waiting:
             value = waiting.pop()
