@@ -22,7 +22,7 @@ _COSTLY = {"conv_general_dilated", "dot_general", "reduce_sum"}
 
 
 def recomputed(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, whose backward pass keeps its arguments, matmuls and sums, and repeats the rest."""
+    """`fn`, whose backward pass keeps its arguments, matmuls and sums, and recomputes the rest."""
     return jax.checkpoint(fn, policy=_is_costly)
 
 

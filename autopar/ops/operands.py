@@ -22,7 +22,7 @@ def operand(name: str, given: Any, dtypes: Collection[str] = tuple(FLOATS.values
 
 
 def require_elements(name: str, x: jax.Array) -> None:
-    """A symbolic size is at least 1."""
+    """Rejects a scalar or an empty array. A symbolic size is at least 1."""
     if not x.ndim or any(isinstance(size, int) and size == 0 for size in x.shape):
         raise OperandError(f"{name} has shape {x.shape}. It needs at least one row and one column.")
 

@@ -69,7 +69,7 @@ def _own_slice(x: jax.Array, axis_name: str) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _split(x: jax.Array, axis_name: str) -> jax.Array:
-    """JAX's own gradient would sum padded slices, which sends twice the bytes."""
+    """A slice whose gradient is gathered. JAX would sum padded slices: twice the bytes."""
     return _own_slice(x, axis_name)
 
 

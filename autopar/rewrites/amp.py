@@ -33,7 +33,11 @@ class _Item(NamedTuple):
 
 
 def run_mixed(jaxpr: Any, args: Sequence[Any], options: Amp, is_whole_model: bool) -> list[Any]:
-    """The results of `jaxpr`, in their own dtypes. In the whole model, each listed name must be."""
+    """The results of `jaxpr` under mixed precision, in their original dtypes.
+
+    With `is_whole_model`, a name in the white or black list that is neither a primitive nor one of
+    the model's scopes is an error.
+    """
     for name in options.custom_white_list:
         if _is_primitive(name) and name not in _LOWERABLE:
             raise StrategyError(f"custom_white_list has {name!r}, which cannot run in 16 bits.")
@@ -107,7 +111,7 @@ class _Caster:
         return op.name in _PLAIN and any(are_low) and (options.level == "o2" or all(are_low))
 
     def _checkpointed(self, op: Op, items: Sequence[_Item], scopes: frozenset[str]) -> list[_Item]:
-        """Unlike a loop, it lets 16-bit values in and out."""
+        """Runs a `jax.checkpoint`. Unlike a loop, it lets 16-bit values in and out."""
         found: list[_Item] = []
 
         def body(*arrays: Any) -> list[Any]:
@@ -143,13 +147,13 @@ def _as(array: Any, dtype: Any) -> Any:
 
 
 def _may_leave_range(op: Op) -> bool:
-    """A square that overflows makes a norm 0, which no loss scale would notice."""
+    """In float16, a square that overflows makes a norm 0, which no loss scale would notice."""
     unknown = [v for v in op.inputs if _is_single(v) and not isinstance(v, Constant)]
     return (op.name == "mul" and len(unknown) > 1) or any(not value.ndim for value in unknown)
 
 
 def _needs_digits(op: Op) -> bool:
-    """An outer product, as of positions and frequencies; or one with a precision of its own."""
+    """Whether a matmul sets its precision, or is an outer product, as for rotary positions."""
     precision, ambient = op.params.get("precision"), jax.default_matmul_precision.value
     if precision not in (None, (lax.Precision.DEFAULT,) * 2) and ambient is None:
         return True

@@ -25,7 +25,7 @@ _LARGEST_MEMBER_BYTES, _BUCKET_BYTES = 4 << 20, 32 << 20
 def buckets(
     program: Program, kind: Callable[[Op], Hashable], nbytes: Callable[[Op], int]
 ) -> list[list[Op]]:
-    """Groups the collectives of one `kind` on finished gradients. Its `None` leaves an op out."""
+    """Groups the collectives on finished gradients by `kind`, which is `None` for other ops."""
     urgent: set[Value] = set()
     for op in reversed(program.ops):
         is_model = op.role is not Role.OTHER and (
@@ -33,7 +33,7 @@ def buckets(
         )
         if is_model or (not urgent.isdisjoint(op.outputs) and op.name not in primitives.MERGES):
             urgent.update(op.inputs)
-    # Collectives with equally many before them cannot need each other.
+    # A value's depth counts the collectives that lead to it. Those of one depth are independent.
     depths: dict[Value, int] = {}
     groups: dict[Hashable, list[list[Op]]] = collections.defaultdict(lambda: [[]])
     held: dict[Hashable, int] = collections.defaultdict(int)

@@ -20,7 +20,7 @@ from autopar.rewrites.sync_batch_norm import sync_batch_norms
 from autopar.rewrites.uses import Uses
 
 Pass = tuple[str, Callable[[Uses], Iterator[Replacement]]]
-# Unless it is asked for, attention is fused from this many scores for each head on.
+# By default, attention is fused only if each head has at least this many scores.
 _SCORES_WORTH_FUSING = 1024 * 1024
 ATTENTION, TILE = "fuse_dot_product_attention", "tile"
 _BATCH_NORM_FLAGS = ("fuse_resunit", "fuse_bn_act_ops", "fuse_bn_add_act_ops")
@@ -74,7 +74,7 @@ def report(flag: str, replacements: Sequence[Replacement], order: Any) -> None:
 
 
 def attention_options(build: BuildStrategy) -> dict[str, Any]:
-    """From how many scores on attention is fused, and why it must be portable, if it must."""
+    """The fewest scores per head that are fused, and any reason to use the portable kernel."""
     is_default = build.fuse_dot_product_attention is None
     is_portable = build.attention_kernel == "portable"
     return {
@@ -125,7 +125,7 @@ def run_built(
 
 
 def _is_explicit(replacement: Replacement) -> bool:
-    """With explicit axes, each new op would have to name its result's sharding."""
+    """Whether an operand is sharded over explicit axes, where new ops would need shardings."""
     atoms = (atom for op in replacement.old for atom in op.origin.equation.invars)
     return any(any(atom.aval.sharding.spec) for atom in atoms)
 

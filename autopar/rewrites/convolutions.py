@@ -37,7 +37,7 @@ def _norm(operand: Pattern | None = None) -> Pattern:
 
 
 def _sealed(graph: Uses, pattern: Pattern) -> Iterator[tuple[list[Op], list[Value]]]:
-    """The ops and results of each match. Its statistics may have other users, as running means."""
+    """The ops and results of each match. Its statistics may also feed running means."""
     for root, match in matches(graph, pattern):
         outputs = graph.leaving(match.ops)
         if [v for v in outputs if len(long_dims(v.shape)) > 1] == [*root.outputs]:
@@ -85,7 +85,7 @@ def relu_depthwise_convs(graph: Uses) -> Iterator[Replacement]:
 
 
 def folded_norms(graph: Uses) -> Iterator[Replacement]:
-    """A batch norm with stored statistics scales and shifts each channel, as a kernel can."""
+    """Folds a batch norm with stored statistics into the convolution's kernel and a bias."""
     for conv in graph.ops:
         if conv.name != _CONV or not all(map(is_usual_float, conv.inputs)):
             continue

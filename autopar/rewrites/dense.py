@@ -147,7 +147,7 @@ def _norm(match: Match, first: int, dtype: Any, x: Any, residual: Any, *vectors:
 
 
 def elementwise_chains(graph: Uses) -> Iterator[Replacement]:
-    """Each chain grows backwards, for as long as nothing else reads its values."""
+    """Fuses chains of elementwise ops. Each grows backwards while only it reads the values."""
     taken: set[Op] = set()
     for root in reversed(graph.ops):
         if root in taken or not _is_elementwise(root) or not root.outputs[0].ndim:
@@ -168,7 +168,7 @@ def elementwise_chains(graph: Uses) -> Iterator[Replacement]:
 
 
 def _is_elementwise(op: Op) -> bool:
-    """A mask stays outside: it is smaller than what it is computed from."""
+    """Only ops with float results count: a boolean mask is smaller to keep than its operands."""
     is_known = op.name in primitives.ELEMENTWISE - {primitives.ANNOTATE} or op.name == "relu"
     return is_known and is_usual_float(op.outputs[0])
 

@@ -74,7 +74,7 @@ def flat_updates(graph: Uses, emit: Emit | None = None) -> Iterator[Replacement]
 
 
 def _where(op: Op) -> Hashable:
-    """Its job; and in a `shard_map`, the axes along which its result varies."""
+    """The op's site, and in a `shard_map`, the axes along which its result varies."""
     equation = op.origin.equation
     return op.site, equation and str(equation.outvars[0].aval.manual_axis_type)
 
@@ -88,9 +88,10 @@ def _is_update(op: Op) -> bool:
 
 
 def _chains(graph: Uses) -> list[tuple[int, list[Op]]]:
-    """Connected elementwise ops, with the most other ops between them and the end.
+    """The groups of connected elementwise ops, each with its level.
 
-    Chains with the same number cannot need each other.
+    The level counts the steps out of a chain on the longest path to the end of the program, so
+    chains of one level do not depend on each other.
     """
     levels: dict[Op, int] = {}
     chain_of: dict[Op, list[Op]] = {}

@@ -11,8 +11,9 @@ from autopar.ir.program import Op
 
 
 class Term(NamedTuple):
-    """`operands` number the formula's inputs from -1 down, and its earlier steps from 0 up.
+    """One step of a formula.
 
+    `operands` number the formula's inputs from -1 down, and its earlier steps from 0 up.
     `result` says which of the primitive's results it is.
     """
 

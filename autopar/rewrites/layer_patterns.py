@@ -1,4 +1,4 @@
-"""How activations and norms are spelled in Flax, in Equinox and by hand."""
+"""Patterns for activations and norms, as Flax, Equinox and users write them."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ def activation() -> Pattern:
 
 
 def relu(operand: Pattern) -> Pattern:
-    """The two differ in their gradient at 0, which matters only to a pass that respells them."""
+    """`relu(x)` or `max(x, 0)`. Their gradients differ at 0, so a pass must keep the matched op."""
     return either(node("relu", operand), node("max", operand, number(0)))
 
 
@@ -59,7 +59,7 @@ RMS_NORM = _normalised(either(node("sub", X, number(0)), X), _mean(_square(X)))
 
 
 def norm_axes(match: Match) -> tuple[int, ...] | None:
-    """The axes of a norm, if each statistic is a mean over them, and goes back where it belongs."""
+    """The axes of a norm, if each statistic is a mean over them and is broadcast back over them."""
     shape, sums = match.bound["x"].shape, match.named("reduce_sum")
     axes = tuple(sorted(map(int, sums[0].params["axes"])))
     kept = tuple(d for d in range(len(shape)) if d not in axes)
@@ -81,7 +81,7 @@ def norm_axes(match: Match) -> tuple[int, ...] | None:
 
 
 def varies_only_along(value: Value, axes: tuple[int, ...]) -> bool:
-    """For an operand of an elementwise op, which has the rank of the result or none."""
+    """Whether all other dimensions have size 1. `value` must be a scalar or have the full rank."""
     return all(size == 1 or d in axes for d, size in enumerate(value.shape))
 
 

@@ -1,6 +1,7 @@
 """A small matcher. A pattern gives every way in which it fits the ops that compute a value.
 
-It looks through casts and broadcasts, so a pass that respells what it matched checks the shapes.
+It looks through casts and broadcasts, so a pass that replaces the matched ops by different ones
+must check the shapes.
 """
 
 import math
@@ -38,7 +39,7 @@ Pattern = Callable[[Uses, Value, Match], Iterator[Match]]
 
 
 def matches(graph: Uses, pattern: Pattern) -> Iterator[tuple[Op, Match]]:
-    """Each op at which the pattern ends. The last come first, and so the longest matches."""
+    """Each match and the op at which it ends, from the last op back, so longer ones come first."""
     for op in reversed(graph.ops):
         if len(op.outputs) == 1 and is_usual_float(op.outputs[0]) and not _seen_through(graph, op):
             yield from ((op, match) for match in pattern(graph, op.outputs[0], Match()))
@@ -83,7 +84,7 @@ def _all(graph: Uses, pairs: list[tuple[Pattern, Value]], match: Match) -> Itera
 
 
 def leaf(name: str) -> Pattern:
-    """Any value. Where the name comes again, it is the same one but for casts."""
+    """Any value. A name that is used twice must match the same value, ignoring casts."""
 
     def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         if name not in match.bound:
@@ -95,7 +96,7 @@ def leaf(name: str) -> Pattern:
 
 
 def number(wanted: str | float) -> Pattern:
-    """A known number: this one as its dtype rounds it, or any, which gets the name."""
+    """A known number. A float must match within the dtype's rounding; a string names any number."""
 
     def fit(graph: Uses, value: Value, match: Match) -> Iterator[Match]:
         if (found := graph.scalar(value)) is None or not is_usual_float(value):
@@ -114,7 +115,7 @@ def either(*patterns: Pattern) -> Pattern:
 
 
 def labelled(name: str, label: Any, pattern: Pattern) -> Pattern:
-    """Notes which of several patterns it was."""
+    """Binds `name` to `label`, which tells the caller which of several patterns matched."""
     return lambda graph, value, match: pattern(graph, value, match.binding(name, label))
 
 
@@ -148,7 +149,7 @@ def apart(pattern: Pattern, accepts: Callable[[Match], Any] = bool) -> Pattern:
 
 
 def traced(fn: Callable[[Any], Any], operand: Pattern) -> Pattern:
-    """The ops with which this release of JAX computes an elementwise function."""
+    """The pattern of the ops with which this release of JAX computes an elementwise function."""
     graph = Uses(read.read(jax.make_jaxpr(fn)(np.zeros(2, np.float32))))
 
     def of(value: Value) -> Pattern:

@@ -74,7 +74,7 @@ def _name(eqn: Any) -> str:
 
 
 def _is_relu(eqn: Any) -> bool:
-    """Compares the derivatives too: a user's own may hide behind the same name and values."""
+    """Whether it is `jax.nn.relu`, derivative and all: a user's `relu` may have another one."""
     aval, called = eqn.invars[0].aval, compat.open_jaxpr(eqn.params["call_jaxpr"])[0]
     if called.debug_info.func_name != "relu" or aval.dtype.name not in FLOATS.values():
         return False

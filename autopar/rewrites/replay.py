@@ -1,4 +1,4 @@
-"""Runs what `reading` gave again, under the caller's trace, with some ops fused."""
+"""Runs a program from `read` again, under the caller's trace, with some ops fused."""
 
 import contextlib
 import dataclasses
@@ -56,7 +56,7 @@ def fused(
 
 
 def region(name: str, ops: Sequence[Op], outputs: Sequence[Value], remat: bool = True) -> Op:
-    """One op that runs just these, in order. With `repeats`, backward redoes the cheap ones."""
+    """One fused op that runs `ops` in order. With `remat`, backward recomputes the cheap ones."""
     made = {value for op in ops for value in op.outputs}
     inputs = [v for op in ops for v in op.inputs if v not in made]
     inputs = [v for v in inputs if v.ndim or not isinstance(v, Constant)]
@@ -77,7 +77,10 @@ def region(name: str, ops: Sequence[Op], outputs: Sequence[Value], remat: bool =
 
 
 def with_bodies(op: Op, call: Callable[[Any, Sequence[Any]], Sequence[Any]]) -> Op:
-    """A loop, branch, checkpoint or `shard_map` whose jaxprs run by `call`, at the same types."""
+    """A loop, branch, checkpoint or `shard_map` with each body run as `call(jaxpr, args)`.
+
+    `call` must keep the types of the body's results.
+    """
     params = dict(op.params)
     if key := _BODIES.get(op.name):
 

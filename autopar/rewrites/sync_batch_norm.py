@@ -1,4 +1,7 @@
-"""`sync_batch_norm`. Unlike a fusion, it may not just decline: the numbers depend on it."""
+"""Makes batch norms take their statistics over all the devices of a `shard_map` axis.
+
+The results depend on it, so unlike a fusion it raises an error at a norm that it cannot match.
+"""
 
 import functools
 from collections.abc import Iterator

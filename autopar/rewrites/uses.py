@@ -14,7 +14,7 @@ from autopar.ops.operands import FLOATS
 
 
 class Uses:
-    """A program, with the questions that patterns ask of it."""
+    """A program with its def-use tables. Among a value's `users`, `None` stands for an output."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.ops, self.producers = program, program.ops, program.producers
@@ -57,7 +57,7 @@ def _is_number(constant: Constant) -> bool:
 
 
 def is_cast(op: Op) -> bool:
-    """Between the usual floats. A cast to anything narrower is part of the model's maths."""
+    """Whether it casts among float32, float16 and bfloat16. Narrower casts belong to the model."""
     if op.name == "reduce_precision":  # `jax.checkpoint` rounds what it keeps to its own dtype.
         limits = jnp.finfo(op.inputs[0].dtype)
         bits = op.params["exponent_bits"], op.params["mantissa_bits"]

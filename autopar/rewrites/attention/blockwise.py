@@ -2,7 +2,7 @@
 
 All arrays have one rank, with size 1 where they are shared. After the batch dimensions come
 `[t, d]` for the queries, `[s, d]` for the keys, `[s, e]` for the values, and `[t, s]` for the
-masks, which are the masks and biases.
+masks and biases.
 """
 
 import dataclasses
@@ -57,7 +57,12 @@ def _as_is(x: Any) -> Any:
 
 
 class _Blocks:
-    """The operands, padded to whole blocks."""
+    """The operands, padded to whole blocks.
+
+    `at` is a block's index along the queries and along the keys. An array's `axes` say for each of
+    its last two dimensions whether it runs along the queries (0), the keys (1) or neither (`None`).
+    `real` is a function with which backward sets the padded rows to zero.
+    """
 
     def __init__(self, attention: Attention, q: Any, k: Any, v: Any, *masks: Any) -> None:
         self.attention, self.rows, self.columns = attention, q.shape[-2], k.shape[-2]
@@ -153,7 +158,10 @@ def _finite(largest: Any) -> Any:
 
 
 def forward(attention: Attention, arrays: Sequence[Any]) -> list[Any]:
-    """Gives the result, and each row's largest score and sum, which are apart for masks' sake."""
+    """Gives the result, and each row's largest score and sum of exponentials.
+
+    The two are not joined into a logsumexp, in which a large mask would round the sum away.
+    """
     blocks, width = _Blocks(attention, *arrays), arrays[2].shape[-1]
 
     def empty(rows: int, dtype: Any) -> list[Any]:
@@ -194,7 +202,7 @@ def backward(attention: Attention, wanted: Sequence[int], given: Sequence[Any]) 
     `given` has the arrays, the results of `forward`, and the cotangent.
     """
     *arrays, out, largest, total, cotangent = given
-    # An uneven split's padding comes as zeros, as no real row does.
+    # The rows that pad an uneven split have zeros for both statistics. No real row does.
     blocks, is_padding = _Blocks(attention, *arrays), (total == 0) & (largest == 0)
     # Dividing this by each row's sum spares dividing every weight.
     cotangent = jnp.where(is_padding, 0, cotangent.astype("float32") / total)

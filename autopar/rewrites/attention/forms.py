@@ -1,8 +1,8 @@
 """Describes attention's masks and scale in the terms that library kernels take.
 
 A position is open if its score is just scaled, and perhaps capped. It is shut if its score is
-replaced by, or lost in, a large negative number. The formula is run to see which is which, so the
-spelling of a mask does not matter.
+replaced by, or lost in, a large negative number. The formula is run to see which is which, so it
+does not matter how a mask is written.
 """
 
 import dataclasses
@@ -52,7 +52,7 @@ class Form:
         unfit: Why no library kernel can compute it, if that is so.
         band: What the mask is, or is expected to be apart from padding and documents.
         is_certain: Whether the mask was seen to be just `band`. If not, each call checks it.
-        has_matrix: Whether a side is a whole matrix, so that a bias would cost no more.
+        has_matrix: Whether a mask is a whole matrix, so that a bias would cost no more.
     """
 
     is_plain_data = True
@@ -86,7 +86,7 @@ class Rows(NamedTuple):
 
 
 def rows_of(before: Formula, form: Form, masks: Sequence[Any], columns: int) -> Rows:
-    """Looks at a block of rows at a time, so that no mask is ever whole."""
+    """What each query sees, found a block of rows at a time so that no mask is built whole."""
     rows = max([1, *(x.shape[-2] for x in masks)])
     size = min(rows, _ROWS_AT_ONCE)
 
@@ -128,7 +128,7 @@ def _summary(before: Formula, scale: Any, cap: Any, masks: Sequence[Any], column
 
 
 class Mask(NamedTuple):
-    """A side's shape in the kernel's layout, and its entries if they are known now."""
+    """A mask's shape in the kernel's layout, and its entries if they are known now."""
 
     shape: tuple[Any, ...]
     dtype: Any
@@ -141,7 +141,7 @@ def form_of(
     lengths: tuple[int, int],
     unfit: str | None,
 ) -> Form:
-    """Masks that are not known are tried with contents that would mask as little as possible."""
+    """The attention's `Form`. Unknown masks are tried with contents that would hide the least."""
     keys = tuple(
         (x.shape[-2:], np.dtype(x.dtype), None if x.data is None else x.data.tobytes())
         for x in masks
@@ -195,7 +195,7 @@ def _form_of(before: Formula, masks: Any, lengths: tuple[int, int], unfit: str |
 def _contents(
     shape: Any, dtype: Any, data: bytes | None, at: np.ndarray, columns: int
 ) -> list[Any]:
-    """The sampled rows of a side. If it is unknown: positions, ones, zeros and full lengths."""
+    """The sampled rows of a mask. If it is unknown: positions, ones, zeros and full lengths."""
     cut = (len(at) if shape[0] > 1 else 1, shape[1])
     if data is not None:
         return [np.frombuffer(data, dtype).reshape(shape)[at if shape[0] > 1 else [0]]]

@@ -70,7 +70,7 @@ class Half:
         return self.attention.kernel.name == PORTABLE or max(self.wanted or [0]) > 2
 
     def work(self, sizes: Mapping[str, int], whole: Mapping[str, int]) -> Work:
-        """That of the device whose queries see the most keys."""
+        """The work of the device whose queries see the most keys."""
         (rows, columns), block = (sizes.get(k, 1) for k in "ts"), self.attention.block
         shares = self.attention.form.shares
         heads = math.prod(n for k, n in sizes.items() if k[0] == "b")
@@ -116,7 +116,7 @@ def _as_custom_call(
     fn: Any, operands: Labels, results: Labels, matmuls: str, arrays: Sequence[Any]
 ) -> list[Any]:
     """Calls `fn` as one op that `parallelize` may split by batch, head and query."""
-    if jax.sharding.get_abstract_mesh().manual_axes:  # These are one device's pieces already.
+    if jax.sharding.get_abstract_mesh().manual_axes:  # These are one device's shards already.
         return fn(*arrays)
     splits = frozenset(k for labels in operands for k in labels if k[0] in "bt")
     call = CustomCall(fn, operands, results, splits, tuple(matmuls), splits)

@@ -25,7 +25,7 @@ _PER_ELEMENT = (primitives.ELEMENTWISE | _HASHING) - {primitives.ANNOTATE}
 
 
 class ScoreOp(NamedTuple):
-    """An elementwise op on the way, the operand that holds the scores, and its dimensions."""
+    """An elementwise op between the matmuls, its operand that holds the scores, and its labels."""
 
     op: Op
     scores: Value
@@ -82,7 +82,7 @@ def _is_fixed(op: Op) -> bool:
 
 
 class Masks:
-    """The masks and biases. One that is made from vectors is made again for each block.
+    """The masks and biases. One that is computed from vectors is recomputed for each block.
 
     Attributes:
         leaves: What the formulas take after the scores.
@@ -99,7 +99,7 @@ class Masks:
         self._is_small = functools.cache(self._needs_no_matrix)
 
     def formula(self, links: Sequence[ScoreOp]) -> Formula:
-        """Its first input is the scores, and the others are the leaves."""
+        """The `links` as a formula, whose inputs are the scores and then the leaves."""
         result = -1
         for op, scores, labels in links:
             operands = [result if v is scores else self._add(v, labels) for v in op.inputs]

@@ -76,7 +76,7 @@ class Found:
         masks, formulas = [], (self.attention.before, self.attention.after)
         for (value, labels), layout in zip(self.masks.leaves, self.layouts[3:], strict=True):
             shape = tuple(value.shape[labels.index(k)] if k in labels else 1 for k in layout)
-            # A side that differs between examples or heads is read when the kernel runs.
+            # A mask that differs between examples or heads is read when the kernel runs.
             is_shared = not long_dims(shape[:-2]) and min(shape[-2:]) == 1
             with compat.right_now():
                 data = self.masks.known(value) if is_shared else None
@@ -168,7 +168,10 @@ def _starting_at(
 def _follow(
     graph: Uses, value: Value, labels: Labels, allowed: frozenset[str], ends: Any
 ) -> tuple[list[Op], list[ScoreOp], Value, Labels]:
-    """Follows the scores for as long as a single op reads them."""
+    """Follows the scores for as long as a single op reads them, or until one of the `ends`.
+
+    Gives all the ops on the way, the `allowed` ones among them, and the last value with its labels.
+    """
     ops, links = [], []
     while value not in ends and (op := graph.only_user(value)) and len(op.outputs) == 1:
         is_divisor = op.name == "div" and op.inputs[0] is not value

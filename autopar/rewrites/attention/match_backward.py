@@ -42,7 +42,7 @@ class _Exit(NamedTuple):
 
 
 def is_forward_matmul(op: Op) -> bool:
-    """These must outlive pruning: a gradient alone may have no use for attention's result."""
+    """The ops that pruning must keep for the match: a gradient may not use attention's result."""
     return op.name == "dot_general" and op.role is not Role.BACKWARD
 
 
@@ -178,7 +178,7 @@ class _Halves:
         return None
 
     def _is_gradient(self, own: Labelled, of: Labelled) -> bool:
-        """The first one that is found settles which matmul gives the weights' cotangent."""
+        """Whether `own` is the gradient `of` a value. The first hit sets the weights' cotangent."""
         if self._of_weights:
             return self._probe.is_gradient(own, of, self._of_weights)
         self._probe.value(own)

@@ -33,6 +33,7 @@ _SMOOTH: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
+# Ops whose derivative jumps where their operands are equal.
 _KINKS: dict[str, Callable[..., Any]] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "max": np.maximum,
@@ -96,7 +97,7 @@ class Probe:
         return np.allclose(found, wanted, rtol=_TOLERANCE, atol=0)
 
     def is_gradient(self, labelled: Labelled, of: Labelled, cotangent: Labelled) -> bool:
-        """Whether it is the gradient `of` the scores or a side, if the weights' is `cotangent`."""
+        """Whether it is the gradient `of` the scores or a mask, if the weights' is `cotangent`."""
         source, found, given = self._first(of[0]), self.value(labelled), self.value(cotangent)
         if found is None or given is None or self._weights is None or source not in self._drawn:
             return False
@@ -122,7 +123,7 @@ class Probe:
         )
 
     def _behind(self, drawn: Iterable[Value]) -> set[Value]:
-        """The masks that the values which were drawn depend on, unseen by finite differences."""
+        """The masks on which the `drawn` values depend. Finite differences miss those paths."""
         waiting, seen = list(drawn), set[Value]()
         while waiting:
             value = waiting.pop()

@@ -24,7 +24,7 @@ class _Apart(NamedTuple):
 
 
 def with_heads_apart(program: Program, least_scores: int) -> Program:
-    """The program itself if it has no such reshape. What is no longer needed is left in."""
+    """The rewritten program, with its dead ops left in; or itself if it has no such reshape."""
     if not any(_joining(op, least_scores) for op in program.ops):
         return program
     known: dict[Value, _Apart] = {}

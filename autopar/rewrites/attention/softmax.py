@@ -33,7 +33,7 @@ _SOFTMAX = either(
 
 
 def find_softmaxes(graph: Uses) -> dict[Value, Softmax]:
-    """Those of whose values only the result is used elsewhere, by their operands."""
+    """The softmaxes whose inner values nothing else reads, keyed by their scores."""
     found: dict[Value, Softmax] = {}
     for root, match in matches(graph, _SOFTMAX):
         is_sealed = graph.leaving(match.ops) == [*root.outputs]
