@@ -82,6 +82,11 @@ def require_replaceable(folder: Path) -> None:
         )
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The files in a folder, at any depth."""
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
 def flushed_checksums(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
     """Flushes these files to the disk, and gives their checksums by their paths within `folder`."""
 
@@ -101,9 +106,7 @@ def add_manifest(
     written: Path, leaves: Mapping[str, str], notes: Mapping[str, Any], checksums: Mapping[str, str]
 ) -> None:
     """`checksums` are those that the processes made of their own files."""
-    paths = {
-        p.relative_to(written).as_posix(): p for p in sorted(written.rglob("*")) if p.is_file()
-    }
+    paths = {path.relative_to(written).as_posix(): path for path in sorted(files_in(written))}
     for name in checksums.keys() - paths.keys():
         raise ValueError(f"process 0 does not see {name}, which another process wrote")
     others = flushed_checksums(written, (p for name, p in paths.items() if name not in checksums))
@@ -118,7 +121,7 @@ def replace(written: Path, folder: Path, kind: Format) -> None:
 
     What the user added to the old one, such as `.git`, moves to the new.
     """
-    for path in (*(path for path in written.rglob("*") if path.is_file()), written):
+    for path in (*files_in(written), written):
         _flush(path)
     # No rename replaces a folder. Between these two, `latest` gives the previous one.
     previous = _previous_of(folder)
@@ -127,9 +130,10 @@ def replace(written: Path, folder: Path, kind: Format) -> None:
         folder.rename(previous)
     written.rename(folder)
     _flush(folder.parent)
-    for name in kind.users_entries(previous) if previous.is_dir() else ():
-        if not (folder / name).exists():
-            (previous / name).rename(folder / name)
+    if previous.is_dir():
+        for name in kind.users_entries(previous):
+            if not (folder / name).exists():
+                (previous / name).rename(folder / name)
     shutil.rmtree(previous, ignore_errors=True)
 
 

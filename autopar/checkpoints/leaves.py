@@ -38,7 +38,7 @@ class Leaves:
         self._stored: Any
         found, self._stored = jax.tree.flatten_with_path(numbered)
         self._order = [i for _, i in found]
-        paths = {i: jax.tree_util.keystr(keys, simple=True, separator=".") for keys, i in found}
+        paths = {i: dotted(keys) for keys, i in found}
         self.types = {paths[i]: _type_text(paths[i], x) for i, x in enumerate(self.values)}
         for path, count in collections.Counter(paths.values()).items():
             if count > 1:
@@ -74,20 +74,27 @@ class Leaves:
 
     def require_types(self, stored: Mapping[str, str], folder: Path) -> None:
         own = self.types
-        faults = [
-            f"{p} is {stored[p]} there, but {own[p]} here"
-            for p in own
-            if stored.get(p, own[p]) != own[p]
-        ]
+        changed = [path for path in own if path in stored and stored[path] != own[path]]
+        faults = [f"{path} is {stored[path]} there, but {own[path]} here" for path in changed]
         faults += [f"it lacks {path}" for path in own if path not in stored]
         faults += [f"it also has {path}" for path in stored if path not in own]
         if faults:
-            more = f"; and {len(faults) - _MOST_SHOWN} more" * (len(faults) > _MOST_SHOWN)
+            more = f"; and {len(faults) - _MOST_SHOWN} more" if len(faults) > _MOST_SHOWN else ""
             raise CheckpointError(
                 f"The checkpoint {folder} is of another model or optimizer: "
                 f"{'; '.join(faults[:_MOST_SHOWN])}{more}. Build the tree that was saved, or read "
                 "it as it is with ap.restore(path)."
             )
+
+
+def dotted(keys: Sequence[Any]) -> str:
+    """A leaf's key path as text, such as `params.layers.0.bias`."""
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
+
+
+def host_data(array: Any) -> np.ndarray:
+    """An array's contents in NumPy. PRNG keys, which NumPy cannot hold, give their raw data."""
+    return np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
 
 
 def _type_text(path: str, leaf: Any) -> str:
@@ -111,8 +118,10 @@ def is_empty(leaf: Any) -> bool:
 
 def to_store(leaf: Any) -> Any:
     """A key becomes its data. What is on the host is copied, as the writing may come later."""
-    if is_empty(leaf) or isinstance(leaf, str):
-        return None if is_empty(leaf) else leaf
+    if is_empty(leaf):
+        return None
+    if isinstance(leaf, str):
+        return leaf
     wider = _WIDER.get(str(getattr(leaf, "dtype", None)))
     if not isinstance(leaf, jax.Array):
         return np.array(leaf, wider)
@@ -132,7 +141,7 @@ def as_saved(found: Any, types: Mapping[str, str]) -> Any:
     """What Orbax read to the host, with the dtypes that were widened narrow again."""
 
     def narrow(keys: Any, leaf: Any) -> Any:
-        dtype = types.get(jax.tree_util.keystr(keys, simple=True, separator="."), "").split("[")[0]
+        dtype = types.get(dotted(keys), "").split("[")[0]
         return leaf.astype(jnp.dtype(dtype)) if dtype in _WIDER else leaf
 
     return jax.tree.map_with_path(narrow, found)
@@ -140,12 +149,10 @@ def as_saved(found: Any, types: Mapping[str, str]) -> Any:
 
 def _restored(found: Any, like: Any) -> Any:
     if str(getattr(like, "dtype", None)) in _WIDER and not is_empty(like):
-        is_placed = isinstance(found, jax.Array)
-        found = (
-            per_shard(lambda x: x.astype(like.dtype), found)
-            if is_placed
-            else found.astype(like.dtype)
-        )
+        if isinstance(found, jax.Array):
+            found = per_shard(lambda x: x.astype(like.dtype), found)
+        else:
+            found = found.astype(like.dtype)
     if isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         return _on_devices(found, like)
     if isinstance(like, np.ndarray):

@@ -29,11 +29,6 @@ class Format:
     error: type[AutoparError]
     damage: type[AutoparError] | None = None
 
-    @property
-    def header(self) -> dict[str, Any]:
-        """What starts a manifest, for `read` to check."""
-        return {"format": self.name, "version": self.version}
-
     def damaged(self, folder: Path, cause: str) -> AutoparError:
         return (self.damage or self.error)(
             f"The {self.noun} {folder} is damaged: {cause}. {self.remedy}"
@@ -45,9 +40,8 @@ class Format:
         except (OSError, ValueError) as error:
             raise self.damaged(folder, f"its {self.manifest} cannot be read ({error})") from None
         if not isinstance(content, dict) or content.get("format") != self.name:
-            raise self.damaged(
-                folder, f'its {self.manifest} does not have the format "{self.name}"'
-            )
+            cause = f'its {self.manifest} does not have the format "{self.name}"'
+            raise self.damaged(folder, cause)
         if not any_version and content.get("version") not in range(1, self.version + 1):
             if self._is_sealed(content | {"version": self.version}):
                 raise self.damaged(folder, f"the format version in its {self.manifest} has changed")
@@ -61,7 +55,7 @@ class Format:
 
     def sealed(self, content: Mapping[str, Any]) -> str:
         """The text of a manifest, with its header and a checksum of itself."""
-        content = json.loads(json.dumps({**self.header, **content}))
+        content = json.loads(json.dumps({"format": self.name, "version": self.version, **content}))
         return json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n"
 
     def require_seal(self, folder: Path, content: Mapping[str, Any]) -> None:
@@ -89,9 +83,8 @@ class Format:
             own = {Path(name).parts[:1] for name in self.read(folder, any_version=True)["files"]}
         except self.error:
             own = set()
-        return [
-            x.name for x in folder.iterdir() if (x.name,) not in own and x.name != self.manifest
-        ]
+        own.add((self.manifest,))
+        return [entry.name for entry in folder.iterdir() if (entry.name,) not in own]
 
 
 def file_checksum(path: Path) -> str:

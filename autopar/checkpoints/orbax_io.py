@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
 
+from autopar.checkpoints.folder import files_in
 from autopar.checkpoints.meeting import TIMEOUT_SECONDS
 from autopar.layout.mesh import is_distributed
 
@@ -57,9 +58,8 @@ def plain_path(folder: Path) -> Iterator[Path]:
     """A link to `folder`. Orbax reads a path as a glob and as a URL, so `[` or `%` would harm."""
     # Schedulers name the temporary folder of a job in an array like `job[3]`.
     is_plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir(), re.ASCII)
-    with tempfile.TemporaryDirectory(
-        prefix="autopar-", dir=None if is_plain else "/tmp"
-    ) as scratch:
+    parent = None if is_plain else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="autopar-", dir=parent) as scratch:
         (link := Path(scratch, "folder")).symlink_to(folder)
         yield link
 
@@ -78,22 +78,19 @@ def readable(folder: Path) -> Iterator[Path]:
         (whole := link.with_name("indexed")).mkdir()
         for entry in folder.iterdir():
             (whole / entry.name).symlink_to(entry)
-        handler = ocp.PyTreeCheckpointHandler()
-        with contextlib.closing(handler):
+        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
             handler.finalize(epath.Path(whole))
         yield whole
 
 
 def own_files(folder: Path) -> list[Path]:
     """The files with the shards that this process wrote."""
-    own = folder / f"{_OF_PROCESS}{ocp.multihost.process_index()}"
-    return [path for path in own.rglob("*") if path.is_file()]
+    return files_in(folder / f"{_OF_PROCESS}{ocp.multihost.process_index()}")
 
 
 def require_complete(folder: Path, count: int) -> None:
     """Raises unless the checkpoint opens, with `count` leaves and every chunk of each array."""
-    handler = ocp.PyTreeCheckpointHandler()
-    with contextlib.closing(handler):
+    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
         leaves = jax.tree.leaves(handler.metadata(epath.Path(folder)).tree)
     if len(leaves) != count:
         raise ValueError(f"it came out with {len(leaves)} of its {count} leaves")

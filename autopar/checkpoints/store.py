@@ -141,9 +141,12 @@ def read(
     from autopar.checkpoints import orbax_io
 
     def wish(leaf: Any) -> Any:
-        if sharding := sharding_to_read(leaf):
-            return ocp.ArrayRestoreArgs(sharding=sharding)
-        return ocp.RestoreArgs(restore_type=str if isinstance(leaf, str) else np.ndarray)
+        sharding = sharding_to_read(leaf)
+        return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else on_host(leaf)
+
+    def on_host(leaf: Any) -> Any:
+        is_text = isinstance(leaf, str | ocp.metadata.StringMetadata)
+        return ocp.RestoreArgs(restore_type=str if is_text else np.ndarray)
 
     leaves = None if like is None else Leaves(like)
     if leaves:
@@ -154,11 +157,7 @@ def read(
         reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
         with reader, orbax_io.readable(folder) as plain, compat.no_ambient_mesh():
             if leaves is None:
-                stored = reader.metadata(plain).item_metadata.tree
-                wishes = jax.tree.map(
-                    lambda x: wish("" if isinstance(x, ocp.metadata.StringMetadata) else x.shape),
-                    stored,
-                )
+                wishes = jax.tree.map(on_host, reader.metadata(plain).item_metadata.tree)
                 return as_saved(reader.restore(plain, restore_args=wishes), manifest.leaves)
             wishes = leaves.as_stored([None if is_empty(x) else wish(x) for x in leaves.values])
             found = reader.restore(plain, item=wishes, restore_args=wishes)

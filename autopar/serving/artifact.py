@@ -18,6 +18,7 @@ import numpy as np
 
 from autopar.checkpoints import folder as folders
 from autopar.checkpoints.folder import PathLike
+from autopar.checkpoints.leaves import host_data
 from autopar.checkpoints.manifests import Format
 from autopar.checkpoints.meeting import Meeting
 from autopar.errors import ExportError
@@ -91,26 +92,19 @@ class Writer:
     def tensor(self, name: str, leaf: Any) -> list[str]:
         """Stores an array, unless an equal one is stored. Gives its name and its dtype."""
         array = gather(leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf))
-        dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
-        data = (
-            jax.random.key_data(array)
-            if is_key(dtype)
-            else np.asarray(array).astype(dtype, copy=False)
-        )
-        data = np.asarray(data, order="C")
+        dtype: Any = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+        data = np.asarray(host_data(array), None if is_key(dtype) else dtype, order="C")
         if data.dtype.name not in STORABLE:
             raise ExportError(
                 f"{name} is {dtype}, which cannot be stored. Cast it to one of "
                 f"{', '.join(STORABLE)}, or pass it at each call."
             )
-        content = (
-            data.shape,
-            data.dtype,
-            hashlib.sha256(data.reshape(-1).view(np.uint8).data).digest(),
-        )
+        digest = hashlib.sha256(data.reshape(-1).view(np.uint8).data).digest()
+        content = data.shape, data.dtype, digest
         if content not in self._tensors:
-            is_taken = name in self._tensors.values() or name == "__metadata__"
-            self._tensors[content] = name = f"{name}#{len(self._tensors)}" if is_taken else name
+            if name in self._tensors.values() or name == "__metadata__":
+                name = f"{name}#{len(self._tensors)}"
+            self._tensors[content] = name
             self._pending[name] = data
             if sum(x.nbytes for x in self._pending.values()) >= _FILE_BYTES:
                 self._write_tensors()
@@ -124,9 +118,8 @@ class Writer:
             types = [executable.buffers[i].struct(symbols) for i in run.inputs]
             try:
                 with compat.no_ambient_mesh(), _without_tracebacks(), waiting("exporting"):
-                    exported = jax.export.export(executable.jit(run), platforms=self._platforms)(
-                        *types
-                    )
+                    jitted = executable.jit(run)
+                    exported = jax.export.export(jitted, platforms=self._platforms)(*types)
                 data = exported.serialize()
             except (NotImplementedError, ValueError) as error:
                 raise ExportError(
@@ -135,14 +128,10 @@ class Writer:
                 ) from error
             functions.append(self._write(f"{stem}.{run.function}.stablehlo", data))
         text = json.dumps(_to_json(executable, self._mesh), separators=(",", ":"))
-        return {
-            "sizes": dict(executable.sizes),
-            "file": self._write(f"{stem}.json", text.encode()),
-            "functions": functions,
-            "constants": [
-                self.tensor(f"{stem}.{i}", x) for i, x in enumerate(executable.constants)
-            ],
-        }
+        file = self._write(f"{stem}.json", text.encode())
+        sizes = dict(executable.sizes)
+        constants = [self.tensor(f"{stem}.{i}", x) for i, x in enumerate(executable.constants)]
+        return {"sizes": sizes, "file": file, "functions": functions, "constants": constants}
 
     def commit(self, kind: str, content: Mapping[str, Any]) -> None:
         self._write_tensors()
@@ -289,7 +278,7 @@ def _to_json(executable: Executable, mesh: ProcessMesh) -> dict[str, Any]:
     buffers = []
     for value, attr in executable.buffers:
         shape = value.shape if attr.is_replicated else buffer_type(value, attr).shape
-        dims = [tuple(attr.partial)] * bool(attr.partial) + list(attr.dims_mapping)
+        dims = [tuple(attr.partial), *attr.dims_mapping] if attr.partial else [*attr.dims_mapping]
         buffers.append([shape, str(value.dtype), meshes.index(attr.mesh), dims])
     return {
         "sizes": dict(executable.sizes),

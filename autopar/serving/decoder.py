@@ -21,12 +21,7 @@ from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh
 from autopar.options.strategy import Strategy
 from autopar.planner.search import plan_call
 from autopar.runtime.executable import Executable
-from autopar.serving.from_plan import (
-    can_be_symbolic,
-    plan_like,
-    planned_executable,
-    symbolic_executable,
-)
+from autopar.serving import from_plan
 from autopar.serving.quantize import Quantizer
 from autopar.step.compiled import CompiledStep
 from autopar.tracing.batch import example_axes
@@ -85,7 +80,7 @@ class Decoder:
         self._quantizer = Quantizer.of(quantize, self._weights, self.paths)
         self._request = self._core.request
         self._first: CompiledStep | None = None
-        self.can_be_symbolic = can_be_symbolic(self._request)
+        self.can_be_symbolic = from_plan.can_be_symbolic(self._request)
 
     @property
     def weights(self) -> dict[int, Any]:
@@ -94,13 +89,13 @@ class Decoder:
 
     def executable(self, sizes: Mapping[str, Any]) -> Executable:
         """The one for a chunk if `sizes` has one, and else that for a single token."""
-        dropped = int(CHUNK in sizes)
         if self.can_be_symbolic:
             step = self._tracer(sizes)(self._request)
-            executable = symbolic_executable(step, self._request.mesh, dropped)
+            dropped = int(CHUNK in sizes)  # A chunk of the prompts needs no logits.
+            executable = from_plan.symbolic_executable(step, self._request.mesh, dropped)
             known = {name: n for name, n in sizes.items() if isinstance(n, int)}
             return dataclasses.replace(executable, sizes=known)
-        return planned_executable(self.planned(sizes), sizes)
+        return from_plan.planned_executable(self.planned(sizes), sizes)
 
     def planned(self, sizes: Mapping[str, int]) -> CompiledStep:
         """The first plan for single tokens says where the weights lie, for all."""
@@ -111,7 +106,7 @@ class Decoder:
             _warn_of_travel(self._first, jax.tree.leaves(cache))
             if CHUNK not in sizes:
                 return self._first
-        return plan_like(self._first, self._tracer(sizes), int(CHUNK in sizes))
+        return from_plan.plan_like(self._first, self._tracer(sizes), int(CHUNK in sizes))
 
     def _with_cache(self, batch: Any, step: TracedStep) -> TracedStep:
         """Each new leaf of the cache replaces the old one, and replicas hold only their rows.
@@ -122,15 +117,11 @@ class Decoder:
         leaves, first, mesh = list(step.boundary.leaves), len(self._weights), self._request.mesh
         axes = example_axes([("", Value((batch,), np.int32))], mesh, 1) if mesh.size > 1 else ()
         for i, (a, b) in enumerate(zip(*self._caches, strict=True), first):
-            rows = [
-                d for d, sizes in enumerate(zip(a.shape, b.shape, strict=True)) if sizes == (1, 2)
-            ]
+            rows = [d for d, n in enumerate(zip(a.shape, b.shape, strict=True)) if n == (1, 2)]
             constraint = leaves[i].constraint or Constraint(((),) * a.ndim)
             added = tuple(axis for axis in axes if axis not in constraint.axes)
-            dims = tuple(
-                (added if rows == [d] else ()) + own
-                for d, own in enumerate(constraint.dims_mapping)
-            )
+            own = enumerate(constraint.dims_mapping)
+            dims = tuple(added + names if rows == [d] else names for d, names in own)
             leaves[i] = dataclasses.replace(leaves[i], constraint=Constraint(dims, is_open=True))
         aliases = (*range(first, first + len(self._caches[0])), None)
         return dataclasses.replace(step, boundary=Boundary(tuple(leaves), aliases))
@@ -212,9 +203,8 @@ def _as_function(model: Any, params: Any) -> tuple[Any, Any]:
 
     def run(params: Any, *args: Any) -> Any:
         arrays = iter(jax.tree.leaves(params))
-        return jax.tree.unflatten(tree, [next(arrays) if x is None else x for x in others]).decode(
-            *args
-        )
+        whole = jax.tree.unflatten(tree, [next(arrays) if x is None else x for x in others])
+        return whole.decode(*args)
 
     return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else None, model), run
 

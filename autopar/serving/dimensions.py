@@ -122,9 +122,8 @@ def read_buckets(given: Any, names: Sequence[str]) -> Buckets:
     buckets = {}
     for name, sizes in given.items():
         require_known("buckets", name, names)
-        sizes = (
-            list(sizes) if isinstance(sizes, list | tuple | set | range | np.ndarray) else [sizes]
-        )
+        is_collection = isinstance(sizes, list | tuple | set | range | np.ndarray)
+        sizes = list(sizes) if is_collection else [sizes]
         for size in sizes or [sizes]:
             require_count(f"Each size in buckets[{name!r}]", size, ExportError)
         buckets[name] = sorted({*map(int, sizes)})
@@ -196,11 +195,10 @@ class Dimensions:
     def pad(self, leaf: int, array: Any, shape: Shape) -> Any:
         if tuple(shape) == np.shape(array):
             return array
-        widths = [(0, size - own) for size, own in zip(shape, array.shape, strict=True)]
-        if is_key(array.dtype):
-            return array[
-                np.ix_(*(np.arange(n) % own for n, own in zip(shape, array.shape, strict=True)))
-            ]
+        pairs = list(zip(shape, array.shape, strict=True))
+        if is_key(array.dtype):  # A key cannot be made from a fill value, so the keys repeat.
+            return array[np.ix_(*(np.arange(size) % own for size, own in pairs))]
+        widths = [(0, size - own) for size, own in pairs]
         pad: Any = jnp.pad if isinstance(array, jax.Array) else np.pad
         return pad(array, widths, constant_values=self.fills[leaf])
 
@@ -222,9 +220,7 @@ def find_trims(
     for j, shape in enumerate(shapes):
         trims.append([])
         for dim, name in itertools.product(range(len(shape)), padded):
-            steps = [
-                (s[name] - base[name], other[j]) for s, other in probes if s[name] != base[name]
-            ]
+            steps = [(s[name] - base[name], x[j]) for s, x in probes if s[name] != base[name]]
             sizes = [new[dim] if len(new) == len(shape) else None for _, new in steps]
             if all(size == shape[dim] for size in sizes):
                 continue

@@ -20,15 +20,9 @@ from autopar.report.plan import Plan
 from autopar.rewrites.attention.kernels import portable
 from autopar.rewrites.build import ATTENTION, TILE, Rewrite
 from autopar.runtime.executable import Executable, Sizes
-from autopar.serving import dimensions
+from autopar.serving import dimensions, from_plan
 from autopar.serving.artifact import PLATFORMS, Writer, target_folder
 from autopar.serving.dimensions import Buckets, Dimensions, Shape
-from autopar.serving.from_plan import (
-    can_be_symbolic,
-    plan_like,
-    planned_executable,
-    symbolic_executable,
-)
 from autopar.serving.generator import Generator
 from autopar.serving.loaded import FUNCTION
 from autopar.serving.quantize import Quantizer
@@ -96,7 +90,8 @@ def export(
         mesh, result, executables, symbols = _programs(request, example, padded)
         _require_plain(result)
         trims = _trims(request, example, () if symbols else padded, result)
-    stored |= quantizer.quantized if quantizer else {}
+    if quantizer:
+        stored |= quantizer.quantized
     with Writer(folder, mesh, platforms) as writer, portable():
         limits = Dimensions(bool(symbols), example.buckets, padded, fills, trims)
         content = {
@@ -132,9 +127,7 @@ class _Example:
                 )
         self.shapes = dimensions.named_shapes({} if dynamic is None else dynamic, self.paths, own)
         self.names = dimensions.names_in(self.shapes)
-        self.buckets: Buckets = (
-            {} if buckets is None else dimensions.read_buckets(buckets, self.names)
-        )
+        self.buckets = dimensions.read_buckets({} if buckets is None else buckets, self.names)
         names = [argument.name for argument in call.arguments]
         self.trees = dict(zip(names, call.structure.tree.children(), strict=True))
         given = weights if isinstance(weights, list | tuple | set) else [weights]
@@ -191,15 +184,13 @@ class _Example:
             if argument.is_static:
                 entry |= {"static": static_text(value), "static_digest": static_digest(value)}
             given = call.given(argument.name)
-            arguments.append(
-                entry | {"fields": plain_fields(given), "statics": static_fields(given)}
-            )
+            entry |= {"fields": plain_fields(given), "statics": static_fields(given)}
+            arguments.append(entry)
         leaves = []
         for i, (path, shape) in enumerate(zip(self.paths, self.shapes, strict=True)):
-            tensor, dtype = (
-                writer.tensor(path, stored[i]) if i in stored else (None, self.call.types[i][1])
-            )
-            leaf = {"path": path, "argument": self.call.owner(i).name, "shape": shape}
+            dtype = call.types[i][1]
+            tensor, dtype = writer.tensor(path, stored[i]) if i in stored else (None, dtype)
+            leaf = {"path": path, "argument": call.owner(i).name, "shape": shape}
             leaves.append(leaf | {"dtype": str(dtype), "tensor": tensor})
         return {"arguments": arguments, "leaves": leaves}
 
@@ -207,12 +198,12 @@ class _Example:
 def _argument(given: Any, names: Sequence[str]) -> str:
     if type(given) is int and -len(names) <= given < len(names):
         return names[given]
+    if not isinstance(given, str | int):
+        raise ArgumentError(
+            f"weights names the arguments to store, but has a {type(given).__name__}. If the "
+            "function has an argument of that name, pass it by position."
+        )
     if not isinstance(given, str) or given not in names:
-        if not isinstance(given, str | int):
-            raise ArgumentError(
-                f"weights names the arguments to store, but has a {type(given).__name__}. If the "
-                "function has an argument of that name, pass it by position."
-            )
         raise ArgumentError(f"weights: {unknown_name('argument', str(given), names)}")
     return given
 
@@ -232,7 +223,8 @@ def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Pr
     own = dimensions.sizes_in(example.shapes, [x for x, *_ in example.call.types], example.paths)
     buckets = {name: example.buckets.get(name, [size]) for name, size in own.items()}
     first = _first_plan(request, example, buckets)
-    more = _rewrites_beyond(first.plan, symbolic[1])
+    _, traced, any_size, symbols = symbolic
+    more = _rewrites_beyond(first.plan, traced)
     if not any(rewrite.bytes_saved or not example.names for rewrite in more):
         return symbolic
     mesh, result, executables, _ = planned = _bucketed(buckets, first, example)
@@ -244,12 +236,12 @@ def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Pr
         f"size, give buckets for {', '.join(example.names)}, and name those in pad.",
         stacklevel=3,
     )
-    return mesh, result, [*executables, *symbolic[2]], symbolic[3]
+    return mesh, result, [*executables, *any_size], symbols
 
 
 def _symbolic(request: Request, example: _Example) -> _Programs | None:
     """The one script for one device, unless buckets must serve."""
-    if not can_be_symbolic(request):
+    if not from_plan.can_be_symbolic(request):
         return None
     try:
         limits = (f"{name} <= {sizes[-1]}" for name, sizes in example.buckets.items())
@@ -268,7 +260,7 @@ def _symbolic(request: Request, example: _Example) -> _Programs | None:
             f"symbolic: {str(error).splitlines()[0]} Give buckets for each name. The largest is "
             "then a limit, and if that is not enough, each gets its own program."
         ) from error
-    return request.mesh, step.result, [symbolic_executable(step, request.mesh)], symbols
+    return request.mesh, step.result, [from_plan.symbolic_executable(step, request.mesh)], symbols
 
 
 def _rewrites_beyond(plan: Plan, traced: Result) -> list[Rewrite]:
@@ -295,13 +287,13 @@ def _first_plan(request: Request, example: _Example, buckets: Buckets) -> Compil
 
 def _bucketed(buckets: Buckets, first: CompiledStep, example: _Example) -> _Programs:
     largest, *others = dimensions.combinations(buckets)
-    executables = [planned_executable(first, largest)]
+    executables = [from_plan.planned_executable(first, largest)]
     for sizes in others:
         with dimensions.naming_bucket(sizes):
-            planned = plan_like(first, example.tracer(sizes))
+            planned = from_plan.plan_like(first, example.tracer(sizes))
         if planned.result.paths != first.result.paths:
             raise ExportError(f"The function returns other pytrees at {sizes} than at {largest}.")
-        executables.append(planned_executable(planned, sizes))
+        executables.append(from_plan.planned_executable(planned, sizes))
     return first.request.mesh, first.result, executables, {}
 
 

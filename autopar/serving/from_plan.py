@@ -44,9 +44,8 @@ def plan_like(first: CompiledStep, trace: Tracer, dropped: int = 0) -> CompiledS
         leaves = list(step.boundary.leaves)
         for i, (leaf, attrs) in enumerate(zip(leaves, first.layouts, strict=False)):
             if attrs and not leaf.holds_examples and not leaf.is_captured:
-                leaves[i] = dataclasses.replace(
-                    leaf, constraint=Constraint.of(across_stages(attrs))
-                )
+                constraint = Constraint.of(across_stages(attrs))
+                leaves[i] = dataclasses.replace(leaf, constraint=constraint)
         boundary = dataclasses.replace(step.boundary, leaves=tuple(leaves))
         planned = CompiledStep(first.request, dataclasses.replace(step, boundary=boundary))
     check_memory(planned.plan)
@@ -108,13 +107,10 @@ def symbolic_executable(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -
     step = _without_last(step, dropped)
     boundary, program = step.boundary, step.traced.program
     program = prune(program.replace(outputs=program.results, keep_alive=0))
-    buffers = [
-        BufferType(
-            Value(tuple(n if isinstance(n, int) else str(n) for n in v.shape), v.dtype),
-            attr_of(mesh, v.ndim),
-        )
-        for v in (*program.inputs, *program.outputs)
-    ]
+    buffers = []
+    for value in (*program.inputs, *program.outputs):
+        shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+        buffers.append(BufferType(Value(shape, value.dtype), attr_of(mesh, value.ndim)))
     count = len(program.inputs)
     reused = {
         old: count + j

@@ -68,7 +68,9 @@ def generate(
 
 
 def _listed(given: Any) -> Any:
-    return sorted(given) if isinstance(given, set | frozenset) else () if given is None else given
+    if given is None:
+        return ()
+    return sorted(given) if isinstance(given, set | frozenset) else given
 
 
 def _ids(name: str, given: Any) -> np.ndarray:
@@ -139,15 +141,14 @@ class _Loop:
         self._prompts, self._budgets = prompts, budgets
         self._seed, self._stops = seed, {*stops.tolist()}
         self._lengths = lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        self._sizes = generator._sizes(
-            len(prompts), int(lengths.max()), int(max(lengths + budgets))
-        )
+        longest, total = int(lengths.max()), int(max(lengths + budgets))
+        self._sizes = generator._sizes(len(prompts), longest, total)
         self._decode = generator._phase({name: self._sizes[name] for name in (BATCH, LENGTH)})
         executable = self._decode.runner.executable
         logits = executable.buffers[executable.results[-1][0]]
         named = {f"prompts[{i}]": prompt for i, prompt in enumerate(prompts)}
         _require_in_vocabulary({**named, "stop_tokens": stops}, logits.value.shape[-1])
-        self._prefill = generator._phase(self._sizes) if lengths.max() > 1 else None
+        self._prefill = generator._phase(self._sizes) if longest > 1 else None
         # In the layout of the first stage, tokens travel there without a wait.
         *_, own, _ = executable.arguments[: len(executable.arguments) - len(executable.constants)]
         tokens = executable.buffers[own[0]]
@@ -212,9 +213,8 @@ class _Loop:
 
     def _step(self, group: _Group) -> None:
         # A row that has ended goes on beside the others, but never past the cache.
-        starts = np.minimum(
-            self._lengths[group.sequences] - 1 + group.steps, self._sizes[LENGTH] - 1
-        )
+        positions = self._lengths[group.sequences] - 1 + group.steps
+        starts = np.minimum(positions, self._sizes[LENGTH] - 1)
         *group.cache, logits = self._decode.run(*group.cache, group.tokens, starts)
         numbers = np.uint32(self._seed), group.sequences, np.uint32(group.steps)
         group.tokens, group.steps = self._sample(logits, *numbers), group.steps + 1

@@ -119,9 +119,8 @@ class Generator:
         if (key := tuple(sorted(sizes.items()))) not in self._phases:
             require_devices(self.mesh)
             runner = Runner(self._source.executable(sizes), sizes)
-            self._phases[key] = Phase(
-                runner, BoundRunner(runner, self._source.weights, self._resident)
-            )
+            bound = BoundRunner(runner, self._source.weights, self._resident)
+            self._phases[key] = Phase(runner, bound)
         return self._phases[key]
 
 

@@ -29,10 +29,8 @@ def summed_dims(program: Program, weights: Collection[Value]) -> dict[Value, Dim
     found: dict[Value, Dims] = {}
     sources = {weight: (weight, tuple(range(weight.ndim))) for weight in weights}
     for weight, dims in _sums(program, sources):
-        if (
-            0 < len(dims) < weight.ndim
-            and 1 < math.prod(weight.shape[d] for d in dims) < _LONGEST_SUM
-        ):
+        terms = math.prod(weight.shape[d] for d in dims)
+        if 0 < len(dims) < weight.ndim and 1 < terms < _LONGEST_SUM:
             found.setdefault(weight, dims)
     return found
 
@@ -59,13 +57,12 @@ def _sums(
 
 def with_int8(program: Program, summed: Mapping[Value, Dims]) -> Program:
     """The program that takes these weights as int8, and their scales after its other inputs."""
-    scales = {
-        weight: Value(
-            tuple(1 if d in dims else n for d, n in enumerate(weight.shape)), np.dtype("f4")
-        )
-        for weight, dims in summed.items()
-    }
+    scales = {w: Value(_scale_shape(w, dims), np.dtype("f4")) for w, dims in summed.items()}
     return prune(_rewritten(program, scales))
+
+
+def _scale_shape(weight: Value, summed: Dims) -> tuple[int, ...]:
+    return tuple(1 if d in summed else n for d, n in enumerate(weight.shape))
 
 
 def _rewritten(program: Program, scales: Mapping[Value, Value]) -> Program:
@@ -83,10 +80,8 @@ def _rewritten(program: Program, scales: Mapping[Value, Value]) -> Program:
         replace(lambda values, scale: values.astype(np.float32) * scale, pair, weight)
     for op in program.ops:
         builder.current, pairs = op, [known.get(value) for value in op.inputs]
-        side = next(
-            (i for i in (1, 0) if op.name == "dot_general" and _fits(op, i, pairs[i])), None
-        )
-        if side is not None:
+        sides = (i for i in (1, 0) if _fits(op, i, pairs[i]))
+        if op.name == "dot_general" and (side := next(sides, None)) is not None:
             operands = op.inputs[1 - side], *known[op.inputs[side]]
             replace(functools.partial(_matmul, op, side), operands, op.outputs[0])
         elif op.name == "gather" and pairs[0] and _takes_channels(op, pairs[0][1]):
@@ -97,10 +92,8 @@ def _rewritten(program: Program, scales: Mapping[Value, Value]) -> Program:
             builder.add(op)
             if op.name == "transpose" and pairs[0]:
                 flip = functools.partial(lax.transpose, permutation=op.params["permutation"])
-                known[op.outputs[0]] = (
-                    builder.call(flip, pairs[0][:1]),
-                    builder.call(flip, pairs[0][1:]),
-                )
+                values, scale = pairs[0]
+                known[op.outputs[0]] = builder.call(flip, (values,)), builder.call(flip, (scale,))
             elif is_cast(op) and pairs[0]:
                 known[op.outputs[0]] = pairs[0]
     return Program(inputs, tuple(builder.ops), program.outputs)
@@ -121,7 +114,7 @@ def _fits(op: Op, side: int, pair: tuple[Value, Value] | None) -> bool:
     """Whether the weight's scales are one for each of the matmul's sums."""
     summed = op.params["dimension_numbers"][0][side]
     is_float = all(map(is_usual_float, (*op.inputs, *op.outputs)))
-    wanted = tuple(1 if d in summed else n for d, n in enumerate(op.inputs[side].shape))
+    wanted = _scale_shape(op.inputs[side], summed)
     return bool(pair and summed and is_float and pair[1].shape == wanted)
 
 
@@ -146,15 +139,11 @@ def _matmul(op: Op, side: int, x: jax.Array, values: jax.Array, scales: jax.Arra
     flat = sums.reshape(*sums.shape[: len(rows) + 1], scales.size)
     flat = fused_bias_act(flat, dequant_scales=scales, act_method="identity", compute_dtype="fp32")
     y = (flat[0] + flat[1] / (2 * LARGEST)).reshape(sums.shape[1:])
-    unit = unit.transpose(*rows, *batch, *summed).reshape(
-        *y.shape[: later.stop], *[1] * len(channels)
-    )
-    y = jnp.moveaxis(y * unit, later, first)
-    return (
-        y
-        if side
-        else jnp.moveaxis(y, range(later.stop, y.ndim), range(len(batch), y.ndim - len(rows)))
-    )
+    unit_shape = (*y.shape[: later.stop], *[1] * len(channels))
+    y = jnp.moveaxis(y * unit.transpose(*rows, *batch, *summed).reshape(unit_shape), later, first)
+    if side == 0:  # The weight is the left operand, so its channels come before the rows.
+        y = jnp.moveaxis(y, range(later.stop, y.ndim), range(len(batch), y.ndim - len(rows)))
+    return y
 
 
 def _takes_channels(op: Op, scales: Value) -> bool:

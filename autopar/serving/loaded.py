@@ -74,14 +74,12 @@ class LoadedFunction:
             self._orders[key] = self._order(given, structure, found)
         order = self._orders[key]
         arrays = {i: self._checked(i, x) for i, x in zip(order.leaves, found, strict=True)}
-        sizes = dimensions.sizes_in(
-            [self._shapes[i] for i in arrays],
-            [array.shape for array in arrays.values()],
-            [self._paths[i] for i in arrays],
-        )
+        named, paths = [self._shapes[i] for i in arrays], [self._paths[i] for i in arrays]
+        sizes = dimensions.sizes_in(named, [array.shape for array in arrays.values()], paths)
         bucket = self._dimensions.bucket_for(sizes)
-        for i, array in arrays.items() if bucket != sizes else ():
-            arrays[i] = self._dimensions.pad(i, array, dimensions.at(self._shapes[i], bucket))
+        if bucket != sizes:
+            for i, array in arrays.items():
+                arrays[i] = self._dimensions.pad(i, array, dimensions.at(self._shapes[i], bucket))
         with jax.disable_jit(False):
             results = self._run(bucket, arrays)
         trimmed = [self._dimensions.trim(j, x, sizes, bucket) for j, x in enumerate(results)]
@@ -112,9 +110,10 @@ class LoadedFunction:
         if names is None:
             shorter = f", or just ({', '.join(needed)})" if needed != every else ""
             others = [name for name in self._arguments if name not in self._positional]
+            hint = f" Give {', '.join(others)} by keyword." if others else ""
             raise ArgumentError(
                 f"The exported function takes ({', '.join(every)}){shorter}, but got {len(args)} "
-                "positional argument(s)." + f" Give {', '.join(others)} by keyword." * bool(others)
+                f"positional argument(s).{hint}"
             )
         given = dict(zip(names, args, strict=True)) | dict(kwargs)
         for name, argument in self._arguments.items():
@@ -147,7 +146,7 @@ class LoadedFunction:
         keys = trees.find_paths(tuple(given.values()), list(given), structure, arrays).arrays
         waiting: dict[str, list[int]] = collections.defaultdict(list)
         for i, leaf in enumerate(self._leaves):
-            waiting[leaf["path"]] += [i] * (leaf["argument"] in given)
+            waiting[leaf["path"]] += [i] if leaf["argument"] in given else []
         leaves = []
         for path in map(".".join, keys):
             if not waiting[path]:
@@ -161,24 +160,24 @@ class LoadedFunction:
         in_order: dict[str, Any] = {}
         for name, tree in zip(given, structure.tree.children(), strict=True):
             own = [i for i in leaves if self._leaves[i]["argument"] == name]
-            in_order |= {name: tree} if own == sorted(own) and len(own) == tree.num_leaves else {}
+            if own == sorted(own) and len(own) == tree.num_leaves:
+                in_order[name] = tree
         return _Order(leaves, in_order)
 
     def _checked(self, leaf: int, array: Any) -> Any:
         path, wanted = self._paths[leaf], dtype_named(self._leaves[leaf]["dtype"])
         if type(array) in (bool, int, float, complex):
-            takes = jnp.result_type(array, wanted) == wanted if not is_key(wanted) else False
+            takes = not is_key(wanted) and jnp.result_type(array, wanted) == wanted
             array = np.asarray(array, wanted if takes else None)
-        if not isinstance(array, jax.Array | np.ndarray | np.generic | StoredArray) or isinstance(
-            array, jax.core.Tracer
-        ):
+        is_array = isinstance(array, jax.Array | np.ndarray | np.generic | StoredArray)
+        if not is_array or isinstance(array, jax.core.Tracer):
             raise ArgumentError(
                 f"{path} is a {type(array).__name__}. An exported function takes arrays, and "
                 "cannot run under jax.jit, jax.grad or jax.vmap."
             )
         if isinstance(array, jax.Array) and array.is_deleted():
             raise ArgumentError(f"{path} has been deleted. Pass what the earlier call returned.")
-        dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
         if dtype != wanted:
             remedy = "Leave the stored argument out, or cast" if leaf in self._stored else "Cast"
             raise ExportError(f"{path} is {dtype}, but was exported as {wanted}. {remedy} it.")

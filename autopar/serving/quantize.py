@@ -48,9 +48,8 @@ class Quantizer:
             self._choose(program)
         summed = {program.inputs[i]: dims for i, (dims, _) in self._scales.items()}
         captured = (*step.traced.captured, *(scales for _, scales in self._scales.values()))
-        traced = dataclasses.replace(
-            step.traced, program=with_int8(program, summed), captured=captured
-        )
+        program = with_int8(program, summed)
+        traced = dataclasses.replace(step.traced, program=program, captured=captured)
         leaves = (*step.boundary.leaves, *captured_leaves(captured)[len(step.traced.captured) :])
         aliases = tuple(None if old in self.quantized else old for old in step.boundary.aliases)
         boundary = dataclasses.replace(step.boundary, leaves=leaves, aliases=aliases)

@@ -3,19 +3,19 @@
 import collections
 import dataclasses
 import enum
-import functools
 import hashlib
 import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from autopar.checkpoints.leaves import host_data
 from autopar.ir.origin import is_users
-from autopar.ir.program import is_key
 from autopar.tracing import trees
 
 _ADDRESS, _DEEPEST_TEXT, _DEEPEST = re.compile(r" at 0x\w+"), 3, 10
@@ -30,12 +30,8 @@ def static_text(value: Any, depth: int = 0) -> str:
         return _ADDRESS.sub("", text)
     if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
         code, cells = value.__code__, value.__closure__ or ()
-        held = [
-            code.co_firstlineno,
-            code.co_names,
-            code.co_consts,
-            *(x.cell_contents for x in cells),
-        ]
+        captured = [cell.cell_contents for cell in cells]
+        held = [code.co_firstlineno, code.co_names, code.co_consts, *captured]
     elif isinstance(value, tuple):
         held = list(value)
     elif callable(value) and hasattr(value, "__qualname__"):
@@ -43,7 +39,7 @@ def static_text(value: Any, depth: int = 0) -> str:
     else:
         held = sorted(getattr(value, "__dict__", {}).items())
     inner = ", ".join(static_text(part, depth + 1) for part in held)
-    return _ADDRESS.sub("", text) + f"({inner})" * bool(held)
+    return _ADDRESS.sub("", text) + (f"({inner})" if held else "")
 
 
 def static_digest(value: Any) -> str:
@@ -54,18 +50,16 @@ def static_digest(value: Any) -> str:
 
 def is_same(exported: str, found: str) -> bool:
     """Compares two digests. Code counts only under the same releases of Python and JAX."""
-    return exported == found or (
-        exported.split()[1:2] != found.split()[1:2] and exported.split()[0] == found.split()[0]
-    )
+    old, new = exported.split(), found.split()
+    return exported == found or (old[1:2] != new[1:2] and old[0] == new[0])
 
 
 def static_fields(argument: Any) -> dict[str, str]:
     """For each of the user's classes in a pytree, a digest of all its static fields."""
-    found: dict[str, list[Any]] = collections.defaultdict(list)
-    for kind, data in _static_data(argument):
-        found[kind].append(data)
+    nodes, modules = _nodes(argument)
+    found = _static_data(nodes, modules)
     # What `nnx.split` makes static lies in its `GraphDef`.
-    for node_type, data in _nodes(argument)[0]:
+    for node_type, data in nodes:
         if node_type.__name__ == "GraphDef":
             pairs = ((key, x) for key, x in data.attributes if hasattr(x, "value"))
             found["GraphDef"] += [{k: x.value} for k, x in pairs if not str(k).startswith("_")]
@@ -74,10 +68,7 @@ def static_fields(argument: Any) -> dict[str, str]:
 
 def plain_fields(argument: Any) -> dict[str, str]:
     """The same of their numbers, flags and strings alone, which is all that some exports have."""
-    found: dict[str, list[Any]] = collections.defaultdict(list)
-    for kind, data in _static_data(argument):
-        found[kind] += _plain(data)
-    return {kind: _digest(own) for kind, own in found.items()}
+    return {kind: _digest([*_plain(own)]) for kind, own in _static_data(*_nodes(argument)).items()}
 
 
 def _nodes(argument: Any) -> tuple[list[tuple[type, Any]], list[Any]]:
@@ -90,15 +81,16 @@ def _nodes(argument: Any) -> tuple[list[tuple[type, Any]], list[Any]]:
     return [node.node_data() or (dict, None) for node in nodes], modules
 
 
-def _static_data(argument: Any) -> Iterator[tuple[str, Any]]:
-    """The name and the static data of each instance of the user's classes."""
-    nodes, modules = _nodes(argument)
+def _static_data(nodes: list[tuple[type, Any]], modules: list[Any]) -> dict[str, list[Any]]:
+    """For the name of each of the user's classes, the static data of each of its instances."""
+    found = collections.defaultdict(list)
     for kind, data in nodes:
         if not issubclass(kind, Mapping | tuple | list) and not kind.__module__.startswith(_STOCK):
-            yield kind.__name__, data
+            found[kind.__name__].append(data)
     for module in modules:
         fields = {name: x for name, x in vars(module).items() if not name.startswith("_")}
-        yield type(module).__name__, _without_arrays(fields)
+        found[type(module).__name__].append(_without_arrays(fields))
+    return found
 
 
 def _without_arrays(value: Any) -> Any:
@@ -158,7 +150,7 @@ class _Describer:
             return sorted(map(inner, value), key=repr)
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, inner(value.co_consts)
-        if isinstance(value, functools.partial):
+        if isinstance(value, partial):
             return [*map(inner, (value.func, value.args, value.keywords))]
         if isinstance(value, types.MethodType):
             return inner(value.__func__), inner(value.__self__)
@@ -183,7 +175,7 @@ class _Describer:
 def _array_digest(array: Any) -> Any:
     if isinstance(array, jax.Array) and (array.is_deleted() or not array.is_fully_addressable):
         return str(array.dtype), array.shape
-    data = np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
+    data = host_data(array)
     content = repr(data.tolist()).encode() if data.dtype.hasobject else data.tobytes()
     return str(array.dtype), array.shape, hashlib.sha256(content).hexdigest()
 
@@ -199,16 +191,14 @@ def _fields_of(value: Any) -> dict[str, Any]:
         return {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
     slots = getattr(value, "__slots__", ()) if _ADDRESS.search(repr(value)) else ()
     fields = getattr(value, "__dict__", None) or {x: getattr(value, x, None) for x in slots}
-    cached = (
-        x for x in fields if isinstance(getattr(type(value), x, None), functools.cached_property)
-    )
-    return {name: fields[name] for name in fields.keys() - {*cached}}
+    cached = {x for x in fields if isinstance(getattr(type(value), x, None), cached_property)}
+    return {name: fields[name] for name in fields.keys() - cached}
 
 
 def _dtype_name(value: Any) -> str | None:
     is_dtype = isinstance(value, np.dtype) or issubclass(value, np.generic)
-    is_dtype |= isinstance(getattr(value, "dtype", None), np.dtype)
-    return np.dtype(value).name if is_dtype else None
+    has_dtype = isinstance(getattr(value, "dtype", None), np.dtype)  # As `jnp.float32` has.
+    return np.dtype(value).name if is_dtype or has_dtype else None
 
 
 def _is_of_nnx(value: Any) -> bool:

@@ -21,7 +21,7 @@ def export_generator(
     generator: Generator, folder: Path, given: Any, platforms: Sequence[str]
 ) -> None:
     decoder, most = generator._decoder("another export"), generator.max_length
-    buckets = {} if given is None else dimensions.read_buckets(given, (BATCH, CHUNK, LENGTH))
+    buckets = dimensions.read_buckets({} if given is None else given, (BATCH, CHUNK, LENGTH))
     if (longest := buckets.get(LENGTH, [most])[-1]) > most:
         raise ExportError(f"buckets has a length of {longest}, but max_length is {most}.")
     can_be_symbolic = decoder.can_be_symbolic and 1 not in buckets.get(CHUNK, ())
@@ -44,9 +44,7 @@ def export_generator(
         writer.commit(GENERATOR, content)
 
 
-def _symbolic_executables(
-    decoder: Decoder, longest: int
-) -> list[tuple[Executable, Mapping[str, Any]]]:
+def _symbolic_executables(decoder: Decoder, longest: int) -> list[tuple[Executable, Sizes]]:
     """Those for single tokens and for chunks, or none if the model needs its sizes as numbers."""
     limits = f"{LENGTH} <= {longest}", f"{CHUNK} <= {LENGTH}", f"{CHUNK} >= 2"
     single = symbols_for((BATCH, LENGTH), limits[:1])
@@ -56,11 +54,7 @@ def _symbolic_executables(
             found: Any = [(decoder.executable(x), x) for x in (single, chunked)]
     except Exception:  # If it is not about the symbols, the buckets raise it again.
         return []
-    inputs = (
-        executable.buffers[i].value.shape
-        for executable, _ in found
-        for (i,) in executable.arguments
-    )
+    inputs = (own.buffers[i].value.shape for own, _ in found for (i,) in own.arguments)
     return found if {*dimensions.names_in(inputs)} <= {*chunked} else []
 
 

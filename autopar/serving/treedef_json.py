@@ -21,8 +21,10 @@ def outline(tree: Any, paths: Sequence[Path], arguments: Mapping[str, Any]) -> A
             return None
         if kind in (list, tuple, dict) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
             found = {"kind": kind.__name__, "items": [walk(x, depth + 1) for x in node.children()]}
-            found |= {"keys": list(map(_as_key, data))} if kind is dict else {}
-            found |= {"fields": kind._fields} if hasattr(kind, "_fields") else {}
+            if kind is dict:
+                found["keys"] = list(map(_as_key, data))
+            elif hasattr(kind, "_fields"):
+                found["fields"] = kind._fields
         else:
             leaves = list(itertools.islice(numbers, node.num_leaves))
             found = _by_keys([(paths[i][depth:], i) for i in leaves])

@@ -161,23 +161,16 @@ class Engine:
             CheckpointError: No checkpoint in the folder can be used, or none can be written.
         """
         _checked(state)
-        _check_fit(
-            batches,
-            callbacks,
-            steps=steps,
-            epochs=epochs,
-            save_every=save_every,
-            keep=keep,
-            log_every=log_every,
-        )
+        counts = {"steps": steps, "epochs": epochs, "save_every": save_every, "keep": keep}
+        _check_fit(batches, callbacks, **counts, log_every=log_every)
         if checkpoint_dir is None and (save_every or keep):
             raise ArgumentError("save_every and keep need checkpoint_dir, the folder to save in.")
         folder = None if checkpoint_dir is None else RunFolder(checkpoint_dir, keep or _KEEP)
-        runner, at_first = self._runner, NonFinite.of(state)
+        at_first = NonFinite.of(state)
         with folder or contextlib.nullcontext():
             state, start = (folder and folder.resume(state, self._donate)) or (state, Position())
             options = callbacks, folder, save_every or _SAVE_EVERY, stop_on_nonfinite, at_first
-            loop = FitLoop(state, runner.step, runner.place, *options)
+            loop = FitLoop(state, self._runner, *options)
             loop.run(batches, start, steps, epochs or (None if steps else 1), log_every)
         return loop.state, loop.history
 
@@ -195,9 +188,8 @@ class Engine:
                 tokens. The default is its number of examples.
         """
         step = steps.forward_step(self._loss_fn, self._strategy, is_loss=True)
-        return evaluation.average(
-            self._runner.forward(None, step, _checked(state)), batches, weight
-        )
+        forward = self._runner.forward(None, step, _checked(state))
+        return evaluation.average(forward, batches, weight)
 
     def predict(self, state: TrainState, batches: Iterable[Any], fn: Callable[..., Any]) -> Any:
         """`fn(model, batch)` for all the examples, joined into NumPy arrays.
@@ -212,7 +204,7 @@ class Engine:
         if not isinstance(state, TrainState):
             make, source, key = self._maker(state, None, 0)
             state = _as_state(jax.eval_shape(make, source), key)
-        return self._runner.plan(state, batch)
+        return self._runner.planned(state, batch).plan
 
     def cost(self, state: Any, batch: Any) -> Estimate:
         """The predicted `seconds` and `peak_bytes` of a step. It takes what `plan` takes."""
@@ -220,7 +212,7 @@ class Engine:
 
     def compile(self, state: TrainState, batch: Any) -> dict[str, jax.stages.Compiled]:
         """Every executable of the training step, by name."""
-        return self._runner.compile(_checked(state), batch)
+        return self._runner.planned(_checked(state), batch).executor.executables
 
     def save(self, path: PathLike, state: TrainState, *, wait: bool = True) -> store.Saving:
         """Saves the whole state, as `ap.save` does."""

@@ -27,8 +27,8 @@ def average(forward: Forward, batches: Iterable[Any], weight: str | None) -> dic
         share = size if weight is None else values[weight]
         means = {name for name, value in values.items() if type(value) is float and name != weight}
         for name, value in values.items():
-            # With nothing to count, a mean is 0 / 0.
-            sums[name] += value if name not in means else value * share if share else 0.0
+            weighted = value * share if share else 0.0  # With nothing to count, a mean is 0 / 0.
+            sums[name] += weighted if name in means else value
         total += share
     if not total:
         raise BatchError(f"{weight or 'The number of examples'} is 0 in every batch.")

@@ -21,9 +21,8 @@ class NonFinite(NamedTuple):
 
     @staticmethod
     def of(state: TrainState) -> "NonFinite":
-        counts = np.array(
-            [*_counts(state.params), _counts((state.model_state, state.opt_state)).sum()]
-        )
+        others = state.model_state, state.opt_state
+        counts = np.array([*_counts(state.params), _counts(others).sum()])
         if is_distributed():
             counts = from_all_processes(counts.clip(max=2**31 - 1).astype(np.int32)).sum(0)
         return NonFinite(*counts.tolist())

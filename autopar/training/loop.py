@@ -19,6 +19,7 @@ from autopar.training.finite import NonFinite
 from autopar.training.position import Fed, Position, read, rereads
 from autopar.training.progress import Progress
 from autopar.training.run_folder import RunFolder
+from autopar.training.runner import EngineSteps
 from autopar.training.state import TrainState
 from autopar.training.steps import scalars
 from autopar.training.stopping import Stopping
@@ -47,8 +48,7 @@ class FitLoop:
     """One call of `fit`. `state` is always the newest, since each step takes the one before."""
 
     state: TrainState
-    step: Callable[[TrainState, Any], tuple[TrainState, Any]]
-    place: Callable[[TrainState, Any], Any]
+    runner: EngineSteps
     callbacks: Sequence[Callback]
     folder: RunFolder | None
     save_every: int
@@ -106,7 +106,9 @@ class FitLoop:
             if self.folder:
                 self.folder.require_writable()
             # The devices are still on earlier steps, so this transfer runs beside them.
-            self.state, metrics = self.step(self.state, self.place(self.state, fed.batch))
+            self.state, metrics = self.runner.step(
+                self.state, self.runner.place(self.state, fed.batch)
+            )
             self._unread.append((self.state.step, scalars(metrics), prefetch.size_of(fed.batch)))
             self._read_metrics(progress, _MOST_UNREAD)
             answers = [callback(self.state, metrics) for callback in self.callbacks]
@@ -135,10 +137,9 @@ class FitLoop:
 
     def _read_metrics(self, progress: Progress, most_left: int) -> None:
         """Reads what is ready, and waits for more only to leave no more than `most_left`."""
-        while self._unread and (
-            len(self._unread) > most_left or self._unread[0][1]["loss"].is_ready()
-        ):
-            step, metrics, examples = self._unread.popleft()
+        unread = self._unread
+        while unread and (len(unread) > most_left or unread[0][1]["loss"].is_ready()):
+            step, metrics, examples = unread.popleft()
             values = {"step": step, **{name: number(x) for name, x in metrics.items()}}
             for name, value in values.items():
                 self.history.setdefault(name, []).append(value)

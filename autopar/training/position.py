@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from autopar.checkpoints.leaves import host_data
 from autopar.errors import BatchError
-from autopar.ir.program import is_key
 from autopar.training.loader_state import restore, state_of
 
 
@@ -83,13 +83,19 @@ def rereads(batches: Iterable[Any], start: Position) -> bool:
 
 def _resumed(batches: Iterable[Any], start: Position) -> Iterator[Any]:
     """An iterator that stands at `start`, of a loader whose later passes are as they would be."""
+    # Without the iterator's state, the loader's own may lead straight to the position.
     if not start.iterator and (placed := _set_to_place(batches, start)) is not None:
         return placed
+
+    # Take the loader to the start of this pass: by its state, or else through the earlier passes.
     if not restore(batches, start.before_pass) and not isinstance(batches, Iterator):
         for _ in range(start.epoch):
             iterator = iter(batches)
-            for _ in iterator if rereads(batches, start) else ():
-                pass
+            if rereads(batches, start):
+                for _ in iterator:
+                    pass
+
+    # Take an iterator to the position in this pass: by its state, or else by reading up to there.
     iterator = iter(batches)
     if restore(iterator, start.iterator):
         return iterator
@@ -138,6 +144,5 @@ def _digest(batch: Any) -> int:
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
             parts = [*{str(shard.index): shard.data for shard in leaf.addressable_shards}.values()]
         for part in parts:
-            data = jax.random.key_data(part) if is_key(part.dtype) else part
-            total = zlib.crc32(np.asarray(data).tobytes(), total)
+            total = zlib.crc32(host_data(part).tobytes(), total)
     return total

@@ -30,13 +30,10 @@ def size_of(batch: Any) -> int:
 
 def count_examples(batch: Any) -> int:
     """Raises unless all the leaves agree, since a mean is weighted by this."""
-    shapes = {
-        f"batch{jax.tree_util.keystr(p)}": np.shape(x) for p, x in jax.tree.leaves_with_path(batch)
-    }
-    if (
-        len(firsts := {shape[:1]: (path, shape) for path, shape in shapes.items()}) != 1
-        or () in firsts
-    ):
+    leaves = jax.tree.leaves_with_path(batch)
+    shapes = {f"batch{jax.tree_util.keystr(path)}": np.shape(leaf) for path, leaf in leaves}
+    firsts = {shape[:1]: (path, shape) for path, shape in shapes.items()}
+    if len(firsts) != 1 or () in firsts:
         found = " and ".join(f"{path} has shape {shape}" for path, shape in [*firsts.values()][:2])
         raise BatchError(
             f"The examples cannot be counted: {found or 'the batch is empty'}. Each leaf must be "

@@ -20,9 +20,8 @@ class Progress:
 
         self._console = Console(highlight=False, markup=False, soft_wrap=True)
         self._is_shown = log_every is not None and jax.process_index() == 0
-        self._has_bar = self._is_shown and (
-            self._console.is_interactive or self._console.is_jupyter
-        )
+        can_redraw = self._console.is_interactive or self._console.is_jupyter
+        self._has_bar = self._is_shown and can_redraw
         self._first, self._last, self._log_every = first, last, log_every or 1
         self._bar = progress.Progress(
             progress.BarColumn(),

@@ -89,11 +89,12 @@ class RunFolder:
             ) from None
 
         def make_room() -> None:
-            for leaf in jax.tree.leaves((state.params, state.opt_state)) if donate else ():
+            for leaf in jax.tree.leaves((state.params, state.opt_state)):
                 if isinstance(leaf, jax.Array) and not leaf.is_deleted():
                     leaf.delete()
 
-        restored, self._newest = store.read(folder, manifest, state, make_room), step
+        restored = store.read(folder, manifest, state, make_room if donate else None)
+        self._newest = step
         self._set_aside(damaged, step)
         if len(positions) == jax.process_count():
             return restored, positions[jax.process_index()]
@@ -132,9 +133,7 @@ class RunFolder:
 
     def _drop_old(self) -> None:
         """The newest whose whole state is finite stays, whatever comes after it."""
-        found = [
-            path for path in self._checkpoints().values() if (path / folders.MANIFEST).is_file()
-        ]
+        found = [x for x in self._checkpoints().values() if (x / folders.MANIFEST).is_file()]
         spared = next(filter(_is_finite, reversed(found)), None)
         for folder in found[: -self._keep]:
             if folder != spared:

@@ -1,9 +1,9 @@
 """Runs an engine's functions on its mesh, over one placement of the weights."""
 
 import dataclasses
-import fnmatch
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -14,7 +14,6 @@ from autopar.api.parallelize import Step, core_of, parallelize
 from autopar.layout.constraint import Layout
 from autopar.layout.mesh import require_devices
 from autopar.options.strategy import Auto, Recompute, Strategy
-from autopar.report.plan import Plan
 from autopar.runtime.arrays import Placer
 from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
@@ -34,28 +33,22 @@ _AFTER_DIFFERENTIATION = (
 class EngineSteps:
     """The first plan for training decides the mesh and layouts of all the others."""
 
-    def __init__(
-        self, train_step: Callable[..., Any], strategy: Strategy, donate: bool, **options: Any
-    ):
+    def __init__(self, step: Callable[..., Any], strategy: Strategy, donate: bool, **options: Any):
         off: dict[str, Any] = {"amp": None, "gradient_merge": None}
         if (build := strategy.build).enable:  # The step has applied the model's passes to its loss.
             off["build"] = {name: getattr(build, name) for name in _AFTER_DIFFERENTIATION}
         donated = (0, 1, 2) if donate else ()
         strategy = dataclasses.replace(strategy, **off)
-        self.train: Step = parallelize(
-            train_step, strategy=strategy, donate_argnums=donated, **options
-        )
+        self.train: Step = parallelize(step, strategy=strategy, donate_argnums=donated, **options)
         self._core = core_of(self.train)
         self._first: CompiledStep | None = None
         self._usual_size = 0
         self._placers: dict[Hashable, Any] = {}
         self._forward: dict[Hashable, Step] = {}
 
-    def plan(self, state: TrainState, batch: Any) -> Plan:
-        return self._planned(state, batch).plan
-
-    def compile(self, state: TrainState, batch: Any) -> dict[str, jax.stages.Compiled]:
-        return self._planned(state, batch).executor.executables
+    def planned(self, state: TrainState, batch: Any) -> CompiledStep:
+        """The training step's plan and executor for this batch."""
+        return self._training(batch).lower(*_arguments(state, batch))
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         if self._first is None:
@@ -66,14 +59,14 @@ class EngineSteps:
 
     def settle_on(self, state: TrainState, batch: Any) -> None:
         """Takes this batch for a usual one."""
-        self._first, self._usual_size = self._planned(state, batch), size_of(batch)
+        self._first, self._usual_size = self.planned(state, batch), size_of(batch)
 
     def place(self, state: TrainState, batch: Any) -> Any:
         """The batch on the devices that will read it."""
         leaves, tree = jax.tree.flatten(batch)
         key = tree, *((leaf.shape, leaf.dtype) for leaf in leaves)
         if key not in self._placers:
-            planned = self._planned(state, batch)
+            planned = self.planned(state, batch)
             end = len(jax.tree.leaves(_arguments(state, batch)))
             require_devices(planned.request.mesh)
             self._placers[key] = planned.inputs[end - len(leaves) : end]
@@ -97,9 +90,6 @@ class EngineSteps:
 
         return run
 
-    def _planned(self, state: TrainState, batch: Any) -> CompiledStep:
-        return self._training(batch).lower(*_arguments(state, batch))
-
     def _training(self, batch: Any) -> StepCore:
         return self._short if size_of(batch) < self._usual_size else self._core
 
@@ -110,19 +100,14 @@ class EngineSteps:
         return self._core.with_request(request)
 
     def _forward_step(self, fn: Callable[..., Any], state: TrainState) -> Step:
-        request = self._first.request if self._first else self._core.request
-        strategy = dataclasses.replace(request.strategy, recompute=Recompute(enable=None))
+        base = self._first.request if self._first else self._core.request
+        strategy = dataclasses.replace(base.strategy, recompute=Recompute(enable=None))
         if self._first:
-            strategy = dataclasses.replace(
-                strategy, auto=Auto(enable=False, hardware=strategy.auto.hardware)
-            )
-        shardings = _on_model(request.shardings, state)
+            auto = Auto(enable=False, hardware=strategy.auto.hardware)
+            strategy = dataclasses.replace(strategy, auto=auto)
+        shardings = _on_model(base.shardings, state)
         request = dataclasses.replace(
-            request,
-            fn=fn,
-            strategy=strategy,
-            shardings=shardings,
-            takes_any_size=not request.is_open,
+            base, fn=fn, strategy=strategy, shardings=shardings, takes_any_size=not base.is_open
         )
         return Step(core_of(parallelize(fn)).with_request(request))
 
@@ -136,10 +121,6 @@ def _on_model(shardings: Mapping[str, Layout], state: TrainState) -> dict[str, L
     """The patterns that name an array of the model."""
     model = state.params, state.model_state
     leaves, structure, _ = trees.flatten(model)
-    paths = [
-        ".".join(p)
-        for p in trees.find_paths(model, ["params", "model_state"], structure, leaves).arrays
-    ]
-    return {
-        p: x for p, x in shardings.items() if any(fnmatch.fnmatchcase(path, p) for path in paths)
-    }
+    keys = trees.find_paths(model, ["params", "model_state"], structure, leaves).arrays
+    paths = [".".join(path) for path in keys]
+    return {p: x for p, x in shardings.items() if any(fnmatchcase(path, p) for path in paths)}

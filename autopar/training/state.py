@@ -51,14 +51,9 @@ class Collections:
 
     def after(self, model: Any, params: Any, rest: Any, aux: Any) -> tuple[Any, Any, Any]:
         given = aux if isinstance(aux, Mapping) else {}
-        return (
-            params,
-            {
-                name: _replacing(name, old, given[name]) if name in given else old
-                for name, old in rest.items()
-            },
-            {name: x for name, x in given.items() if name not in rest} if given else aux,
-        )
+        new = {name: _replacing(name, rest[name], given[name]) for name in rest if name in given}
+        left = {name: x for name, x in given.items() if name not in rest}
+        return params, {**rest, **new}, left if given else aux
 
     def require_accounted(self, rest: Any, aux: Any) -> None:
         """No update may go unseen, and no weight stay untrained for being beside `params`."""
@@ -69,13 +64,11 @@ class Collections:
                     f"aux has {name!r} inside aux{jax.tree_util.keystr(path[:1])}, where it would "
                     "not update the model. Return one dict: loss, {**metrics, **updates}."
                 )
-        for name, tree in rest.items() if self.is_guess else ():
-            is_updated = isinstance(aux, Mapping) and name in aux
-            if (
-                not is_updated
-                and name not in _UNTRAINED_COLLECTIONS
-                and any(map(_is_float, jax.tree.leaves(tree)))
-            ):
+        if not self.is_guess:
+            return
+        for name, tree in rest.items():
+            is_known = name in _UNTRAINED_COLLECTIONS or (isinstance(aux, Mapping) and name in aux)
+            if not is_known and any(map(_is_float, jax.tree.leaves(tree))):
                 raise ArgumentError(
                     f"The model has {name!r} beside 'params', and the loss function returns no new "
                     f"value for it. To train it, pass trainable=['params', {name!r}]; to leave it "
@@ -97,11 +90,8 @@ class NnxSkeleton:
         """Variables that the call added are dropped."""
         nnx = sys.modules["flax.nnx"]
         now = dict(nnx.to_flat_state(nnx.state(model)))
-        return (
-            nnx.map_state(lambda path, _: now[path], params),
-            nnx.map_state(lambda path, _: now[path], rest),
-            aux,
-        )
+        params, rest = (nnx.map_state(lambda path, _: now[path], part) for part in (params, rest))
+        return params, rest, aux
 
 
 Skeleton = Tree | Collections | NnxSkeleton
@@ -128,13 +118,8 @@ def take_apart(model: Any, trainable: Any) -> tuple[Any, Any, Skeleton]:
 
 
 def _by_collection(model: Mapping[str, Any], trainable: Any) -> tuple[Any, Any, Skeleton]:
-    names = (
-        [_PARAMS]
-        if trainable is None
-        else trainable
-        if isinstance(trainable, list | tuple)
-        else [trainable]
-    )
+    given = _PARAMS if trainable is None else trainable
+    names = given if isinstance(given, list | tuple) else [given]
     for name in names:
         if name not in model:
             raise ArgumentError(f"trainable: {unknown_name('key', str(name), map(str, model))}")

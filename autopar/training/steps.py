@@ -1,6 +1,5 @@
 """The one-device functions that `Engine` hands to `parallelize`."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from autopar.api.amp import mixed, scaled
 from autopar.api.build import built
+from autopar.checkpoints.leaves import dotted
 from autopar.errors import ArgumentError
 from autopar.options.strategy import Amp, GradientMerge, Strategy
 from autopar.tracing import trees
@@ -55,8 +55,8 @@ def _taking_extras(optimizer: Any) -> Any:
     import optax
 
     parameters = inspect.signature(optimizer.update).parameters
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    takes_all &= type(optimizer) is not optax.GradientTransformation
+    has_kwargs = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    takes_all = has_kwargs and type(optimizer) is not optax.GradientTransformation
 
     def update(grads: Any, state: Any, params: Any = None, **extras: Any) -> Any:
         taken = {name: x for name, x in extras.items() if takes_all or name in parameters}
@@ -82,11 +82,9 @@ def _merging(optimizer: Any, merge: GradientMerge) -> Any:
 
 def master_weights(params: Any, amp: Amp) -> Any:
     """In 16 bits, most updates would be rounded away."""
-    return (
-        jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, "float32")), params)
-        if amp.enable
-        else params
-    )
+    if not amp.enable:
+        return params
+    return jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, "float32")), params)
 
 
 def _has_loss_scaling(amp: Amp) -> bool:
@@ -96,7 +94,7 @@ def _has_loss_scaling(amp: Amp) -> bool:
 def training_step(loss_fn: UsersFunction, optimizer: Any, strategy: Strategy) -> Callable[..., Any]:
     import optax
 
-    amp = strategy.amp
+    amp, scales_loss = strategy.amp, _has_loss_scaling(strategy.amp)
 
     def train_step(
         params: Any,
@@ -114,50 +112,46 @@ def training_step(loss_fn: UsersFunction, optimizer: Any, strategy: Strategy) ->
                 skeleton.require_accounted(rest, aux)
             return loss, *skeleton.after(model, params, rest, aux)
 
-        def objective(params: Any, scales: Any) -> Any:
+        def objective(params: Any, fp8: Any) -> Any:
             run = built(mixed(forward, amp), strategy.build)
-            loss, *model, aux = run(params, _overwritten(model_state, scales), batch, key)
-            return loss * opt_state.scale if _has_loss_scaling(amp) else loss, (
-                *model,
-                _metrics(loss, aux),
-            )
+            loss, weights, rest, aux = run(params, _overwritten(model_state, fp8), batch, key)
+            target = loss * opt_state.scale if scales_loss else loss
+            return target, (weights, rest, _metrics(loss, aux))
 
+        # Differentiate. The gradient of an FP8 layer's scales is their new value.
         key = jax.random.fold_in(key, step)
-        scales = _scales_in(model_state, skeleton)
+        fp8 = _fp8_scales(model_state, skeleton)
         gradient = jax.grad(objective, (0, 1), has_aux=True)
-        (grads, new_scales), (weights, rest, metrics) = gradient(params, scales)
-        weights = (
-            weights if isinstance(skeleton, NnxSkeleton) else params
-        )  # NNX may change them itself.
-        trained_scales = _scales_in(grads, skeleton)
-        grads = _overwritten(grads, jax.tree.map(jnp.zeros_like, trained_scales))
+        (grads, new_fp8), (weights, rest, metrics) = gradient(params, fp8)
+        if not isinstance(skeleton, NnxSkeleton):  # Only an NNX module can change its own weights.
+            weights = params
+
+        # Run the optimizer. For FP8 scales that are among the weights, it gets zero gradients.
+        trained_fp8 = _fp8_scales(grads, skeleton)
+        grads = _overwritten(grads, jax.tree.map(jnp.zeros_like, trained_fp8))
         extras = {"value": metrics["loss"]}
-        if not _has_loss_scaling(amp) and not strategy.gradient_merge.enable:  # For line searches.
-            extras |= {"grad": grads, "value_fn": lambda params: objective(params, scales)[0]}
+        if not scales_loss and not strategy.gradient_merge.enable:  # For line searches.
+            extras |= {"grad": grads, "value_fn": lambda params: objective(params, fp8)[0]}
         updates, stepped = optimizer.update(grads, opt_state, weights, **extras)
-        rest = _overwritten(rest, new_scales)
-        if _has_loss_scaling(amp):
+
+        # Build the new state, with the old one's dtypes.
+        rest = _overwritten(rest, new_fp8)
+        if scales_loss:
             skipped = stepped.skipped - opt_state.skipped
             metrics |= {"loss_scale": opt_state.scale, "skipped": skipped}
-            rest = jax.tree.map(functools.partial(_unless_skipped, skipped), rest, model_state)
-            old = _scales_in(params, skeleton)
-            trained_scales = jax.tree.map(
-                functools.partial(_unless_skipped, skipped), trained_scales, old
-            )
-        state = _overwritten(optax.apply_updates(weights, updates), trained_scales), rest, stepped
+            rest = _unless_skipped(skipped, rest, model_state)
+            trained_fp8 = _unless_skipped(skipped, trained_fp8, _fp8_scales(params, skeleton))
+        state = _overwritten(optax.apply_updates(weights, updates), trained_fp8), rest, stepped
         return *jax.tree.map(_typed_like, state, (params, model_state, opt_state)), metrics
 
     return train_step
 
 
-def _scales_in(collections: Any, skeleton: Skeleton) -> dict[str, Any]:
+def _fp8_scales(collections: Any, skeleton: Skeleton) -> dict[str, Any]:
     """The collection of Flax's FP8 layers, if it is among these. Its gradient is its new value."""
-    has_it = (
-        isinstance(skeleton, Collections)
-        and isinstance(collections, Mapping)
-        and OVERWRITTEN in collections
-    )
-    return {OVERWRITTEN: collections[OVERWRITTEN]} if has_it else {}
+    is_linen = isinstance(skeleton, Collections) and isinstance(collections, Mapping)
+    has_fp8 = is_linen and OVERWRITTEN in collections
+    return {OVERWRITTEN: collections[OVERWRITTEN]} if has_fp8 else {}
 
 
 def _overwritten(collections: Any, scales: Mapping[str, Any]) -> Any:
@@ -166,11 +160,12 @@ def _overwritten(collections: Any, scales: Mapping[str, Any]) -> Any:
 
 def _unless_skipped(skipped: jax.Array, new: Any, old: Any) -> Any:
     """An overflow must not reach the statistics. Random streams go on."""
-    return (
-        jnp.where(skipped, old, new)
-        if new is not old and jnp.issubdtype(old.dtype, np.floating)
-        else new
-    )
+
+    def pick(after: Any, before: Any) -> Any:
+        is_statistic = after is not before and jnp.issubdtype(before.dtype, np.floating)
+        return jnp.where(skipped, before, after) if is_statistic else after
+
+    return jax.tree.map(pick, new, old)
 
 
 def forward_step(fn: UsersFunction, strategy: Strategy, is_loss: bool) -> Callable[..., Any]:
@@ -181,9 +176,10 @@ def forward_step(fn: UsersFunction, strategy: Strategy, is_loss: bool) -> Callab
     ) -> Any:
         def forward(params: Any, rest: Any, batch: Any, key: Any) -> Any:
             model = skeleton.join(params, rest)
-            for node in trees.find_objects(model) if isinstance(skeleton, NnxSkeleton) else ():
-                if hasattr(node, "eval"):
-                    node.eval()
+            if isinstance(skeleton, NnxSkeleton):
+                for node in trees.find_objects(model):
+                    if hasattr(node, "eval"):
+                        node.eval()
             result = fn(model, batch, key, False)
             if not is_loss:
                 return result
@@ -200,10 +196,7 @@ def forward_step(fn: UsersFunction, strategy: Strategy, is_loss: bool) -> Callab
 
 def scalars(metrics: Any) -> dict[str, Any]:
     """The single numbers among the metrics, by their dotted paths."""
-    found = jax.tree.leaves_with_path(metrics)
-    return {
-        jax.tree_util.keystr(p, simple=True, separator="."): x for p, x in found if np.ndim(x) == 0
-    }
+    return {dotted(keys): x for keys, x in jax.tree.leaves_with_path(metrics) if np.ndim(x) == 0}
 
 
 def settled(tree: Any) -> Any:
@@ -213,9 +206,8 @@ def settled(tree: Any) -> Any:
 
 def _typed_like(new: Any, old: Any) -> Any:
     found, dtype = jax.typeof(new), jax.typeof(old).dtype
-    return (
-        jax.lax.convert_element_type(new, dtype) if found.weak_type or found.dtype != dtype else new
-    )
+    differs = found.weak_type or found.dtype != dtype
+    return jax.lax.convert_element_type(new, dtype) if differs else new
 
 
 def _loss_and_aux(result: Any) -> tuple[Any, Any]:
@@ -229,7 +221,9 @@ def _loss_and_aux(result: Any) -> tuple[Any, Any]:
 
 
 def _metrics(loss: Any, aux: Any) -> dict[str, Any]:
-    named = dict(aux) if isinstance(aux, Mapping) else {} if aux is None else {"aux": aux}
+    if aux is None:
+        return {"loss": loss}
+    named = dict(aux) if isinstance(aux, Mapping) else {"aux": aux}
     for name in sorted({"loss", "step", "loss_scale", "skipped"} & {*named}):
         if named[name] is not loss:
             raise ArgumentError(

@@ -28,9 +28,8 @@ class Stopping:
 
     def __enter__(self) -> "Stopping":
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {
-                n: signal.signal(n, self._catch) for n in (signal.SIGINT, signal.SIGTERM)
-            }
+            for number in signal.SIGINT, signal.SIGTERM:
+                self._handlers[number] = signal.signal(number, self._catch)
         return self
 
     def __exit__(self, *error: Any) -> None:
