@@ -105,7 +105,7 @@ def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[An
 def add_manifest(
     written: Path, leaves: Mapping[str, str], notes: Mapping[str, Any], checksums: Mapping[str, str]
 ) -> None:
-    """`checksums` are those that the processes made of their own files."""
+    """Writes the manifest. `checksums` are those that the processes made of their own files."""
     paths = {path.relative_to(written).as_posix(): path for path in sorted(files_in(written))}
     for name in checksums.keys() - paths.keys():
         raise ValueError(f"process 0 does not see {name}, which another process wrote")
@@ -138,7 +138,7 @@ def replace(written: Path, folder: Path, kind: Format) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Renames it first, so that a crash leaves no half of a checkpoint under its name."""
+    """Deletes a checkpoint. It is renamed first, so that a crash leaves no half under its name."""
     shutil.rmtree(staging := staging_of(folder), ignore_errors=True)
     shutil.rmtree(folder.rename(staging))
 

@@ -45,7 +45,7 @@ class Leaves:
                 raise ArgumentError(f"{count} leaves have the path {path}. Rename a key of one.")
 
     def as_stored(self, values: Sequence[Any]) -> Any:
-        """The tree that Orbax sees, over something for each leaf."""
+        """The tree that Orbax sees, with these values as its leaves."""
         return self._stored.unflatten([values[i] for i in self._order])
 
     def rebuild(self, stored: Any) -> Any:
@@ -112,12 +112,12 @@ def _type_text(path: str, leaf: Any) -> str:
 
 
 def is_empty(leaf: Any) -> bool:
-    """Orbax refuses these, so the manifest alone describes them."""
+    """Whether a leaf has no elements. Orbax refuses those, so only the manifest records them."""
     return 0 in getattr(leaf, "shape", ())
 
 
 def to_store(leaf: Any) -> Any:
-    """A key becomes its data. What is on the host is copied, as the writing may come later."""
+    """A leaf as Orbax takes it. Keys become their data. Host arrays are copied, to write later."""
     if is_empty(leaf):
         return None
     if isinstance(leaf, str):
@@ -131,7 +131,7 @@ def to_store(leaf: Any) -> Any:
 
 
 def sharding_to_read(like: Any) -> NamedSharding | None:
-    """The layout in which each device reads its own piece. Other leaves go through the host."""
+    """The layout in which each device reads its own shard. Other leaves go through the host."""
     sharding = getattr(like, "sharding", None)
     is_real = isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, AbstractMesh)
     return sharding if is_real else None

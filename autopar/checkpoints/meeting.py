@@ -41,7 +41,7 @@ class Meeting:
 
     @contextlib.contextmanager
     def failing_together(self, describe: Callable[[Exception], str]) -> Iterator[None]:
-        """An error within this reaches the others at their next `share`, so it must end in one."""
+        """Raises this block's error in the others at their next `share`, so it must end in one."""
         try:
             yield
         except Exception as error:

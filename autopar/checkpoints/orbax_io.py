@@ -23,8 +23,8 @@ _INDEX, _OF_PROCESS = "manifest.ocdbt", "ocdbt.process_"
 class _OnStage:
     """An array that Orbax does not see as a `jax.Array`.
 
-    It refuses one that a process holds whole, taking it for that process's private copy. A stage's
-    array is known to all processes, and the others just have no shard of it to write.
+    Orbax refuses an array that one process holds whole, taking it for that process's private copy.
+    A stage's array is known to all processes, and the others just have no shard of it to write.
     """
 
     def __init__(self, array: jax.Array) -> None:

@@ -46,7 +46,10 @@ def save(path: PathLike, tree: Any, *, wait: bool = True) -> Saving:
 def start_saving(
     folder: Path, tree: Any, notes: Mapping[str, Any], then: Callable[[], None] | None = None
 ) -> Saving:
-    """`then` runs in process 0, once the checkpoint is whole."""
+    """Copies the tree off the devices, and finishes the checkpoint in a background thread.
+
+    `notes` go into the manifest. `then` runs in process 0, once the checkpoint is in place.
+    """
     from autopar.checkpoints import orbax_io
 
     leaves, staging = Leaves(tree), folders.staging_of(folder)
@@ -102,7 +105,7 @@ def _failure(folder: Path, error: Exception) -> str:
 
 
 def _cause(error: BaseException) -> str:
-    """TensorStore reports the system's errors in text, among its own source lines."""
+    """An error in one line. TensorStore buries the system's error number in a long message."""
     number = getattr(error, "errno", None)
     if found := re.search(r"OS error (\d+)|os_error_code='(\d+)'", str(error)):
         number = int(found[1] or found[2])
@@ -114,7 +117,10 @@ def _cause(error: BaseException) -> str:
 
 
 def _wait_for_all() -> None:
-    """One save at a time bounds the host's memory. Orbax's barriers must not pass queued jobs."""
+    """Waits for the last save and for queued jobs.
+
+    One save at a time bounds the host's memory, and Orbax's barriers must not overtake jobs.
+    """
     _finisher.submit(lambda: None).result()
     wait_for_jobs()
 
@@ -135,7 +141,7 @@ def restore(path: PathLike, like: Any = None) -> Any:
 def read(
     folder: Path, manifest: folders.Manifest, like: Any, before: Callable[[], None] | None = None
 ) -> Any:
-    """`before` runs once the checkpoint is known to fit `like`."""
+    """Reads a verified checkpoint. `before` runs once it is known to fit `like`."""
     import orbax.checkpoint as ocp
 
     from autopar.checkpoints import orbax_io

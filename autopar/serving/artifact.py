@@ -1,4 +1,8 @@
-"""An artifact's folder: a manifest, scripts with their StableHLO, and safetensors files."""
+"""An artifact's folder: a manifest, executables with their StableHLO, and safetensors files.
+
+The stored format calls an executable a script: the manifest lists them under `"scripts"`, and
+their files are `script0.json`, `script0.0.stablehlo` and so on.
+"""
 
 import contextlib
 import dataclasses
@@ -44,12 +48,14 @@ ARTIFACT = Format(
 PLATFORMS = ("cpu", "cuda", "tpu")
 # Weights pass through the host's memory one file at a time.
 _FILE_BYTES = 1 << 30
+# The fields of an `Executable` that are stored as they are.
 _ENDS = ("arguments", "results", "donated", "on_host")
+# JAX's PRNG implementations. Each has a key dtype of its own.
 _GENERATORS = ("threefry2x32", "rbg", "unsafe_rbg")
 
 
 def target_folder(path: PathLike) -> Path:
-    """The folder to write. Unless it holds an earlier artifact, it must look empty."""
+    """The folder to write. It may hold an earlier artifact, or else only hidden files."""
     folder = folders.as_folder(path, ExportError)
     if folder.is_file() or any(folder.glob("[!.]*")):
         try:
@@ -64,7 +70,7 @@ def target_folder(path: PathLike) -> Path:
 class Writer:
     """Fills a hidden folder, which takes the artifact's place only once it is whole.
 
-    With several processes, all gather the weights, and the first one's folder counts.
+    With several processes, all gather the weights and write, but only process 0's folder is kept.
     """
 
     def __init__(self, folder: Path, mesh: ProcessMesh, platforms: Sequence[str]) -> None:
@@ -111,7 +117,7 @@ class Writer:
         return [self._tensors[content], str(dtype)]
 
     def executable(self, executable: Executable, symbols: Mapping[str, Any]) -> dict[str, Any]:
-        """Stores a script and what it needs. Gives its entry for the manifest."""
+        """Stores an executable with its functions and constants. Gives its manifest entry."""
         stem, self._executables = f"script{self._executables}", self._executables + 1
         functions = []
         for run in (x for x in executable.instructions if x.kind == RUN):
@@ -134,6 +140,7 @@ class Writer:
         return {"sizes": sizes, "file": file, "functions": functions, "constants": constants}
 
     def commit(self, kind: str, content: Mapping[str, Any]) -> None:
+        """Writes the manifest, verifies all the files, and moves the folder into place."""
         self._write_tensors()
         mesh = list(zip(self._mesh.dim_names, self._mesh.shape, strict=True))
         manifest = {"kind": kind, "jax": jax.__version__, "x64": jax.enable_x64.value}
@@ -171,7 +178,7 @@ class Artifact:
         self._data, self._tensors = _opened(self.folder, manifest, verify)
 
     def tensor(self, name: str, dtype: str) -> Any:
-        """An array that each device reads its own piece of."""
+        """A stored array, of which each device will read only its shard. Keys are read at once."""
         stored = self._tensors[name]
         if not is_key(dtype_named(dtype)):
             return stored
@@ -218,7 +225,7 @@ class Artifact:
 def _opened(
     folder: Path, manifest: Mapping[str, Any], verify: bool
 ) -> tuple[dict[str, bytes], dict[str, Any]]:
-    """The contents of the files that are no weights, and the weights."""
+    """Checks the files. Gives the bytes of each executable's files, and the unread weights."""
     data, tensors = dict[str, bytes](), dict[str, Any]()
     for name, written in manifest["files"].items():
         is_weights = name.endswith(".safetensors")
@@ -234,7 +241,7 @@ def _opened(
 
 @contextlib.contextmanager
 def _without_tracebacks() -> Iterator[None]:
-    """They would put the paths of the user's files into the StableHLO."""
+    """Tracebacks would put the paths of the user's files into the StableHLO."""
     option = "jax_traceback_in_locations_limit"
     before = getattr(jax.config, option)
     jax.config.update(option, 0)
@@ -269,7 +276,7 @@ def _require_inside(folder: Path, files: Mapping[str, Any]) -> None:
 
 
 def _to_json(executable: Executable, mesh: ProcessMesh) -> dict[str, Any]:
-    """All but its functions and constants. Devices are numbered by their places in `mesh`.
+    """An executable without its functions and constants. Devices are numbered as in `mesh`.
 
     A buffer is stored as the array that holds it, with its padding and its partial terms.
     """

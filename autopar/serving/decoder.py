@@ -31,7 +31,7 @@ BATCH, CHUNK, LENGTH = "batch", "chunk", "length"
 
 
 class Decoder:
-    """Makes a model's scripts.
+    """Makes a model's executables.
 
     Each takes the weights, the cache, the tokens and their starts. It gives the cache, and then
     the logits, unless it is for a chunk of the prompts.
@@ -84,11 +84,11 @@ class Decoder:
 
     @property
     def weights(self) -> dict[int, Any]:
-        """Each leaf as the scripts so far take it."""
+        """The weights by leaf number, as int8 where a trace so far has quantized them."""
         return self._weights | (self._quantizer.quantized if self._quantizer else {})
 
     def executable(self, sizes: Mapping[str, Any]) -> Executable:
-        """The one for a chunk if `sizes` has one, and else that for a single token."""
+        """The executable for prefill if `sizes` has a chunk, and else for a single token."""
         if self.can_be_symbolic:
             step = self._tracer(sizes)(self._request)
             dropped = int(CHUNK in sizes)  # A chunk of the prompts needs no logits.
@@ -98,7 +98,7 @@ class Decoder:
         return from_plan.planned_executable(self.planned(sizes), sizes)
 
     def planned(self, sizes: Mapping[str, int]) -> CompiledStep:
-        """The first plan for single tokens says where the weights lie, for all."""
+        """The plan for these sizes. The first, for single tokens, fixes the weights' layouts."""
         if self._first is None:
             single = {name: sizes[name] for name in (BATCH, LENGTH)}
             self._first = plan_call(self._request, self._tracer(single))[0]
@@ -109,9 +109,10 @@ class Decoder:
         return from_plan.plan_like(self._first, self._tracer(sizes), int(CHUNK in sizes))
 
     def _with_cache(self, batch: Any, step: TracedStep) -> TracedStep:
-        """Each new leaf of the cache replaces the old one, and replicas hold only their rows.
+        """Aliases each cache output to its input, and shards the cache's rows like the batch.
 
-        Unless a layout says otherwise, its heads follow those of the keys and values.
+        The other dimensions stay open, so unless `shardings` says otherwise, propagation shards
+        the cache's heads like those of the keys and values.
         """
         step = self._quantizer(step) if self._quantizer else step
         leaves, first, mesh = list(step.boundary.leaves), len(self._weights), self._request.mesh
@@ -153,9 +154,10 @@ def _check(model: Any, mesh: ProcessMesh, strategy: Strategy) -> None:
 
 
 def _require_all_positions(model: Any, max_length: int, narrow: Any, wide: Any) -> None:
-    """Prompts are padded. In a ring or a recurrent state, no later token would undo that.
+    """Refuses a cache without an entry for each position, as a ring buffer or recurrent state is.
 
-    `narrow` and `wide` are its caches of `max_length` for one row and for two.
+    Prompts are padded, and in such a cache no later token would overwrite the padding.
+    `narrow` and `wide` are the model's caches of `max_length` for one row and for two.
     """
     if max_length == 1:
         return
@@ -176,6 +178,7 @@ def _require_all_positions(model: Any, max_length: int, narrow: Any, wide: Any) 
 
 
 def _warn_of_travel(planned: CompiledStep, cache: Sequence[jax.ShapeDtypeStruct]) -> None:
+    """Warns if the plan sends an array with the type of a cache leaf between stages."""
     types = {(leaf.shape, leaf.dtype) for leaf in cache}
     sends = (op for op in planned.execution.program.ops if op.name == primitives.TRANSFER)
     if op := next((x for x in sends if (x.inputs[0].shape, x.inputs[0].dtype) in types), None):
@@ -210,7 +213,7 @@ def _as_function(model: Any, params: Any) -> tuple[Any, Any]:
 
 
 def _checked(returned: Any, cache: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
-    """The cache, and the logits of the last position."""
+    """Checks what `decode` returned. Gives the cache, and the logits of the last position."""
 
     def types(tree: Any) -> Any:
         return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]

@@ -63,7 +63,10 @@ def named_shapes(dynamic: Any, paths: Sequence[str], shapes: Sequence[Shape]) ->
 
 
 def _names(pattern: str, spec: Any) -> list[str | None]:
-    """From text, a sequence such as `jax.export.symbolic_shape` gives, or a dict by dimension."""
+    """The names of the leading dimensions, with `None` for each fixed one.
+
+    `spec` is text, a sequence such as `jax.export.symbolic_shape` gives, or a dict by dimension.
+    """
     parts = spec.strip("() ").removesuffix("...").split(",") if isinstance(spec, str) else spec
     if isinstance(spec, Mapping) and {*map(type, spec)} == {int} and min(spec) >= 0:
         parts = [spec.get(dim) for dim in range(max(spec) + 1)]
@@ -107,6 +110,7 @@ def sizes_in(named: Sequence[Shape], shapes: Sequence[Shape], paths: Sequence[st
 
 
 def at(shape: Shape, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The shape with each name replaced by its size."""
     return tuple(sizes.get(size, size) for size in shape)
 
 
@@ -144,6 +148,7 @@ def require_known(option: str, name: Any, names: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def naming_bucket(sizes: Sizes) -> Iterator[None]:
+    """Adds the bucket's sizes to the message of a `BatchError`."""
     try:
         yield
     except BatchError as error:
@@ -151,20 +156,20 @@ def naming_bucket(sizes: Sizes) -> Iterator[None]:
 
 
 def combinations(buckets: Buckets) -> list[Sizes]:
-    """The largest comes first."""
+    """Every choice of one size for each name. The largest comes first."""
     products = itertools.product(*(sizes[::-1] for sizes in buckets.values()))
     return [dict(zip(buckets, sizes, strict=True)) for sizes in products]
 
 
 @dataclasses.dataclass(frozen=True)
 class Dimensions:
-    """What the loader knows of them.
+    """What the manifest records of the dynamic dimensions, to pad calls and trim their results.
 
     Attributes:
-        buckets: If they are symbolic, only the largest counts, as a limit.
+        buckets: The sizes for each name. With `is_symbolic`, only the largest counts, as a limit.
         padded: The names that may be padded.
         fills: What each leaf is padded with.
-        trims: For each result, its dimensions that hold padding, each with the name to follow.
+        trims: For each result, its dimensions that hold padding, each with the name it grows with.
     """
 
     is_symbolic: bool

@@ -208,13 +208,15 @@ def _argument(given: Any, names: Sequence[str]) -> str:
     return given
 
 
+# The mesh, the traced result, the executables, and the symbol for each name if one is symbolic.
 _Programs = tuple[ProcessMesh, Result, list[Executable], Mapping[str, Any]]
 
 
 def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Programs:
-    """Tiles and kernels need numbers for sizes, so where they apply, plans come before symbols.
+    """The executables of an export: a symbolic one, one for each bucket, or both.
 
-    The loader takes the first script that has a call's sizes.
+    Tiling and attention kernels need concrete sizes. Where they apply, the buckets are planned
+    too, and listed first, since the loader takes the first executable that fits a call's sizes.
     """
     symbolic = _symbolic(request, example)
     if not symbolic:
@@ -240,7 +242,7 @@ def _programs(request: Request, example: _Example, padded: Sequence[str]) -> _Pr
 
 
 def _symbolic(request: Request, example: _Example) -> _Programs | None:
-    """The one script for one device, unless buckets must serve."""
+    """One executable for all sizes, on one device. `None` if each bucket needs its own."""
     if not from_plan.can_be_symbolic(request):
         return None
     try:
@@ -306,6 +308,8 @@ def _require_plain(result: Result) -> None:
 
 
 def _trims(request: Request, example: _Example, padded: Sequence[str], result: Result) -> Any:
+    """Finds the results' dimensions that hold padding, by tracing at a few smaller sizes."""
+
     def shapes_at(sizes: Sizes) -> list[Shape]:
         call = example.at(sizes)
         traced, _ = trace_call(request.fn, call, call.values(), request.mesh)

@@ -1,4 +1,4 @@
-"""Turns a call into a `Executable`: by its plan, or on one device, with symbolic sizes."""
+"""Turns a call into an `Executable`: from its plan, or on one device from its symbolic trace."""
 
 import dataclasses
 from typing import Any
@@ -37,7 +37,7 @@ from autopar.waiting import waiting, without_collections
 def plan_like(first: CompiledStep, trace: Tracer, dropped: int = 0) -> CompiledStep:
     """Plans a call at other shapes, so that its weights stay where `first` has them.
 
-    The last `dropped` results count for the cuts, and are then not computed.
+    The last `dropped` results take part in choosing the cuts, but are not computed.
     """
     with without_collections(), waiting("planning"):
         step = _without_last(trace(first.request), dropped)
@@ -103,7 +103,7 @@ def can_be_symbolic(request: Request) -> bool:
 
 
 def symbolic_executable(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -> Executable:
-    """The script that runs a trace as it is, without its last `dropped` results."""
+    """The executable that runs a trace as it is, without its last `dropped` results."""
     step = _without_last(step, dropped)
     boundary, program = step.boundary, step.traced.program
     program = prune(program.replace(outputs=program.results, keep_alive=0))

@@ -111,7 +111,7 @@ class _Group:
 
     Attributes:
         left: The new tokens that each row may still have.
-        tokens: The newest ones, which the devices may still be working out.
+        tokens: The newest token of each row, which the devices may still be computing.
     """
 
     def __init__(self, sequences: Sequence[int], size: int, budgets: Sequence[int]) -> None:
@@ -124,7 +124,7 @@ class _Group:
 
 
 class _Loop:
-    """Takes the micro-batches in turn, and waits for none before it has queued its next step.
+    """Takes the micro-batches in turn, and queues each one's next step before reading its tokens.
 
     So each stage has another micro-batch to work on while one is on the later stages.
     """
@@ -149,7 +149,7 @@ class _Loop:
         named = {f"prompts[{i}]": prompt for i, prompt in enumerate(prompts)}
         _require_in_vocabulary({**named, "stop_tokens": stops}, logits.value.shape[-1])
         self._prefill = generator._phase(self._sizes) if longest > 1 else None
-        # In the layout of the first stage, tokens travel there without a wait.
+        # Tokens are sampled in the layout that the first stage reads, so sending them never waits.
         *_, own, _ = executable.arguments[: len(executable.arguments) - len(executable.constants)]
         tokens = executable.buffers[own[0]]
         ends = across_stages([executable.buffers[i].attr for i in executable.results[-1]])

@@ -82,6 +82,11 @@ class Generator:
     def _start(
         self, source: Any, mesh: ProcessMesh, max_length: int, each: int | None, buckets: Buckets
     ) -> None:
+        """Sets up a live or a loaded generator.
+
+        `source` gives the executables and the weights. `each` is a replica's rows in one
+        micro-batch, or `None` to take all the prompts at once.
+        """
         self.mesh, self.max_length = mesh, max_length
         self._source, self._each, self._buckets = source, each, buckets
         self._phases: dict[Hashable, Phase] = {}
@@ -98,7 +103,10 @@ class Generator:
         return self._source
 
     def _sizes(self, sequences: int, longest: int, total: int) -> Sizes:
-        """Sizes are rounded up, so that few of them are ever compiled."""
+        """The batch, chunk and cache sizes for a request, rounded up so that few are compiled.
+
+        `longest` is the length of the longest prompt, and `total` the most with its new tokens.
+        """
         replicas = self.mesh.axis_size(*BATCH_AXES)
         sizes = {
             BATCH: replicas * (self._each or -(-sequences // replicas)),

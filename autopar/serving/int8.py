@@ -25,7 +25,7 @@ _LONGEST_SUM = 2**31 // LARGEST**2  # In int32.
 
 
 def summed_dims(program: Program, weights: Collection[Value]) -> dict[Value, Dims]:
-    """For each weight that a matmul reads, the dimensions that the first such sums over."""
+    """For each weight that a matmul reads, the dimensions that its first matmul contracts."""
     found: dict[Value, Dims] = {}
     sources = {weight: (weight, tuple(range(weight.ndim))) for weight in weights}
     for weight, dims in _sums(program, sources):
@@ -38,7 +38,11 @@ def summed_dims(program: Program, weights: Collection[Value]) -> dict[Value, Dim
 def _sums(
     program: Program, sources: dict[Value, tuple[Value, Dims]]
 ) -> Iterator[tuple[Value, Dims]]:
-    """`sources` has the weight that a value is a view of, and their dimensions in its order."""
+    """Each weight that a matmul reads, with the dimensions that it contracts.
+
+    `sources` maps a weight, or its cast, transpose or scanned slice, to that weight and to the
+    weight's dimension for each of its own.
+    """
     for op in program.ops:
         for i, value in enumerate(op.inputs):
             if value not in sources:
@@ -66,7 +70,7 @@ def _scale_shape(weight: Value, summed: Dims) -> tuple[int, ...]:
 
 
 def _rewritten(program: Program, scales: Mapping[Value, Value]) -> Program:
-    """Each weight is also made whole, for users that need that. Pruning drops the others."""
+    """Also dequantizes each weight, for ops that need floats. Pruning drops the unused copies."""
     known = {w: (Value(w.shape, np.dtype("i1")), scale) for w, scale in scales.items()}
     inputs = (*(known[v][0] if v in known else v for v in program.inputs), *scales.values())
     builder = Builder()
@@ -111,7 +115,7 @@ def _scan(op: Op, known: Mapping[Value, tuple[Value, Value]]) -> Op:
 
 
 def _fits(op: Op, side: int, pair: tuple[Value, Value] | None) -> bool:
-    """Whether the weight's scales are one for each of the matmul's sums."""
+    """Whether this operand is int8, with scales that are constant along just the summed dims."""
     summed = op.params["dimension_numbers"][0][side]
     is_float = all(map(is_usual_float, (*op.inputs, *op.outputs)))
     wanted = _scale_shape(op.inputs[side], summed)

@@ -14,7 +14,7 @@ def load_exported(
 ) -> Any:
     """What `export` saved: a callable that takes the function's arguments, or a `Generator`.
 
-    It needs none of the model's code. Each device reads only its own pieces of the weights.
+    It needs none of the model's code. Each device reads only its own shards of the weights.
 
     Args:
         path: The artifact's folder.

@@ -31,7 +31,7 @@ class _Order(NamedTuple):
     """How the arrays of a call line up with the exported leaves.
 
     Attributes:
-        leaves: The leaf that each array is.
+        leaves: For each array of the call, the number of its exported leaf.
         trees: The pytrees of the arguments whose arrays came in the exported order.
     """
 
@@ -100,7 +100,7 @@ class LoadedFunction:
         return self._bound[key](*(arrays[i] for i in sorted(arrays)))
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments that hold arrays."""
+        """The call's arguments by name. Static ones are checked, and then left out."""
         for name in kwargs.keys() - self._arguments.keys():
             raise ArgumentError(unknown_name("argument", name, self._arguments))
         every = [name for name in self._positional if name and name not in kwargs]

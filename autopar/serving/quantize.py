@@ -20,7 +20,7 @@ _MOST_LEFT = 0.4  # An embedding that is only looked up can be a third of a smal
 
 
 class Quantizer:
-    """Edits a `TracedStep`. The first decides which weights are quantised, and along what.
+    """Edits a `TracedStep`. The first step decides which weights are quantised, and how.
 
     Attributes:
         quantized: The int8 values, by the number of their leaf. The trace captures their scales.
@@ -73,7 +73,7 @@ class Quantizer:
 
 
 def _quantized(weight: Any, dims: Dims) -> tuple[np.ndarray, np.ndarray]:
-    """A channel that is not finite keeps that in its scale."""
+    """The int8 values and their scales. A channel's NaN or infinity is kept in its scale."""
     weight = np.asarray(weight, np.float32)
     scales = np.abs(weight).max(dims, keepdims=True) / LARGEST
     with np.errstate(all="ignore"):

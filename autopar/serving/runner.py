@@ -1,4 +1,4 @@
-"""Runs an `Executable` for serving. Weights are placed once, so a call costs nothing for each."""
+"""Runs an `Executable` for serving. Weights are placed once, and not again for each call."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from autopar.runtime.runner import Runner, perform
 
 
 class Resident:
-    """The arrays that stay on the devices. Scripts that lay one out alike share its memory."""
+    """The arrays that stay on the devices. Executables with the same layout share their memory."""
 
     def __init__(self) -> None:
         self._placed: dict[int, tuple[Any, jax.Array]] = {}
@@ -24,7 +24,7 @@ class Resident:
 
 
 class BoundRunner:
-    """A runner as a function of the leaves that are no `weights`, in their order."""
+    """A runner with its `weights` and constants in place. A call takes the other leaves."""
 
     def __init__(self, runner: Runner, weights: Mapping[int, Any], resident: Resident) -> None:
         self._runner, own = runner, runner.executable
@@ -39,7 +39,7 @@ class BoundRunner:
         self._leaves = [leaf for leaf in range(count) if leaf not in weights]
         self._donated = {leaf for leaf in own.donated if own.arguments[leaf]}
         self._actions = []
-        for action in runner.actions:  # What moves only weights is done once, here.
+        for action in runner.actions:  # Transfers that move only weights run once, here.
             kind, inputs, *_ = action.instruction
             if kind != RUN and all(start[i] is not None for i in inputs):
                 perform([action._replace(frees=())], start)
@@ -55,7 +55,7 @@ class BoundRunner:
             for i, part in zip(own.arguments[leaf], placer.split(array), strict=True):
                 slots[i] = part
         perform(self._actions, slots)
-        for array in used_up:  # Its parts may be gone already, without its knowing.
+        for array in used_up:  # Donating its parts does not mark the whole array as deleted.
             if not array.is_deleted():
                 array.delete()
         results = map(Placer.join, self._outputs, self._runner.results(slots))

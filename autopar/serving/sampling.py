@@ -18,7 +18,7 @@ NOT_FINITE = -1
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """As in `generate`."""
+    """The options of `generate` that decide how a token is picked."""
 
     temperature: float | None
     top_k: int | None

@@ -24,7 +24,7 @@ _RELEASES = f"{sys.implementation.cache_tag},{jax.__version__}"
 
 
 def static_text(value: Any, depth: int = 0) -> str:
-    """Its `repr`. Where that has only an address to go by, what the value holds stands in."""
+    """The value's `repr`. If that has an address, the value's contents take the address's place."""
     text = repr(value)
     if not _ADDRESS.search(text) or depth == _DEEPEST_TEXT:
         return _ADDRESS.sub("", text)
@@ -43,7 +43,7 @@ def static_text(value: Any, depth: int = 0) -> str:
 
 
 def static_digest(value: Any) -> str:
-    """A digest of all that a static value holds. Its text can leave much out."""
+    """A digest of all that a static value holds. `static_text` can leave much out."""
     loose, strict = (_digest(_Describer(has_code).of(value)) for has_code in (False, True))
     return f"{loose} {_RELEASES} {strict}"
 
@@ -67,7 +67,7 @@ def static_fields(argument: Any) -> dict[str, str]:
 
 
 def plain_fields(argument: Any) -> dict[str, str]:
-    """The same of their numbers, flags and strings alone, which is all that some exports have."""
+    """`static_fields` for numbers, flags and strings alone. Some artifacts record only this."""
     return {kind: _digest([*_plain(own)]) for kind, own in _static_data(*_nodes(argument)).items()}
 
 
@@ -94,7 +94,7 @@ def _static_data(nodes: list[tuple[type, Any]], modules: list[Any]) -> dict[str,
 
 
 def _without_arrays(value: Any) -> Any:
-    """The arrays that an NNX module holds are inputs."""
+    """Leaves out an NNX module's arrays, which are inputs and not static."""
     if isinstance(value, dict):
         return {key: _without_arrays(x) for key, x in value.items()}
     if isinstance(value, list | tuple):
@@ -181,7 +181,7 @@ def _array_digest(array: Any) -> Any:
 
 
 def _is_initializer(name: Any, value: Any) -> bool:
-    """Those have done their work, and change no result."""
+    """Whether a field is a weight initializer, which changes no result once the weights exist."""
     return callable(value) and str(name).endswith(("_init", "initializer"))
 
 

@@ -45,7 +45,10 @@ def export_generator(
 
 
 def _symbolic_executables(decoder: Decoder, longest: int) -> list[tuple[Executable, Sizes]]:
-    """Those for single tokens and for chunks, or none if the model needs its sizes as numbers."""
+    """The executables for single tokens and for chunks, each with its symbols.
+
+    Gives none if the model needs its sizes as numbers.
+    """
     limits = f"{LENGTH} <= {longest}", f"{CHUNK} <= {LENGTH}", f"{CHUNK} >= 2"
     single = symbols_for((BATCH, LENGTH), limits[:1])
     chunked = symbols_for((BATCH, CHUNK, LENGTH), limits)

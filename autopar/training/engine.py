@@ -84,7 +84,7 @@ class Engine:
     def init(
         self, model: Any, batch: Any = None, *, source: Any = None, seed: int = 0
     ) -> TrainState:
-        """The state before the first step, with each device computing only its own pieces.
+        """The state before the first step, with each device computing only its own shards.
 
         Args:
             model: A function that makes the model, and gets `source` or else a key if it has a

@@ -1,4 +1,4 @@
-"""Tells whether a state has gone bad since the run began."""
+"""Tells whether a state has gained NaNs or infinities since the run began."""
 
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ class NonFinite(NamedTuple):
 
 
 def _counts(tree: Any) -> np.ndarray:
-    """The NaNs and the infinities that this process answers for."""
+    """The numbers of NaNs and of infinities in this process's share of the tree."""
     found: list[jax.Array] = []
     for leaf in jax.tree.leaves(tree):
         if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -45,7 +45,7 @@ def _counts(tree: Any) -> np.ndarray:
 
 
 def _own_parts(leaf: Any) -> list[Any]:
-    """Each element counts once, however many devices and processes hold it."""
+    """This process's shards to count. Over all devices and processes, each element counts once."""
     is_array = isinstance(leaf, jax.Array)
     if jax.process_index() and (not is_array or is_private(leaf)):
         return []

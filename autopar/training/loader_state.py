@@ -45,7 +45,7 @@ def state_of(source: Any, is_iterator: bool = False) -> Any:
 
 
 def restore(source: Any, state: Any) -> bool:
-    """Whether there is a `state`, and the source has taken it."""
+    """Loads `state` into the source. `False` if there is none, or the source cannot take one."""
     if not state or not (methods := _methods(source)):
         return False
     # Version 1 has the state as plain `json`, or as `bytes`.

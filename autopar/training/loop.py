@@ -45,7 +45,7 @@ class History(dict[str, list[Any]]):
 
 @dataclasses.dataclass
 class FitLoop:
-    """One call of `fit`. `state` is always the newest, since each step takes the one before."""
+    """One call of `fit`. `state` is always the newest, since a step may donate the one before."""
 
     state: TrainState
     runner: EngineSteps
@@ -127,7 +127,7 @@ class FitLoop:
             stopping.is_asked(is_last=True)
 
     def _save(self, fed: Fed, progress: Progress) -> None:
-        """A finite loss can leave weights that are not, and those must not displace good ones."""
+        """Checks the weights, then saves. Even a step with a finite loss can leave NaNs in them."""
         self._read_metrics(progress, 0)
         now, step = NonFinite.of(self.state), self.state.step
         if found := now.in_weights(self.at_first):
@@ -136,7 +136,7 @@ class FitLoop:
             self.folder.save(self.state, fed.position_to_save(), now.others <= self.at_first.others)
 
     def _read_metrics(self, progress: Progress, most_left: int) -> None:
-        """Reads what is ready, and waits for more only to leave no more than `most_left`."""
+        """Records the finished steps, and waits until at most `most_left` are still unread."""
         unread = self._unread
         while unread and (len(unread) > most_left or unread[0][1]["loss"].is_ready()):
             step, metrics, examples = unread.popleft()
@@ -175,7 +175,7 @@ def _warn_of_unmerged(state: TrainState) -> None:
 
 
 def number(scalar: jax.Array) -> Any:
-    """Every process holds a copy of a scalar result."""
+    """A scalar result as a Python number. Every process holds a copy."""
     return scalar.addressable_shards[0].data.item()
 
 

@@ -35,6 +35,8 @@ class Position:
 
 
 class Fed(NamedTuple):
+    """A batch, and the position in the data just after it."""
+
     batch: Any
     position: Position
 
@@ -52,7 +54,7 @@ def read(
 ) -> Iterator[Fed]:
     """The batches from `start` on. Without `epochs`, as many passes as the data allows.
 
-    Only positions that may be saved hold states.
+    Only with `is_saved` do the positions hold the states of the loader and its iterator.
     """
     state = state_of if is_saved else lambda *_: None
     for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
@@ -82,7 +84,7 @@ def rereads(batches: Iterable[Any], start: Position) -> bool:
 
 
 def _resumed(batches: Iterable[Any], start: Position) -> Iterator[Any]:
-    """An iterator that stands at `start`, of a loader whose later passes are as they would be."""
+    """An iterator at `start`. The loader's later passes will be those of an unbroken run too."""
     # Without the iterator's state, the loader's own may lead straight to the position.
     if not start.iterator and (placed := _set_to_place(batches, start)) is not None:
         return placed
@@ -107,7 +109,11 @@ def _resumed(batches: Iterable[Any], start: Position) -> Iterator[Any]:
 
 
 def _set_to_place(batches: Iterable[Any], start: Position) -> Iterator[Any] | None:
-    """A loader's state may be just a seed or an epoch. The last batch shows if it is a place."""
+    """An iterator at `start` from the loader's own state, or `None` if that does not lead there.
+
+    The state is from one batch earlier, and may be just a seed or an epoch. So this reads one
+    batch, and compares it with the last one before the checkpoint.
+    """
     if not restore(batches, start.loader):
         return None
     batch = next(iterator := iter(batches), None)
@@ -130,14 +136,14 @@ def _read_up_to(iterator: Iterator[Any], start: Position) -> None:
 
 
 def _is_last_saved(batch: Any, start: Position) -> bool:
-    """Version 1 has a checksum of only the arrays on the host."""
+    """Whether the batch has the saved checksum. Version 1's covers only arrays on the host."""
     leaves = jax.tree.leaves(as_arrays(batch))
     on_host = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
     return start.digest in (None, _digest(leaves), _digest(on_host))
 
 
 def _digest(batch: Any) -> int:
-    """Of an array that is spread over processes, this one's distinct shards count."""
+    """The batch's checksum. Of an array that spans processes, only distinct local shards count."""
     total = 0
     for leaf in jax.tree.leaves(batch):
         parts = [leaf]

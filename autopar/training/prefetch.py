@@ -29,7 +29,7 @@ def size_of(batch: Any) -> int:
 
 
 def count_examples(batch: Any) -> int:
-    """Raises unless all the leaves agree, since a mean is weighted by this."""
+    """The batch's size. All the leaves must agree on it, since a mean is weighted by it."""
     leaves = jax.tree.leaves_with_path(batch)
     shapes = {f"batch{jax.tree_util.keystr(path)}": np.shape(leaf) for path, leaf in leaves}
     firsts = {shape[:1]: (path, shape) for path, shape in shapes.items()}

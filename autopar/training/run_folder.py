@@ -62,7 +62,10 @@ class RunFolder:
         return dict(sorted((int(found[1]), path) for found, path in names if found))
 
     def resume(self, state: TrainState, donate: bool) -> tuple[TrainState, Position] | None:
-        """The newest whole checkpoint, in the memory of `state`, unless that is further on."""
+        """The newest whole checkpoint, or `None` if there is none or `state` is at a later step.
+
+        With `donate`, the weights and optimizer state of `state` are deleted first, to make room.
+        """
         found = self._checkpoints()
         newest = max(found, default=-1)
         if len({*map(tuple, Meeting(CheckpointError).share([*found]))}) > 1:
@@ -101,7 +104,7 @@ class RunFolder:
         return restored, Position(positions[0].epoch, positions[0].batch)
 
     def _set_aside(self, damaged: Mapping[Path, str], step: int) -> None:
-        """Under their names they would count as the newest, and be pruned or replaced."""
+        """Renames damaged checkpoints. They would count as newest, and be pruned or replaced."""
         for folder, cause in damaged.items():
             names = (f"{folder.name}.damaged{n or ''}" for n in itertools.count())
             aside = next(name for name in names if not (self.path / name).exists())
@@ -112,7 +115,7 @@ class RunFolder:
             warnings.warn(f"Resuming from step {step} instead. {cause}{kept}", stacklevel=4)
 
     def save(self, state: TrainState, position: Position, is_finite: bool) -> None:
-        """`is_finite` says whether the optimizer's and the model's other state have stayed so."""
+        """Starts a save. `is_finite` says whether `opt_state` and `model_state` stayed finite."""
         if state.step != self._newest:
             self.wait()
             positions = Meeting(CheckpointError).share(dataclasses.asdict(position))
@@ -132,7 +135,7 @@ class RunFolder:
             saving.result()
 
     def _drop_old(self) -> None:
-        """The newest whose whole state is finite stays, whatever comes after it."""
+        """Keeps the last `keep` checkpoints, and the newest one whose whole state is finite."""
         found = [x for x in self._checkpoints().values() if (x / folders.MANIFEST).is_file()]
         spared = next(filter(_is_finite, reversed(found)), None)
         for folder in found[: -self._keep]:
@@ -143,7 +146,7 @@ class RunFolder:
 
 
 def _newest_whole(found: Mapping[int, Path]) -> tuple[int, folders.Manifest, dict[Path, str]]:
-    """Its step and manifest, and what is wrong with each later one."""
+    """The newest undamaged checkpoint's step and manifest, and the fault of each later one."""
     damaged: dict[Path, str] = {}
     for step, folder in reversed([*found.items()]):
         try:

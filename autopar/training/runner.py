@@ -31,7 +31,7 @@ _AFTER_DIFFERENTIATION = (
 
 
 class EngineSteps:
-    """The first plan for training decides the mesh and layouts of all the others."""
+    """An engine's parallelized steps. The first training plan fixes the mesh and layouts of all."""
 
     def __init__(self, step: Callable[..., Any], strategy: Strategy, donate: bool, **options: Any):
         off: dict[str, Any] = {"amp": None, "gradient_merge": None}
@@ -58,7 +58,7 @@ class EngineSteps:
         return dataclasses.replace(state, step=state.step + 1, **changes), metrics
 
     def settle_on(self, state: TrainState, batch: Any) -> None:
-        """Takes this batch for a usual one."""
+        """Makes the first plan, and takes this batch's size as the usual one."""
         self._first, self._usual_size = self.planned(state, batch), size_of(batch)
 
     def place(self, state: TrainState, batch: Any) -> Any:
@@ -95,6 +95,7 @@ class EngineSteps:
 
     @functools.cached_property
     def _short(self) -> StepCore:
+        """The training step for batches that are smaller than usual, such as an epoch's last."""
         assert self._first is not None
         request = dataclasses.replace(self._first.request, takes_any_size=True)
         return self._core.with_request(request)

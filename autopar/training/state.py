@@ -21,7 +21,7 @@ _UNTRAINED_COLLECTIONS = ("batch_stats", "cache", "constants", "perturbations", 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Tree:
-    """The skeleton of a pytree of weights. What is no array, as in Equinox, stays in here."""
+    """The skeleton of a pytree of weights. It holds the leaves that are not arrays (Equinox)."""
 
     tree: Any
     static: tuple[tuple[int, Any], ...]
@@ -56,7 +56,7 @@ class Collections:
         return params, {**rest, **new}, left if given else aux
 
     def require_accounted(self, rest: Any, aux: Any) -> None:
-        """No update may go unseen, and no weight stay untrained for being beside `params`."""
+        """Refuses updates nested too deep in `aux`, and floats that would silently stay frozen."""
         for path, _ in jax.tree.leaves_with_path(aux):
             first, *keys = (jax.tree_util.keystr((key,), simple=True) for key in path or [""])
             if first not in rest and (name := next((key for key in keys if key in rest), None)):

@@ -39,7 +39,7 @@ class UsersFunction:
 
 
 def full_optimizer(optimizer: Any, strategy: Strategy) -> Any:
-    """The user's optimizer, with merging and scaling. A batch that overflows is not merged."""
+    """Adds gradient merging and then loss scaling, so a batch that overflows is not merged."""
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise ArgumentError(
             f"optimizer must be optax's, such as optax.adamw(1e-3), but is {optimizer!r:.80}."
@@ -81,7 +81,7 @@ def _merging(optimizer: Any, merge: GradientMerge) -> Any:
 
 
 def master_weights(params: Any, amp: Amp) -> Any:
-    """In 16 bits, most updates would be rounded away."""
+    """Under AMP, the weights in at least float32. In 16 bits, most updates would round away."""
     if not amp.enable:
         return params
     return jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, "float32")), params)
@@ -159,7 +159,10 @@ def _overwritten(collections: Any, scales: Mapping[str, Any]) -> Any:
 
 
 def _unless_skipped(skipped: jax.Array, new: Any, old: Any) -> Any:
-    """An overflow must not reach the statistics. Random streams go on."""
+    """The tree `new`, but with the floats of `old` if the step was skipped.
+
+    An overflow must not reach the statistics, while random streams must still advance.
+    """
 
     def pick(after: Any, before: Any) -> Any:
         is_statistic = after is not before and jnp.issubdtype(before.dtype, np.floating)
@@ -200,7 +203,7 @@ def scalars(metrics: Any) -> dict[str, Any]:
 
 
 def settled(tree: Any) -> Any:
-    """Without weak types, which a step or a checkpoint would change, causing a new plan."""
+    """The tree without weak types. A step or a checkpoint would drop them, causing a new plan."""
     return jax.tree.map(lambda x: _typed_like(x, x), tree)
 
 
