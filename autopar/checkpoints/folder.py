@@ -121,15 +121,20 @@ def replace(written: Path, folder: Path, kind: Format) -> None:
 
     What the user added to the old one, such as `.git`, moves to the new.
     """
-    for path in (*files_in(written), written):
+    for path in (*written.rglob("*"), written):  # A folder's entries need a flush of their own.
         _flush(path)
     # No rename replaces a folder. Between these two, `latest` gives the previous one.
-    previous = _previous_of(folder)
     if folder.exists():
-        shutil.rmtree(previous, ignore_errors=True)
-        folder.rename(previous)
+        _drop_previous(folder, kind)  # A crash may have left one, with the user's files in it.
+        folder.rename(_previous_of(folder))
     written.rename(folder)
     _flush(folder.parent)
+    _drop_previous(folder, kind)
+
+
+def _drop_previous(folder: Path, kind: Format) -> None:
+    """Moves the user's files out of the folder that was replaced, and then deletes it."""
+    previous = _previous_of(folder)
     if previous.is_dir():
         for name in kind.users_entries(previous):
             if not (folder / name).exists():

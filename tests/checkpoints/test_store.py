@@ -198,6 +198,20 @@ def test_the_users_files_outlive_a_new_save(tmp_path):
     np.testing.assert_array_equal(ap.restore(tmp_path, tree)["w"], 1)
 
 
+def test_the_users_files_outlive_a_crash_just_after_a_save(tmp_path, monkeypatch):
+    def crash(*_):
+        raise KeyboardInterrupt
+
+    ap.save(path := tmp_path / "c", {"w": np.zeros(2)})
+    (path / "config.json").write_text("mine")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("autopar.checkpoints.manifests.Format.users_entries", crash)
+        ap.save(path, {"w": np.ones(2)})
+    ap.save(path, tree := {"w": np.full(2, 2.0)})
+    assert (path / "config.json").read_text() == "mine" and [*tmp_path.iterdir()] == [path]
+    np.testing.assert_array_equal(ap.restore(path, tree)["w"], 2)
+
+
 def test_keys_come_back_in_their_layout(tmp_path):
     rows = jax.NamedSharding(ap.make_mesh(fsdp=2).to_jax(), P("fsdp"))
     ap.save(tmp_path / "c", keys := jax.device_put(jax.random.split(jax.random.key(0)), rows))
