@@ -149,3 +149,15 @@ def test_an_uneven_split_costs_no_gather_and_its_padding_reaches_no_gradient(dim
     assert_same(built(*args), jax.jit(gradient_step(loss_fn))(*args))
     assert len(built.plan(*args).rewrites) == 1
     assert traffic(built.plan(*args)) <= traffic(plain.plan(*args))
+
+
+def test_a_softmax_may_round_to_its_own_dtype():
+    def attend(q, k, v):
+        scores = q @ k.mT
+        weights = jax.lax.reduce_precision(jnp.exp(scores - scores.max(-1, keepdims=True)), 8, 23)
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    args = [normal(2, 6, 4, seed=i) for i in range(3)]
+    built = ap.apply_build_strategy(attend, {"fuse_dot_product_attention": True})
+    assert len(built.report(*args)) == 1
+    assert_same(jax.jit(built)(*args), jax.jit(attend)(*args))

@@ -57,7 +57,7 @@ def _checked(graph: Uses, match: Match, root: Op) -> Softmax | None:
                 return None
             reduced.add((first[inner.axis],))
             first = tuple(None if d is None else first[d] for d in inner.dims)
-        elif op.name.startswith("reduce_"):
+        elif op.name.startswith("reduce_") and op.name != "reduce_precision":
             reduced.add(tuple(first[d] for d in op.params["axes"]))
         elif any(b not in (None, a) for other in others for a, b in zip(first, other, strict=True)):
             return None
