@@ -2,12 +2,13 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from autopar.ir import primitives
 from autopar.ir.program import Constant, Op, Program, Value, is_key
+from autopar.ir.site import Site
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
 
@@ -31,26 +32,42 @@ def mesh_text(mesh: ProcessMesh) -> str:
     return f"{mesh} {','.join(map(str, ids))}"
 
 
-def program_text(program: Program) -> str:
-    """Prints one line per op, with its layouts, mesh, role, struct name and source line."""
-    return "\n".join(_Printer().lines(program))
+def program_text(program: Program, *, by_site: bool = False) -> str:
+    """Prints one line per op, with its layouts, mesh, role, struct name and source line.
+
+    With `by_site`, the ops stand under headings that say when and where they run, and have only
+    their roles for comments.
+    """
+    return "\n".join(_Printer(by_site).lines(program, has_headings=by_site))
 
 
 class _Printer:
     """Numbers values `%0`, `%1`, ... in order of first appearance, across regions."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_brief: bool) -> None:
+        self.is_brief = is_brief
         self.numbers: dict[Value, int] = collections.defaultdict(itertools.count().__next__)
 
-    def lines(self, program: Program) -> Iterator[str]:
+    def lines(self, program: Program, has_headings: bool = False) -> Iterator[str]:
         for value in program.inputs:
             yield f"input {self._definitions([value], program)}"
-        for op in program.ops:
+        if not has_headings:
+            yield from self._ops(program.ops, program)
+        else:
+            has_jobs = any(op.site != Site(op.site.phase) for op in program.ops)
+            ops = sorted(program.ops, key=lambda x: (x.site.phase, x.site.job_order, x.site.stage))
+            for site, group in itertools.groupby(ops, lambda op: op.site):
+                yield f"{_site_text(site, has_jobs)}:"
+                yield from (f"    {line}" for line in self._ops(group, program))
+        yield f"return {self._uses(program.outputs)}"
+
+    def _ops(self, ops: Iterable[Op], program: Program) -> Iterator[str]:
+        for op in ops:
             results = f"{self._definitions(op.outputs, program)} = " if op.outputs else ""
-            yield f"{results}{_op_name(op)}({self._uses(op.inputs)})  # {_comment(op)}"
+            comment = op.role if self.is_brief else _comment(op)
+            yield f"{results}{_op_name(op)}({self._uses(op.inputs)})  # {comment}"
             for region in op.regions:
                 yield from (f"    {line}" for line in self.lines(region))
-        yield f"return {self._uses(program.outputs)}"
 
     def _definitions(self, values: Sequence[Value], program: Program) -> str:
         return ", ".join(f"{self._uses([v])}: {type_text(v, program.attrs.get(v))}" for v in values)
@@ -59,6 +76,15 @@ class _Printer:
         return ", ".join(
             _constant_text(v) if isinstance(v, Constant) else f"%{self.numbers[v]}" for v in values
         )
+
+
+def _site_text(site: Site, has_jobs: bool) -> str:
+    loops = site.phase.loops_done
+    if site.in_loop:
+        job = f", stage {site.stage}, {site.kind.name.lower()} job of segment {site.segment}"
+        return f"loop {loops}{job if has_jobs else ''}"
+    when = f"once, after loop {loops - 1}" if loops else "once, at the start"
+    return f"{when}, stage {site.stage}" if has_jobs else when
 
 
 def _constant_text(constant: Constant) -> str:

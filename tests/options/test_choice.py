@@ -48,7 +48,7 @@ def test_a_loaded_choice_gives_the_same_plan_without_a_search(tmp_path, monkeypa
     found = ap.parallelize(sgd_step, **options).plan(*mlp(width=512))
     found.choice.save(tmp_path / "choice.json")
     assert ap.Choice.load(tmp_path / "choice.json") == found.choice
-    monkeypatch.setattr(search, "Survey", None)
+    monkeypatch.setattr(search, "Analysis", None)
     again = ap.parallelize(sgd_step, choice=tmp_path / "choice.json", **options).plan(
         *mlp(width=512)
     )
