@@ -22,7 +22,10 @@ def marked(page):
 
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
 def test_examples_run(page):
-    assert run_script(examples(page), 600)
+    printed = run_script(examples(page), 600)
+    assert printed
+    if page.name == "architecture.md":
+        assert printed == "".join(re.findall(r"^```text\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
 def test_links_lead_to_files_and_headings():
