@@ -44,7 +44,8 @@ class SlotArrays:
 
     def __init__(self, execution: Execution, mesh: ProcessMesh, slots: Slots) -> None:
         boundary = execution.boundary
-        self._mesh, self._slots, self._wholes = mesh, slots, dict[Slot, TensorDistAttr]()
+        self._mesh, self._slots = mesh, slots
+        self._wholes: dict[Slot, TensorDistAttr] = {}
         # Numbered in the order of their use, the weights of like stages get the same slots.
         jobs = sorted(execution.jobs, key=lambda job: not job.site.in_loop)
         leaf_of = {value: i for i, parts in enumerate(execution.arguments) for value in parts}
@@ -57,21 +58,20 @@ class SlotArrays:
         for j, (parts, old) in enumerate(zip(execution.results, boundary.aliases, strict=True)):
             if old is None:
                 self._place(parts, "out", j, j in boundary.everywhere)
-            for new, value in zip(
-                parts, () if old is None else execution.arguments[old], strict=False
-            ):
+                continue
+            for new, value in zip(parts, execution.arguments[old], strict=False):
                 slot = self._slot(value)
                 successor = dataclasses.replace(slot, purpose=("new", slot.purpose))
                 slots.put([new], self.successors.setdefault(slot, successor))
-                self._wholes |= {successor: self._wholes[slot]} if slot in self._wholes else {}
+                if slot in self._wholes:
+                    self._wholes[successor] = self._wholes[slot]
 
         inputs, outputs = self._ports(execution.arguments), self._ports(execution.results)
         donated = [s for s in self.successors if boundary.leaves[inputs[s].members[0].leaf].donated]
         self.donated = len(donated)
         self.inputs = [inputs[slot] for slot in dict.fromkeys([*donated, *inputs])]
-        self.outputs = [
-            outputs[s] for s in dict.fromkeys([*map(self.successors.get, donated), *outputs]) if s
-        ]
+        reused = [self.successors[slot] for slot in donated]
+        self.outputs = [outputs[slot] for slot in dict.fromkeys([*reused, *outputs])]
 
     def _slot(self, value: Value) -> Slot:
         slot = self._slots.places[value].slot

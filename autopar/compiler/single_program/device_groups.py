@@ -48,9 +48,8 @@ class _Groups:
         names = op.params.get("axis_name", op.params.get("axes"))
         dims = [stages[0].dim_names.index(n) for n in np.atleast_1d(names).tolist()]
         position = {device: i for i, device in enumerate(mesh.process_ids)}
-        grid = np.reshape(
-            [position[d] for stage in stages for d in stage.process_ids], (-1, *stages[0].shape)
-        )
+        devices = [position[device] for stage in stages for device in stage.process_ids]
+        grid = np.reshape(devices, (-1, *stages[0].shape))
         grid = np.moveaxis(grid, [d + 1 for d in dims], range(-len(dims), 0))
         rows = grid.reshape(-1, int(np.prod(grid.shape[-len(dims) :])))
         if own := op.params.get("axis_index_groups"):
@@ -61,9 +60,8 @@ class _Groups:
         # The groups must hold every device. The others never take the branch.
         others = np.setdiff1d(np.arange(mesh.size), rows)
         self.are_equal = len(others) % self.size == 0
-        self.groups = (
-            rows.tolist() + others.reshape(-1, self.size if self.are_equal else 1).tolist()
-        )
+        filler = others.reshape(-1, self.size if self.are_equal else 1)
+        self.groups = rows.tolist() + filler.tolist()
 
     def run(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op.name in _REDUCTIONS:

@@ -90,28 +90,25 @@ class Body:
         XLA writes in place only in the last case of a switch, so each branch gets its own. Counting
         those that ran puts the switches in an order, without which XLA would still copy.
         """
+
+        def case(branch: JobBranch, runs: bool, taken: Any) -> tuple[Any, list[Any]]:
+            after = self._call(branch, dict(arrays), row) if runs else arrays
+            return taken + runs, [after[slot] for slot in _written([branch])]
+
         taken = jnp.zeros((), np.int32)
         for column, branches in loop.switches:
             for number, branch in enumerate(branches, 1):
-
-                def case(
-                    runs: bool, taken: Any, branch: JobBranch = branch
-                ) -> tuple[Any, list[Any]]:
-                    after = self._call(branch, dict(arrays), row) if runs else arrays
-                    return taken + runs, [after[slot] for slot in _written([branch])]
-
                 is_due = (row(column) == number) & (taken < len(loop.switches))
-                cases = [functools.partial(case, runs) for runs in (False, True)]
+                cases = [functools.partial(case, branch, runs) for runs in (False, True)]
                 taken, results = lax.switch(is_due.astype(np.int32), cases, taken)
                 arrays.update(zip(_written([branch]), results, strict=True))
 
     def _call(self, branch: JobBranch, arrays: _Arrays, row: _Row) -> _Arrays:
         run = self._embedded.get(branch.program) or functools.partial(run_on_shards, branch.program)
         # Like stages share a branch, so its name has no stage.
-        kinds = [
-            op.site.scheduled_kind.name.lower() for op in branch.program.ops[:1] if op.site.in_loop
-        ]
-        with jax.named_scope(kinds[0] if kinds else "once"):
+        ops = branch.program.ops
+        name = ops[0].site.scheduled_kind.name.lower() if ops and ops[0].site.in_loop else "once"
+        with jax.named_scope(name):
             results = run([_read(place, arrays, row) for place in branch.reads])
         for place, x in zip(branch.writes, results, strict=True):
             _write(place, x, arrays, row)

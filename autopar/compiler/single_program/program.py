@@ -31,9 +31,8 @@ class SingleProgram:
         self._slots = Slots(execution, mesh)
         self.ranks, self.rank_axes = self._slots.ranks, self._slots.axes
         self.ports = SlotArrays(execution, mesh, self._slots)
-        self._totals = {
-            op.inputs[1] for op in execution.program.ops if op.name in primitives.MERGES
-        }
+        merges = (op for op in execution.program.ops if op.name in primitives.MERGES)
+        self._totals = {op.inputs[1] for op in merges}
         self.parts: list[Part] = []
         for key, jobs in by_round(execution.jobs):
             if jobs[0].site.in_loop:
@@ -74,16 +73,15 @@ class SingleProgram:
 
     def _switches(self, jobs: Sequence[JobProgram], key: Hashable) -> Iterator[Switch]:
         """A rank that runs two stages, as one placed by hand can, needs two switches."""
-        slots, rows = self._slots, list[dict[int, JobBranch]]()
+        slots = self._slots
+        rows: list[dict[int, JobBranch]] = []
         for job in jobs:
             ranks = slots.ranks_of(job.program.ops[0].dist.mesh)
             for value in (v for v in job.program.outputs if v not in slots.places):
                 purpose = key, value in self._totals, len(ranks)
                 slots.put([value], slots.new(value, purpose, *ranks))
-            reads, writes = (
-                [slots.places[value] for value in values]
-                for values in (job.program.inputs, job.program.outputs)
-            )
+            reads = [slots.places[value] for value in job.program.inputs]
+            writes = [slots.places[value] for value in job.program.outputs]
             if (row := next((r for r in rows if r.keys().isdisjoint(ranks)), None)) is None:
                 rows.append(row := {})
             row.update(dict.fromkeys(ranks, slots.branch(job.program, reads, writes)))
@@ -96,7 +94,8 @@ class SingleProgram:
         return Channel(Place(port.slot), Place(port.slot), senders, True)
 
     def _transfers(self, ops: Sequence[Op], key: Hashable) -> Iterator[Part]:
-        slots, channels = self._slots, dict[Hashable, Channel]()
+        slots = self._slots
+        channels: dict[Hashable, Channel] = {}
         for op in ops:
             (result,), sources = op.outputs, [slots.places[value] for value in op.inputs]
             if op.name == primitives.RESTACK:

@@ -60,11 +60,10 @@ class Branches:
     def number(self, branch: JobBranch) -> int:
         alike = self._alike[len(branch.program.ops), branch.reads, branch.writes]
         for i in alike:
-            stages = tuple(dict.fromkeys([*self.found[i].stages, *branch.stages]))
-            if _are_apart(stages) and self._digest(branch.program) == self._digest(
-                self.found[i].program
-            ):
-                self.found[i] = self.found[i]._replace(stages=stages)
+            known = self.found[i]
+            stages = tuple(dict.fromkeys([*known.stages, *branch.stages]))
+            if _are_apart(stages) and self._digest(branch.program) == self._digest(known.program):
+                self.found[i] = known._replace(stages=stages)
                 return i + 1
         alike.append(len(self.found))
         self.found.append(branch)
@@ -90,9 +89,8 @@ class Slots:
         self.attrs, slices = execution.program.attrs, stage_meshes(mesh)
         self.are_slices = set(execution.stages) == set(slices)
         self.axes = tuple(a for a in mesh.dim_names if a == PIPELINE_AXIS or not self.are_slices)
-        self.ranks = (
-            [s.process_ids for s in slices] if self.are_slices else [*zip(mesh.process_ids)]
-        )
+        single_devices = [(device,) for device in mesh.process_ids]
+        self.ranks = [s.process_ids for s in slices] if self.are_slices else single_devices
         stages = slices if self.are_slices else tuple(dict.fromkeys(execution.stages))
         self.apart = stages if _are_apart(stages) else ()
         self.places: dict[Value, Place] = {}
@@ -117,8 +115,6 @@ class Slots:
     def put(self, values: Iterable[Value], slot: Slot) -> None:
         self.places.update(dict.fromkeys(values, Place(slot)))
 
-    def branch(
-        self, program: Program, reads: Iterable[Place], writes: Iterable[Place]
-    ) -> JobBranch:
+    def branch(self, program: Program, reads: list[Place], writes: list[Place]) -> JobBranch:
         stages = () if self.are_slices else (program.ops[0].dist.mesh,)
         return JobBranch(program, tuple(reads), tuple(writes), stages)

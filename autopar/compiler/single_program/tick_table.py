@@ -59,9 +59,7 @@ class TickLoop:
 
 
 def make_loop(execution: Execution, slots: Slots, phase: Phase) -> TickLoop:
-    steps = [step for step in execution.instructions if step.job.site.phase == phase]
-    later = [op for op in execution.program.ops if op.site.phase > phase]
-    return _TableBuilder(execution, slots, steps, {v for op in later for v in op.inputs}).build()
+    return _TableBuilder(execution, slots, phase).build()
 
 
 def channel_key(op: Op, slots: Slots) -> Hashable:
@@ -73,31 +71,29 @@ def channel_key(op: Op, slots: Slots) -> Hashable:
 
 
 class _TableBuilder:
-    def __init__(
-        self,
-        execution: Execution,
-        slots: Slots,
-        steps: list[JobCall],
-        outliving: Collection[Value],
-    ) -> None:
-        self.slots, self.steps, self.counters = slots, steps, execution.counters
+    def __init__(self, execution: Execution, slots: Slots, phase: Phase) -> None:
+        self.slots, self.counters = slots, execution.counters
+        self.steps = [step for step in execution.instructions if step.job.site.phase == phase]
         self.ranks = [slots.ranks_of(stage) for stage in execution.stages]
-        self.ticks, self.kinds = assign_ticks(steps, self.ranks)
+        self.ticks, self.kinds = assign_ticks(self.steps, self.ranks)
         self.rings: dict[Value, Slot] = {}
-        for job, is_transfer in dict.fromkeys((step.job, step.is_transfer) for step in steps):
+        for job, is_transfer in dict.fromkeys((step.job, step.is_transfer) for step in self.steps):
             self._name_rings(job, is_transfer)
         self.depths: dict[Slot, int] = {}
-        self.positions = self._allocate(outliving)
+        later = [op for op in execution.program.ops if op.site.phase > phase]
+        self.positions = self._allocate({value for op in later for value in op.inputs})
         self.columns: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
         self.cells: dict[tuple[int, int, int], int] = {}
 
     def _name_rings(self, job: JobProgram, is_transfer: bool) -> None:
         slots, phase, kind = self.slots, job.site.phase, job.site.scheduled_kind
-        for op in job.transfers if is_transfer else ():
-            purpose = phase, kind, "received", channel_key(op, slots)
-            self.rings[op.outputs[0]] = slots.new(op.outputs[0], purpose, job)
+        if is_transfer:
+            for op in job.transfers:
+                purpose = phase, kind, "received", channel_key(op, slots)
+                self.rings[op.outputs[0]] = slots.new(op.outputs[0], purpose, job)
+            return
         sent = {op.inputs[0] for op in job.transfers}
-        for value in () if is_transfer else job.program.outputs:
+        for value in job.program.outputs:
             if (op := job.program.producers[value]).name in primitives.MERGES:
                 slots.places[value] = slots.places[op.inputs[1]]
             else:
@@ -106,11 +102,9 @@ class _TableBuilder:
     def _time(self, step: JobCall) -> tuple[int, int]:
         """A tick, and a moment in it. What a job sends moves at the start of the next tick."""
         tick = self.ticks[step.job, step.micro_batch]
-        return (
-            (tick + 1, -1)
-            if step.is_transfer
-            else (tick, self.kinds.index(step.job.site.scheduled_kind))
-        )
+        if step.is_transfer:
+            return tick + 1, -1
+        return tick, self.kinds.index(step.job.site.scheduled_kind)
 
     def _allocate(self, outliving: Collection[Value]) -> dict[Buffer, int]:
         steps = sorted(self.steps, key=self._time)
@@ -121,11 +115,10 @@ class _TableBuilder:
             for buffer in (b for b in step.outputs if b.value in self.rings):
                 ring, ranks = self.rings[buffer.value], self.slots.ranks_of(buffer.value)
                 now = self._time(step)
-                positions[buffer] = at = next(
-                    i
-                    for i in itertools.count(int(step.is_transfer))
-                    if all(busy_until.get((ring, rank, i), (-1, 0)) < now for rank in ranks)
-                )
+                at = 1 if step.is_transfer else 0
+                while any(busy_until.get((ring, rank, at), (-1, 0)) >= now for rank in ranks):
+                    at += 1
+                positions[buffer] = at
                 until = (len(steps) + 1, 0) if buffer.value in outliving else last_read[buffer]
                 busy_until.update({(ring, rank, at): until for rank in ranks})
                 self.depths[ring] = max(self.depths.get(ring, 0), at + 1)
@@ -146,39 +139,29 @@ class _TableBuilder:
                 numbers[job] = branches[kind].number(self.slots.branch(job.program, *places))
             self._set(self.ranks[job.site.stage], step, kind, numbers[job])
         switches = [(self.columns[kind], b.found) for kind, b in branches.items() if b.found]
-        shape = (
-            len(self.slots.ranks),
-            max(map(self._time, self.steps))[0] + 1,
-            max(len(self.columns), 1),
-        )
-        table = np.zeros(shape, np.uint32)
+        ticks = max(map(self._time, self.steps))[0] + 1
+        table = np.zeros((len(self.slots.ranks), ticks, max(len(self.columns), 1)), np.uint32)
         for cell, entry in self.cells.items():
             table[cell] = entry
-        table, columns = np.unique(table, axis=2, return_inverse=True)
-        return TickLoop(
-            switches, [*channels.values()], self.depths, table, columns.ravel().tolist()
-        )
+        table, inverse = np.unique(table, axis=2, return_inverse=True)
+        columns = inverse.ravel().tolist()
+        return TickLoop(switches, list(channels.values()), self.depths, table, columns)
 
-    def _places(self, step: JobCall) -> list[list[Place]]:
+    def _places(self, step: JobCall) -> tuple[list[Place], list[Place]]:
         """What a job reads and writes. The places are the same in each turn, but not the cells."""
         seen: collections.Counter[Hashable] = collections.Counter()
-        return [
-            [
-                self._place(buffer, step, (step.job.site.scheduled_kind, side), seen)
-                for buffer in buffers
-            ]
-            for side, buffers in enumerate((step.inputs, step.outputs))
-        ]
+        kind = step.job.site.scheduled_kind
+        reads = [self._place(buffer, step, (kind, "read"), seen) for buffer in step.inputs]
+        writes = [self._place(buffer, step, (kind, "write"), seen) for buffer in step.outputs]
+        return reads, writes
 
     def _add_transfers(self, step: JobCall, channels: dict[Hashable, Channel]) -> None:
         for op, sent, received in zip(step.job.transfers, step.inputs, step.outputs, strict=True):
-            source = self.rings.get(sent.value) or self.slots.places[sent.value]
-            key = source, self.rings[received.value]
-            places = [
-                self._place(buffer, step, (key, side), collections.Counter())
-                for side, buffer in enumerate((sent, received))
-            ]
-            Channel.add(channels, key, op, *places)
+            held = self.rings.get(sent.value) or self.slots.places[sent.value]
+            key = held, self.rings[received.value]
+            source = self._place(sent, step, (key, "read"), collections.Counter())
+            target = self._place(received, step, (key, "write"), collections.Counter())
+            Channel.add(channels, key, op, source, target)
 
     def _place(
         self, buffer: Buffer, step: JobCall, use: Hashable, seen: collections.Counter[Hashable]
@@ -225,34 +208,26 @@ def assign_ticks(instructions: Sequence[JobCall], ranks: Sequence[Sequence[int]]
             busy[tick].update(dict.fromkeys(ranks[job.site.stage], nanoseconds[job]))
         return sum(max(loads.values()) for loads in busy.values()), len(busy)
 
-    forward, backward = JobKind.FORWARD, (JobKind.BACKWARD, JobKind.WEIGHTS)
-    orders = [
-        ((forward, *backward), False),
-        ((forward, *backward), True),
-        ((*backward, forward), True),
-    ]
-    return min(
-        (Ticks(_ticks(instructions, ranks, *order), order[0]) for order in orders), key=length
-    )
+    forward_first = JobKind.FORWARD, JobKind.BACKWARD, JobKind.WEIGHTS
+    forward_last = JobKind.BACKWARD, JobKind.WEIGHTS, JobKind.FORWARD
+    options = [(forward_first, False), (forward_first, True), (forward_last, True)]
+    return min((_ticks(instructions, ranks, *option) for option in options), key=length)
 
 
 def _ticks(
-    instructions: Sequence[JobCall],
-    ranks: Sequence[Sequence[int]],
-    kinds: Sequence[JobKind],
-    shares: bool,
-) -> dict[Turn, int]:
+    steps: Sequence[JobCall], ranks: Sequence[Sequence[int]], kinds: Sequence[JobKind], share: bool
+) -> Ticks:
     ticks: dict[Turn, int] = {}
     arrives: dict[Buffer, int] = {}
     last: dict[int, tuple[int, int]] = {}  # Each rank's latest tick, and kind of job.
-    for step in instructions:
+    for step in steps:
         turn, kind = (step.job, step.micro_batch), kinds.index(step.job.site.scheduled_kind)
         if turn not in ticks:
             own = ranks[step.job.site.stage]
             latest = (last.get(rank, (-1, kind)) for rank in own)
-            free = [tick + (not (shares and kind > earlier)) for tick, earlier in latest]
+            free = [tick if share and kind > earlier else tick + 1 for tick, earlier in latest]
             ticks[turn] = max([*free, *(arrives.get(buffer, 0) for buffer in step.inputs)])
             last.update(dict.fromkeys(own, (ticks[turn], kind)))
         if step.is_transfer:
             arrives.update(dict.fromkeys(step.outputs, ticks[turn] + 1))
-    return ticks
+    return Ticks(ticks, kinds)

@@ -19,8 +19,8 @@ def verify_branches(jaxpr: Any, choosing: Collection[str], in_branch: bool = Fal
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
         name, axes = eqn.primitive.name, eqn.params.get("axis_name", eqn.params.get("axes", ()))
         crosses = any(axis in choosing for axis in (axes if isinstance(axes, tuple) else (axes,)))
-        crosses &= name != "axis_index" and not eqn.params.get("axis_index_groups")
-        if in_branch and (name == "ppermute" or crosses):
+        spans_axes = name != "axis_index" and not eqn.params.get("axis_index_groups")
+        if in_branch and (name == "ppermute" or (crosses and spans_axes)):
             refuse_in_branch(Origin(tracebacks=(eqn.source_info.traceback,)).source, name, axes)
         for inner in jaxprs_in_params(eqn.params):
             scopes = [entry.name for entry, _ in compat.name_stack(eqn)]

@@ -47,9 +47,8 @@ def assign_stages(
     anchors = {op: stage for op, stage in cut.segment_of.items() if not op.site.in_loop}
     program, sites = place_loops(cut, boundary)
     restacks = {op: op.site.stage for op in program.ops if op.name == primitives.RESTACK}
-    program, owners = find_owners(
-        program, boundary.kinds(program).weights, sites, anchors | restacks
-    )
+    weights = boundary.kinds(program).weights
+    program, owners = find_owners(program, weights, sites, anchors | restacks)
     demands = Demands(program, boundary, sites, owners, cut.placement)
 
     copies = _Copies(program, demands)
@@ -62,13 +61,10 @@ def assign_stages(
         Port(copies.positions[value], replacing.get(i, {}), leaf.constraint, leaf.holds_examples)
         for i, (value, leaf) in enumerate(zip(program.inputs, boundary.leaves, strict=True))
     ]
-    whole = {
-        j: Constraint(((),) * v.ndim)
-        for j in boundary.everywhere
-        if is_small(v := program.outputs[j])
-    }
+    small = [j for j in boundary.everywhere if is_small(program.outputs[j])]
+    replicated = {j: Constraint(((),) * program.outputs[j].ndim) for j in small}
     results = [
-        Port({}, held, whole.get(j)) if old is None else arguments[old]
+        Port({}, held, replicated.get(j)) if old is None else arguments[old]
         for j, (old, held) in enumerate(zip(boundary.aliases, outputs, strict=True))
     ]
     staged = Program(tuple(copies.inputs), tuple(copies.ops), tuple(copies.outputs))

@@ -13,6 +13,8 @@ from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Phase, Site
 from autopar.ir.value_numbering import find_duplicates
 
+_SegmentSets = Mapping[Value, set[int]]
+
 
 class CheckpointedOps:
     """The recomputed ops among those of the given loops. Each segment repeats only its own.
@@ -23,7 +25,8 @@ class CheckpointedOps:
     """
 
     def __init__(self, program: Program, loops: Iterable[Sequence[Op]]) -> None:
-        self.program, self.ops = program, set[Op]()
+        self.program = program
+        self.ops: set[Op] = set()
         tied = {op for ops in loops for op in ops if op.name not in primitives.MERGES}
         leaving = set(program.outputs)
         for op in reversed(program.ops):
@@ -52,17 +55,26 @@ class CheckpointedOps:
                 for value in op.inputs:
                     if producers.get(source(value, site)) in self.ops:
                         runs[producers[value]].add(site)
-        ops, placed, copies = [], {}, dict[tuple[Value, Site], Value]()
+
+        ops: list[Op] = []
+        placed: dict[Op, Site] = {}
+        copies: dict[tuple[Value, Site], Value] = {}
+
+        def operands(op: Op, site: Site) -> tuple[Value, ...]:
+            return tuple(copies.get((v, site)) or source(v, site) for v in op.inputs)
+
         for op in self.program.ops:
-            if op not in sites and op not in self.ops:
+            if op in sites:
+                ops.append(op.replace(inputs=operands(op, sites[op])))
+                placed[ops[-1]] = sites[op]
+            elif op in self.ops:
+                for site in sorted(runs.get(op, ())):
+                    ops.append(clone(op, operands(op, site)))
+                    placed[ops[-1]] = site
+                    for value, copy in zip(op.outputs, ops[-1].outputs, strict=True):
+                        copies[value, site] = copy
+            else:
                 ops.append(op)
-            for site in [sites[op]] if op in sites else sorted(runs.get(op, ())):
-                inputs = tuple(copies.get((v, site)) or source(v, site) for v in op.inputs)
-                ops.append(op.replace(inputs=inputs) if op in sites else clone(op, inputs))
-                placed[ops[-1]] = site
-                if op not in sites:
-                    pairs = zip(op.outputs, ops[-1].outputs, strict=True)
-                    copies.update(((value, site), copy) for value, copy in pairs)
         return self.program.replace(ops=tuple(ops)), placed
 
 
@@ -83,7 +95,7 @@ def cut_backward(
 
 def _holders(
     program: Program, weights: Sequence[Value], forward: Mapping[Op, int], again: CheckpointedOps
-) -> dict[Value, set[int]]:
+) -> _SegmentSets:
     """The segments that have each activation, each weight, and each value made from weights."""
     readers, of_weights = stages_reading(program, forward), dependents(program, weights)
     found = {weight: readers[weight] for weight in weights if weight in readers}
@@ -113,14 +125,13 @@ def stages_reading(program: Program, stage_of: Mapping[Op, int]) -> dict[Value, 
             stages = set().union(*(readers.get(value, ()) for value in op.outputs))
         else:
             continue
-        for value in op.inputs if stages else ():
-            readers.setdefault(value, set()).update(stages)
+        if stages:
+            for value in op.inputs:
+                readers.setdefault(value, set()).update(stages)
     return readers
 
 
-def _owners(
-    program: Program, boundary: Boundary, holders: Mapping[Value, set[int]]
-) -> dict[Value, set[int]]:
+def _owners(program: Program, boundary: Boundary, holders: _SegmentSets) -> _SegmentSets:
     """The segments of each weight, for the values made from it and for those that update it."""
     owners = {
         new: set(holders[program.inputs[old]])
@@ -130,18 +141,15 @@ def _owners(
     for op in reversed(program.ops):
         if not op.site.in_loop or op.name in primitives.MERGES:
             segments = set().union(*(owners.get(value, ()) for value in op.outputs))
-            for value in op.inputs if segments else ():
-                if value.size > 1:
+            for value in op.inputs:
+                if segments and value.size > 1:
                     owners.setdefault(value, set()).update(segments)
     in_loop = {value for op in program.ops if op.site.in_loop for value in op.outputs}
     return owners | {value: segments for value, segments in holders.items() if value not in in_loop}
 
 
 def _mirror(
-    ops: Sequence[Op],
-    holders: Mapping[Value, set[int]],
-    owners: Mapping[Value, set[int]],
-    segments: int,
+    ops: Sequence[Op], holders: _SegmentSets, owners: _SegmentSets, segments: int
 ) -> dict[Op, int]:
     """Cuts in mirror order: weights and gradients stay home, and then the fewest bytes cross."""
     crossing = crossing_bytes(ops)
@@ -152,9 +160,8 @@ def _mirror(
                 touches[value].append(i)
     prohibitive = int(crossing.max()) + sum(value.nbytes for value in touches)
     cuts = [0]
-    for segment in range(
-        segments - 1, 0, -1
-    ):  # Ops before this cut run on `segment` or a later one.
+    # Ops before each new cut run on `segment` or a later one.
+    for segment in range(segments - 1, 0, -1):
         change = np.zeros(len(ops) + 1, np.int64)
         for value, (first, *others) in touches.items():
             home = owners.get(value) or holders[value]
@@ -164,6 +171,7 @@ def _mirror(
                 change[max(others, default=first) + 1] -= cost
             elif max(home) < segment:
                 change[first + 1] += cost
-        cuts.append(cuts[-1] + int(np.argmin((crossing + np.cumsum(change))[cuts[-1] :])))
+        costs = crossing + np.cumsum(change)
+        cuts.append(cuts[-1] + int(np.argmin(costs[cuts[-1] :])))
     segment_of = segments - np.searchsorted(cuts, np.arange(len(ops)), side="right")
     return dict(zip(ops, segment_of.tolist(), strict=True))

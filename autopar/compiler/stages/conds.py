@@ -21,10 +21,8 @@ def open_branches(program: Program) -> Program:
         if op.name != "cond" or op.site.in_loop or op.params:
             return None
         branches = [_opened(op, number, builder) for number in range(len(op.regions))]
-        return [
-            builder.call(lax.select_n, [op.inputs[-1], *cases])
-            for cases in zip(*branches, strict=True)
-        ]
+        index, results = op.inputs[-1], zip(*branches, strict=True)
+        return [builder.call(lax.select_n, [index, *cases]) for cases in results]
 
     has_conds = any(op.name == "cond" for op in program.ops)
     return rewrite(program, rewriter, regions=False) if has_conds else program
@@ -68,8 +66,9 @@ def _groups(ops: Sequence[Op]) -> list[list[Op]]:
     for op in ops:
         made = [value for value in op.inputs if value in producers]
         sources = [producers[value] for value in made if value.size > 1]
-        if all(v.size <= 1 for v in op.inputs) and len({root(producers[v]) for v in made}) == 1:
-            sources = [producers[made[0]]] * all(value.size <= 1 for value in op.outputs)
+        is_scalar = all(value.size <= 1 for value in (*op.inputs, *op.outputs))
+        if is_scalar and len({root(producers[value]) for value in made}) == 1:
+            sources = [producers[made[0]]]
         # A sharding constraint may move its value to another stage.
         for source in sources:
             if primitives.ANNOTATE not in (op.name, source.name):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,9 +40,9 @@ class ForwardPass:
     def __init__(self, program: Program, ops: Sequence[Op], weights: Collection[Value]) -> None:
         self._program, self.ops, self.weights = program, ops, weights
         self.units = [unit for op in ops for unit in self._units(op)]
-        self.matmuls = [i for i, unit in enumerate(self.units) if _has_matmul(unit)]
+        self.matmuls = [i for i, unit in enumerate(self.units) if primitives.has_matmul(unit.op)]
 
-    def _units(self, op: Op) -> Iterator[Unit]:
+    def _units(self, op: Op) -> list[Unit]:
         """A scan over layers has its weights stacked, and one over time has them as constants."""
 
         def size(values: Sequence[Value]) -> int:
@@ -50,19 +50,18 @@ class ForwardPass:
 
         is_scan = op.name == "scan" and op.params["length"] > 1 and primitives.has_matmul(op)
         if is_scan and size(op.inputs[op.carries.stop :]) > size(op.inputs[: op.carries.start]):
-            return (Unit(op, trip) for trip in range(op.params["length"]))
-        return iter([Unit(op)])
+            return [Unit(op, trip) for trip in range(op.params["length"])]
+        return [Unit(op)]
 
     @functools.cached_property
     def widths(self) -> np.ndarray:
         """For a cut before each unit, the bytes that cross."""
         crossing = dict(zip(self.ops, crossing_bytes(self.ops).tolist(), strict=False))
-        return np.array(
-            [
-                max(crossing[op], sum(op.inputs[i].nbytes for i in op.carries) if trip else 1)
-                for op, trip in self.units
-            ]
-        )
+        widths = []
+        for op, trip in self.units:
+            carry_bytes = sum(op.inputs[i].nbytes for i in op.carries) if trip else 1
+            widths.append(max(crossing[op], carry_bytes))
+        return np.array(widths)
 
     @functools.cached_property
     def done(self) -> np.ndarray:
@@ -71,13 +70,10 @@ class ForwardPass:
         read_again = {self._source(value) for op in backward for value in op.inputs}
         each, factor = {}, 1
         for op in self.ops:
-            if primitives.has_matmul(
-                op
-            ):  # A frozen teacher has no backward pass, of twice the work.
-                is_frozen = any(value in self.weights for value in op.inputs) or factor == 1
-                factor = (
-                    1 if is_frozen and read_again.isdisjoint(map(self._source, op.inputs)) else 3
-                )
+            if primitives.has_matmul(op):
+                may_be_frozen = factor == 1 or any(value in self.weights for value in op.inputs)
+                is_frozen = may_be_frozen and read_again.isdisjoint(map(self._source, op.inputs))
+                factor = 1 if is_frozen else 3
             each[op] = factor * work(op)
         works = [each[op] / (1 if trip is None else op.params["length"]) for op, trip in self.units]
         return np.cumsum([0.0, *works]) / max(sum(works), 1)
@@ -89,10 +85,6 @@ class ForwardPass:
                 break
             (value,) = op.inputs
         return value
-
-
-def _has_matmul(unit: Unit) -> bool:
-    return unit.trip is not None or primitives.has_matmul(unit.op)
 
 
 def balanced_cuts(

@@ -52,7 +52,8 @@ def cut_forward(
     if stages_of:
         sole = (stages_of.get(op, ()) for op in longest.ops)
         met = [stage for stage, _ in itertools.groupby(min(s) for s in sole if len(s) == 1)]
-        placement = met if len(met) > len(placement) and len({*met}) == len(meshes) else placement
+        if len(met) > len(placement) and len(set(met)) == len(meshes):
+            placement = met
     if not is_named:
         _check_fillable(program, longest, len(meshes), len(placement))
 
@@ -78,9 +79,8 @@ def forward_lines(program: Program, boundary: Boundary) -> tuple[list[ForwardPas
     weights = boundary.kinds(program).prepared_weights
     loops = tied_ops(program, boundary, ())
     lines = [ForwardPass(program, forward_and_backward(ops)[0], weights) for ops in loops.values()]
-    return lines, max(
-        lines, key=lambda line: len(line.matmuls), default=ForwardPass(program, [], ())
-    )
+    empty = ForwardPass(program, [], ())
+    return lines, max(lines, key=lambda line: len(line.matmuls), default=empty)
 
 
 def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Site]]:
@@ -103,22 +103,18 @@ def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Si
         for kind, found in (JobKind.FORWARD, first), (JobKind.BACKWARD, second):
             sites.update((op, Site(phase, placement[s], kind, s)) for op, s in found.items())
         for op in ops:  # Merges, and what else only finishes off a result, stay with that.
-            made = (sites.get(program.producers.get(value, op)) for value in op.inputs)
-            if (
-                op not in sites
-                and op not in again.ops
-                and (site := max(filter(None, made), default=None))
-            ):
-                sites[op] = site
+            if op not in sites and op not in again.ops:
+                producers = (program.producers.get(value) for value in op.inputs)
+                if known := [sites[producer] for producer in producers if producer in sites]:
+                    sites[op] = max(known)
     return again.copy_to_users(sites)
 
 
 def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict[Phase, list[Op]]:
     """For each loop's phase, the ops that follow from a weight, a matmul or a `placed` op."""
     roots = [*placed, *filter(primitives.has_matmul, program.ops)]
-    tied = dependents(
-        program, [*boundary.kinds(program).weights, *(v for o in roots for v in o.outputs)]
-    )
+    results = [value for op in roots for value in op.outputs]
+    tied = dependents(program, [*boundary.kinds(program).weights, *results])
     loops = collections.defaultdict(list)
     for op in program.ops:
         if op.site.in_loop and op.outputs[0] in tied:
@@ -148,9 +144,8 @@ def _where_weights_lie(
         return {}
     held: dict[Value, set[int]] = {}
     for value, leaf in zip(program.inputs, boundary.leaves, strict=True):
-        ids = set(
-            leaf.constraint.mesh.process_ids if leaf.constraint and leaf.constraint.mesh else ()
-        )
+        given = leaf.constraint.mesh if leaf.constraint else None
+        ids = set(given.process_ids if given else ())
         stages = {stage for stage, mesh in enumerate(meshes) if ids >= set(mesh.process_ids)}
         if 0 < len(stages) < len(meshes) and not leaf.holds_examples:
             held[value] = stages
@@ -160,7 +155,8 @@ def _where_weights_lie(
     for op in program.ops:
         if known := [held[value] for value in op.inputs if value in held]:
             found[op] = set.intersection(*known)
-            held.update(dict.fromkeys(() if op.site.in_loop else op.outputs, found[op]))
+            if not op.site.in_loop:
+                held.update(dict.fromkeys(op.outputs, found[op]))
     return found
 
 
@@ -174,27 +170,27 @@ def _stages_by_weight(
     return {op: held[value] for op in line.ops for value in op.inputs if held.get(value)}
 
 
-def _after_backward(program: Program, line: ForwardPass) -> Op | None:
-    """A matmul that is in neither this forward pass nor a backward one."""
+def _uncounted_hint(program: Program, line: ForwardPass) -> str:
+    matmuls = list(filter(primitives.has_matmul, program.ops))
+    for op in reversed(matmuls):
+        if op.role is Role.FORWARD and not op.site.in_loop:
+            return f" The {op.name} at {op.source} runs on the whole batch, and does not count."
+    for op, trip in line.units:
+        if op.regions and trip is None and primitives.has_matmul(op):
+            return f" The {op.name} at {op.source} counts as one."
     counted = set(line.ops)
-    others = (op for op in program.ops if primitives.has_matmul(op) and op not in counted)
-    return next((op for op in others if op.role is Role.OTHER and program.has_gradient), None)
+    for op in matmuls:
+        if op not in counted and op.role is Role.OTHER and program.has_gradient:
+            return f" The {op.name} at {op.source} follows a gradient, and does not count."
+    return ""
 
 
 def _check_fillable(program: Program, line: ForwardPass, stages: int, segments: int) -> None:
     most = max(len(line.matmuls), 1)
     if segments <= most:
         return
-    whole = [
-        op for op, trip in line.units if op.regions and trip is None and primitives.has_matmul(op)
-    ]
-    hint = "".join(f" The {op.name} at {op.source} counts as one." for op in whole[:1])
-    if not hint and (later := _after_backward(program, line)):
-        hint = f" The {later.name} at {later.source} follows a gradient, and does not count."
-    for op in program.ops:
-        if primitives.has_matmul(op) and op.role is Role.FORWARD and not op.site.in_loop:
-            hint = f" The {op.name} at {op.source} runs on the whole batch, and does not count."
-    asked = f"pp={stages}" + f" and {segments} segments" * (segments > stages)
+    hint = _uncounted_hint(program, line)
+    asked = f"pp={stages} and {segments} segments" if segments > stages else f"pp={stages}"
     remedy = f"Use pp={most}, and give the other devices to dp or tp"
     raise StrategyError(
         f"The mesh has {asked}, but the model can fill only {most}: each needs a matmul or "

@@ -46,24 +46,20 @@ class _Splitter:
     def add(self, op: Op, segments: Sequence[int]) -> None:
         stacked = op.inputs[op.carries.stop :] if op.name == "scan" and op.site.in_loop else ()
         residuals = [self.pieces[v] for v in stacked if v in self.pieces and not self.pieces[v].dim]
+        original = self.duplicates.get(op.outputs[0]) if stacked else None
         if len(set(segments)) > 1:
             parts = _parts(segments[::-1] if op.params["reverse"] else segments)
             self.parts_of.update(dict.fromkeys(op.outputs, parts))
-            self._split(op, parts, True)
-        elif (
-            stacked
-            and (duplicate := self.duplicates.get(op.outputs[0])) in self.parts_of
-            and not segments
-        ):
-            self._split(
-                op, self.parts_of[duplicate], False
-            )  # A checkpoint repeats a scan that is cut.
+            self._split(op, parts, is_forward=True)
+        elif original in self.parts_of and not segments:  # A checkpoint recomputes a split scan.
+            self._split(op, self.parts_of[original], is_forward=False)
         elif residuals and op.role is Role.BACKWARD:
-            self._split(op, residuals[0].parts, False)
+            self._split(op, residuals[0].parts, is_forward=False)
         elif segments or not self._follow(op):
             op = op.replace(inputs=tuple([self.whole(value, op) for value in op.inputs]))
             self.builder.add(op)
-            self.segment_of |= {op: segments[0]} if segments else {}
+            if segments:
+                self.segment_of[op] = segments[0]
 
     def whole(self, value: Value, user: Op | None) -> Value:
         if value not in self.pieces:
@@ -92,20 +88,20 @@ class _Splitter:
 
     def _split(self, op: Op, parts: tuple[Part, ...], is_forward: bool) -> None:
         start, end = op.carries.start, op.carries.stop
-        consts, carries = (
-            [self.whole(value, op) for value in values]
-            for values in (op.inputs[:start], op.inputs[start:end])
-        )
+        consts = [self.whole(value, op) for value in op.inputs[:start]]
+        carries = [self.whole(value, op) for value in op.inputs[start:end]]
         xs = [self._slices(value, 0, parts, op) for value in op.inputs[end:]]
         finals, ys = op.outputs[: end - start], op.outputs[end - start :]
-        order, made = range(len(parts))[:: -1 if op.params["reverse"] else 1], {}
+        order = range(len(parts))[:: -1 if op.params["reverse"] else 1]
+        made = {}
         for i in order:
             inputs = [*consts, *carries, *(pieces[i] for pieces in xs)]
             carries = [value if i == order[-1] else value.like() for value in finals]
             made[i] = [value.like((parts[i].size, *value.shape[1:])) for value in ys]
             params = {**op.params, "length": parts[i].size}
             self.builder.add(clone(op, inputs, outputs=(*carries, *made[i]), params=params))
-            self.segment_of |= {self.builder.ops[-1]: parts[i].segment} if is_forward else {}
+            if is_forward:
+                self.segment_of[self.builder.ops[-1]] = parts[i].segment
         for j, value in enumerate(ys):
             self.pieces[value] = Pieces(parts, 0, [made[i][j] for i in range(len(parts))])
 

@@ -103,21 +103,13 @@ class Stacks:
     def _slice(self, value: Value, dim: int, start: int, size: int, like: Op) -> Value:
         if size == value.shape[dim]:
             return value
-        return self.builder.call(
-            lambda x: lax.slice_in_dim(x, start, start + size, axis=dim), [value], like
-        )
+        end = start + size
+        return self.builder.call(lambda x: lax.slice_in_dim(x, start, end, axis=dim), [value], like)
 
     def _restack(
-        self,
-        values: Sequence[Value],
-        sources: Sequence[int],
-        to: int,
-        dim: int,
-        size: int,
-        like: Op,
+        self, values: list[Value], sources: Sequence[int], to: int, dim: int, size: int, like: Op
     ) -> Value:
         result = values[0].like(with_dim(values[0].shape, dim, size))
-        op = Op(
-            primitives.RESTACK, tuple(values), (result,), {"dim": dim, "sources": tuple(sources)}
-        )
-        return self.builder.add(op.replace(origin=like.origin, site=like.site.on_stage(to)))[0]
+        params = {"dim": dim, "sources": tuple(sources)}
+        op = Op(primitives.RESTACK, tuple(values), (result,), params, origin=like.origin)
+        return self.builder.add(op.replace(site=like.site.on_stage(to)))[0]

@@ -1,7 +1,6 @@
 """Stages that the user places, by moving values to sub-meshes with `shard_tensor` or `reshard`."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from autopar.errors import LayoutError, StrategyError, unknown_name
 from autopar.ir import primitives
@@ -14,13 +13,6 @@ from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, as_stage_mesh, stage
 from autopar.options.strategy import Pipeline
 
 Targets = Mapping[Op, ProcessMesh]
-
-
-class HandStages(NamedTuple):
-    """The mesh of each stage, and the stage of each op that follows from the user's moves."""
-
-    meshes: tuple[ProcessMesh, ...]
-    stage_of: Mapping[Op, int]
 
 
 def find_targets(program: Program, mesh: ProcessMesh) -> Targets:
@@ -44,14 +36,13 @@ def _target(op: Op, mesh: ProcessMesh) -> ProcessMesh | None:
     constraint: Constraint = op.params["constraint"]
     if constraint.mesh is None and (unknown := sorted(constraint.axes - set(mesh.dim_names))):
         raise LayoutError(f"{op.source}: {unknown_name('mesh axis', unknown[0], mesh.dim_names)}")
-    if constraint.mesh and (
-        foreign := sorted(set(constraint.mesh.process_ids) - set(mesh.process_ids))
-    ):
+    named = constraint.mesh or mesh
+    if foreign := sorted(set(named.process_ids) - set(mesh.process_ids)):
         raise LayoutError(
             f"{op.source}: {constraint.mesh!r} has device {foreign[0]}, which the step's mesh "
             f"{mesh!r} lacks. Give parallelize a mesh that holds all the devices."
         )
-    if PIPELINE_AXIS in constraint.axes and (constraint.mesh or mesh).axis_size(PIPELINE_AXIS) > 1:
+    if PIPELINE_AXIS in constraint.axes and named.axis_size(PIPELINE_AXIS) > 1:
         raise LayoutError(
             f"{op.source}: pp holds stages, so it cannot split a tensor. To choose a stage, move "
             "the value to that stage's sub-mesh, such as mesh.select(pp=1)."
@@ -69,7 +60,7 @@ def refuse_other_cuts(targets: Targets, options: Pipeline) -> None:
 
 def place_by_hand(
     program: Program, boundary: Boundary, mesh: ProcessMesh, targets: Targets
-) -> HandStages:
+) -> tuple[tuple[ProcessMesh, ...], dict[Op, int]]:
     """An op runs on the latest stage that any of its operands has reached."""
     meshes = _in_model_order(program, boundary, mesh, targets)
     reached: dict[Value, int] = {}
@@ -87,7 +78,7 @@ def place_by_hand(
             stage_of[op] = stage
         if op in stage_of or op.site.phase == Phase():
             reached.update(dict.fromkeys(op.outputs, stage))
-    return HandStages(tuple(meshes), stage_of)
+    return tuple(meshes), stage_of
 
 
 def _in_model_order(
@@ -98,26 +89,23 @@ def _in_model_order(
     upstream: dict[Value, dict[ProcessMesh, None]] = {}
     for op in program.ops:
         met = {found: None for value in op.inputs for found in upstream.get(value, ())}
-        met |= {targets[op]: None} if op in targets else {}
+        if op in targets:
+            met[targets[op]] = None
         upstream.update(dict.fromkeys(op.outputs, met))
         if op.site.in_loop and primitives.has_matmul(op):
-            order |= met or ({} if order else {_first_mesh(program, boundary, mesh, op): None})
+            order |= met
+            if not order:
+                order[_first_mesh(program, boundary, mesh, op)] = None
     return list(order | dict.fromkeys(targets.values()))
 
 
 def _first_mesh(program: Program, boundary: Boundary, mesh: ProcessMesh, op: Op) -> ProcessMesh:
     """Where a first matmul runs that no annotation precedes: where its weight lies, if anywhere."""
-    constraints = {
-        value: leaf.constraint for value, leaf in zip(program.inputs, boundary.leaves, strict=True)
-    }
+    leaves = zip(program.inputs, boundary.leaves, strict=True)
+    given = {value: leaf.constraint.mesh for value, leaf in leaves if leaf.constraint}
     for value in op.inputs:
         while (producer := program.producers.get(value)) and len(producer.inputs) == 1:
             (value,) = producer.inputs
-        constraint = constraints.get(value)
-        if (
-            constraint
-            and constraint.mesh
-            and set(constraint.mesh.process_ids) < set(mesh.process_ids)
-        ):
-            return as_stage_mesh(constraint.mesh, mesh) or stage_meshes(mesh)[0]
+        if (sub_mesh := given.get(value)) and set(sub_mesh.process_ids) < set(mesh.process_ids):
+            return as_stage_mesh(sub_mesh, mesh) or stage_meshes(mesh)[0]
     return stage_meshes(mesh)[0]

@@ -1,6 +1,5 @@
 """Cuts a forward pass where the user says, by struct names."""
 
-import itertools
 import posixpath
 import re
 from collections.abc import Sequence
@@ -40,21 +39,15 @@ def cuts_before(line: ForwardPass, cuts: Sequence[str], segments: int) -> list[i
         )
     starts = []
     for cut in cuts:
-        spellings = {
-            cut,
-            cut.replace(".", "/"),
-            re.sub(r"\.(\d+)\b", r"_\1", cut).replace(".", "/"),
-        }
-        parts = [f"/{spelling.strip('/')}/" for spelling in spellings]
-        found = (
-            i for i, u in enumerate(line.units) for n in unit_names(u) for p in parts if p in n
-        )
+        numbered = re.sub(r"\.(\d+)\b", r"_\1", cut)
+        spellings = {cut, cut.replace(".", "/"), numbered.replace(".", "/")}
+        paths = [f"/{spelling.strip('/')}/" for spelling in spellings]
+        names = ((i, name) for i, unit in enumerate(line.units) for name in unit_names(unit))
+        found = (i for i, name in names for path in paths if path in name)
         if (start := next(found, None)) is None:
             raise StrategyError(f"cuts has {cut!r}, which names no op. {_existing(line)}")
         starts.append(_narrowest_before(line, start))
-    for (_, earlier), (cut, start) in itertools.pairwise(
-        [("", 0), *zip(cuts, starts, strict=True)]
-    ):
+    for cut, earlier, start in zip(cuts, [0, *starts], starts, strict=False):
         if start <= earlier:
             raise StrategyError(
                 f"cuts={list(cuts)} leaves the segment before {cut!r} empty. Give the names in "
@@ -71,7 +64,9 @@ def unit_names(unit: Unit) -> list[str]:
         return [op.struct_name, *inner]
     below = (name.removeprefix(op.struct_name) for name in inner if name != op.struct_name)
     own = posixpath.commonpath([name.lstrip("/") for name in below] or [""]).split("/")[0]
-    path = op.struct_name + own if own else "/scan" if op.struct_name == ROOT else op.struct_name
+    path = op.struct_name + own
+    if path == ROOT:
+        path = "/scan"
     index = op.params["length"] - 1 - trip if op.params["reverse"] else trip
     return [f"{path.rstrip('/')}_{index}/", *inner]
 

@@ -63,7 +63,7 @@ class _Finder:
         else:
             return None
         # Computed once, a tied weight's norm is the same to the last bit on all its stages.
-        return frozenset({min(home)}) if home and is_scalar else home or None
+        return frozenset({min(home)}) if home and is_scalar else home
 
     def _meeting(self, values: Sequence[Value]) -> Owners:
         """All the stages of a tied weight add its gradients.
@@ -75,25 +75,22 @@ class _Finder:
         home = frozenset().union(*(self.spans.get(value, self.owners[value]) for value in large))
         for value in filter(self.results.__contains__, large):
             self.spans.setdefault(value, self.owners[value])
-            self.owners.update(
-                dict.fromkeys(self.results[value], frozenset({min(self.owners[value])}))
-            )
+            first = frozenset({min(self.owners[value])})
+            self.owners.update(dict.fromkeys(self.results[value], first))
         return home
 
     def regroup(self, op: Op) -> bool:
         """Adds a scalar sum as a sum of subtotals, so that each stage sends one number."""
         if op.name not in _ASSOCIATIVE or any(value.ndim for value in op.inputs):
             return False
-        left, right = (
-            self.subtotals.get((op.name, v)) or {self.owners.get(v): v} for v in op.inputs
-        )
+        terms = [self.subtotals.get((op.name, v)) or {self.owners.get(v): v} for v in op.inputs]
+        left, right = terms
         if len({*left, *right} - {None}) <= 1:
             return False
-        subtotals = dict(left)
-        for home, term in right.items():
-            subtotals[home] = (
-                self.add(clone(op, [left[home], term]), home) if home in left else term
-            )
+        subtotals = left | right
+        for home in right:
+            if home in left:
+                subtotals[home] = self.add(clone(op, [left[home], right[home]]), home)
         *others, last = subtotals.values()
         total = functools.reduce(lambda a, b: self.add(clone(op, [a, b]), None), others)
         self.subtotals[op.name, self.add(op.replace(inputs=(total, last)), None)] = subtotals
@@ -137,30 +134,27 @@ class Demands:
 
     def _need_outputs(self, boundary: Boundary) -> list[set[int]]:
         """An output that replaces an input lives wherever that input does."""
-        pairs = [
-            (new, None if old is None else self._program.inputs[old])
-            for new, old in zip(self._program.outputs, boundary.aliases, strict=True)
-        ]
-        replacing = [(new, old) for new, old in pairs if old]
-        every = set(self._placement)
-        stages = [
-            every if j in boundary.everywhere else {self._own_stage(new)}
-            for j, (new, _) in enumerate(pairs)
-        ]
-        for (new, old), held in zip(pairs, stages, strict=True):
-            for stage in sorted(held) if old is None else ():
-                self._need(new, Site(self.end, stage))
-        for value, leaf in zip(self._program.inputs, boundary.leaves, strict=True):
-            self.holders[value] |= every if leaf.is_everywhere else set()
+        inputs, every = self._program.inputs, set(self._placement)
+        replacing: list[tuple[Value, Value]] = []
+        stages: list[set[int]] = []
+        for j, (new, alias) in enumerate(zip(self._program.outputs, boundary.aliases, strict=True)):
+            if alias is None:
+                stages.append(every if j in boundary.everywhere else {self._own_stage(new)})
+                for stage in sorted(stages[-1]):
+                    self._need(new, Site(self.end, stage))
+            else:
+                replacing.append((new, inputs[alias]))
+                stages.append(self.holders[inputs[alias]])  # The same set, which still grows below.
+        for value, leaf in zip(inputs, boundary.leaves, strict=True):
+            if leaf.is_everywhere:
+                self.holders[value] |= every
         self._follow_inputs(replacing)
         for new, old in replacing:
             if not self.holders[old]:  # State that nothing else reads.
                 self.holders[old].add(self._own_stage(new))
                 self._need(new, Site(self.end, self._own_stage(new)))
         self._follow_inputs(replacing)
-        return [
-            self.holders[old] if old else held for (_, old), held in zip(pairs, stages, strict=True)
-        ]
+        return stages
 
     def _own_stage(self, value: Value) -> int:
         return max(self._owners_of.get(value, {self._last}))
@@ -209,6 +203,5 @@ class Demands:
         """Whether redoing `op` for each micro-batch is cheaper than keeping its result."""
         is_tiny = all(value.size <= 1 for value in (*op.inputs, *op.outputs))
         is_constant = op.outputs[0] not in self._variable
-        return op.name in primitives.VIEWS or (
-            op.name in primitives.CHEAP and (is_tiny or is_constant)
-        )
+        is_cheap = op.name in primitives.CHEAP and (is_tiny or is_constant)
+        return op.name in primitives.VIEWS or is_cheap
