@@ -1,4 +1,9 @@
-"""The slots of a step's arguments and results. No rank holds another's weights."""
+"""Packs a step's arguments and results into slots, the inputs and outputs of the single program.
+
+An input of `shard_map` has a shard on every device, but no rank should hold another's weights. So
+arrays of one type from different stages share a slot: it may hold layer 0's weight on rank 0 and
+layer 4's on rank 1. A rank with nothing to put in a slot holds padding.
+"""
 
 import collections
 import dataclasses
@@ -14,7 +19,14 @@ from autopar.layout.mesh import ProcessMesh
 
 
 class Member(NamedTuple):
-    """One stage's part of one of the user's arrays."""
+    """One stage's copy of one of the user's arrays.
+
+    Attributes:
+        leaf: The array's index among the flattened arguments or results.
+        part: The copy's index among those of the array. A tied weight has one on each of its
+            stages.
+        value: The copy's value in the staged program.
+    """
 
     leaf: int
     part: int
@@ -22,10 +34,11 @@ class Member(NamedTuple):
 
 
 class SlotArray(NamedTuple):
-    """An input or output of the single program.
+    """An input or output of the single program: a slot, and the user's arrays in it.
 
     Attributes:
-        whole: The layout of an array that all stages have, and that so has the slot to itself.
+        whole: If the slot holds one ordinary array that all stages have, its layout on the whole
+            mesh.
         unused: The ranks that have no member. They hold padding, or a copy of a `whole` array.
     """
 
@@ -36,17 +49,21 @@ class SlotArray(NamedTuple):
 
 
 class SlotArrays:
-    """The ports of a step. The first `donated` inputs give their memory to the first outputs.
+    """The inputs and outputs of the single program. Creating this assigns their slots in `slots`.
 
     Attributes:
-        successors: For an input's slot, that of the results that replace its arrays.
+        inputs: The program's inputs, the donated ones first.
+        outputs: Its outputs, starting with those that reuse the donated inputs' memory, in order.
+        donated: The number of inputs that are donated to an output.
+        successors: For an input's slot, the slot of the results that alias its arrays.
     """
 
     def __init__(self, execution: Execution, mesh: ProcessMesh, slots: Slots) -> None:
         boundary = execution.boundary
         self._mesh, self._slots = mesh, slots
         self._wholes: dict[Slot, TensorDistAttr] = {}
-        # Numbered in the order of their use, the weights of like stages get the same slots.
+        # Slots are numbered in the order of first use, so that identical stages get the same slots
+        # for their weights and can share a branch.
         jobs = sorted(execution.jobs, key=lambda job: not job.site.in_loop)
         leaf_of = {value: i for i, parts in enumerate(execution.arguments) for value in parts}
         used = [leaf_of[v] for job in jobs for op in job.ops for v in op.inputs if v in leaf_of]
@@ -66,7 +83,7 @@ class SlotArrays:
                 if slot in self._wholes:
                     self._wholes[successor] = self._wholes[slot]
 
-        inputs, outputs = self._ports(execution.arguments), self._ports(execution.results)
+        inputs, outputs = self._by_slot(execution.arguments), self._by_slot(execution.results)
         donated = [s for s in self.successors if boundary.leaves[inputs[s].members[0].leaf].donated]
         self.donated = len(donated)
         self.inputs = [inputs[slot] for slot in dict.fromkeys([*donated, *inputs])]
@@ -79,15 +96,21 @@ class SlotArrays:
         return slot
 
     def _place(self, parts: Sequence[Value], group: Hashable, leaf: int, is_shared: bool) -> None:
+        """Assigns slots to `parts`, the stages' copies of the user's array number `leaf`.
+
+        Copies that form an ordinary array on the whole mesh get a slot to themselves. Each other
+        copy takes its ranks' next slot in `group`, and so shares only with arrays of that group.
+        `is_shared` says that the array must be on every stage.
+        """
         slots = self._slots
         by_stage: dict[Hashable, list[Value]] = collections.defaultdict(list)
-        alike: dict[TensorDistAttr, list[Value]] = collections.defaultdict(list)
+        by_layout: dict[TensorDistAttr, list[Value]] = collections.defaultdict(list)
         for value in parts:
             if whole := self._whole_layout(value, parts, is_shared):
-                alike[whole].append(value)
+                by_layout[whole].append(value)
             else:
                 by_stage[slots.attrs[value].mesh if slots.are_slices else value].append(value)
-        for i, (attr, values) in enumerate(alike.items()):
+        for i, (attr, values) in enumerate(by_layout.items()):
             slots.put(values, slot := slots.new(values[0], (group, leaf, i), None))
             self._wholes[slot] = attr
         for values in by_stage.values():
@@ -96,7 +119,11 @@ class SlotArrays:
     def _whole_layout(
         self, value: Value, parts: Sequence[Value], is_shared: bool
     ) -> TensorDistAttr | None:
-        """The layout on the whole mesh, of a part that belongs to an ordinary array there."""
+        """The layout on the whole mesh, if `value` is part of an ordinary array there, else None.
+
+        If stages are slices along `pp`, that is a stack of layers or an array that every stage
+        holds. Otherwise it is an array that `is_shared` and replicated.
+        """
         slots, attr = self._slots, self._slots.attrs[value]
         if not slots.are_slices:
             is_whole = is_shared and attr.is_replicated
@@ -105,7 +132,8 @@ class SlotArrays:
         is_whole = attr.mesh == self._mesh or len(staged) == len(slots.ranks)
         return on_mesh(attr, self._mesh) if is_whole else None
 
-    def _ports(self, leaves: Sequence[Sequence[Value]]) -> dict[Slot, SlotArray]:
+    def _by_slot(self, leaves: Sequence[Sequence[Value]]) -> dict[Slot, SlotArray]:
+        """Groups the copies of the arguments, or of the results, into one `SlotArray` per slot."""
         members: dict[Slot, list[Member]] = {}
         for leaf, parts in enumerate(leaves):
             for part, value in enumerate(parts):

@@ -1,4 +1,8 @@
-"""What each device computes in the single program. This runs inside `shard_map`."""
+"""Lowers a `SingleProgram` to the JAX function that each device runs inside `shard_map`.
+
+The function keeps a dict from each slot to this device's array. Work outside the loops becomes a
+`lax.switch` on the rank, a channel becomes a `ppermute`, and a loop becomes a `lax.scan`.
+"""
 
 import functools
 import math
@@ -10,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.compiler.single_program.device_groups import embed
+from autopar.compiler.single_program.device_groups import lower_to_groups
 from autopar.compiler.single_program.program import SingleProgram, Switch
 from autopar.compiler.single_program.slots import JobBranch, Place, Slot
 from autopar.compiler.single_program.tick_table import Channel, TickLoop
@@ -22,21 +26,22 @@ from autopar.resharding.routing import send_pieces
 
 _Arrays = dict[Slot, Any]
 _Row = Callable[[int], Any] | None
-"""In a loop, gives a column's entry for this rank and tick."""
+"""Looks up a column of the tick table for this rank and tick. None outside the loops."""
 
 
 class Body:
-    """A single program as a function. Make it outside `shard_map`, and call it inside."""
+    """The function that each device runs. Create it outside `shard_map`, and call it inside."""
 
     def __init__(self, program: SingleProgram) -> None:
         self._program, self._mesh = program, program.mesh
-        self._embedded = {b.program: embed(b, program.mesh) for b in program.branches if b.stages}
+        branches = (branch for branch in program.branches if branch.stages)
+        self._grouped = {b.program: lower_to_groups(b, program.mesh) for b in branches}
 
     def __call__(self, inputs: Sequence[jax.Array], tables: Sequence[jax.Array]) -> list[jax.Array]:
-        """This device's outputs, from its inputs and its rank's rows of each loop's table."""
+        """Computes this device's outputs from its inputs and its rank's part of each tick table."""
         ports, rows = self._program.ports, iter(tables)
         arrays: _Arrays = {port.slot: x for port, x in zip(ports.inputs, inputs, strict=True)}
-        # A rank that has only padding in a result's slot hands its padding on.
+        # A rank with only padding in an aliased slot writes no result, so it returns that padding.
         padded = (p.slot for p in ports.inputs if p.unused and p.slot in ports.successors)
         arrays |= {ports.successors[slot]: arrays[slot] for slot in padded}
         for part in self._program.parts:
@@ -50,6 +55,12 @@ class Body:
         return [compat.weakly_typed(x) if is_weak and not x.ndim else x for x, is_weak in outputs]
 
     def _run_switch(self, switch: Switch, arrays: _Arrays) -> None:
+        """Runs each rank's branch of `switch`, and stores the results in `arrays`.
+
+        All cases of `lax.switch` must return the same types, so each returns every slot that any
+        branch writes: unchanged, or zeros if the slot is new. If all ranks share one branch, no
+        switch is needed.
+        """
         if set(switch.numbers) == {1}:
             self._call(switch.branches[0], arrays, None)
             return
@@ -65,6 +76,7 @@ class Body:
         arrays.update(zip(written, lax.switch(number, cases), strict=True))
 
     def _run_loop(self, loop: TickLoop, arrays: _Arrays, rows: jax.Array) -> _Arrays:
+        """Scans over `rows`, this rank's table row for each tick. Returns the carried slots."""
         rings = {ring: jnp.zeros((n, *ring.shape), ring.dtype) for ring, n in loop.depths.items()}
         written = _written([branch for _, branches in loop.switches for branch in branches])
         carried = list(dict.fromkeys([*rings, *written]))
@@ -75,7 +87,8 @@ class Body:
             def row(column: int) -> jax.Array:
                 return scalars[loop.columns[column]]
 
-            # At the tick's end, a permute could start early, and make ranks wait between two jobs.
+            # Send the previous tick's results first. If the permutes came last, XLA could start one
+            # between two jobs of this tick, and make the ranks wait for each other there.
             for channel in loop.channels:
                 _write(channel.target, _send(channel, now, row, self._mesh), now, row)
             self._run_jobs(loop, now, row)
@@ -85,10 +98,12 @@ class Body:
         return dict(zip(carried, final, strict=True))
 
     def _run_jobs(self, loop: TickLoop, arrays: _Arrays, row: Callable[[int], Any]) -> None:
-        """Runs the branches that are due in this tick.
+        """Runs the branches that the table selects for this tick, and updates `arrays`.
 
-        XLA writes in place only in the last case of a switch, so each branch gets its own. Counting
-        those that ran puts the switches in an order, without which XLA would still copy.
+        XLA updates buffers in place only in the last case of a switch, so each branch gets a switch
+        of its own, between skipping and running it. `taken` counts the branches that ran. The test
+        on it never stops a job that is due, but makes each switch depend on the one before. Without
+        that order, XLA would still copy the buffers.
         """
 
         def case(branch: JobBranch, runs: bool, taken: Any) -> tuple[Any, list[Any]]:
@@ -104,8 +119,9 @@ class Body:
                 arrays.update(zip(_written([branch]), results, strict=True))
 
     def _call(self, branch: JobBranch, arrays: _Arrays, row: _Row) -> _Arrays:
-        run = self._embedded.get(branch.program) or functools.partial(run_on_shards, branch.program)
-        # Like stages share a branch, so its name has no stage.
+        """Runs a branch's job on the slots that it reads. Stores its results in `arrays`."""
+        run = self._grouped.get(branch.program) or functools.partial(run_on_shards, branch.program)
+        # Identical stages share a branch, so the scope names only the kind of job.
         ops = branch.program.ops
         name = ops[0].site.scheduled_kind.name.lower() if ops and ops[0].site.in_loop else "once"
         with jax.named_scope(name):
@@ -116,22 +132,26 @@ class Body:
 
 
 def _written(branches: Sequence[JobBranch]) -> list[Slot]:
+    """The slots that any of `branches` writes, each once and in a fixed order."""
     return list(dict.fromkeys(p.slot for branch in branches for p in branch.writes if p.slot))
 
 
 def _position(place: Place, row: _Row) -> Any:
+    """The index into a place's ring in this tick, or None if its slot is not a ring."""
     return row(place.column) if row and place.column is not None else place.position
 
 
 def _read(place: Place, arrays: _Arrays, row: _Row) -> Any:
+    """The value at `place`: a whole slot, one entry of a ring, or the micro-batch's number."""
     position = _position(place, row)
-    if place.slot is None:  # The number of the micro-batch.
+    if place.slot is None:  # The table's entry is itself the value.
         return position
     x = arrays[place.slot]
     return x if position is None else lax.dynamic_index_in_dim(x, position, keepdims=False)
 
 
 def _write(place: Place, x: Any, arrays: _Arrays, row: _Row) -> None:
+    """Stores `x` at `place` in `arrays`: as the whole slot, or as one entry of a ring."""
     assert place.slot is not None
     x = x if is_key(place.slot.dtype) else jnp.asarray(x, place.slot.dtype)
     if (position := _position(place, row)) is not None:
@@ -140,6 +160,7 @@ def _write(place: Place, x: Any, arrays: _Arrays, row: _Row) -> None:
 
 
 def _send(channel: Channel, arrays: _Arrays, row: _Row, mesh: ProcessMesh) -> Any:
+    """Runs a channel's permute, and returns the shard that this device has afterwards."""
     x = _read(channel.source, arrays, row)
     is_empty = not math.prod(x.shape)  # Collectives refuse empty arrays.
     return x if is_empty else send_pieces(x, channel.senders, mesh, channel.has_stayers)

@@ -1,4 +1,4 @@
-"""Checks a finished jaxpr for collectives that not all of their devices would reach."""
+"""Checks the traced single program for collectives that some devices would never reach."""
 
 from collections.abc import Collection
 from typing import Any, NoReturn
@@ -12,9 +12,12 @@ from autopar.ir.origin import Origin
 
 
 def verify_branches(jaxpr: Any, choosing: Collection[str], in_branch: bool = False) -> None:
-    """Raises if a branch holds a permute, or a collective all along an axis that chooses branches.
+    """Raises `ProgramError` if a branch that only some ranks take holds an unsafe collective.
 
-    A permute waits for every device of the program. In a branch it hangs, or gives wrong values.
+    A `ppermute` waits for every device of the program, so in such a branch it hangs or gives wrong
+    values. A collective without `axis_index_groups` over one of the `choosing` axes, whose index
+    picks the branch, is unsafe too. The user's own `cond`s do not count as such branches, since all
+    devices that run one take the same side.
     """
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
         name, axes = eqn.primitive.name, eqn.params.get("axis_name", eqn.params.get("axes", ()))
@@ -29,6 +32,7 @@ def verify_branches(jaxpr: Any, choosing: Collection[str], in_branch: bool = Fal
 
 
 def refuse_in_branch(source: str, name: str, axes: Any) -> NoReturn:
+    """Raises the error for the collective `name` over `axes`, at the user's line `source`."""
     raise ProgramError(
         f"{source}: {name} along {axes} would run in a branch of the single program, where it is "
         'not safe. Use executor="jobs".'

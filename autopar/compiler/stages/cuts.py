@@ -1,6 +1,8 @@
-"""Cuts each loop into segments, and gives its ops their sites.
+"""Cuts each loop over micro-batches into segments, and gives each of its ops a site.
 
-Ops keep their trace order, so any cut is correct: whatever crosses it is sent.
+`cut_forward` cuts the forward passes, and `place_loops` makes the backward passes follow. Ops keep
+their trace order and whatever crosses a cut is sent, so every cut is correct: the choice only
+affects speed and memory.
 """
 
 import collections
@@ -26,11 +28,13 @@ from autopar.options.strategy import Pipeline
 
 
 class Segments(NamedTuple):
-    """A program whose forward ops are cut.
+    """A program whose forward passes have been cut into segments.
 
     Attributes:
+        program: The program, with each scan over layers split at the cuts.
         placement: The stage of each segment.
-        segment_of: The segment of the forward ops, and of those that follow a scan's pieces.
+        segment_of: The segment of each forward op, and of each op that was split along with a scan,
+            such as the accumulator of its gradients.
     """
 
     program: Program
@@ -45,73 +49,88 @@ def cut_forward(
     placement: Sequence[int],
     options: Pipeline,
 ) -> Segments:
-    """Cuts by the user's names; else, without gradients, by where the weights lie; else by cost."""
-    lines, longest = forward_lines(program, boundary)
+    """Cuts the forward pass of every loop into segments.
+
+    The first of these that applies decides the cuts:
+
+    1. The user's names, `options.cuts` or `options.vpp_seg_method`, for the longest pass.
+    2. In a step without gradients, the stages that already hold the weights. If the model visits
+       them more often than `placement` has segments, that order replaces `placement`.
+    3. The balance of work, by `balanced_cuts`.
+    """
+    passes, longest = forward_lines(program, boundary)
     is_named = bool(options.cuts or options.vpp_seg_method)
-    stages_of = {} if is_named else _where_weights_lie(program, boundary, meshes)
+    stages_of = {} if is_named else _stages_of_placed_weights(program, boundary, meshes)
     if stages_of:
-        sole = (stages_of.get(op, ()) for op in longest.ops)
-        met = [stage for stage, _ in itertools.groupby(min(s) for s in sole if len(s) == 1)]
-        if len(met) > len(placement) and len(set(met)) == len(meshes):
-            placement = met
+        op_stages = (stages_of.get(op, ()) for op in longest.ops)
+        order = [stage for stage, _ in itertools.groupby(min(s) for s in op_stages if len(s) == 1)]
+        if len(order) > len(placement) and len(set(order)) == len(meshes):
+            placement = order
     if not is_named:
         _check_fillable(program, longest, len(meshes), len(placement))
 
-    trips: dict[Op, list[int]] = collections.defaultdict(list)
-    for line in sorted(lines or [longest], key=lambda line: line is not longest):
-        if line is longest and options.cuts:
-            cuts = cuts_before(line, options.cuts, len(placement))
-        elif line is longest and options.vpp_seg_method and line.units:
-            cuts = cuts_between_layers(line, options.vpp_seg_method, len(placement))
+    assigned: dict[Op, list[int]] = collections.defaultdict(list)  # The segment of each op's units.
+    for forward in sorted(passes or [longest], key=lambda forward: forward is not longest):
+        if forward is longest and options.cuts:
+            cuts = cuts_before(forward, options.cuts, len(placement))
+        elif forward is longest and options.vpp_seg_method and forward.units:
+            cuts = cuts_between_layers(forward, options.vpp_seg_method, len(placement))
         else:
-            # Other passes through the model keep to the named one's cuts where they can.
-            same = _stages_by_weight(longest, trips, placement, line) if is_named else stages_of
-            cuts = balanced_cuts(line, placement, same)
-        segments = np.searchsorted(cuts, np.arange(len(line.units)), side="right")
-        for unit, segment in zip(line.units, segments.tolist(), strict=True):
-            trips[unit.op].append(segment)
-    program, segment_of = split_scans(program, longest.weights, trips, placement)
+            if is_named:  # Other passes use each weight on the same stage as the named pass.
+                stages_of = _stages_by_weight(longest, assigned, placement, forward)
+            cuts = balanced_cuts(forward, placement, stages_of)
+        segments = np.searchsorted(cuts, np.arange(len(forward.units)), side="right")
+        for unit, segment in zip(forward.units, segments.tolist(), strict=True):
+            assigned[unit.op].append(segment)
+    program, segment_of = split_scans(program, longest.weights, assigned, placement)
     return Segments(program, tuple(placement), segment_of)
 
 
 def forward_lines(program: Program, boundary: Boundary) -> tuple[list[ForwardPass], ForwardPass]:
-    """The line of each loop, and the longest."""
+    """The forward pass of each loop, and the one with the most matmuls (empty without loops)."""
     weights = boundary.kinds(program).prepared_weights
     loops = tied_ops(program, boundary, ())
-    lines = [ForwardPass(program, forward_and_backward(ops)[0], weights) for ops in loops.values()]
+    passes = [ForwardPass(program, forward_and_backward(ops)[0], weights) for ops in loops.values()]
     empty = ForwardPass(program, [], ())
-    return lines, max(lines, key=lambda line: len(line.matmuls), default=empty)
+    return passes, max(passes, key=lambda forward: len(forward.matmuls), default=empty)
 
 
 def place_loops(cut: Segments, boundary: Boundary) -> tuple[Program, dict[Op, Site]]:
-    """The site of each loop op that is tied to a stage.
+    """Gives a site (stage, job and segment) to each loop op that is tied to a stage.
 
-    The others need no weight and no matmul, as masks do: each stage computes those for itself.
+    Returns the program with its recomputed ops copied to their users, and the sites. Ops that
+    depend on no weight and no matmul, such as masks, get no site: each stage computes them for
+    itself.
     """
     program, placement, segment_of = cut
     loops = tied_ops(program, boundary, segment_of)
-    again = CheckpointedOps(program, loops.values() if len(placement) > 1 else ())
+    remat = CheckpointedOps(program, loops.values() if len(placement) > 1 else ())
     sites: dict[Op, Site] = {}
     for phase, ops in loops.items():
         forward, backward = forward_and_backward(ops)
-        first: dict[Op, int] = {}
-        for op in forward:  # Those that were added after the cut follow their operands.
-            reached = [first.get(program.producers.get(value, op), 0) for value in op.inputs]
-            first[op] = segment_of.get(op, max(reached, default=0))
-        cut_ops = [op for op in backward if op not in again.ops and op not in segment_of]
-        second = cut_backward(program, boundary, first, cut_ops, again)
-        for kind, found in (JobKind.FORWARD, first), (JobKind.BACKWARD, second):
+        fwd: dict[Op, int] = {}
+        for op in forward:  # An op added after the cut takes its operands' latest segment.
+            reached = [fwd.get(program.producers.get(value, op), 0) for value in op.inputs]
+            fwd[op] = segment_of.get(op, max(reached, default=0))
+        cut_ops = [op for op in backward if op not in remat.ops and op not in segment_of]
+        bwd = cut_backward(program, boundary, fwd, cut_ops, remat)
+        for kind, found in (JobKind.FORWARD, fwd), (JobKind.BACKWARD, bwd):
             sites.update((op, Site(phase, placement[s], kind, s)) for op, s in found.items())
-        for op in ops:  # Merges, and what else only finishes off a result, stay with that.
-            if op not in sites and op not in again.ops:
+        # The remaining ops, such as accumulators, run in the job of their latest operand.
+        for op in ops:
+            if op not in sites and op not in remat.ops:
                 producers = (program.producers.get(value) for value in op.inputs)
                 if known := [sites[producer] for producer in producers if producer in sites]:
                     sites[op] = max(known)
-    return again.copy_to_users(sites)
+    return remat.copy_to_users(sites)
 
 
 def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict[Phase, list[Op]]:
-    """For each loop's phase, the ops that follow from a weight, a matmul or a `placed` op."""
+    """Each loop's ops that are tied to a stage, by the loop's phase.
+
+    An op is tied if it is, or depends on, a matmul or a `placed` op, or if it depends on a weight.
+    The others are cheap enough for every stage to compute.
+    """
     roots = [*placed, *filter(primitives.has_matmul, program.ops)]
     results = [value for op in roots for value in op.outputs]
     tied = dependents(program, [*boundary.kinds(program).weights, *results])
@@ -123,23 +142,30 @@ def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict
 
 
 def forward_and_backward(ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
-    """A loop's ops that need nothing from its backward pass, and the others."""
-    forward, backward, late = [], [], set[Value]()
+    """Splits a loop's ops into those that need nothing from its backward pass, and the others.
+
+    The ops that combine micro-batches (`primitives.MERGES`) are in neither list.
+    """
+    forward, backward, after_backward = [], [], set[Value]()
     for op in ops:
         if op.name in primitives.MERGES:
             continue
-        if op.role is Role.BACKWARD or not late.isdisjoint(op.inputs):
+        if op.role is Role.BACKWARD or not after_backward.isdisjoint(op.inputs):
             backward.append(op)
-            late.update(op.outputs)
+            after_backward.update(op.outputs)
         else:
             forward.append(op)
     return forward, backward
 
 
-def _where_weights_lie(
+def _stages_of_placed_weights(
     program: Program, boundary: Boundary, meshes: Sequence[ProcessMesh]
 ) -> dict[Op, set[int]]:
-    """The stages that have each op's weights already, if a pipeline has placed them."""
+    """For each op that reads weights, the stages whose devices already hold them all.
+
+    This lets an evaluation step use the weights where a training pipeline left them. The result is
+    empty if the step has gradients, or if some stage holds no such weight.
+    """
     if program.has_gradient:
         return {}
     held: dict[Value, set[int]] = {}
@@ -161,40 +187,49 @@ def _where_weights_lie(
 
 
 def _stages_by_weight(
-    named: ForwardPass, trips: Mapping[Op, list[int]], placement: Sequence[int], line: ForwardPass
+    named: ForwardPass,
+    assigned: Mapping[Op, list[int]],
+    placement: Sequence[int],
+    forward: ForwardPass,
 ) -> dict[Op, set[int]]:
+    """For each op of `forward`, the stages on which the `named` pass reads the same weight.
+
+    `assigned` has the segments of the `named` pass's ops.
+    """
     held: dict[Value, set[int]] = collections.defaultdict(set)
     for op in named.ops:
         for value in filter(named.weights.__contains__, op.inputs):
-            held[value].update(placement[segment] for segment in trips.get(op, ()))
-    return {op: held[value] for op in line.ops for value in op.inputs if held.get(value)}
+            held[value].update(placement[segment] for segment in assigned.get(op, ()))
+    return {op: held[value] for op in forward.ops for value in op.inputs if held.get(value)}
 
 
-def _uncounted_hint(program: Program, line: ForwardPass) -> str:
+def _uncounted_hint(program: Program, forward: ForwardPass) -> str:
+    """A hint for the error of `_check_fillable` about matmuls that do not count, if any."""
     matmuls = list(filter(primitives.has_matmul, program.ops))
     for op in reversed(matmuls):
         if op.role is Role.FORWARD and not op.site.in_loop:
             return f" The {op.name} at {op.source} runs on the whole batch, and does not count."
-    for op, trip in line.units:
+    for op, trip in forward.units:
         if op.regions and trip is None and primitives.has_matmul(op):
             return f" The {op.name} at {op.source} counts as one."
-    counted = set(line.ops)
+    counted = set(forward.ops)
     for op in matmuls:
         if op not in counted and op.role is Role.OTHER and program.has_gradient:
             return f" The {op.name} at {op.source} follows a gradient, and does not count."
     return ""
 
 
-def _check_fillable(program: Program, line: ForwardPass, stages: int, segments: int) -> None:
-    most = max(len(line.matmuls), 1)
+def _check_fillable(program: Program, forward: ForwardPass, stages: int, segments: int) -> None:
+    """Raises `StrategyError` unless the forward pass has a matmul for each segment."""
+    most = max(len(forward.matmuls), 1)
     if segments <= most:
         return
-    hint = _uncounted_hint(program, line)
+    hint = _uncounted_hint(program, forward)
     asked = f"pp={stages} and {segments} segments" if segments > stages else f"pp={stages}"
     remedy = f"Use pp={most}, and give the other devices to dp or tp"
     raise StrategyError(
         f"The mesh has {asked}, but the model can fill only {most}: each needs a matmul or "
-        f"convolution of the forward pass, which has {len(line.matmuls)}.{hint} "
+        f"convolution of the forward pass, which has {len(forward.matmuls)}.{hint} "
         f"{remedy if stages > most else 'Use a smaller vpp_degree'}. To compute on arrays that "
         "are spread over stages, ap.gather them first."
     )

@@ -1,4 +1,8 @@
-"""Stages that the user places, by moving values to sub-meshes with `shard_tensor` or `reshard`."""
+"""Pipeline stages that the user places by hand, in place of automatic cuts.
+
+`ap.reshard(x, mesh.select(pp=1), ...)`, or `shard_tensor` with a sub-mesh, moves `x` to that
+sub-mesh, and the ops that follow from `x` run there. Each such stage runs one segment.
+"""
 
 from collections.abc import Mapping
 
@@ -16,7 +20,11 @@ Targets = Mapping[Op, ProcessMesh]
 
 
 def find_targets(program: Program, mesh: ProcessMesh) -> Targets:
-    """The mesh that each annotation moves its value to. Empty unless one names a sub-mesh."""
+    """The mesh to which each sharding annotation outside the backward pass moves its value.
+
+    An annotation inside a `scan`, `while` or `cond` counts for that whole op. The result is empty
+    unless some annotation names a sub-mesh, so it also tells whether stages are placed by hand.
+    """
     targets: dict[Op, ProcessMesh] = {}
     for outer in program.ops:
         for op in (outer, *outer.inner_ops()):
@@ -32,7 +40,10 @@ def find_targets(program: Program, mesh: ProcessMesh) -> Targets:
 
 
 def _target(op: Op, mesh: ProcessMesh) -> ProcessMesh | None:
-    """Checks an annotation. One that spans the stages gives a layout, but names no stage."""
+    """Validates a sharding annotation, and returns the mesh of the stage that it names.
+
+    That is None if it has no mesh, or one that spans several stages: it then only sets a layout.
+    """
     constraint: Constraint = op.params["constraint"]
     if constraint.mesh is None and (unknown := sorted(constraint.axes - set(mesh.dim_names))):
         raise LayoutError(f"{op.source}: {unknown_name('mesh axis', unknown[0], mesh.dim_names)}")
@@ -51,6 +62,7 @@ def _target(op: Op, mesh: ProcessMesh) -> ProcessMesh | None:
 
 
 def refuse_other_cuts(targets: Targets, options: Pipeline) -> None:
+    """Raises `StrategyError` if `options` also asks for cuts, which stages by hand rule out."""
     if options.cuts or options.vpp_seg_method or options.vpp_degree > 1:
         raise StrategyError(
             f"{next(iter(targets)).source}: this places stages by hand, so cuts, vpp_seg_method "
@@ -61,7 +73,11 @@ def refuse_other_cuts(targets: Targets, options: Pipeline) -> None:
 def place_by_hand(
     program: Program, boundary: Boundary, mesh: ProcessMesh, targets: Targets
 ) -> tuple[tuple[ProcessMesh, ...], dict[Op, int]]:
-    """An op runs on the latest stage that any of its operands has reached."""
+    """The mesh of each stage, and the stage of each op that follows from the user's moves.
+
+    An annotation runs on its target. Any other loop op outside the backward pass runs on the latest
+    stage that one of its operands has reached.
+    """
     meshes = _in_model_order(program, boundary, mesh, targets)
     reached: dict[Value, int] = {}
     stage_of: dict[Op, int] = {}
@@ -69,7 +85,7 @@ def place_by_hand(
         stage = max((reached[value] for value in op.inputs if value in reached), default=None)
         if op in targets:
             earliest = (stage or 0) if op.site.in_loop else 0
-            if targets[op] not in meshes[earliest:]:  # Going back to a mesh starts a new stage.
+            if targets[op] not in meshes[earliest:]:  # Returning to an earlier mesh adds a stage.
                 meshes.append(targets[op])
             stage = meshes.index(targets[op], earliest)
         if stage is None or op.role is Role.BACKWARD:
@@ -84,23 +100,30 @@ def place_by_hand(
 def _in_model_order(
     program: Program, boundary: Boundary, mesh: ProcessMesh, targets: Targets
 ) -> list[ProcessMesh]:
-    """The meshes as the matmuls meet them. The labels may well be placed before the inputs."""
+    """The stages' meshes, in the order in which the model's matmuls first depend on them.
+
+    The order of the annotations would not do: a user may well move the labels to the last stage
+    before moving the inputs to the first.
+    """
     order: dict[ProcessMesh, None] = {}
     upstream: dict[Value, dict[ProcessMesh, None]] = {}
     for op in program.ops:
-        met = {found: None for value in op.inputs for found in upstream.get(value, ())}
+        passed = {found: None for value in op.inputs for found in upstream.get(value, ())}
         if op in targets:
-            met[targets[op]] = None
-        upstream.update(dict.fromkeys(op.outputs, met))
+            passed[targets[op]] = None
+        upstream.update(dict.fromkeys(op.outputs, passed))
         if op.site.in_loop and primitives.has_matmul(op):
-            order |= met
+            order |= passed
             if not order:
                 order[_first_mesh(program, boundary, mesh, op)] = None
     return list(order | dict.fromkeys(targets.values()))
 
 
 def _first_mesh(program: Program, boundary: Boundary, mesh: ProcessMesh, op: Op) -> ProcessMesh:
-    """Where a first matmul runs that no annotation precedes: where its weight lies, if anywhere."""
+    """The stage of a first matmul, `op`, that no annotation precedes.
+
+    It is the sub-mesh that holds one of its operands, such as its weight, or else the first stage.
+    """
     leaves = zip(program.inputs, boundary.leaves, strict=True)
     given = {value: leaf.constraint.mesh for value, leaf in leaves if leaf.constraint}
     for value in op.inputs:

@@ -1,4 +1,13 @@
-"""Decides which stages own the ops outside the loops: the optimizer follows its weights."""
+"""Op placement: decides where the ops that the cuts leave open run, and which values are sent.
+
+The cuts place the loop ops that are tied to a stage. The rest, such as the optimizer, masks and
+learning-rate schedules, are placed in two sweeps:
+
+1. `find_owners` goes forwards, and finds the owner stages of each value: those that may compute it.
+   A weight's owners read it, and its optimizer ops follow it.
+2. `OpPlacement` goes backwards from the outputs, and lists the copies of each op and the transfers
+   that they need. A value without owners is computed wherever it is needed.
+"""
 
 import collections
 import functools
@@ -18,16 +27,18 @@ _ASSOCIATIVE = frozenset({"add", "add_any", "and", "max", "min", "or"})
 
 
 def find_owners(
-    program: Program, weights: Sequence[Value], sites: Mapping[Op, Site], anchors: Mapping[Op, int]
+    program: Program, weights: Sequence[Value], sites: Mapping[Op, Site], fixed: Mapping[Op, int]
 ) -> tuple[Program, dict[Value, Owners]]:
-    """The stages that may compute each value, and the program with its scalar sums regrouped.
+    """Finds each value's owner stages. Returns the program, with sums regrouped, and the owners.
 
-    A value without a home, such as the learning rate, is computed by every stage that needs it.
-    `anchors` has the stages of the ops outside the loops that the user placed.
+    A value without owners, such as the learning rate, is computed by every stage that needs it.
+    `sites` has the loop ops that the cuts placed. `fixed` has the stages of ops outside the loops
+    that are already decided: the user's moves, and `RESTACK` ops. See `_OwnerFinder.regroup` for
+    the sums.
     """
-    placed = {**{op: site.stage for op, site in sites.items()}, **anchors}
+    placed = {**{op: site.stage for op, site in sites.items()}, **fixed}
     readers = stages_reading(program, placed)
-    finder = _Finder({w: frozenset(readers[w]) for w in weights if w in readers})
+    finder = _OwnerFinder({w: frozenset(readers[w]) for w in weights if w in readers})
     for op in program.ops:
         if op in placed:
             finder.add(op, frozenset({placed[op]}))
@@ -38,49 +49,70 @@ def find_owners(
     return program.replace(ops=tuple(finder.ops)), finder.owners
 
 
-class _Finder:
+class _OwnerFinder:
+    """Propagates owner stages from operands to results, while it rebuilds the list of ops.
+
+    Attributes:
+        siblings: For each computed value, all the results of its op.
+        unnarrowed: The owners that a value had before `_shared_owners` narrowed them to one.
+        subtotals: For a regrouped sum, by op name and result, its subtotal for each set of owners.
+    """
+
     def __init__(self, owners: dict[Value, Owners]) -> None:
         self.owners = owners
         self.ops: list[Op] = []
-        self.results: dict[Value, Sequence[Value]] = {}  # All those of the value's op.
-        self.spans: dict[Value, Owners] = {}  # The homes that `_meeting` narrowed.
+        self.siblings: dict[Value, Sequence[Value]] = {}
+        self.unnarrowed: dict[Value, Owners] = {}
         self.subtotals: dict[tuple[str, Value], dict[Owners | None, Value]] = {}
 
-    def add(self, op: Op, home: Owners | None) -> Value:
+    def add(self, op: Op, stages: Owners | None) -> Value:
+        """Appends `op`, records `stages` as its results' owners if any, and returns the first."""
         self.ops.append(op)
-        self.results.update(dict.fromkeys(op.outputs, op.outputs))
-        if home:
-            self.owners.update(dict.fromkeys(op.outputs, home))
+        self.siblings.update(dict.fromkeys(op.outputs, op.outputs))
+        if stages:
+            self.owners.update(dict.fromkeys(op.outputs, stages))
         return op.outputs[0]
 
     def owners_of(self, op: Op) -> Owners | None:
+        """The owners of an op outside the loops. None or an empty set means any stage.
+
+        They are the stages that own all its array operands. Scalar operands decide only if all the
+        owned operands and the results are scalars, since a scalar is cheap to send.
+        """
         is_scalar = all(value.size <= 1 for value in op.outputs)
-        homed = [value for value in op.inputs if value in self.owners]
-        if large := [self.owners[value] for value in homed if value.size > 1]:
-            home = frozenset.intersection(*large) or self._meeting(homed)
-        elif homed and is_scalar:
-            home = frozenset.intersection(*(self.owners[value] for value in homed))
+        owned = [value for value in op.inputs if value in self.owners]
+        if large := [self.owners[value] for value in owned if value.size > 1]:
+            stages = frozenset.intersection(*large) or self._shared_owners(owned)
+        elif owned and is_scalar:
+            stages = frozenset.intersection(*(self.owners[value] for value in owned))
         else:
             return None
-        # Computed once, a tied weight's norm is the same to the last bit on all its stages.
-        return frozenset({min(home)}) if home and is_scalar else home
+        # One stage computes a scalar and sends it, so that a tied weight's norm is bitwise equal
+        # on all its stages.
+        return frozenset({min(stages)}) if stages and is_scalar else stages
 
-    def _meeting(self, values: Sequence[Value]) -> Owners:
-        """All the stages of a tied weight add its gradients.
+    def _shared_owners(self, values: Sequence[Value]) -> Owners:
+        """The owners of an op whose array operands have no owner in common: all of theirs.
 
-        Each term is made once and sent, or XLA could fuse it differently on each stage, and the
-        copies of the weight would drift apart.
+        This is how every stage of a tied weight adds up the gradients from all its stages. Each
+        operand is narrowed to one owner, so that it is computed once and sent. Otherwise XLA could
+        fuse it differently on each stage, and the copies of the weight would drift apart.
         """
         large = [value for value in values if value.size > 1]
-        home = frozenset().union(*(self.spans.get(value, self.owners[value]) for value in large))
-        for value in filter(self.results.__contains__, large):
-            self.spans.setdefault(value, self.owners[value])
+        stages = frozenset().union(*(self.unnarrowed.get(v, self.owners[v]) for v in large))
+        for value in filter(self.siblings.__contains__, large):
+            self.unnarrowed.setdefault(value, self.owners[value])
             first = frozenset({min(self.owners[value])})
-            self.owners.update(dict.fromkeys(self.results[value], first))
-        return home
+            self.owners.update(dict.fromkeys(self.siblings[value], first))
+        return stages
 
     def regroup(self, op: Op) -> bool:
-        """Adds a scalar sum as a sum of subtotals, so that each stage sends one number."""
+        """Reassociates a scalar sum across stages, so that each stage sends only one subtotal.
+
+        A global norm adds one term per weight. With `a` terms on one stage and `b` terms on
+        another, `a1 + b1 + a2 + b2` becomes `(a1 + a2) + (b1 + b2)`. The same goes for max, min,
+        and, or. Returns whether `op` was such a sum, and so has been appended.
+        """
         if op.name not in _ASSOCIATIVE or any(value.ndim for value in op.inputs):
             return False
         terms = [self.subtotals.get((op.name, v)) or {self.owners.get(v): v} for v in op.inputs]
@@ -88,9 +120,9 @@ class _Finder:
         if len({*left, *right} - {None}) <= 1:
             return False
         subtotals = left | right
-        for home in right:
-            if home in left:
-                subtotals[home] = self.add(clone(op, [left[home], right[home]]), home)
+        for stages in right:
+            if stages in left:
+                subtotals[stages] = self.add(clone(op, [left[stages], right[stages]]), stages)
         *others, last = subtotals.values()
         total = functools.reduce(lambda a, b: self.add(clone(op, [a, b]), None), others)
         self.subtotals[op.name, self.add(op.replace(inputs=(total, last)), None)] = subtotals
@@ -98,18 +130,23 @@ class _Finder:
 
 
 class Scope(NamedTuple):
-    """Who shares one copy of an op: a stage, or just its `loop` if the op was moved into one."""
+    """The users that share one copy of an op: a whole stage, or just one `loop` on it.
+
+    `loop` is set only for an op from outside the loops that is recomputed inside that one.
+    """
 
     stage: int
     loop: Phase | None = None
 
 
-class Demands:
-    """The copies of each op that the step's outputs need.
+class OpPlacement:
+    """The copies of ops and the transfers that the step's outputs need, found backwards from them.
+
+    An op that no output needs gets no copy.
 
     Attributes:
         runs: For each op, the site of its copy in each scope.
-        sends: For each value that changes stage, the stage that each receiver gets it from.
+        sends: For each value that changes stage, `{receiving stage: sending stage}`.
         holders: For each input, the stages that hold it.
         output_stages: For each output, the stages that hold it.
         end: The phase in which the step's outputs are made.
@@ -129,11 +166,15 @@ class Demands:
         self.end = max((op.site.after_loop().phase for op in program.ops), default=Phase())
         self._program, self._sites, self._owners_of = program, sites, owners
         self._placement, self._last = placement, placement[-1]
-        self._variable = dependents(program, program.inputs)
+        self._input_dependent = dependents(program, program.inputs)
         self.output_stages = self._need_outputs(boundary)
 
     def _need_outputs(self, boundary: Boundary) -> list[set[int]]:
-        """An output that replaces an input lives wherever that input does."""
+        """Requests every output on the stages that must hold it, and returns those stages.
+
+        An output that aliases an input, such as an updated weight, lives wherever that input does.
+        Any other lives on one stage, unless the boundary wants it on all.
+        """
         inputs, every = self._program.inputs, set(self._placement)
         replacing: list[tuple[Value, Value]] = []
         stages: list[set[int]] = []
@@ -148,20 +189,22 @@ class Demands:
         for value, leaf in zip(inputs, boundary.leaves, strict=True):
             if leaf.is_everywhere:
                 self.holders[value] |= every
-        self._follow_inputs(replacing)
+        self._need_aliased(replacing)
         for new, old in replacing:
-            if not self.holders[old]:  # State that nothing else reads.
+            if not self.holders[old]:  # No stage reads this state, but one must hold it.
                 self.holders[old].add(self._own_stage(new))
                 self._need(new, Site(self.end, self._own_stage(new)))
-        self._follow_inputs(replacing)
+        self._need_aliased(replacing)
         return stages
 
     def _own_stage(self, value: Value) -> int:
+        """One stage to hold `value`: its last owner, or else the stage of the last segment."""
         return max(self._owners_of.get(value, {self._last}))
 
-    def _follow_inputs(self, replacing: list[tuple[Value, Value]]) -> None:
+    def _need_aliased(self, replacing: list[tuple[Value, Value]]) -> None:
+        """For each `(output, aliased input)`, requests the output on every stage with the input."""
         done: set[tuple[Value, int]] = set()
-        # Computing an output on a stage can bring further inputs there.
+        # Computing an output on a stage can bring more inputs there, so repeat to a fixed point.
         while todo := [
             (v, s) for v, old in replacing for s in sorted(self.holders[old]) if (v, s) not in done
         ]:
@@ -170,6 +213,10 @@ class Demands:
             done.update(todo)
 
     def _need(self, value: Value, site: Site) -> None:
+        """Records that `value` is read at `site`, with all the ops and transfers that this takes.
+
+        A scope has one copy of an op, which runs at the earliest site that needs it.
+        """
         pending = [(value, site)]
         while pending:
             value, site = pending.pop()
@@ -186,6 +233,13 @@ class Demands:
                 pending += zip(op.inputs, op.operand_sites(at), strict=True)
 
     def _site_for(self, op: Op, user: Site) -> Site:
+        """Where `op` runs for a reader at the site `user`.
+
+        An op that the cuts placed stays there. Any other loop op runs in its reader's job, or, for
+        a reader outside its loop, in a forward job. An op outside the loops runs in its reader's
+        job if it is cheap to recompute, and otherwise once per step on an owner, if possible the
+        reader's own stage.
+        """
         if op in self._sites:
             return self._sites[op]
         if op.site.in_loop and user.phase == op.site.phase:
@@ -193,15 +247,15 @@ class Demands:
         if op.site.in_loop:
             stage = user.stage if user.stage in self._placement else self._last
             return Site(op.site.phase, stage, JobKind.FORWARD, self._placement.index(stage))
-        home = self._owners_of.get(op.outputs[0], {user.stage})
-        is_elsewhere = op.name == primitives.ANNOTATE and user.stage not in home
-        if user.in_loop and self._is_free_to_repeat(op) and not is_elsewhere:
+        stages = self._owners_of.get(op.outputs[0], {user.stage})
+        is_elsewhere = op.name == primitives.ANNOTATE and user.stage not in stages
+        if user.in_loop and self._is_cheap_to_recompute(op) and not is_elsewhere:
             return user
-        return user.before_loop().on_stage(user.stage if user.stage in home else min(home))
+        return user.before_loop().on_stage(user.stage if user.stage in stages else min(stages))
 
-    def _is_free_to_repeat(self, op: Op) -> bool:
-        """Whether redoing `op` for each micro-batch is cheaper than keeping its result."""
+    def _is_cheap_to_recompute(self, op: Op) -> bool:
+        """Whether recomputing `op` for each micro-batch is cheaper than keeping its result."""
         is_tiny = all(value.size <= 1 for value in (*op.inputs, *op.outputs))
-        is_constant = op.outputs[0] not in self._variable
+        is_constant = op.outputs[0] not in self._input_dependent
         is_cheap = op.name in primitives.CHEAP and (is_tiny or is_constant)
         return op.name in primitives.VIEWS or is_cheap

@@ -93,7 +93,7 @@ def test_without_stages():
 
 
 def through(*stages):
-    """A loss whose layers each take their input in a layout on a mesh, with a `while` in one."""
+    """A loss that runs each layer on its own `(mesh, spec)`, and ends with a `while_loop`."""
 
     def loss_fn(params, batch):
         x = batch["x"]

@@ -1,4 +1,4 @@
-"""With stages, a `cond` outside the loops is split by weight, and its costly ops stay in it."""
+"""A `cond` outside the loops is split by weight among the stages. Costly ops stay conditional."""
 
 import jax
 import jax.numpy as jnp

@@ -46,7 +46,7 @@ ADAM = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(optax.linear_sche
 
 
 def train(tx, depth, micro=2, loss=loss_fn, **options):
-    """Trains beside one device, and gives the state and the plan."""
+    """Checks two training steps against one device. Returns the state and the plan."""
     fn, (params, batch) = training(tx, loss), problem(depth)
     step = parallel(fn, micro, donate=(0, 1), **options)
     ours = theirs = params, ap.gather(tx.init(params))

@@ -1,4 +1,4 @@
-"""Stages that the user places."""
+"""Pipeline stages that the user places by hand, by moving values to sub-meshes."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ both_executors = pytest.mark.parametrize("executor", ["jobs", "single_program"])
 
 
 def train(loss_fn, micro, executor="jobs", **axes):
-    """Trains for three steps beside one device, and gives the plan."""
+    """Checks three training steps against one device. Returns the plan."""
 
     def fn(params, opt_state, batch):
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)
