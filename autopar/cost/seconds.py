@@ -3,7 +3,6 @@
 Cuts, remat, schedules, the planner and `plan.estimate` all use `op_seconds`, so that they agree.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -16,12 +15,18 @@ from autopar.cost.time import exposed, link_along, link_among, matmul_seconds, m
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
 from autopar.layout.mesh import BATCH_AXES
-from autopar.options.hardware import KNOWN, Hardware
+from autopar.options.hardware import Hardware
 from autopar.resharding.functions import changed_axes
 from autopar.resharding.search import Move
 
-_UNIT_RATES = dataclasses.replace(
-    KNOWN["h100"], flops=1.0, float32_flops=1.0, memory_bandwidth=1.0, efficiency=1.0, op_seconds=0
+_UNIT_RATES = Hardware(
+    flops=1,
+    float32_flops=1,
+    memory_bytes=1,
+    memory_bandwidth=1,
+    inside_bandwidth=1,
+    between_bandwidth=1,
+    efficiency=1,
 )
 
 
@@ -65,14 +70,15 @@ def op_seconds(op: Op, hardware: Hardware, stored: Collection[Value]) -> Seconds
 
 
 def work(op: Op) -> float:
-    """A hardware-independent cost of an op: its FLOPs plus its bytes, with only views fused.
+    """A matmul's FLOPs, or the bytes that another op moves or sends if only views are fused.
 
-    Cuts and remat use these fixed rates. So a model is cut at the same places on simulated devices
-    and on a cluster, and a saved `Choice` need not store its cuts.
+    It is `op_seconds` at fixed rates. Cuts and remat use it, so that a model is cut at the same
+    places on simulated devices and on a cluster, and a saved `Choice` need not hold its cuts.
     """
     if op.regions:
         return trip_count(op) * max(sum(map(work, region.ops)) for region in op.regions)
-    return op_seconds(op, _UNIT_RATES, () if op.name in primitives.VIEWS else op.outputs).compute
+    seconds = op_seconds(op, _UNIT_RATES, () if op.name in primitives.VIEWS else op.outputs)
+    return seconds.matmul or max(seconds)
 
 
 def program_seconds(program: Program, hardware: Hardware, reread: int | None = None) -> Seconds:

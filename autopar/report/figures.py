@@ -76,7 +76,7 @@ def stage_work(execution: Execution) -> list[float]:
     """Each stage's work in the loops, as the cuts weigh it."""
     totals = [0.0] * len(execution.stages)
     for op in execution.program.ops:
-        if op.site.in_loop and op.name not in (*primitives.RESHARDS, *primitives.TRANSFERS):
+        if op.site.in_loop:
             totals[op.site.stage] += work(op)
     return totals
 
