@@ -24,7 +24,7 @@ from autopar.runtime.shards import put, unshared
 def shard_tensor(x: Any, mesh: ProcessMesh | jax.sharding.Mesh, placements: Layout) -> Any:
     """`x`, with the same value, laid out on `mesh` by one placement per axis or a `PartitionSpec`.
 
-    Inside a parallelized function this pins a layout, and a sub-mesh also chooses a stage. Under
+    Inside a parallelized function this fixes a layout, and a sub-mesh also chooses a stage. Under
     plain `jax.jit` it does nothing. On an array it moves the data; a `jax.Array` holds whole
     values, so there its sizes must divide, and `Partial` is held as `Replicate`.
 

@@ -13,7 +13,7 @@ from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh
 from autopar.options.choice import Choice, sections_of
 from autopar.options.sections import given_fields
 from autopar.options.strategy import Strategy, as_strategy
-from autopar.planner.weights import after
+from autopar.planner.weights import merge_patterns
 from autopar.tracing.batch import splits_batch
 from autopar.tracing.request import Request
 from autopar.tracing.shardings import check_shardings, stand_in_mesh
@@ -94,7 +94,7 @@ def _following(request: Request, choice: Choice) -> Request:
                     f"strategy.{name}.{field} is {own!r}, but in the choice it is "
                     f"{getattr(chosen, field)!r}. Change one of them, or leave it out of strategy."
                 )
-    shardings = after(request.shardings, choice.shardings)
+    shardings = merge_patterns(request.shardings, choice.shardings)
     return request.with_choice(Choice(choice.mesh, Strategy(**sections), shardings))
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from autopar.compiler.attention import simplified
+from autopar.compiler.attention import canonicalize_and_fuse
 from autopar.compiler.microbatch.split import split_micro_batches
 from autopar.compiler.prepare import prepare
 from autopar.errors import CouplingError
@@ -49,7 +49,9 @@ def more_micro_batches(request: Request, step: TracedStep, wanted: int) -> Advic
 def _is_coupled(request: Request, step: TracedStep, count: int) -> bool:
     """Whether `count` micro-batches would be refused, because the examples interact."""
     with own_settings(step.is_wide):
-        program = simplified(prepare(request, step), request.strategy, count * request.mesh.size)
+        program = canonicalize_and_fuse(
+            prepare(request, step), request.strategy, count * request.mesh.size
+        )
         try:
             split_micro_batches(program, step.boundary.batch(program), count, step.replicas)
         except CouplingError:

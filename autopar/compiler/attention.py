@@ -23,7 +23,7 @@ from autopar.rewrites.attention.match_backward import fuse_halves, is_forward_ma
 from autopar.rewrites.build import ATTENTION, Rewrite, attention_options, record
 
 
-def simplified(program: Program, strategy: Strategy, shards: int = 1) -> Program:
+def canonicalize_and_fuse(program: Program, strategy: Strategy, shards: int = 1) -> Program:
     """The program canonicalized, with each attention as one forward and one backward op.
 
     A scan over layers also stops saving very large residuals, such as scores, for its backward

@@ -12,7 +12,7 @@ from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.memory import peak_parts, temporaries_on
 from autopar.compiler.jobs.scheduling import order_jobs
 from autopar.compiler.passes import LOWERING, STAGING
-from autopar.compiler.remat.budget import budget_of, fitted
+from autopar.compiler.remat.budget import budget_of, fit_to_budget
 from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.single_program.program import SingleProgram
 from autopar.cost.memory import MEMORY_PARTS
@@ -93,7 +93,7 @@ def lower_step(request: Request, step: TracedStep, first_try: Lowered | None = N
         """Each stage's peak, and how much of that is activations and temporaries."""
         return [(sum(parts), sum(parts[-2:])) for parts in attempt.peaks.T.tolist()]
 
-    best = fitted(lowered, with_shares, peaks, budget_of(request.strategy))
+    best = fit_to_budget(lowered, with_shares, peaks, budget_of(request.strategy))
     return best if best.request is request else dataclasses.replace(best, request=request)
 
 

@@ -6,7 +6,7 @@ a function from `Program` to `Program` in the folder of its subject, and give it
 
 import dataclasses
 
-from autopar.compiler.attention import choose_kernels, simplified
+from autopar.compiler.attention import canonicalize_and_fuse, choose_kernels
 from autopar.compiler.context import Context, Pass
 from autopar.compiler.host_memory import keep_on_host, without_offloads
 from autopar.compiler.jobs.programs import fuse_jobs
@@ -15,7 +15,7 @@ from autopar.compiler.jobs.split_backward import split_backward, split_backward_
 from autopar.compiler.microbatch.accumulators import (
     accumulate_in_place,
     merge_accumulators,
-    narrow_first,
+    transpose_gradients,
     widen_accumulators,
 )
 from autopar.compiler.microbatch.inexact import average_micro_batches
@@ -55,7 +55,7 @@ def _average(c: Context) -> Program:
 
 
 def _canonicalize(c: Context) -> Program:
-    return simplified(c.program, c.strategy, c.step.micro_batches * c.request.mesh.size)
+    return canonicalize_and_fuse(c.program, c.strategy, c.step.micro_batches * c.request.mesh.size)
 
 
 def _split(c: Context) -> Program:
@@ -145,7 +145,9 @@ STAGING = (
 LOWERING = (
     Pass("remat", Form.STAGED, _remat),
     Pass("merge_accumulators", Form.STAGED, lambda c: merge_accumulators(c.program)),
-    Pass("transpose_gradients", Form.STAGED, lambda c: narrow_first(c.program), _suits_xla_cpu),
+    Pass(
+        "transpose_gradients", Form.STAGED, lambda c: transpose_gradients(c.program), _suits_xla_cpu
+    ),
     Pass("widen_accumulators", Form.STAGED, lambda c: widen_accumulators(c.program)),
     Pass("fuse_last_jobs", Form.STAGED, _fuse_last_jobs),
     Pass("split_scans", Form.STAGED, lambda c: split_backward_scans(c.program, c.schedule)),

@@ -23,7 +23,7 @@ _HEADS_FIRST = 1  # The value of the `layout` param that means BNTH.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _CudnnCall:
     """Binds the cuDNN primitive on arrays whose heads are two dimensions, `head` and `group`."""
 
     is_plain_data = True
@@ -85,7 +85,7 @@ def as_custom_call(op: Op, builder: Builder) -> Sequence[Value] | None:
     operands = (q, k, v, bias_labels, *lengths, statistics, out, out)[: len(op.inputs)]
     all_results = (out, statistics) if op.name == FORWARD else (q, k, v, bias_labels)
     results = all_results[: len(op.outputs)]
-    call = _Call(op.primitive, tuple(op.params.items()), operands, results)
+    call = _CudnnCall(op.primitive, tuple(op.params.items()), operands, results)
     loops = "de" if op.name == FORWARD else "ddeee"
     box = CustomCall(call, operands, results, frozenset({"b", *both}), tuple(loops))
     heads = 1 if is_heads_first else 2

@@ -13,7 +13,7 @@ import numpy as np
 from autopar.compiler.remat.min_cut import minimum_cut, ops_between
 from autopar.compiler.remat.policy import RematPolicy
 from autopar.compiler.remat.residuals import scan_cuts
-from autopar.compiler.stages.cuts import forward_and_backward, forward_lines
+from autopar.compiler.stages.cuts import forward_and_backward, forward_passes
 from autopar.cost.fusion import stored_values
 from autopar.cost.oversized import TileSizes, oversized
 from autopar.cost.seconds import op_seconds
@@ -131,7 +131,7 @@ class OpCosts:
             ops, backward = forward_and_backward(loop)
             made = {value for op in ops for value in op.outputs} - dropped
             if needed := [value for op in backward for value in op.inputs if value in made]:
-                forward = policy.all(ops, needed)
+                forward = policy.recomputable(ops, needed)
                 kept = minimum_cut(forward, needed, lambda value: value.nbytes)
                 found.kept.update({v: 1 for v in forward if v in kept and v not in self._tiled})
                 found.recomputed.update(ops_between(forward, kept, needed))
@@ -158,7 +158,7 @@ class ForwardSpans:
     """
 
     def __init__(self, analysis: Analysis) -> None:
-        self.forward = line = forward_lines(analysis.program, analysis.boundary)[1]
+        self.forward = line = forward_passes(analysis.program, analysis.boundary)[1]
         self._units, self._spans = max(len(line.units), 1), dict[Op | Value, _Span]()
         for i, (op, trip) in enumerate(line.units):
             if not trip:
@@ -217,5 +217,5 @@ class ForwardSpans:
             return np.array([0, *[self._units] * segments])
         narrow = points[self.forward.widths[points] <= 1.5 * self.width]
         points = narrow if len(narrow) >= 2 * segments else points
-        distances = self.forward.done[points] - np.arange(1, segments)[:, None] / segments
+        distances = self.forward.work_before[points] - np.arange(1, segments)[:, None] / segments
         return np.array([0, *points[np.abs(distances).argmin(axis=1)], self._units])

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from autopar.compiler.attention import simplified
+from autopar.compiler.attention import canonicalize_and_fuse
 from autopar.compiler.prepare import prepare
 from autopar.compiler.remat.budget import HEADROOM
 from autopar.compiler.remat.policy import RematPolicy
@@ -93,11 +93,13 @@ def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
     tensors = weights.tensor_layouts(analysis, tp, replicas, hardware) if has_tp else [{}]
     for constraints in tensors:
         found = weights.as_shardings(analysis, weights.joined(experts, constraints))
-        yield dataclasses.replace(request, shardings=weights.after(request.shardings, found))
+        yield dataclasses.replace(
+            request, shardings=weights.merge_patterns(request.shardings, found)
+        )
 
 
 def _analyze(request: Request, step: TracedStep) -> Analysis:
-    return Analysis(simplified(prepare(request, step), request.strategy), step.boundary)
+    return Analysis(canonicalize_and_fuse(prepare(request, step), request.strategy), step.boundary)
 
 
 def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledStep]:

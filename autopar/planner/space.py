@@ -125,7 +125,7 @@ class Space:
         strategy = Strategy(pipeline=pipeline, sharding=sharding, recompute=recompute)
         found = weights.as_shardings(self._analysis, dict(family.constraints))
         mesh = self._given.mesh or make_mesh(**sizes)
-        return Choice(mesh, strategy, weights.after(self._given.shardings, found))
+        return Choice(mesh, strategy, weights.merge_patterns(self._given.shardings, found))
 
     def _meshes(self) -> Iterator[dict[str, int]]:
         """The axis sizes of each mesh that uses all the devices.

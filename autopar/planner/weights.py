@@ -147,6 +147,6 @@ def as_shardings(analysis: Analysis, constraints: Constraints) -> dict[str, Part
     return found
 
 
-def after(given: Mapping[str, Layout], found: Mapping[str, Layout]) -> dict[str, Layout]:
+def merge_patterns(given: Mapping[str, Layout], found: Mapping[str, Layout]) -> dict[str, Layout]:
     """Merges two sets of patterns. The user's, `given`, come first and so take priority."""
     return {**given, **{pattern: found[pattern] for pattern in found if pattern not in given}}

@@ -40,7 +40,7 @@ class ReshardFunction(abc.ABC):
     ) -> jax.Array:
         """Turns this device's shard under `src` into its shard under `dst`.
 
-        It runs in `shard_map` over the merge of the two meshes. Pieces may end in padding.
+        It runs in `shard_map` over the merge of the two meshes. Shards may end in padding.
         """
 
 

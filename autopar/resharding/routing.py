@@ -96,10 +96,10 @@ class _Routed(ReshardFunction):
     def lower(
         self, x: jax.Array, src: TensorDistAttr, dst: TensorDistAttr, shape: Shape
     ) -> jax.Array:
-        return send_pieces(x, route(src, dst), merge_meshes([src.mesh, dst.mesh]))
+        return send_shards(x, route(src, dst), merge_meshes([src.mesh, dst.mesh]))
 
 
-def send_pieces(
+def send_shards(
     x: jax.Array, senders: Mapping[int, int], mesh: ProcessMesh, others_keep: bool = True
 ) -> jax.Array:
     """Gives each device its sender's `x`. With `others_keep`, one that has none keeps its own."""

@@ -72,11 +72,11 @@ def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     if isinstance(leaf, jax.Array) and not is_private(leaf):
         leaf = leaf if _is_at_hand(leaf, wanted) else to_host(leaf)
     kind, devices = sharding.memory_kind, _local_devices(sharding)
-    pieces = [
+    local = [
         jax.device_put(unshared(_read(leaf, wanted[d])), SingleDeviceSharding(d, memory_kind=kind))
         for d in devices
     ]
-    return assemble(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding), pieces)
+    return assemble(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding), local)
 
 
 def unshared(leaf: Any) -> Any:
@@ -156,8 +156,8 @@ def per_shard(fn: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Arra
     if is_private(leaf):
         return fn(leaf)
     like = jax.eval_shape(fn, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-    pieces = [fn(shard.data) for shard in leaf.addressable_shards]
-    return assemble(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=leaf.sharding), pieces)
+    local = [fn(shard.data) for shard in leaf.addressable_shards]
+    return assemble(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=leaf.sharding), local)
 
 
 def _boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Any, _Box]:

@@ -34,17 +34,17 @@ class SingleProgramExecutor:
     """
 
     def __init__(self, program: SingleProgram) -> None:
-        self.program, self.ports = program, program.ports
+        self.program, self.slot_arrays = program, program.slot_arrays
         self._mesh = sharding_of(attr_of(program.mesh, 0)).mesh
         self._attrs = program.execution.program.attrs
-        self.input_types = [self._type(port) for port in self.ports.inputs]
-        self.output_types = [self._type(port) for port in self.ports.outputs]
+        self.input_types = [self._type(port) for port in self.slot_arrays.inputs]
+        self.output_types = [self._type(port) for port in self.slot_arrays.outputs]
         self._by_rank = NamedSharding(self._mesh, PartitionSpec(program.rank_axes or None))
         self._settings = program.execution.settings
         self._idle = functools.cache(self._idle_devices)
         self._part_types = {
             port.slot: [buffer_type(value, self._attrs[value]) for _, _, value in port.members]
-            for port in self.ports.outputs
+            for port in self.slot_arrays.outputs
         }
         self._padding: dict[int, list[jax.Array]] = {}
 
@@ -52,19 +52,21 @@ class SingleProgramExecutor:
         """Maps each argument's parts to each result's. Empties `arguments`, to let them go."""
         run = self._run
         inputs = [
-            self.pack(i, arguments, keeps_padding=True) for i in range(len(self.ports.inputs))
+            self.pack(i, arguments, keeps_padding=True) for i in range(len(self.slot_arrays.inputs))
         ]
         arguments.clear()
         try:
             *outputs, _ = run(*inputs, *self._tables)
         finally:
-            for i in range(self.ports.donated):
+            for i in range(self.slot_arrays.donated):
                 self._padding.pop(i, None)
         found: list[list[Any]] = [[None] * len(parts) for parts in self.program.execution.results]
-        for i, (port, array) in enumerate(zip(self.ports.outputs, outputs, strict=True)):
-            for (leaf, part, _), piece in zip(port.members, self._unpack(port, array), strict=True):
-                found[leaf][part] = piece
-            if i < self.ports.donated and port.unused and not port.whole:
+        for i, (port, array) in enumerate(zip(self.slot_arrays.outputs, outputs, strict=True)):
+            for (leaf, part, _), member in zip(
+                port.members, self._unpack(port, array), strict=True
+            ):
+                found[leaf][part] = member
+            if i < self.slot_arrays.donated and port.unused and not port.whole:
                 idle = self._idle(*port.unused)
                 self._padding[i] = [s.data for s in array.addressable_shards if s.device in idle]
         return found
@@ -75,7 +77,7 @@ class SingleProgramExecutor:
 
     def pack(self, index: int, arguments: Parts, keeps_padding: bool = False) -> jax.Array:
         """One of the inputs, made of the memory of the arrays that share its slot."""
-        port, wanted = self.ports.inputs[index], self.input_types[index]
+        port, wanted = self.slot_arrays.inputs[index], self.input_types[index]
         parts = [arguments[leaf][part] for leaf, part, _ in port.members]
         if port.whole and parts[0].sharding is wanted.sharding:
             return parts[0]
@@ -103,7 +105,9 @@ class SingleProgramExecutor:
             return run(*inputs, *tables)[:-1]
 
         outs = [wanted.sharding for wanted in self.output_types]
-        return jax.jit(single_program, out_shardings=outs, donate_argnums=range(self.ports.donated))
+        return jax.jit(
+            single_program, out_shardings=outs, donate_argnums=range(self.slot_arrays.donated)
+        )
 
     def _idle_devices(self, *unused: int) -> list[Any]:
         devices = (jax.devices()[i] for rank in unused for i in self.program.ranks[rank])
@@ -139,7 +143,7 @@ class SingleProgramExecutor:
             *(t.sharding for t in self.output_types),
             NamedSharding(self._mesh, PartitionSpec()),
         )
-        return jit_on_shards(single_program, ins, outs, self.ports.donated)
+        return jit_on_shards(single_program, ins, outs, self.slot_arrays.donated)
 
     @functools.cached_property
     def _traced(self) -> Any:

@@ -68,7 +68,7 @@ def planned_executable(planned: CompiledStep, sizes: Sizes) -> Executable:
 
 def _with_single_program(builder: ExecutableBuilder, program: SingleProgram) -> Executable:
     """Joins the stages' arrays into the program's slots, runs it, and takes its results apart."""
-    executor, own, ports = SingleProgramExecutor(program), builder.executable, program.ports
+    executor, own, ports = SingleProgramExecutor(program), builder.executable, program.slot_arrays
 
     def slot_and_members(side: str, port: SlotArray, like: Any) -> tuple[int, tuple[int, ...]]:
         members = builder.values(Buffer(member.value) for member in port.members)

@@ -27,7 +27,7 @@ from autopar.serving.runner import BoundRunner, Resident
 _SHORTEST, _LONGEST_CHUNK = 16, 256
 
 
-class Phase(NamedTuple):
+class DecodePhase(NamedTuple):
     """Prefill or decoding. `run` takes the cache's leaves, the tokens and their starts."""
 
     runner: Runner
@@ -89,7 +89,7 @@ class Generator:
         """
         self.mesh, self.max_length = mesh, max_length
         self._source, self._each, self._buckets = source, each, buckets
-        self._phases: dict[Hashable, Phase] = {}
+        self._phases: dict[Hashable, DecodePhase] = {}
         self._resident = Resident()
 
     def plan(self) -> Plan:
@@ -118,7 +118,7 @@ class Generator:
             sizes[name] = next((size for size in options if size >= least), options[-1])
         return sizes | {CHUNK: min(sizes[CHUNK], sizes[LENGTH])}
 
-    def _phase(self, sizes: Sizes) -> Phase:
+    def _phase(self, sizes: Sizes) -> DecodePhase:
         if any(isinstance(x, jax.Array) and x.is_deleted() for x in self._source.weights.values()):
             raise GenerationError(
                 "The Generator's weights have been deleted, most likely by donation to a training "
@@ -128,7 +128,7 @@ class Generator:
             require_devices(self.mesh)
             runner = Runner(self._source.executable(sizes), sizes)
             bound = BoundRunner(runner, self._source.weights, self._resident)
-            self._phases[key] = Phase(runner, bound)
+            self._phases[key] = DecodePhase(runner, bound)
         return self._phases[key]
 
 

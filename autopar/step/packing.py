@@ -68,7 +68,7 @@ class Packer:
     def __init__(self, planned: CompiledStep) -> None:
         executor = planned.executor
         assert isinstance(executor, SingleProgramExecutor)
-        self._planned, self._executor, ports = planned, executor, executor.ports
+        self._planned, self._executor, ports = planned, executor, executor.slot_arrays
         self._names = {port.slot: port.slot for port in (*ports.inputs, *ports.outputs)}
         self._names |= {new: old for old, new in ports.successors.items()}
         execution = executor.program.execution
@@ -81,7 +81,10 @@ class Packer:
         planned.warn_of_host_memory("The packed step")
 
     def pack(self, leaves: Sequence[Any]) -> list[Any]:
-        parts, ports = self._planned.split(self._planned.place(leaves)), self._executor.ports.inputs
+        parts, ports = (
+            self._planned.split(self._planned.place(leaves)),
+            self._executor.slot_arrays.inputs,
+        )
         arrays = {port.slot: self._executor.pack(i, parts) for i, port in enumerate(ports)}
         given = zip(leaves, self._input_labels, strict=False)
         return [_wrapped(label, arrays) if label else leaf for leaf, label in given]
@@ -99,7 +102,7 @@ class Packer:
                     f"{path} is not packed for this step and these shapes. Pass what step.pack "
                     "or step.packed returned."
                 )
-        ports, executor = self._executor.ports, self._executor
+        ports, executor = self._executor.slot_arrays, self._executor
         inputs = [
             arrays[p.slot] if p.slot in arrays else self._closure[p.slot] for p in ports.inputs
         ]
@@ -115,7 +118,7 @@ class Packer:
             own = self._planned.closure_parts
             count = len(self._input_labels) - len(own)
             parts = [*[()] * count, *own]
-            ports, pack = enumerate(self._executor.ports.inputs), self._executor.pack
+            ports, pack = enumerate(self._executor.slot_arrays.inputs), self._executor.pack
             return {p.slot: pack(i, parts) for i, p in ports if p.members[0].leaf >= count}
 
     def _labels(self, ports: Sequence[SlotArray], on_host: Sequence[bool]) -> list[Label | None]:

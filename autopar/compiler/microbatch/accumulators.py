@@ -62,7 +62,7 @@ def merge_accumulators(program: Program) -> Program:
     return prune(rewrite(program, rewriter))
 
 
-def narrow_first(program: Program) -> Program:
+def transpose_gradients(program: Program) -> Program:
     """Accumulates a weight's gradient transposed, if that makes its matmul's lhs the smaller one.
 
     XLA:CPU transposes a matmul's lhs, for every micro-batch. So `sum(dot(large, small))` becomes

@@ -32,7 +32,7 @@ def budget_of(strategy: Strategy) -> float:
     return min(given, default=hardware_for(strategy).memory_bytes * (1 - HEADROOM))
 
 
-def fitted(
+def fit_to_budget(
     first: Planned,
     plan: Callable[[Sequence[float]], Planned],
     peaks: Callable[[Planned], Sequence[tuple[int, int]]],

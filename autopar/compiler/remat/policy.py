@@ -67,7 +67,7 @@ class RematPolicy:
             for value in op.outputs
         }
 
-    def all(
+    def recomputable(
         self, ops: Sequence[Op], needed: Collection[Value], carries: Sequence[Value] | None = None
     ) -> Forward:
         """Like `cheap`, but with every op that the level allows to be recomputed.

@@ -72,7 +72,7 @@ def _scan_problem(cut: residuals.ScanCut) -> _Problem:
 def _loop_problem(program: Program, phase: Phase, policy: RematPolicy) -> _Problem:
     ops, needed = residuals.forward_and_needed(program, phase)
     stages = {value: op.site.stage for op in ops for value in op.outputs}
-    return _problem(policy.all(ops, needed), needed, stages, 1)
+    return _problem(policy.recomputable(ops, needed), needed, stages, 1)
 
 
 def remat_to_shares(program: Program, policy: RematPolicy) -> Program:

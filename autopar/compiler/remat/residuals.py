@@ -31,7 +31,7 @@ def remat_layers(program: Program, policy: RematPolicy) -> Program:
         return program
     for phase in loops_with_backward(program):
         forward, needed = forward_and_needed(program, phase)
-        graph = policy.all(forward, needed)
+        graph = policy.recomputable(forward, needed)
         kept = minimum_cut(graph, needed, lambda value: value.nbytes)
         program = recomputed(program, phase, graph, kept, is_fenced=True)
     return program
@@ -123,7 +123,7 @@ def scan_cuts(program: Program, policy: RematPolicy) -> Iterator[ScanCut]:
                 scan = ScanParts.of(first)
                 saved = {outer: inner for outer, inner in scan.ys if outer in stacks}
                 forward: dict[Value, Op | None] = {inner: None for _, inner in scan.inits}
-                forward |= policy.all(scan.ops, (), carries=list(forward))
+                forward |= policy.recomputable(scan.ops, (), carries=list(forward))
                 yield ScanCut(first, second, saved, forward)
                 break
 

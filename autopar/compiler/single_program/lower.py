@@ -22,7 +22,7 @@ from autopar.compiler.spmd.lower import run_on_shards
 from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.mesh import ProcessMesh
-from autopar.resharding.routing import send_pieces
+from autopar.resharding.routing import send_shards
 
 _Arrays = dict[Slot, Any]
 _Row = Callable[[int], Any] | None
@@ -39,7 +39,7 @@ class Body:
 
     def __call__(self, inputs: Sequence[jax.Array], tables: Sequence[jax.Array]) -> list[jax.Array]:
         """Computes this device's outputs from its inputs and its rank's part of each tick table."""
-        ports, rows = self._program.ports, iter(tables)
+        ports, rows = self._program.slot_arrays, iter(tables)
         arrays: _Arrays = {port.slot: x for port, x in zip(ports.inputs, inputs, strict=True)}
         # A rank with only padding in an aliased slot writes no result, so it returns that padding.
         padded = (p.slot for p in ports.inputs if p.unused and p.slot in ports.successors)
@@ -163,4 +163,4 @@ def _send(channel: Channel, arrays: _Arrays, row: _Row, mesh: ProcessMesh) -> An
     """Runs a channel's permute, and returns the shard that this device has afterwards."""
     x = _read(channel.source, arrays, row)
     is_empty = not math.prod(x.shape)  # Collectives refuse empty arrays.
-    return x if is_empty else send_pieces(x, channel.senders, mesh, channel.has_stayers)
+    return x if is_empty else send_shards(x, channel.senders, mesh, channel.has_stayers)

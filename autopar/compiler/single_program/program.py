@@ -44,7 +44,7 @@ class SingleProgram:
         self.execution, self.mesh = execution, mesh
         self._slots = Slots(execution, mesh)
         self.ranks, self.rank_axes = self._slots.ranks, self._slots.axes
-        self.ports = SlotArrays(execution, mesh, self._slots)
+        self.slot_arrays = SlotArrays(execution, mesh, self._slots)
         merges = (op for op in execution.program.ops if op.name in primitives.MERGES)
         # The accumulators' initial values. They get their own slots, which a loop updates in place.
         self._totals = {op.inputs[1] for op in merges}
@@ -55,7 +55,9 @@ class SingleProgram:
                 continue
             self.parts += self._switches([job for job in jobs if job.program.ops], key)
             self.parts += self._transfers([op for job in jobs for op in job.transfers], key)
-        self.parts += [self._fill_unused(p) for p in self.ports.outputs if p.whole and p.unused]
+        self.parts += [
+            self._fill_unused(p) for p in self.slot_arrays.outputs if p.whole and p.unused
+        ]
 
     @property
     def branches(self) -> list[JobBranch]:
@@ -70,7 +72,7 @@ class SingleProgram:
     @property
     def padding_bytes(self) -> int:
         """The most bytes of padding on any device, in input slots that its rank does not use."""
-        ranks, ports = range(len(self._slots.ranks)), self.ports.inputs
+        ranks, ports = range(len(self._slots.ranks)), self.slot_arrays.inputs
         return max(sum(p.slot.nbytes for p in ports if rank in p.unused) for rank in ranks)
 
     def peak_parts(self, temporaries: Callable[[JobProgram], int]) -> list[int]:
@@ -79,7 +81,7 @@ class SingleProgram:
         It assumes that no slot is ever freed. `temporaries(job)` is a job's own scratch memory, of
         which the largest counts.
         """
-        ports = self.ports
+        ports = self.slot_arrays
         ends = {port.slot for port in (*ports.inputs, *ports.outputs[ports.donated :])}
         reused = {port.slot for port in ports.outputs[: ports.donated]}
         depths = {ring: depth for loop in self.loops for ring, depth in loop.depths.items()}

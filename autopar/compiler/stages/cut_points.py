@@ -81,7 +81,7 @@ class ForwardPass:
         return np.array(widths)
 
     @functools.cached_property
-    def done(self) -> np.ndarray:
+    def work_before(self) -> np.ndarray:
         """The cumulative fraction of the work before each unit, with one more entry for the end.
 
         Work includes the backward pass, which costs twice the forward one, so an op counts three
@@ -131,7 +131,7 @@ def balanced_cuts(
         _candidates(forward, (misplaced[before] - misplaced[after])[:-1], len(placement))
         for before, after in itertools.pairwise(placement)
     ]
-    cuts = _cheapest_cuts(options, forward.done * len(placement))
+    cuts = _cheapest_cuts(options, forward.work_before * len(placement))
     if stages_of or len(set(placement)) < len(placement):
         return cuts
     return _prefer_even_layers(forward, cuts)
@@ -149,7 +149,7 @@ def _candidates(
     # bias with its matmul.
     score = misplaced * (forward.widths.max() + 1) + forward.widths
     points = narrow_points(score, forward.matmuls)
-    shares, widths = forward.done[points] * segments, forward.widths[points]
+    shares, widths = forward.work_before[points] * segments, forward.widths[points]
     # A width is compared only with those within half a segment, since activations can grow or
     # shrink all along a model, as in a CNN.
     near = np.abs(shares[None, :] - shares[:, None]) <= 0.5
@@ -158,7 +158,9 @@ def _candidates(
     return points, penalty + _MISPLACED_PENALTY * misplaced[points]
 
 
-def _cheapest_cuts(options: Sequence[tuple[np.ndarray, np.ndarray]], done: np.ndarray) -> list[int]:
+def _cheapest_cuts(
+    options: Sequence[tuple[np.ndarray, np.ndarray]], work_before: np.ndarray
+) -> list[int]:
     """Picks one candidate for each cut, in increasing order, by dynamic programming.
 
     It minimizes the sum of the segments' squared shares of the work, plus the cuts' penalties.
@@ -166,13 +168,13 @@ def _cheapest_cuts(options: Sequence[tuple[np.ndarray, np.ndarray]], done: np.nd
     an even share is 1.
     """
     points, penalty = options[0]
-    best, previous = done[points] ** 2 + penalty, []
+    best, previous = work_before[points] ** 2 + penalty, []
     for (earlier, _), (points, penalty) in itertools.pairwise(options):
-        shares = done[points][None, :] - done[earlier][:, None]
+        shares = work_before[points][None, :] - work_before[earlier][:, None]
         totals = best[:, None] + np.where(np.triu(np.ones_like(shares, bool), 1), shares**2, np.inf)
         previous.append(totals.argmin(axis=0))
         best = totals.min(axis=0) + penalty
-    chosen = [int(np.argmin(best + (done[-1] - done[points]) ** 2))]
+    chosen = [int(np.argmin(best + (work_before[-1] - work_before[points]) ** 2))]
     for choices in reversed(previous):
         chosen.append(int(choices[chosen[-1]]))
     return [int(points[i]) for (points, _), i in zip(options, reversed(chosen), strict=True)]
@@ -186,7 +188,7 @@ def _prefer_even_layers(forward: ForwardPass, cuts: list[int]) -> list[int]:
     """
 
     def slowest(cuts: list[int]) -> float:
-        return np.diff(forward.done[[0, *cuts, -1]]).max()
+        return np.diff(forward.work_before[[0, *cuts, -1]]).max()
 
     for start, (op, trip) in enumerate(forward.units):
         if trip == 0 and op.params["length"] % (len(cuts) + 1) == 0:

@@ -58,7 +58,7 @@ def cut_forward(
        them more often than `placement` has segments, that order replaces `placement`.
     3. The balance of work, by `balanced_cuts`.
     """
-    passes, longest = forward_lines(program, boundary)
+    passes, longest = forward_passes(program, boundary)
     is_named = bool(options.cuts or options.vpp_seg_method)
     stages_of = {} if is_named else _stages_of_placed_weights(program, boundary, meshes)
     if stages_of:
@@ -86,7 +86,7 @@ def cut_forward(
     return Segments(program, tuple(placement), segment_of)
 
 
-def forward_lines(program: Program, boundary: Boundary) -> tuple[list[ForwardPass], ForwardPass]:
+def forward_passes(program: Program, boundary: Boundary) -> tuple[list[ForwardPass], ForwardPass]:
     """The forward pass of each loop, and the one with the most matmuls (empty without loops)."""
     weights = boundary.kinds(program).prepared_weights
     loops = tied_ops(program, boundary, ())

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from autopar.rewrites.attention.forms import Form
+from autopar.rewrites.attention.forms import AttentionForm
 from autopar.rewrites.formula import Formula
 
 PORTABLE = "portable"
@@ -44,7 +44,7 @@ class Attention:
     before: Formula
     after: Formula
     precisions: tuple[Any, Any]
-    form: Form = dataclasses.field(default_factory=Form)
+    form: AttentionForm = dataclasses.field(default_factory=AttentionForm)
     kernel: Kernel = dataclasses.field(default_factory=Kernel)
 
     @property

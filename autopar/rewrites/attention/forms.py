@@ -44,7 +44,7 @@ class Band(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class AttentionForm:
     """What is known of one attention before it runs.
 
     Attributes:
@@ -85,7 +85,7 @@ class Rows(NamedTuple):
     seen: Any
 
 
-def rows_of(before: Formula, form: Form, masks: Sequence[Any], columns: int) -> Rows:
+def rows_of(before: Formula, form: AttentionForm, masks: Sequence[Any], columns: int) -> Rows:
     """What each query sees, found a block of rows at a time so that no mask is built whole."""
     rows = max([1, *(x.shape[-2] for x in masks)])
     size = min(rows, _ROWS_AT_ONCE)
@@ -140,8 +140,8 @@ def form_of(
     masks: Sequence[Mask],
     lengths: tuple[int, int],
     unfit: str | None,
-) -> Form:
-    """The attention's `Form`. Unknown masks are tried with contents that would hide the least."""
+) -> AttentionForm:
+    """Describes the attention. Unknown masks are tried with the contents that hide the least."""
     keys = tuple(
         (x.shape[-2:], np.dtype(x.dtype), None if x.data is None else x.data.tobytes())
         for x in masks
@@ -164,20 +164,22 @@ def _unfit(before: Formula, after: Formula, masks: Sequence[Mask]) -> str | None
 
 
 @functools.lru_cache(maxsize=64)
-def _form_of(before: Formula, masks: Any, lengths: tuple[int, int], unfit: str | None) -> Form:
+def _form_of(
+    before: Formula, masks: Any, lengths: tuple[int, int], unfit: str | None
+) -> AttentionForm:
     (rows, columns), is_known = lengths, all(data is not None for *_, data in masks)
     at = np.unique(np.linspace(0, rows - 1, _SAMPLED_ROWS).round().astype(int))
     has_matrix = any(data is None and min(shape) > 1 for shape, _, data in masks)
     has_cap = any(step.dtype and step.primitive.name == "tanh" for step in before.steps)
     choices = [_contents(shape, dtype, data, at, columns) for shape, dtype, data in masks]
-    form = Form(unfit=unfit, has_matrix=has_matrix)
+    form = AttentionForm(unfit=unfit, has_matrix=has_matrix)
     for i, guess in enumerate(itertools.islice(itertools.product(*choices), _MOST_GUESSES)):
         scale, cap, found = jax.device_get(_sample(before, has_cap, columns, guess))
         found = Rows(*(np.broadcast_to(x[:, 0], at.shape) for x in found))
         band, shares = _band(found, at, columns), tuple((found.seen / columns).tolist())
         if (band or not i or sum(shares) > sum(form.shares)) and scale > 0:
             cap = float(cap) if has_cap else None
-            form = Form(shares, unfit, float(scale), cap, band, has_matrix=has_matrix)
+            form = AttentionForm(shares, unfit, float(scale), cap, band, has_matrix=has_matrix)
         if form.band:
             break
     if has_matrix and rows == columns and form.band == Band():  # Most such masks are causal.
@@ -224,7 +226,9 @@ def _band(found: Rows, at: np.ndarray, columns: int) -> Band | None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _is_band(before: Formula, form: Form, lengths: tuple[int, int], masks: Sequence[Any]) -> Any:
+def _is_band(
+    before: Formula, form: AttentionForm, lengths: tuple[int, int], masks: Sequence[Any]
+) -> Any:
     assert form.band is not None
     found = rows_of(before, form, masks, lengths[1])
     first, last = form.band.span(jnp.arange(lengths[0])[:, None], lengths[1])

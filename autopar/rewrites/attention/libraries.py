@@ -19,7 +19,7 @@ from autopar.ir.edit import prune
 from autopar.ir.program import Program, Value
 from autopar.rewrites import read, replay
 from autopar.rewrites.attention.blockwise import Attention
-from autopar.rewrites.attention.forms import Band, Form, Rows, rows_of, shift_and_slope
+from autopar.rewrites.attention.forms import AttentionForm, Band, Rows, rows_of, shift_and_slope
 
 CUDNN, SPLASH = "cudnn", "splash"
 # Pallas can interpret a TPU's kernel on a CPU, slowly. The tests do that.
@@ -219,7 +219,7 @@ def band_fits_cudnn(band: Band, rows: int, columns: int) -> bool:
     return band == Band() or (band.right == 0 and rows == columns)
 
 
-def bias_fits_cudnn(form: Form, rows: int, columns: int) -> bool:
+def bias_fits_cudnn(form: AttentionForm, rows: int, columns: int) -> bool:
     return form.has_matrix and not (rows % 2 or columns % 2)
 
 
