@@ -135,7 +135,7 @@ def replace(written: Path, folder: Path, kind: Format) -> None:
 def _drop_previous(folder: Path, kind: Format) -> None:
     """Moves the user's files out of the folder that was replaced, and then deletes it."""
     previous = _previous_of(folder)
-    if previous.is_dir():
+    if (previous / kind.manifest).is_file():  # Without one, its deletion had begun already.
         for name in kind.users_entries(previous):
             if not (folder / name).exists():
                 (previous / name).rename(folder / name)

@@ -212,6 +212,13 @@ def test_the_users_files_outlive_a_crash_just_after_a_save(tmp_path, monkeypatch
     np.testing.assert_array_equal(ap.restore(path, tree)["w"], 2)
 
 
+def test_a_half_deleted_checkpoint_is_not_taken_for_the_users_files(tmp_path):
+    ap.save(path := tmp_path / "c", {"w": np.zeros(2)})
+    (tmp_path / ".c.previous/ocdbt.process_1").mkdir(parents=True)
+    ap.save(path, {"w": np.ones(2)})
+    assert [*tmp_path.iterdir()] == [path] and not (path / "ocdbt.process_1").exists()
+
+
 def test_keys_come_back_in_their_layout(tmp_path):
     rows = jax.NamedSharding(ap.make_mesh(fsdp=2).to_jax(), P("fsdp"))
     ap.save(tmp_path / "c", keys := jax.device_put(jax.random.split(jax.random.key(0)), rows))
