@@ -105,5 +105,4 @@ def held_parts(
         allocate(call.outputs)
         yield held.copy()
         free(call.frees)
-    held[-1] = 0
     yield held
