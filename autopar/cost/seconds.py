@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.cost.fusion import stored_values
-from autopar.cost.ops import inner_work, local_bytes, trip_count
+from autopar.cost.ops import inner_work, local_bytes, matmul_flops, trip_count
 from autopar.cost.time import exposed, link_along, link_among, matmul_seconds, memory_seconds
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
@@ -72,13 +72,13 @@ def op_seconds(op: Op, hardware: Hardware, stored: Collection[Value]) -> Seconds
 def work(op: Op) -> float:
     """A matmul's FLOPs, or the bytes that another op moves or sends if only views are fused.
 
-    It is `op_seconds` at fixed rates. Cuts and remat use it, so that a model is cut at the same
-    places on simulated devices and on a cluster, and a saved `Choice` need not hold its cuts.
+    It is the main part of `op_seconds`, at fixed rates. Cuts and remat use it, so that the rates of
+    the hardware move no cut, and a saved `Choice` need not hold its cuts.
     """
     if op.regions:
         return trip_count(op) * max(sum(map(work, region.ops)) for region in op.regions)
-    seconds = op_seconds(op, _UNIT_RATES, () if op.name in primitives.VIEWS else op.outputs)
-    return seconds.matmul or max(seconds)
+    stored = () if op.name in primitives.VIEWS else op.outputs
+    return matmul_flops(op) or max(op_seconds(op, _UNIT_RATES, stored))
 
 
 def program_seconds(program: Program, hardware: Hardware, reread: int | None = None) -> Seconds:

@@ -73,7 +73,7 @@ def fallbacks(program: Program) -> list[Fallback]:
 
 
 def stage_work(execution: Execution) -> list[float]:
-    """Each stage's work in the loops, as the cuts weigh it."""
+    """Each stage's work in the loops, in the cuts' measure, with the bytes that it sends."""
     totals = [0.0] * len(execution.stages)
     for op in execution.program.ops:
         if op.site.in_loop:
