@@ -15,8 +15,7 @@ In reading order:
 To add a level:
 
 - Add its name to `RECOMPUTE_LEVELS` in `options/strategy.py`, and describe it in `Recompute` there.
-- In `policy.py`, say which ops it may recompute in `RematPolicy.recomputable`. If those go beyond
-  the cheap ops, also set `has_matmuls` for it in `RematPolicy.__init__`.
+- Give it a line in `_LEVELS` in `policy.py`, which says which ops it may recompute.
 
 The passes, and the planner's costs, take the allowed ops from the policy and need no change.
 """

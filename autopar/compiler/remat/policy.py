@@ -3,7 +3,8 @@
 import itertools
 import math
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,27 @@ from autopar.ir.struct_names import layer_named, list_names
 from autopar.options.strategy import Recompute, level_of
 
 _NEVER_RECOMPUTED = primitives.MERGES | primitives.TRANSFERS | {primitives.OFFLOAD}
+
+
+class _Level(NamedTuple):
+    """What a level of `Recompute` allows beyond the cheap ops.
+
+    Attributes:
+        allows: Whether an op may be recomputed, given whether it is a matmul with weights.
+        by_layer: Whether the activations between layers are kept, as checkpoints. Without them, a
+            level that allows matmuls with weights could recompute the model from its input.
+    """
+
+    allows: Callable[[bool], bool]
+    by_layer: bool
+
+
+_LEVELS = {
+    "attention": _Level(lambda has_weights: not has_weights, by_layer=False),
+    "layers": _Level(lambda has_weights: True, by_layer=True),
+    "auto": _Level(lambda has_weights: True, by_layer=True),
+}
+"""The levels that may recompute matmuls."""
 
 
 class RematPolicy:
@@ -34,8 +56,8 @@ class RematPolicy:
 
     def __init__(self, recompute: Recompute, shares: Sequence[float] = ()) -> None:
         self.level, self._skipped = level_of(recompute), recompute.no_recompute_segments
-        self.has_matmuls = self.level in ("attention", "layers") or any(shares)
-        self.shares, self._whole_layers = shares, self.level in ("layers", "auto")
+        self.shares = shares
+        self.has_matmuls = any(shares) if self.level == "auto" else self.level in _LEVELS
         patterns = recompute.checkpoints if recompute.enable else ()
         self._patterns = [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
 
@@ -83,16 +105,17 @@ class RematPolicy:
         results = (value for op in ops if primitives.has_matmul(op) for value in op.outputs)
         activations = dependents(Program((), tuple(ops), ()), [*results, *(carries or ())])
         layers = self._layers(ops, needed, activations, carries is not None)
+        level = _LEVELS[self.level]
         is_unrestricted = self.level == "auto" and not self._patterns and not self._skipped
         for op in ops:
             # An operand of a matmul that follows from no earlier matmul or carry counts as a
             # weight.
             has_weights = primitives.has_matmul(op) and not activations.issuperset(op.inputs)
-            by_layer = op in layers and (self._whole_layers or not has_weights)
-            is_allowed = by_layer or (is_unrestricted and not has_weights)
+            in_layer = op in layers and level.allows(has_weights)
+            is_allowed = in_layer or (is_unrestricted and not has_weights)
             if is_allowed and not op.regions and op.name not in _NEVER_RECOMPUTED:
                 forward.update(dict.fromkeys(op.outputs, op))
-        if not self._whole_layers:
+        if not level.by_layer:
             return forward
         # Activations that leave their layer are checkpoints, so recomputation stays in one layer.
         made_in = {value: layers[op] for op in layers for value in op.outputs}
@@ -128,7 +151,7 @@ class RematPolicy:
             )
         if is_body:
             return layers
-        if not self._patterns and (self._whole_layers or self._skipped):
+        if not self._patterns and (_LEVELS[self.level].by_layer or self._skipped):
             layers = _find_layers(ops, set(needed), activations)
         order = list(dict.fromkeys(layers.values()))
         if beyond := [n for n in self._skipped if not 0 <= n < len(order)]:
