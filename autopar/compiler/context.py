@@ -74,7 +74,7 @@ def record_passes() -> Iterator[dict[str, Program]]:
     """Collects the program after each pass, by the pass's name, of a step that is planned within.
 
     If a pass fails, it has the programs up to there. If several plans are made, as by the
-    planner's search, it has the last one's.
+    planner's search, it has the last one's. A step that was planned before runs no pass.
     """
     token = _recorded.set({})
     try:

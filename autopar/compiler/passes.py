@@ -96,6 +96,11 @@ def _fuse_last_jobs(c: Context) -> Program:
     return c.program
 
 
+def _split_backward_scans(c: Context) -> Program:
+    """It comes before `distribute`, since the stacks that it adds need layouts."""
+    return split_backward_scans(c.program, c.schedule)
+
+
 def _distribute(c: Context) -> Program:
     sharding, state = c.strategy.sharding, c.boundary.kinds(c.step.traced.program).weights
     options = LayoutOptions(
@@ -150,7 +155,7 @@ LOWERING = (
     ),
     Pass("widen_accumulators", Form.STAGED, lambda c: widen_accumulators(c.program)),
     Pass("fuse_last_jobs", Form.STAGED, _fuse_last_jobs),
-    Pass("split_scans", Form.STAGED, lambda c: split_backward_scans(c.program, c.schedule)),
+    Pass("split_backward_scans", Form.STAGED, _split_backward_scans),
     Pass("distribute", Form.LAID_OUT, _distribute),
     Pass("choose_kernels", Form.LAID_OUT, lambda c: choose_kernels(c.program, c.strategy)),
     Pass("tile", Form.LAID_OUT, _tile),

@@ -15,7 +15,8 @@ class Builder:
     """Collects the ops of a new program.
 
     Ops traced by `call` and `call_all` inherit the role, struct name, source line and site of their
-    `like` argument, which defaults to `current`.
+    `like` argument, which defaults to `current`. They get no dist attr: once a program has
+    layouts, add a `clone` of an op instead, which keeps it.
     """
 
     def __init__(self, current: Op | None = None) -> None:

@@ -46,7 +46,8 @@ class Origin:
         checkpoint: A token shared by the ops that recompute one `jax.checkpoint` call.
         context: The JAX settings under which the op was traced.
         call: A token shared by the ops of one call of a jitted function.
-        is_recomputed: Whether this is a forward op that `jax.checkpoint` recomputes in backward.
+        is_recomputed: Whether it is a forward op's copy that `jax.checkpoint` or the pass `remat`
+            made. Such a copy has the role BACKWARD.
         equation: The op's jaxpr equation, kept before differentiation so that it can be replayed.
         scopes: Also before differentiation: its name stack, including that of inlined calls.
     """

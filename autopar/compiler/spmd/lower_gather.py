@@ -76,7 +76,7 @@ def _scatter(op: Op, table: jax.Array, indices: jax.Array, updates: jax.Array) -
     local, is_local, in_range = _local_indices(op, indices)
     if op.params["mode"] != _Mode.CLIP:
         is_local &= in_range
-    local = jnp.where(is_local[..., None], local, -1)
+    local = jnp.where(is_local[..., None], local, -1)  # A scatter drops the updates at -1.
     dropping = without_hints(op, mode=_Mode.FILL_OR_DROP)
     (scattered,) = bind(dropping, [table, lone_index_in_range(local), updates])
     return unless_dropped(scattered, table, local)

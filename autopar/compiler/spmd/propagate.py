@@ -59,7 +59,8 @@ class Propagation:
         self.choices: dict[Node, FactorChoice | None] = {}
         self._seeds: set[Node] = set()  # The nodes decided by `constrain`.
         self._hints: dict[Value, Split] = {}
-        self._resumed: set[Value] = set()  # Hinted by `_resume` or `propagate_from`.
+        # Values that are sharded though their producer is not, such as `tokens[:, 1:]` along cp.
+        self._resumed: set[Value] = set()
         self._queue: list[tuple[int, int, Node]] = []  # A heap of (priority, arrival, node).
         self._order = itertools.count()
 

@@ -99,7 +99,11 @@ def cut_backward(
     ops: Sequence[Op],
     remat: CheckpointedOps,
 ) -> dict[Op, int]:
-    """The segment of each of the backward `ops`. `forward` has the segment of each forward op."""
+    """The segment of each of the backward `ops`. `forward` has the segment of each forward op.
+
+    The ops are cut into consecutive runs, from the last segment to the first. Each cut keeps every
+    gradient on its weight's segment if it can, and then sends the fewest bytes.
+    """
     segments = max(forward.values(), default=0) + 1
     if segments == 1:
         return dict.fromkeys(ops, 0)
@@ -125,11 +129,11 @@ def _holders(
                 found[value] = {forward[op], *readers.get(value, ())}
             elif remat.duplicates.get(value) in found:
                 found[value] = found[remat.duplicates[value]]
-            elif op in remat.ops and known:
+            elif op in remat.ops and known:  # Recomputed, with no original: where its operands are.
                 found[value] = set.intersection(*known) or {max(map(min, known))}
-            elif not op.site.in_loop and value in readers and value in from_weights:
+            elif not op.site.in_loop and value in readers and value in from_weights:  # A cast.
                 found[value] = readers[value]
-            elif op.site.phase == Phase() and known:
+            elif op.site.phase == Phase() and known:  # Made before the loops for backward alone.
                 found[value] = set().union(*known)
     return found
 

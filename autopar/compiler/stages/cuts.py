@@ -144,7 +144,9 @@ def tied_ops(program: Program, boundary: Boundary, placed: Iterable[Op]) -> dict
 def forward_and_backward(ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
     """Splits a loop's ops into those that need nothing from its backward pass, and the others.
 
-    The ops that combine micro-batches (`primitives.MERGES`) are in neither list.
+    Roles alone would not do: an op that reads a backward result, as the clipping of per-example
+    gradients does, can only run in a backward job. The ops that combine micro-batches
+    (`primitives.MERGES`) are in neither list.
     """
     forward, backward, after_backward = [], [], set[Value]()
     for op in ops:
