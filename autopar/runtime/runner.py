@@ -92,7 +92,7 @@ class Runner:
 
     def _function(self, instruction: Instruction) -> Callable[..., Sequence[Any]]:
         if instruction.kind == RUN:
-            return self._runs.get(instruction.function, lambda *_: ())
+            return self._runs.get(instruction.function, _on_another_process)
         if instruction.kind == JOIN:
             return functools.partial(_join, self._types(instruction.outputs))
         key = instruction.call.job if instruction.call else instruction
@@ -123,7 +123,7 @@ class Runner:
 def perform(actions: Sequence[Action], slots: list[Any], timer: JobTimer | None = None) -> None:
     """The one loop that runs a step's jobs, an export and a generator."""
     for run, instruction, frees in actions:
-        if timer and instruction.call:
+        if timer and instruction.call and run is not _on_another_process:
             run = functools.partial(timer.run, instruction.call, run)
         with jax.profiler.TraceAnnotation(instruction.label):
             results = run(*[slots[i] for i in instruction.inputs])
@@ -132,6 +132,10 @@ def perform(actions: Sequence[Action], slots: list[Any], timer: JobTimer | None 
         for i in frees:
             slots[i] = None
         del results
+
+
+def _on_another_process(*_: Any) -> Sequence[Any]:
+    return ()
 
 
 def _join(types: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array | None) -> list[jax.Array]:

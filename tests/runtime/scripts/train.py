@@ -48,6 +48,8 @@ assert_same(ap.gather(ours), theirs)
 print(
     "share", index, count, "compiled", *sorted({name[:6] for name in step.compile(*ours, tokens)})
 )
+if sys.argv[1] == "jobs":
+    assert step.profile(*ours, tokens).measured
 
 # A scan over layers, a key, and `check`.
 params, batch = test_layer_scans.problem(3)
