@@ -28,7 +28,10 @@ class BoundRunner:
 
     def __init__(self, runner: Runner, weights: Mapping[int, Any], resident: Resident) -> None:
         self._runner, own = runner, runner.executable
-        self._inputs = [Placer([own.buffers[i].attr for i in parts]) for parts in own.arguments]
+        types = ([own.buffers[i] for i in parts] for parts in own.arguments)
+        self._inputs = [
+            Placer([x.attr for x in xs], any(x.value.is_on_host for x in xs)) for xs in types
+        ]
         self._outputs = [Placer([own.buffers[i].attr for i in parts]) for parts in own.results]
         count = len(own.arguments) - len(own.constants)
         self._start = start = runner.start.copy()

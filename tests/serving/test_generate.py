@@ -15,6 +15,7 @@ from autopar.serving.sampling import Sampling
 from examples.serve import SHARDINGS
 from models.gpt2 import GPT2, GPT2Config
 from models.llama import Llama, LlamaConfig
+from tests.compiler.test_host_memory import on_host
 from tests.oracle import normal
 
 VOCAB, LENGTH, NEW = 37, 32, 6
@@ -253,3 +254,13 @@ def test_a_ring_or_a_recurrent_state_is_refused(places):
 
     with pytest.raises(ap.GenerationError, match="whatever the length"):
         ap.Generator(Forgetful(normal(VOCAB, 8), normal(8, VOCAB)), max_length=32)
+
+
+@pytest.mark.parametrize("axes", [{"dp": 1}, {"pp": 2}], ids=str)
+def test_weights_may_lie_in_the_hosts_memory(axes, tmp_path):
+    model, params, logits_of = language_model("llama")
+    live = ap.Generator(model, on_host(params), ap.make_mesh(**axes), max_length=LENGTH)
+    ap.export(live, path=tmp_path / "generator")
+    for generator in live, ap.load_exported(tmp_path / "generator"):
+        found = ap.generate(generator, PROMPTS[:1], max_new_tokens=NEW)
+        assert [list(row) for row in found] == without_cache(logits_of, PROMPTS[:1])
