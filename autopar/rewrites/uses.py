@@ -29,7 +29,12 @@ class Uses:
         for op in program.ops:
             numbers = [self.scalar(value) for value in op.inputs] if op.name in FOLDS else []
             if numbers and None not in numbers and op.outputs[0].dtype.kind != "c":
-                self._scalars[op.outputs[0]] = float(fold(op, [*map(np.asarray, numbers)]))
+                with np.errstate(all="ignore"):  # Integers wrap around, as they do in JAX.
+                    operands = [
+                        np.asarray(x).astype(v.dtype)
+                        for x, v in zip(numbers, op.inputs, strict=True)
+                    ]
+                    self._scalars[op.outputs[0]] = float(fold(op, operands))
 
     def only_user(self, value: Value) -> Op | None:
         return self.users[value][0] if len(self.users[value]) == 1 else None
