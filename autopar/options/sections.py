@@ -29,11 +29,10 @@ class Section:
         section._set("_given", frozenset(kwargs) if _given is None else _given.union(changed))
         return section
 
-    def __post_init__(self, _given: frozenset[str] | None) -> None:
-        self._check()
-
-    def _check(self) -> None:
-        """Raises unless the fields are valid, and gives them their canonical forms."""
+    def __init_subclass__(cls) -> None:
+        """Hides `_given` from each `__post_init__`, to which dataclasses would pass it."""
+        if own := vars(cls).get("__post_init__"):
+            setattr(cls, "__post_init__", lambda self, _=None, *rest: own(self, *rest))  # noqa: B010
 
     def _set(self, field: str, value: Any) -> None:
         object.__setattr__(self, field, value)

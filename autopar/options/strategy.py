@@ -1,5 +1,8 @@
 """What the user asks for beyond the mesh: frozen records, or the same as nested dicts."""
 
+# `Section` hides its init-only variable from each `__post_init__`, which mypy cannot see.
+# mypy: disable-error-code="override"
+
 import dataclasses
 import math
 import os
@@ -61,7 +64,7 @@ class Pipeline(Section):
     exact: bool = True
     executor: str = "auto"
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         self._set("executor", canonical_mode("executor", self.executor, EXECUTORS))
         require_switch(self.enable)
         require_bool("exact", self.exact)
@@ -105,7 +108,7 @@ class Sharding(Section):
     enable: bool | None = True
     stage: int = 3
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         require_switch(self.enable)
         if isinstance(self.stage, bool) or self.stage not in (1, 2, 3):
             raise StrategyError(f"The sharding stage must be 1, 2 or 3, but is {self.stage!r}.")
@@ -133,7 +136,7 @@ class Recompute(Section):
     no_recompute_segments: Sequence[int] = ()
     budget: float | None = None
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         require_switch(self.enable)
         self._set("level", canonical_mode("level", self.level, RECOMPUTE_LEVELS))
         self._set("checkpoints", as_names("checkpoints", self.checkpoints))
@@ -183,7 +186,7 @@ class Auto(Section):
     hardware: Hardware | str | None = None
     fill_in: bool = False
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         require_switch(self.enable)
         require_bool("fill_in", self.fill_in)
         _require_bytes("memory_limit", self.memory_limit)
@@ -225,7 +228,7 @@ class Amp(Section):
     incr_ratio: float = 2.0
     decr_ratio: float = 0.8
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         require_switch(self.enable)
         name = getattr(self.dtype, "__name__", self.dtype)
         self._set("dtype", canonical_mode("dtype", name, AMP_DTYPES))
@@ -271,7 +274,7 @@ class GradientMerge(Section):
     k_steps: int = 1
     avg: bool = True
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         require_switch(self.enable)
         require_count("k_steps", self.k_steps, StrategyError)
         require_bool("avg", self.avg)
@@ -319,7 +322,7 @@ class BuildStrategy(Section):
     fuse_all_optimizer_ops: bool = False
     cache_runtime_context: bool | str | os.PathLike[str] = False
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         require_switch(self.enable)
         kernel = canonical_mode("attention_kernel", self.attention_kernel, ATTENTION_KERNELS)
         self._set("attention_kernel", kernel)
@@ -368,7 +371,7 @@ class Strategy(Section):
     )
     build: BuildStrategy = dataclasses.field(default_factory=lambda: BuildStrategy(enable=None))
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         self._set("pipeline", Pipeline._coerce(self.pipeline))
         optional: dict[str, Any] = {"sharding": Sharding, "recompute": Recompute, "amp": Amp}
         optional |= {"gradient_merge": GradientMerge, "build": BuildStrategy}

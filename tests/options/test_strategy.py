@@ -48,3 +48,15 @@ def test_a_copy_keeps_what_was_given_and_shows_no_more_fields():
     assert given_fields(copy) == given_fields(pickle.loads(pickle.dumps(copy)))
     assert given_fields(copy) == {"accumulate_steps", "exact"}
     assert ap.Pipeline(**dataclasses.asdict(copy)) == copy and "_given" not in repr(copy)
+
+
+def test_a_users_subclass_may_check_its_own_fields():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Named(ap.Pipeline):
+        name: str = ""
+
+        def __post_init__(self):
+            super().__post_init__()
+            object.__setattr__(self, "name", self.name or self.schedule_mode)
+
+    assert dataclasses.replace(Named(schedule_mode="zbh1"), exact=False).name == "ZBH1"
