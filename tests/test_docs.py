@@ -30,7 +30,8 @@ def test_examples_run(page):
 
 def test_links_lead_to_files_and_headings():
     for page in PAGES:
-        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
