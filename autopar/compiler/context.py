@@ -102,13 +102,13 @@ def run_passes(passes: Sequence[Pass], context: Context) -> Context:
             if not when(context):
                 continue
             note(f"{name} for {context.request.mesh}")
-            result = run(context)
+            before, result = context.program, run(context)
             if isinstance(result, Program):
                 result = dataclasses.replace(context, program=result)
             context = result
             _recorded.get({})[name] = context.program
             try:
-                verify(context.program, form)
+                verify(context.program, form, before)
             except ProgramError as error:
                 error.add_note(f"The verifier found this after the pass {name}.")
                 raise

@@ -36,8 +36,12 @@ _FIRST_FORMS = {
 _verified = weakref.WeakKeyDictionary[Program, Form | None]()
 
 
-def verify(program: Program, form: Form | None = None) -> Program:
-    """Returns `program`, or raises `ProgramError` naming the first op that breaks an invariant."""
+def verify(program: Program, form: Form | None = None, before: Program | None = None) -> Program:
+    """Returns `program`, or raises `ProgramError` naming the first op that breaks an invariant.
+
+    `before` is the program that a pass started from. If that was verified, the sites and layouts
+    are checked only of the new ops, and of those that read their results.
+    """
     # Skip a program that is already verified, as returned by a pass that changed nothing.
     if _verified.get(program, ()) == form:
         return program
@@ -46,13 +50,19 @@ def verify(program: Program, form: Form | None = None) -> Program:
     defined: set[Value] = set(program.inputs)
     if len(defined) != len(program.inputs):
         raise ProgramError("The program has the same value as two of its inputs.")
+    checked = _checked_ops(program, before)
+    new_values: set[Value] = set()
     for op in program.ops:
-        for i, value in enumerate(op.inputs):
+        for value in op.inputs:
             if value not in defined and not isinstance(value, Constant):
-                _fail(op, f"uses operand {i} before it is defined")
+                _fail(op, f"uses operand {op.inputs.index(value)} before it is defined")
         if not defined.isdisjoint(op.outputs):
             _fail(op, "defines a value that is already defined")
         defined.update(op.outputs)
+        if op not in checked:
+            new_values.update(op.outputs)
+        elif new_values.isdisjoint(op.inputs):
+            continue
         for region in op.regions:
             if len(region.inputs) != len(op.inputs):
                 _fail(op, f"has {len(op.inputs)} operands, but a region has {len(region.inputs)}")
@@ -69,18 +79,30 @@ def verify(program: Program, form: Form | None = None) -> Program:
     return program
 
 
+def _checked_ops(program: Program, before: Program | None) -> set[Op]:
+    """The ops of `before`, if it was verified and its inputs are those of `program`."""
+    if before is None or before not in _verified:
+        return set()
+    is_same = (program.inputs, program.input_attrs) == (before.inputs, before.input_attrs)
+    return set(before.ops if is_same else ())
+
+
 def _verify_form(program: Program, form: Form) -> None:
     """Checks that the ops, dist attrs and sites are those that `form` allows."""
     banned = set().union(*(names for first, names in _FIRST_FORMS.items() if first > form))
     if form is Form.FINISHED:
         banned = {primitives.LOOP_REDUCE, primitives.LOOP_STACK}
+    is_laid_out = form >= Form.LAID_OUT
     for op in program.ops:
         if op.name in banned and op.primitive is None:
             _fail(op, f"cannot be in a program of the form {form.name}")
-        if (op.dist_attr is None) == (form >= Form.LAID_OUT):
+        if (op.dist_attr is None) == is_laid_out:
             _fail(op, f"has {'a' if op.dist_attr else 'no'} dist attr in the form {form.name}")
-        if form < Form.STAGED and op.site != Site(op.site.phase if form else Phase()):
-            _fail(op, f"has the site {op.site} in the form {form.name}")
+    if form >= Form.STAGED:
+        return
+    for site, op in {op.site: op for op in program.ops}.items():
+        if site != Site(site.phase if form else Phase()):
+            _fail(op, f"has the site {site} in the form {form.name}")
 
 
 def _verify_regions(op: Op) -> None:

@@ -64,6 +64,19 @@ def test_a_program_of_another_form(op, form, match):
         verify(Program((A,), (op,), (B,)), form)
 
 
+@pytest.mark.parametrize("changed", ["the input", "the producer's layout", "the producer's stage"])
+def test_an_op_that_a_pass_kept_is_checked_against_what_it_changed(changed):
+    first = laid_out(WHOLE, WHOLE).ops[0]
+    before = verify(Program((A,), (first, negate(B, C, first.dist_attr)), (C,), (WHOLE,)))
+    changes = {
+        "the input": {"input_attrs": (SPLIT,)},
+        "the producer's layout": {"ops": (*laid_out(WHOLE, SPLIT).ops, before.ops[1])},
+        "the producer's stage": {"ops": (first.replace(site=Site(stage=1)), before.ops[1])},
+    }
+    with pytest.raises(ap.ProgramError, match="operand 0"):
+        verify(before.replace(**changes[changed]), before=before)
+
+
 def test_sites_sort_in_the_order_in_which_they_run():
     loop = Phase(0, is_loop=True)
     jobs = [("FORWARD", 0), ("FORWARD", 2), ("FUSED", 4), ("BACKWARD", 2), ("BACKWARD", 0)]
