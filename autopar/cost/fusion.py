@@ -41,12 +41,12 @@ def stored_values(program: Program) -> set[Value]:
                 forced.update(op.inputs)
             continue
         roots = set().union(*(fusion_roots[value] for value in op.outputs))
-        is_wide = sum(v in dense and v.size >= op.outputs[0].size for v in set(op.inputs)) > 1
-        is_shared = len(roots) > 1 and (is_wide or op.name in _EXPENSIVE)
-        if not _is_fusible(op) or is_shared or not forced.isdisjoint(op.outputs):
+        is_fusible = _is_fusible(op)
+        is_shared = len(roots) > 1 and (op.name in _EXPENSIVE or _count_dense(op, dense) > 1)
+        if not is_fusible or is_shared or not forced.isdisjoint(op.outputs):
             stored.update(op.outputs)
             roots = {op}
-        if not _is_fusible(op) and op.name not in _REDUCTIONS:
+        if not is_fusible and op.name not in _REDUCTIONS:
             forced.update(op.inputs)
         for value in op.inputs:
             fusion_roots[value] |= roots
@@ -60,7 +60,12 @@ def _dense_values(program: Program) -> set[Value]:
     """The values that hold full-size data, rather than a broadcast of something smaller."""
     dense = set(program.inputs)
     for op in program.ops:
-        size = op.outputs[0].size
-        if not _is_fusible(op) or any(v in dense and v.size >= size for v in op.inputs):
+        if not _is_fusible(op) or _count_dense(op, dense):
             dense.update(op.outputs)
     return dense
+
+
+def _count_dense(op: Op, dense: set[Value]) -> int:
+    """How many of the op's operands are dense and at least as large as its result."""
+    size = op.outputs[0].size
+    return len([v for v in dense.intersection(op.inputs) if v.size >= size])

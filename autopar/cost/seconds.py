@@ -52,6 +52,9 @@ class Seconds(NamedTuple):
         return self.launch + self.matmul + self.memory
 
 
+_FREE = Seconds()
+
+
 def op_seconds(op: Op, hardware: Hardware, stored: Collection[Value]) -> Seconds:
     """The time of one op. If its result is not in `stored`, it is fused away and costs nothing."""
     if op.regions:
@@ -60,7 +63,7 @@ def op_seconds(op: Op, hardware: Hardware, stored: Collection[Value]) -> Seconds
     if op.name in primitives.RESHARDS:
         return _traffic(op, hardware)
     if op.outputs[0] not in stored:
-        return Seconds()
+        return _FREE
     attrs = op.dist_attr.results if op.dist_attr else itertools.repeat(None)
     written = memory_seconds(hardware, 2 * sum(map(local_bytes, op.outputs, attrs)))
     if op.name not in primitives.MATMULS:

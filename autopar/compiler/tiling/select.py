@@ -62,6 +62,8 @@ def tile_large_values(
         else op
         for op in program.ops
     )
+    if all(value.nbytes < sizes.least_bytes / 2 for value in program.producers):
+        return program
     flow = Flow(program)
     large = [
         value
