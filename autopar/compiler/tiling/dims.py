@@ -17,7 +17,7 @@ from autopar.rules.factor_map import factor_map
 from autopar.rules.indexing import indexed_dims
 from autopar.rules.registry import rule_for
 
-_NEVER_TILED = primitives.MERGES | primitives.TRANSFERS | {primitives.FENCE, primitives.LOCAL}
+_NEVER_TILED = primitives.MERGES | primitives.TRANSFERS | {primitives.LOCAL}
 
 
 class TileDim(NamedTuple):
@@ -69,6 +69,8 @@ def tile_dims(op: Op, tensor: int, at: TileDim) -> OpDims | None:
         return None
     if op.name == primitives.RESHARD:
         found = _through_reshard(op, at)
+    elif op.name == primitives.FENCE:  # One with a lag times the gathering of a whole weight.
+        found = None if op.params["lag"] else OpDims((at,), (at,))
     elif op.name == primitives.FULL:
         found = OpDims((), (at,))
     elif shifts(op, at.dim):

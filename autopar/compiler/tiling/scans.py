@@ -172,6 +172,8 @@ class _TileBody:
             shape = outputs[0].attr.local_shape(outputs[0].value.shape)
             fill = Applied(local_ops.fill, (shape,))
             self._ops.local(fill, [self._operand(*read[1])], outputs[0])
+        elif op.name == primitives.FENCE:  # A tile is short-lived, so XLA may as well reuse it.
+            self._ops.add(primitives.IDENTITY, [self._operand(*read[0])], outputs)
         else:
             inputs = [self._operand(*operand) for operand in read]
             params = _tile_params(op, dims, [x.value for x in inputs], [x.value for x in outputs])

@@ -102,6 +102,20 @@ def test_one_loop_makes_the_value_and_the_gradients(name):
     assert max(map(np.prod, local_shapes(plan.program(0).jaxpr))) <= 2 * 4096 * 2048 / 16
 
 
+@pytest.mark.parametrize("level", ["attention", "layers", "auto"])
+@pytest.mark.parametrize("name", ["plain", "capped_with_z_loss", "sigmoid_attention"])
+def test_recomputation_does_not_bring_a_large_value_back(name, level):
+    def narrow(p, batch):
+        return LOSSES[name](jax.tree.map(lambda x: x.astype("bfloat16"), p), batch)
+
+    def largest(**recompute):
+        step = ap.parallelize(gradient_step(narrow), ap.make_mesh(dp=1), strategy=recompute)
+        return max(map(np.prod, local_shapes(step.plan(*large_arguments()).program(0).jaxpr)))
+
+    budget = {"budget": 2} if level == "auto" else {}
+    assert largest(recompute={"level": level, **budget}) <= largest()
+
+
 def test_bfloat16_terms_are_summed_in_float32():
     def total(x, w):
         return (x @ w).sum((0, 1))
