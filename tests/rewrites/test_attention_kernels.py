@@ -24,16 +24,16 @@ REAL = np.arange(LENGTH) < LENGTHS[:, None]
 DOCUMENTS = (np.arange(LENGTH) // np.array([[100], [37]])).astype(np.int32)
 
 
-def arrays(dtype, width=64, kv_heads=4):
+def arrays(dtype, width=64, kv_heads=4, length=LENGTH):
     heads = (4, kv_heads, kv_heads)
-    return [jnp.asarray(normal(2, LENGTH, n, width, seed=i), dtype) for i, n in enumerate(heads)]
+    return [jnp.asarray(normal(2, length, n, width, seed=i), dtype) for i, n in enumerate(heads)]
 
 
 def masked(mask, change=lambda s: s):
     """`mask` takes how far each key lies before its query, and the further arguments."""
 
     def scores(s, *sides):
-        is_open = mask(jnp.arange(LENGTH)[:, None] - jnp.arange(LENGTH), *sides)
+        is_open = mask(jnp.arange(s.shape[-2])[:, None] - jnp.arange(s.shape[-1]), *sides)
         return jnp.where(is_open, change(s.astype("float32") / 8), -1e30)
 
     def attention(q, k, v, *sides):
@@ -65,6 +65,7 @@ class Case:
 
 
 CHECKED = ("PADDING_CAUSAL", None, False)
+ODD = {"splash": "multiples of 128", "shape": {"length": 255}}
 CASES = {
     "causal": Case(masked(lambda d: d >= 0), ("CAUSAL", None, False)),
     "an added causal mask": Case(
@@ -98,6 +99,16 @@ CASES = {
     "a causal matrix": Case(masked(lambda d, m: m), CHECKED, sides=(np.tri(LENGTH, dtype=bool),)),
     "any matrix": Case(
         masked(lambda d, m: m), ("NO_MASK", None, True), None, (normal(LENGTH, LENGTH) > 0,)
+    ),
+    "odd and causal": Case(stock(is_causal=True), ("CAUSAL", None, False), **ODD),
+    "odd with no mask": Case(stock(), ("PADDING", None, False), **ODD),
+    "odd with a window": Case(masked(lambda d: (d >= 0) & (d < 50)), ("CAUSAL", 50, False), **ODD),
+    "odd with lengths": Case(stock(is_causal=True), CHECKED, sides=(LENGTHS - 1,), **ODD),
+    "odd with a matrix": Case(
+        masked(lambda d, m: m), ("PADDING", None, True), sides=(normal(255, 255) > 0,), **ODD
+    ),
+    "three queries": Case(
+        lambda q, k, v: stock()(q[:, :3], k, v), ("NO_MASK", None, False), "multiples of 128"
     ),
     "a cap": Case(masked(lambda d: d >= 0, lambda s: 2 * jnp.tanh(s / 2)), "no cap"),
     "a window with a hole": Case(

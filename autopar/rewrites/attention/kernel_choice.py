@@ -10,7 +10,7 @@ from jax import lax
 from autopar.options.hardware import Hardware, is_cpu
 from autopar.rewrites.attention.blockwise import PORTABLE, Attention, Kernel
 from autopar.rewrites.attention.forms import Band
-from autopar.rewrites.attention.libraries import CUDNN, SPLASH, band_fits_cudnn, bias_fits_cudnn
+from autopar.rewrites.attention.libraries import CUDNN, SPLASH, band_fits_cudnn
 
 # On an accelerator, a block of all heads has about this many scores, to outlast its launches.
 _SCORES_IN_A_BLOCK = 1 << 25
@@ -75,7 +75,6 @@ def _not_cudnn(attention: Attention, q: Any, k: Any, v: Any, target: Target) -> 
     form, lengths = attention.form, (q.shape[-2], k.shape[-2])
     widest = 256 if target.capability >= 9 else 128
     takes_band = form.band and band_fits_cudnn(form.band, *lengths)
-    takes_bias = bias_fits_cudnn(form, *lengths)
     refusals = {
         "cuDNN needs an NVIDIA GPU from Ampere on": target.capability < 8,
         "cuDNN takes only bfloat16 and float16": q.dtype.itemsize != 2,
@@ -83,7 +82,7 @@ def _not_cudnn(attention: Attention, q: Any, k: Any, v: Any, target: Target) -> 
             q.shape[-1] != v.shape[-1] or q.shape[-1] not in range(8, widest + 1, 8)
         ),
         "cuDNN has no cap on the scores": form.cap is not None,
-        "cuDNN does not take this mask": not takes_band and not takes_bias,
+        "cuDNN does not take this mask": not takes_band and not form.has_matrix,
     }
     return next((why for why, applies in refusals.items() if applies), None)
 

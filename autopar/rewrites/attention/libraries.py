@@ -19,7 +19,7 @@ from autopar.ir.edit import prune
 from autopar.ir.program import Program, Value
 from autopar.rewrites import read, replay
 from autopar.rewrites.attention.blockwise import Attention
-from autopar.rewrites.attention.forms import AttentionForm, Band, Rows, rows_of, shift_and_slope
+from autopar.rewrites.attention.forms import Band, Rows, rows_of, shift_and_slope
 
 CUDNN, SPLASH = "cudnn", "splash"
 # Pallas can interpret a TPU's kernel on a CPU, slowly. The tests do that.
@@ -89,7 +89,8 @@ class Library:
             program, kept = self._traced(case)
             wanted = prune(Program(program.inputs[1:], program.ops, (program.outputs[0], kept[1])))
             out, log_total = replay.run(wanted, self._arrays)
-            largest, total = log_total[..., None], jnp.ones_like(log_total[..., None])
+            largest = log_total[..., : self._lengths[0], None]
+            total = jnp.ones_like(largest)
             if rows := self._rows:
                 largest = jnp.where(rows.is_dead, rows.level, largest)
                 total = jnp.where(rows.is_dead, self._lengths[1], total)
@@ -104,7 +105,8 @@ class Library:
         out, largest, total = map(self._heads.by_query, given[:3])
         log_total = largest + jnp.log(total)
         log_total = jnp.where(self._rows.is_dead, 0, log_total) if self._rows else log_total
-        out = out.swapaxes(1, 2) if self._attention.kernel.name == CUDNN else out
+        if self._attention.kernel.name == CUDNN:
+            out, log_total = _to_even(out).swapaxes(1, 2), _to_even(log_total)
 
         def run(case: _Case) -> list[Any]:
             program, kept = self._traced(case)
@@ -159,10 +161,13 @@ class Library:
         (count, columns), band, rows = self._lengths, self._form.band, self._rows
 
         def call(q: Any, k: Any, v: Any, **options: Any) -> Any:
-            q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-            return jax.nn.dot_product_attention(
+            if columns % 2 and not options.get("is_causal"):
+                options.setdefault("key_value_seq_lengths", jnp.full(len(q), columns, "int32"))
+            q, k, v = (_to_even(x).swapaxes(1, 2) for x in (q, k, v))
+            out = jax.nn.dot_product_attention(
                 q, k, v, scale=self._form.scale, implementation="cudnn", **options
-            ).swapaxes(1, 2)
+            )
+            return out.swapaxes(1, 2)[:, :, :count]
 
         if band and band_fits_cudnn(band, *self._lengths):
             window = None if band.left is None else band
@@ -179,14 +184,14 @@ class Library:
             holds = jnp.where(at < queries, fits, rows.is_dead).all()
             unseen = jnp.arange(columns)[:, None] >= keys
             yield _Case(holds, functools.partial(banded, **lengths), unseen)
-        if rows and bias_fits_cudnn(self._form, count, columns):
+        if rows and self._form.has_matrix:
 
             def biased(q: Any, k: Any, v: Any) -> Any:
                 shift = shift_and_slope(self._attention.before, self._masks)[0]
                 lowest = max(float(jnp.finfo(q.dtype).min) / 2, _LOWEST_BIAS)
                 bias = jnp.where(rows.is_dead, 0, shift.clip(lowest))
                 bias = jnp.broadcast_to(bias, (len(q), 1, count, columns))
-                return call(q, k, v, bias=bias.astype(q.dtype))
+                return call(q, k, v, bias=_to_even(_to_even(bias), 3).astype(q.dtype))
 
             yield _Case((rows.is_biased | rows.is_dead).all(), biased)
 
@@ -219,8 +224,9 @@ def band_fits_cudnn(band: Band, rows: int, columns: int) -> bool:
     return band == Band() or (band.right == 0 and rows == columns)
 
 
-def bias_fits_cudnn(form: AttentionForm, rows: int, columns: int) -> bool:
-    return form.has_matrix and not (rows % 2 or columns % 2)
+def _to_even(x: Any, dim: int = 2) -> Any:
+    """Pads the positions, since JAX's wrapper refuses to differentiate cuDNN at an odd length."""
+    return jnp.pad(x, [(0, size % 2 * (d == dim)) for d, size in enumerate(x.shape)])
 
 
 def _documents(rows: Rows, band: Band, columns: int) -> tuple[Any, tuple[Any, Any]]:
