@@ -6,7 +6,7 @@ any shapes. `with_rule` and the attention kernels are built on this.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -72,16 +72,30 @@ custom_call_p = Primitive(CUSTOM_CALL)
 custom_call_p.multiple_results = True
 
 
-def _run(*args: Any, box: CustomCall) -> Sequence[Any]:
+def _traced(box: CustomCall, avals: Iterable[Any]) -> Any:
+    structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    return jax.make_jaxpr(box.fn)(*structs)
+
+
+def _bind(box: CustomCall, args: Sequence[Any]) -> list[Any]:
+    """`body` is never run, and a `Program` drops it.
+
+    Outside `shard_map`, JAX looks in it for ops whose lowering needs the devices, as cuDNN's does.
+    """
+    return custom_call_p.bind(*args, box=box, body=_traced(box, map(jax.typeof, args)))
+
+
+def _run(*args: Any, box: CustomCall, body: Any = None) -> Sequence[Any]:
     return box.fn(*args)
 
 
-def _result_types(*avals: Any, box: CustomCall) -> list[Any]:
-    structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
-    return [jax.core.ShapedArray(x.shape, x.dtype) for x in jax.eval_shape(box.fn, *structs)]
+def _result_types(*avals: Any, box: CustomCall, body: Any = None) -> list[Any]:
+    return [jax.core.ShapedArray(x.shape, x.dtype) for x in (body or _traced(box, avals)).out_avals]
 
 
-def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: CustomCall) -> tuple[Any, Any]:
+def _vmap(
+    args: Sequence[Any], dims: Sequence[int | None], *, box: CustomCall, body: Any = None
+) -> tuple[Any, Any]:
     # The space avoids a clash with the user's labels. The count avoids one between nested `vmap`s,
     # since each adds a label.
     mapped = f"mapped {len(box.splits)}"
@@ -92,7 +106,7 @@ def _vmap(args: Sequence[Any], dims: Sequence[int | None], *, box: CustomCall) -
     results = tuple((mapped, *labels) for labels in box.results)
     fn, splits = jax.vmap(box.fn, tuple(dims)), box.splits | {mapped}
     box = dataclasses.replace(box, fn=fn, operands=operands, results=results, splits=splits)
-    return custom_call_p.bind(*args, box=box), [0] * len(results)
+    return _bind(box, args), [0] * len(results)
 
 
 custom_call_p.def_impl(_run)
@@ -104,7 +118,7 @@ batching.primitive_batchers[custom_call_p] = _vmap
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def call(box: CustomCall, *args: Any) -> list[Any]:
     """Calls `box.fn` as a custom call. Its VJP is another one, which recomputes `box.fn`."""
-    return custom_call_p.bind(*args, box=box)
+    return _bind(box, args)
 
 
 def _forward(box: CustomCall, *args: Any) -> tuple[list[Any], Any]:

@@ -221,6 +221,8 @@ class _Reader:
         op = Op(name, inputs, outputs, params, eqn.primitive, origin=origin)
         if eqn.primitive is annotate_p or name in _CONSTRAINTS:
             op = _read_annotation(op)
+        elif name == primitives.CUSTOM_CALL:
+            op = op.replace(params={"box": params["box"]})
         elif leaked := [key for key in ("sharding", "out_sharding") if params.get(key)]:
             # Clear the shardings in the params, which refer to the mesh used for tracing.
             op = op.replace(params={**params, **dict.fromkeys(leaked)})

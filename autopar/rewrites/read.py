@@ -13,7 +13,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 
-from autopar.ir import compat
+from autopar.ir import compat, primitives
 from autopar.ir.edit import prune
 from autopar.ir.origin import Origin
 from autopar.ir.program import Op, Program, Value
@@ -94,7 +94,8 @@ def gradient_in(jaxpr: Any) -> str | None:
         transforms = (entry.name for entry, is_transform in compat.name_stack(eqn) if is_transform)
         if "transpose" in transforms:
             return Origin(tracebacks=(eqn.source_info.traceback,)).source
-        if eqn.primitive.name == "custom_linear_solve":  # It holds its transpose, in case.
+        # A solve holds its transpose, in case, and no pass looks inside a custom call.
+        if eqn.primitive.name in ("custom_linear_solve", primitives.CUSTOM_CALL):
             continue
         for inner in jaxprs_in_params(eqn.params):
             if found := gradient_in(inner):

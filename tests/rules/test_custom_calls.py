@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
@@ -130,3 +131,10 @@ def test_a_foreign_call_is_listed():
 
     (fallback,) = parallel(fn, dp=2).plan(X).fallbacks
     assert fallback.name == "ffi_call" and "test_custom_calls.py:" in fallback.source
+
+
+def test_under_plain_jit_a_described_op_may_need_the_devices_to_be_lowered():
+    inner = custom_partitioning(lambda x: 2 * x)
+    inner.def_partition(partition=None, sharding_rule="i -> i")
+    described = ap.with_rule(inner, "i -> i")
+    assert_same(jax.jit(described)(jnp.ones(4)), jnp.full(4, 2.0))
