@@ -110,13 +110,15 @@ def to_host(leaf: jax.Array) -> Any:
     if is_private(leaf):
         return np.array(leaf)  # A view would pin the device's buffer, and block its donation.
     whole = np.zeros(leaf.shape, leaf.dtype)
-    for shard in leaf.addressable_shards:
-        whole[shard.index] = np.asarray(shard.data)
     held = _by_process(_boxes(leaf.sharding, leaf.shape))
     sizes = [sum(math.prod(b - a for a, b in box) for box in boxes) for boxes in held]
-    if all(size == leaf.size for size in sizes):
+    is_at_hand = all(size == leaf.size for size in sizes)
+    # On GPUs replicas can differ by rounding, so the bytes of two must never be merged.
+    for shard in leaf.addressable_shards:
+        if is_at_hand or shard.replica_id == 0:
+            whole[shard.index] = np.asarray(shard.data)
+    if is_at_hand:
         return whole
-    # Where processes overlap they agree, and elsewhere all but one have zeros.
     merged = _across_processes(whole.reshape(-1).view(np.uint8), _largest)
     return merged.view(leaf.dtype).reshape(leaf.shape)
 

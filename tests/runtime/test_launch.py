@@ -124,3 +124,15 @@ def test_a_run_ends_with_any_of_its_processes(tmp_path, victim, number, status, 
 def test_a_missing_script():
     _, errors, status = finish(launch("nowhere.py"))
     assert status == 2 and "there is no script at nowhere.py" in errors
+
+
+def test_gathering_takes_one_replica_where_they_differ_by_rounding(tmp_path):
+    source = """
+        import numpy as np
+        pair = jax.NamedSharding(ap.make_mesh(tp=2).to_jax(), jax.P())
+        own = np.nextafter(np.float32([2]), 2 - jax.process_index())
+        shards = [jax.device_put(own, device) for device in pair.addressable_devices]
+        print(ap.gather(jax.make_array_from_single_device_arrays((1,), pair, shards, dtype="f4")))
+    """
+    out, errors, _ = finish(launch(script(tmp_path, source), options=["--nproc", "3"]), 120)
+    assert all(f"[{i}] [2.]" in out for i in range(3)), out + errors
