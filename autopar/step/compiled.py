@@ -107,13 +107,16 @@ class CompiledStep:
         shared = {i for i in self._donated if uses[id(given[i])] > 1}
         for i in shared:
             leaves[i] = unshared(leaves[i])
-        for i in (*self._donated, *self._handed_back):
+        spent = {i for i in self._donated if i not in shared and isinstance(given[i], jax.Array)}
+        for i in (*self._handed_back, *self._donated):
             leaves[i] = self.inputs[i].place(leaves[i])
+            if i in spent and leaves[i] is not given[i]:  # Or the state would be held twice.
+                given[i].delete()
         arguments = self.split(leaves)
         with self.execution.settings():
             outputs = self._joined(executor(arguments))
-        for i in self._donated:
-            if i not in shared and isinstance(given[i], jax.Array) and not given[i].is_deleted():
+        for i in spent:
+            if not given[i].is_deleted():
                 given[i].delete()
         require_numbers(outputs, self.result.paths)
         return outputs, leaves

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import autopar as ap
+from autopar.runtime import runner
 from tests.oracle import assert_same, mlp, mlp_loss, parallel, sgd_step
 
 PARAMS, BATCH = mlp()
@@ -33,6 +34,13 @@ def test_only_donated_arguments_are_deleted(donate):
         new, _ = step(params, batch)
         assert deleted(params) == {donate == 0} and deleted(batch) == {False}
         params = new
+
+
+def test_donated_state_that_must_move_is_gone_before_the_first_job(monkeypatch):
+    params, seen, perform = jax.device_put(PARAMS), [], runner.perform
+    monkeypatch.setattr(runner, "perform", lambda *xs: (seen.append(deleted(params)), perform(*xs)))
+    parallel(sgd_step, 2, donate=0, dp=2)(params, BATCH)
+    assert seen == [{True}]
 
 
 def test_weights_are_updated_in_their_own_memory():
