@@ -111,10 +111,14 @@ class PlainLlama:
         return params, jax.eval_shape(OPTIMIZER.init, params), {"tokens": tokens, "targets": tokens}
 
     def arguments(self, examples: int, length: int) -> tuple[Any, Any]:
-        """Random weights and a batch, for `gradient`."""
+        """Random weights and a batch, for `gradient`. NumPy would take long over large weights."""
         rng, (params, _, batch) = np.random.default_rng(0), self.types(examples, length)
+
+        def weight(like: jax.ShapeDtypeStruct) -> jax.Array:
+            return 0.02 * jax.random.normal(jax.random.key(rng.integers(2**31)), like.shape)
+
         return (
-            jax.tree.map(lambda x: 0.02 * rng.standard_normal(x.shape, x.dtype), params),
+            jax.tree.map(weight, params),
             jax.tree.map(lambda x: rng.integers(0, self.vocabulary, x.shape, x.dtype), batch),
         )
 

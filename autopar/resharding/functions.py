@@ -12,6 +12,7 @@ from jax import lax
 
 from autopar.layout.attrs import entry_of, spans_of
 from autopar.layout.dist_attr import TensorDistAttr
+from autopar.layout.mesh import is_distributed
 from autopar.layout.placements import Partial, Shape, Split
 from autopar.resharding.shards import Axes, all_reduce, summed
 
@@ -175,7 +176,14 @@ def _reduce_scatter(x: jax.Array, axes: Axes, src: Partial, dst: Run, local: Sha
     # There is no reduce-scatter for max or min, but an all-to-all sends no more data.
     if src.reduce_type in ("max", "min"):
         return getattr(jnp, src.reduce_type)(lax.all_to_all(dst.scatter(x), dst.axes, 0, 0), 0)
-    return summed(lambda x: lax.psum_scatter(dst.scatter(x), dst.axes), x, axes, src.reduce_type)
+
+    def add(x: jax.Array) -> jax.Array:
+        # Gloo's reduce-scatter overwrites data that it is still sending.
+        if is_distributed() and jax.default_backend() == "cpu":
+            return lax.all_to_all(dst.scatter(x), dst.axes, 0, 0).sum(0, dtype=x.dtype)
+        return lax.psum_scatter(dst.scatter(x), dst.axes)
+
+    return summed(add, x, axes, src.reduce_type)
 
 
 def _mask(x: jax.Array, axes: Axes, src: None, dst: Partial, local: Shape) -> jax.Array:

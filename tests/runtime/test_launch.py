@@ -136,3 +136,25 @@ def test_gathering_takes_one_replica_where_they_differ_by_rounding(tmp_path):
     """
     out, errors, _ = finish(launch(script(tmp_path, source), options=["--nproc", "3"]), 120)
     assert all(f"[{i}] [2.]" in out for i in range(3)), out + errors
+
+
+@pytest.mark.parametrize("cases", [["ZBH1"], pytest.param([], marks=pytest.mark.slow)], ids=str)
+def test_four_processes_match_one_device(cases):
+    """`make bench-gpu` runs the same script over NCCL."""
+    launcher = launch(TRAIN.with_name("meshes.py"), *cases, options=["--nproc", "4"])
+    out, errors, status = finish(launcher, 900)
+    assert status == 0 and "[0] ZBH1 on cpu: the worst leaf is" in out, errors
+
+
+def test_large_gradients_are_scattered_rightly(tmp_path):
+    source = """
+        from tests.oracle import assert_same
+        args, step = mlp(2, 2048), parallel(sgd_step, fsdp=2)
+        expected = jax.jit(sgd_step)(*args)
+        for _ in range(8):
+            assert_same(ap.gather(step(*args)), expected, 1e-6)
+        (compiled,) = step.compile(*args).values()
+        assert "reduce-scatter" not in compiled.as_text()
+    """
+    _, errors, status = finish(launch(script(tmp_path, source)), 120)
+    assert status == 0, errors
