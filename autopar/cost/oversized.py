@@ -20,12 +20,14 @@ class TileSizes(NamedTuple):
     Attributes:
         least_bytes: Values smaller than this are not tiled.
         tile_bytes: The target size for one tile of the largest value.
+        most_bytes: The size to which a tile may grow, to keep its matmuls bound by compute.
         ratio: How many times larger than its sources a value must be.
         is_forced: Whether to tile even where that gains nothing.
     """
 
     least_bytes: int
     tile_bytes: int
+    most_bytes: int = 0
     ratio: float = _FAR_LARGER
     is_forced: bool = False
 
@@ -40,7 +42,8 @@ def tile_sizes(build: BuildStrategy, hardware: Hardware) -> TileSizes | None:
     if is_cpu(hardware):
         sizes = TileSizes(32 * _MIB, 2 * _MIB)
     else:
-        sizes = TileSizes(int(hardware.memory_bytes / 128), int(hardware.memory_bytes / 512))
+        memory = int(hardware.memory_bytes)
+        sizes = TileSizes(memory // 128, memory // 512, memory // 48)
     return sizes._replace(least_bytes=0, ratio=1.5, is_forced=True) if build.tile else sizes
 
 

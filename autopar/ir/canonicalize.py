@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -191,3 +192,15 @@ def _fold(value: Value, producers: Mapping[Value, Op], depth: int) -> np.ndarray
             return None
         args.append(folded)
     return np.broadcast_to(fold(op, args), value.shape)
+
+
+def float32_params(op: Op, total: Value) -> Mapping[str, Any] | None:
+    """If `op` is a 16-bit matmul and `total` is float32, the params that skip its last rounding."""
+    dtypes = {value.dtype.name for value in (*op.inputs, *op.outputs)}
+    is_narrow = op.name == "dot_general" and dtypes in ({"bfloat16"}, {"float16"})
+    if not is_narrow or total.dtype != np.float32:
+        return None
+    # An algorithm, unlike a precision, fixes the type of the sums.
+    if not isinstance(op.params["precision"], tuple | None):
+        return None
+    return {**op.params, "preferred_element_type": total.dtype}

@@ -15,6 +15,7 @@ from autopar.compiler.tiling.dims import OpDims, TileDim, shifts
 from autopar.compiler.tiling.groups import TileLoop
 from autopar.compiler.tiling.local_ops import Applied, TileRun
 from autopar.ir import primitives
+from autopar.ir.canonicalize import float32_params
 from autopar.ir.edit import prune
 from autopar.ir.origin import Origin
 from autopar.ir.program import Constant, Op, Program, Value
@@ -166,6 +167,10 @@ class _TileBody:
         """Appends the version of `op` that runs on one tile."""
         made = zip(op.outputs, op.dist.results, dims.results, strict=True)
         outputs = [self._tile_type(*result) for result in made]
+        # XLA can add a matmul's tile to a float32 sum in the same kernel, if it is float32 too.
+        total = Value(outputs[0].value.shape, np.dtype("float32"))
+        if dims.reduce == "sum" and (wide := float32_params(op, total)):
+            op, outputs = op.replace(params=wide), [_Var(total, outputs[0].attr)]
         read = list(zip(op.inputs, op.dist.operands, dims.operands, strict=True))
         first = dims.operands[0] if read else None
         if op.name == "pad" and first and not self._run.lies_in(first):

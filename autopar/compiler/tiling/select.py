@@ -23,6 +23,9 @@ _GAIN_WITH_REMAT = 6
 # Every iteration reads all of the untiled weights, and reads and writes all of the running sums.
 # To amortise that traffic, a tile aims for at least this fraction of it.
 _SHARE_OF_FIXED = 1 / 8
+# An accelerator does some 300 FLOPs in the time that it moves a byte. With this many for each byte
+# of that traffic, the matmuls hide it.
+_FLOPS_PER_BYTE = 1024
 _FEWEST_TILES = 4
 # A tiling that recomputes less may save this fraction less memory than the one that saves most.
 _SLACK = 0.2
@@ -166,7 +169,9 @@ def _tile_size(flow: Flow, loop: TileLoop, sizes: TileSizes) -> int:
     fixed = sum(flow.nbytes(value) for value, at in loop.operands if at is None)
     # Each running sum is read and written (2), in float32 (4 bytes).
     fixed += 2 * 4 * sum(flow.size(value) for value, at in loop.results.items() if at is None)
-    size = max(sizes.tile_bytes, _SHARE_OF_FIXED * fixed) / widest
+    flops = sum(map(matmul_flops, loop.ops)) / longest
+    busy = min(_FLOPS_PER_BYTE * fixed / flops * widest, sizes.most_bytes) if flops else 0
+    size = max(sizes.tile_bytes, _SHARE_OF_FIXED * fixed, busy) / widest
     return min(2 ** max(round(math.log2(size)), 0), -(-longest // _FEWEST_TILES))
 
 

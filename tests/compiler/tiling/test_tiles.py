@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from benchmarks.plain_llama import PlainLlama
 from tests.compiler.tiling import losses
 from tests.compiler.tiling.losses import LOSSES
 from tests.oracle import (
@@ -124,6 +125,16 @@ def test_bfloat16_terms_are_summed_in_float32():
     step = tiled(total)
     assert "in 2048 tiles" in step.plan(x, w).rewrites[0].what  # bfloat16 stops at 256 terms.
     np.testing.assert_array_equal(step(x, w), 16384)
+
+
+@pytest.mark.parametrize("width", [1024, 4096])
+def test_on_a_gpu_a_tile_has_enough_tokens_and_its_matmul_gives_the_float32_term(width):
+    model = PlainLlama(0, width, 1, 1, 1, 128256)
+    strategy = {"auto": {"hardware": "h100"}}
+    step = ap.parallelize(model.gradient, ap.make_mesh(dp=1), strategy=strategy)
+    plan = step.plan(*model.types(4, 8192)[::2])
+    assert "in 16 tiles" in plan.rewrites[0].what
+    assert f"f32[{width},128256] = dot_general" in str(plan.program(0).jaxpr)
 
 
 def test_logits_that_are_returned_are_joined():
