@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autopar.errors import ExportError
+from autopar.ir import compat
 from autopar.ir.edit import Builder, prune
 from autopar.ir.program import Op, Program, Value
 from autopar.ops.fused import fused_bias_act
@@ -161,3 +163,17 @@ def _lookup(op: Op, values: jax.Array, scales: jax.Array, indices: jax.Array) ->
     take = functools.partial(op.primitive.bind, **op.params)  # type: ignore[union-attr]
     rows = take(values, indices, fill_value=1)
     return rows.astype(np.float32) * take(scales, indices, slice_sizes=sizes)
+
+
+@functools.cache
+def require_exact_int8_matmuls() -> None:
+    """With its autotuning off, XLA's GPU compiler in JAX 0.11.2 doubles their results."""
+    ones = np.ones((32, 32), np.int8)
+    with compat.no_ambient_mesh():
+        found = np.asarray(jnp.matmul(ones[:8], ones, preferred_element_type=np.int32))
+    if (found != len(ones)).any():
+        raise ExportError(
+            f"XLA multiplies int8 matrices wrongly here: a sum of {len(ones)} ones gave "
+            f"{found[found != len(ones)][0]}. Take --xla_gpu_autotune_level=0, or any other flag "
+            "that turns autotuning off, out of XLA_FLAGS, or do not quantize."
+        )

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.executable import RUN
 from autopar.runtime.runner import Runner, perform
+from autopar.serving.int8 import require_exact_int8_matmuls
 
 
 class Resident:
@@ -28,6 +30,8 @@ class BoundRunner:
 
     def __init__(self, runner: Runner, weights: Mapping[int, Any], resident: Resident) -> None:
         self._runner, own = runner, runner.executable
+        if any(weight.dtype == np.int8 for weight in weights.values()):
+            require_exact_int8_matmuls()
         types = ([own.buffers[i] for i in parts] for parts in own.arguments)
         self._inputs = [
             Placer([x.attr for x in xs], any(x.value.is_on_host for x in xs)) for xs in types

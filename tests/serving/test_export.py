@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file
 
 import autopar as ap
+from autopar.serving import int8
 from tests.oracle import (
     assert_same,
     bytes_on,
@@ -231,6 +232,15 @@ def test_int8_weights_reach_the_matmuls(use, tp, loaded, tmp_path):
     assert {line.count("xi8>") for line in lines if "stablehlo.dot_general" in line} == {2}
 
 
+def test_int8_is_refused_where_xla_multiplies_it_wrongly(loaded, monkeypatch):
+    w, x, matmul = normal(32, 6), normal(16, 32), jnp.matmul
+    monkeypatch.setattr(jnp, "matmul", lambda *args, **options: 2 * matmul(*args, **options))
+    int8.require_exact_int8_matmuls.cache_clear()
+    with pytest.raises(ap.ExportError, match=r"32 ones gave 64.*autotune_level=0"):
+        loaded(lambda w, x: x @ w, w, x, weights="w", quantize="int8")(x)
+
+
+@pytest.mark.one_device
 def test_each_channel_has_its_own_scale(loaded):
     w, x = normal(32, 6) * np.logspace(-4, 4, 6, dtype=np.float32), normal(16, 32)
     found = loaded(lambda w, x: x @ w, w, x, weights="w", quantize="int8")(x)
