@@ -16,7 +16,7 @@ from autopar.options.hardware import Hardware, this_machine
 from autopar.runtime.dispatch import wait_for_jobs
 from autopar.runtime.shards import from_all_processes
 
-_ROUNDS, _CHAIN = 5, 32
+_ROUNDS, _CHAIN, _QUEUED = 5, 32, 16
 
 
 def calibrate() -> Hardware:
@@ -64,12 +64,23 @@ def _seconds(
     """The best time for `fn` on all the devices at once, each with its own array of this shape."""
     mesh, spec = Mesh(np.array(devices), ("all",)), PartitionSpec("all")
     whole = (len(devices) * shape[0], *shape[1:])
+    # Waiting for an accelerator takes as long as a call, so several are queued.
+    calls = 1 if devices[0].platform == "cpu" else _QUEUED
+
+    def values() -> jax.Array:
+        """A GPU draws less power for constant operands, and so runs faster than on real ones."""
+        return jax.random.normal(jax.random.key(0), whole, dtype)
+
     with compat.no_ambient_mesh():
-        x = jax.jit(lambda: jnp.ones(whole, dtype), out_shardings=NamedSharding(mesh, spec))()
+        x = jax.jit(values, out_shardings=NamedSharding(mesh, spec))()
         mapped = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-        run, times = jax.jit(mapped, donate_argnums=0), []
+        # Each result takes the memory of the one before.
+        run = jax.jit(lambda _, x: mapped(x), donate_argnums=0, keep_unused=True)
+        result, times = jnp.copy(x), []
         for _ in range(1 + _ROUNDS):
             start = time.perf_counter()
-            x = jax.block_until_ready(run(x))
-            times.append(time.perf_counter() - start)
+            for _ in range(calls):
+                result = run(result, x)
+            result.block_until_ready()
+            times.append((time.perf_counter() - start) / calls)
     return min(times[1:])
