@@ -1,5 +1,7 @@
 """Gives the tests, and the examples in docstrings, eight simulated devices."""
 
+import os
+
 import jax
 
 from tests.compiling import start_devices
@@ -13,6 +15,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("gpu"):  # A GPU would round the operands of float32 matmuls.
         jax.config.update("jax_default_matmul_precision", "highest")
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share it.
     else:
         start_devices()
 

@@ -5,13 +5,13 @@ import subprocess
 import sys
 
 # Each part has a process, so that it has the GPU to itself, and a limit in seconds.
+_TESTS = ["pytest", "-q", "--gpu", "-n", "4", "-m", "one_device"]
 _PARTS = {
-    "tests": (
-        ["pytest", "-q", "--gpu", "-m", "one_device", "tests/rewrites", "tests/compiler/tiling"],
-        210,
-    ),
-    "kernels": (["benchmarks.gpu_parts", "kernels"], 70),
-    "step": (["benchmarks.gpu_parts", "step"], 170),
+    "tests": ([*_TESTS, "tests/rewrites", "tests/compiler/tiling", "tests/serving"], 110),
+    "processes": (["autopar.launch", "--nproc", "4", "-m", "tests.runtime.scripts.meshes"], 200),
+    "kernels": (["benchmarks.gpu_parts", "kernels"], 40),
+    "step": (["benchmarks.gpu_parts", "step"], 70),
+    "rates": (["benchmarks.rates"], 55),
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
+import optax
 
 import autopar as ap
 from benchmarks import rewritten_llama
@@ -34,14 +34,21 @@ def working_bytes(step: Any, *args: Any) -> int:
     return memory.temp_size_in_bytes + memory.output_size_in_bytes
 
 
+@jax.jit
+def _distance(found: Any, expected: Any) -> jax.Array:
+    found, expected = optax.tree.cast((found, expected), "float32")
+    return optax.tree.norm(optax.tree.sub(found, expected)) / optax.tree.norm(expected)
+
+
 def compare(title: str, steps: Mapping[str, Any], args: Any, rounds: int) -> None:
     """The first of the `steps` is the one that the others are measured against."""
     args = jax.device_put(args, jax.devices()[0])
     sizes, errors, expected = [working_bytes(step, *args) for step in steps.values()], [], None
     for step in steps.values():
-        found = np.concatenate([np.ravel(x) for x in jax.tree.leaves(step(*args)[1])])
+        found = step(*args)[1]
         expected = found if expected is None else expected
-        errors.append(f"{np.linalg.norm(found - expected) / np.linalg.norm(expected):.0e}")
+        errors.append(f"{_distance(found, expected):.0e}")
+    del found, expected
     calls = [lambda step=step: jax.block_until_ready(step(*args)) for step in steps.values()]
     timings = time_interleaved(calls, rounds, warms_up=False)
     rows = [

@@ -16,7 +16,7 @@ class Timing:
     busy_cores: float = 0.0
 
     def cells(self) -> tuple[str, str, str]:
-        return f"{self.best:.0f}", f"{self.median:.0f}", f"{self.spread:.0%}"
+        return f"{self.best:.1f}", f"{self.median:.1f}", f"{self.spread:.0%}"
 
     @property
     def best(self) -> float:
