@@ -41,6 +41,8 @@ def share_one_gpu():
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_IB_DISABLE": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        # Kernels cannot be timed while the processes take turns.
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0",
     }
 
 
