@@ -9,7 +9,7 @@ from autopar.api.build import for_parallelize
 from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
 from autopar.ir.program import Program
 from autopar.layout.constraint import Layout
-from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh
+from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh, role_axes, role_size
 from autopar.options.choice import Choice, sections_of
 from autopar.options.sections import given_fields
 from autopar.options.strategy import Strategy, as_strategy
@@ -100,14 +100,14 @@ def _following(request: Request, choice: Choice) -> Request:
 
 def check_axes(request: Request, signature: Signature) -> None:
     mesh, strategy = request.mesh, request.strategy
-    needs_batch = splits_batch(mesh, strategy.pipeline) or mesh.axis_size(SEQUENCE_AXIS) > 1
+    needs_batch = splits_batch(mesh, strategy.pipeline) or role_size(mesh, SEQUENCE_AXIS) > 1
     if needs_batch and not signature.has_batch:
         raise BatchError(
             f"The mesh {mesh} or the strategy splits the batch, but the function has no parameter "
             "named `batch`. Say which arguments hold examples with batch_argnums or batch_argnames."
         )
-    if strategy.sharding.enable and FSDP_AXIS not in mesh.dim_names:
+    if strategy.sharding.enable and not role_axes(mesh, FSDP_AXIS):
         raise StrategyError(
             f"Strategy.sharding splits the state over the axis fsdp, which the mesh {mesh} lacks. "
-            "Name the data-parallel axis fsdp, as in ap.make_mesh(fsdp=8)."
+            "Name the data-parallel axis fsdp, as in ap.make_mesh(fsdp=8), or give it that role."
         )

@@ -34,7 +34,7 @@ from autopar.ir.dataflow import dependents
 from autopar.ir.edit import prune
 from autopar.ir.program import Program
 from autopar.ir.verify import Form
-from autopar.layout.mesh import FSDP_AXIS
+from autopar.layout.mesh import FSDP_AXIS, role_size
 from autopar.options.hardware import is_cpu
 from autopar.options.strategy import hardware_for, memory_limit
 from autopar.schedules.modes import AUTO
@@ -86,7 +86,7 @@ def _suits_xla_cpu(c: Context) -> bool:
 
     Not under `fsdp`, whose reduce-scatters want a gradient's dimensions in their order.
     """
-    return is_cpu(hardware_for(c.strategy)) and c.request.mesh.axis_size(FSDP_AXIS) == 1
+    return is_cpu(hardware_for(c.strategy)) and role_size(c.request.mesh, FSDP_AXIS) == 1
 
 
 def _fuse_last_jobs(c: Context) -> Program:

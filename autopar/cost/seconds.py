@@ -14,7 +14,7 @@ from autopar.cost.ops import inner_work, local_bytes, matmul_flops, trip_count
 from autopar.cost.time import exposed, link_along, link_among, matmul_seconds, memory_seconds
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program, Value
-from autopar.layout.mesh import BATCH_AXES
+from autopar.layout.mesh import BATCH_AXES, role_axes
 from autopar.options.hardware import Hardware
 from autopar.resharding.functions import changed_axes
 from autopar.resharding.search import Move
@@ -119,7 +119,7 @@ def _traffic(op: Op, hardware: Hardware) -> Seconds:
         return Seconds(traffic=link_among(hardware, 2, 2 // len(hosts)).seconds(sent))
     axes = changed_axes(move.src, move.dst)
     link = link_along(hardware, move.src.mesh, axes)
-    if not {*axes} <= {*BATCH_AXES}:
+    if not {*axes} <= {*role_axes(move.src.mesh, *BATCH_AXES)}:
         return Seconds(traffic=link.seconds(sent))
     # XLA combines the gradients' all-reduces, so they pay no latency each.
     is_merged = move.func.kind == "all_reduce"

@@ -1,8 +1,9 @@
 """`ProcessMesh`: a named grid of device numbers."""
 
+import copy
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +36,8 @@ class ProcessMesh:
     shape: tuple[int, ...]
     process_ids: tuple[int, ...]
     dim_names: tuple[str, ...]
+    _roles: tuple[tuple[str, str], ...] = ()
+    """The (axis, role) pairs of the axes that have a role other than their name."""
 
     def __init__(self, ids: Any, dim_names: Sequence[str] | None = None) -> None:
         grid = _id_grid(ids)
@@ -85,7 +88,7 @@ class ProcessMesh:
             grid = np.take(grid, chosen, names.index(axis))
             if chosen.ndim == 0:
                 names.remove(axis)
-        return ProcessMesh(grid, names)
+        return with_roles(ProcessMesh(grid, names), dict(self._roles))
 
     def __getitem__(self, key: Any) -> "ProcessMesh":
         """A sub-mesh by position, as in NumPy, or the first one along the axes named.
@@ -133,11 +136,45 @@ class ProcessMesh:
         return np.reshape(self.process_ids, self.shape)
 
     def __str__(self) -> str:
+        notes = {axis: f" as {role}" for axis, role in self._roles}
         sizes = zip(self.dim_names, self.shape, strict=True)
-        return f"({', '.join(f'{name}={size}' for name, size in sizes)})"
+        return f"({', '.join(f'{name}={size}' + notes.get(name, '') for name, size in sizes)})"
 
     def __repr__(self) -> str:
         return f"ProcessMesh({self._grid().tolist()}, {list(self.dim_names)})"
+
+
+def with_roles(mesh: ProcessMesh, roles: Mapping[str, str]) -> ProcessMesh:
+    """`mesh` with exactly these roles. An axis that is not named has the role of its own name."""
+    pairs = tuple((a, roles[a]) for a in mesh.dim_names if roles.get(a, a) != a)
+    mesh = copy.copy(mesh)
+    object.__setattr__(mesh, "_roles", pairs)
+    return mesh
+
+
+def given_roles(mesh: ProcessMesh) -> dict[str, str]:
+    """The roles that `with_roles` gave."""
+    return dict(mesh._roles)
+
+
+def role_of(mesh: ProcessMesh, axis: str) -> str | None:
+    """One of `ROLES`, or `None` for an axis that only splits what the user's shardings name."""
+    return given_roles(mesh).get(axis, axis if axis in ROLES else None)
+
+
+def role_axes(mesh: ProcessMesh, *roles: str) -> tuple[str, ...]:
+    """The axes that have any of these roles, in the mesh's order."""
+    return tuple(axis for axis in mesh.dim_names if role_of(mesh, axis) in roles)
+
+
+def role_size(mesh: ProcessMesh, *roles: str) -> int:
+    """The number of devices along all the axes with these roles."""
+    return mesh.axis_size(*role_axes(mesh, *roles))
+
+
+def stage_axis(mesh: ProcessMesh) -> str:
+    """The name of the axis that holds the stages, or "" if there is none."""
+    return next(iter(role_axes(mesh, PIPELINE_AXIS)), "")
 
 
 def _id_grid(ids: Any) -> np.ndarray:
@@ -213,9 +250,9 @@ def as_mesh(mesh: Any) -> ProcessMesh:
 
 def stage_meshes(mesh: ProcessMesh) -> tuple[ProcessMesh, ...]:
     """The mesh of each pipeline stage."""
-    if PIPELINE_AXIS not in mesh.dim_names:
+    if not (axis := stage_axis(mesh)):
         return (mesh,)
-    return tuple(mesh.select(**{PIPELINE_AXIS: [i]}) for i in range(mesh.axis_size(PIPELINE_AXIS)))
+    return tuple(mesh.select(**{axis: [i]}) for i in range(mesh.axis_size(axis)))
 
 
 def as_stage_mesh(sub_mesh: ProcessMesh, mesh: ProcessMesh) -> ProcessMesh | None:
@@ -225,7 +262,8 @@ def as_stage_mesh(sub_mesh: ProcessMesh, mesh: ProcessMesh) -> ProcessMesh | Non
         axes = zip(mesh.dim_names, mesh.shape, strict=True)
         return mesh.process_ids, [(name, size) for name, size in axes if size > 1]
 
-    if sub_mesh.axis_size(PIPELINE_AXIS) > 1:
+    sub_mesh = with_roles(sub_mesh, given_roles(mesh))
+    if role_size(sub_mesh, PIPELINE_AXIS) > 1:
         return None
     same = (m for m in stage_meshes(mesh) if without_units(m) == without_units(sub_mesh))
     return next(same, sub_mesh)
@@ -233,13 +271,14 @@ def as_stage_mesh(sub_mesh: ProcessMesh, mesh: ProcessMesh) -> ProcessMesh | Non
 
 def join_stages(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
     """The mesh that stages form together, if they are like slices of one along `pp`."""
-    names = meshes[0].dim_names
+    names, axis = meshes[0].dim_names, stage_axis(meshes[0])
     ids = [i for mesh in meshes for i in mesh.process_ids]
     are_alike = len({(mesh.dim_names, mesh.shape) for mesh in meshes}) == 1
-    if PIPELINE_AXIS not in names or not are_alike or len(set(ids)) < len(ids):
+    if not axis or not are_alike or len(set(ids)) < len(ids):
         return None
     grids = [mesh._grid() for mesh in meshes]
-    return ProcessMesh(np.concatenate(grids, names.index(PIPELINE_AXIS)), names)
+    joined = ProcessMesh(np.concatenate(grids, names.index(axis)), names)
+    return with_roles(joined, given_roles(meshes[0]))
 
 
 def require_devices(mesh: ProcessMesh) -> None:

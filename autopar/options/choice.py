@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from autopar.errors import AutoparError, StrategyError, unknown_name
 from autopar.layout.constraint import Layout, read_sharding
-from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, ProcessMesh, make_mesh
+from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, ProcessMesh, make_mesh, role_size
 from autopar.layout.placements import Replicate, Shard
 from autopar.options.strategy import Strategy, as_strategy, level_of
 from autopar.schedules.schedule import Schedule
@@ -89,13 +89,13 @@ class Choice:
 
     def __str__(self) -> str:
         pipeline, parts = self.strategy.pipeline, [str(self.mesh)]
-        if self.mesh.axis_size(FSDP_AXIS) > 1 and self.strategy.sharding.enable is not False:
+        if role_size(self.mesh, FSDP_AXIS) > 1 and self.strategy.sharding.enable is not False:
             parts.append(f"FSDP stage {self.strategy.sharding.stage}")
         if pipeline.accumulate_steps > 1:
             parts.append(f"{pipeline.accumulate_steps} micro-batches")
         elif pipeline.micro_batch_size:
             parts.append(f"micro-batches of {pipeline.micro_batch_size}")
-        if self.mesh.axis_size(PIPELINE_AXIS) > 1:
+        if role_size(self.mesh, PIPELINE_AXIS) > 1:
             mode = (
                 pipeline.schedule_mode if isinstance(pipeline.schedule_mode, str) else "own order"
             )

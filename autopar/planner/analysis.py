@@ -95,7 +95,7 @@ class Analysis:
         if name == EXPERT_AXIS:  # Outside the experts, `ep` shards the batch.
             inputs = zip(self.input_nodes, leaves, strict=True)
             entries |= {node: Split(0) for node, leaf in inputs if leaf.holds_examples}
-        axis = Axis(name, size)
+        axis = Axis(name, size, role=name)
         propagation = propagate_axis(graph, axis, entries, {}, self.kinds, _TYPICAL_MICRO_BATCHES)
         return place_reductions(graph, propagation.choices, constrained={})
 

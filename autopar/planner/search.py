@@ -26,6 +26,8 @@ from autopar.layout.mesh import (
     ProcessMesh,
     join_stages,
     make_mesh,
+    role_of,
+    role_size,
 )
 from autopar.options.sections import given_fields
 from autopar.options.strategy import Recompute, Strategy, hardware_for, level_of, memory_limit
@@ -78,21 +80,22 @@ def _with_layouts(request: Request, step: TracedStep) -> Iterator[Request]:
     An axis that the user's own shardings name is left alone.
     """
     mesh, strategy = request.mesh, request.strategy
-    free = {axis for axis in (TENSOR_AXIS, EXPERT_AXIS) if mesh.axis_size(axis) > 1}
-    free -= named_axes(request.shardings, mesh) | argument_axes(step.boundary)
+    free = {role for role in (TENSOR_AXIS, EXPERT_AXIS) if role_size(mesh, role) > 1}
+    named = named_axes(request.shardings, mesh) | argument_axes(step.boundary)
+    free -= {role_of(mesh, axis) for axis in named}
     if not free or strategy.auto.enable is False or find_targets(step.traced.program, mesh):
         yield request
         return
     note("finding the weights' layouts")
     analysis = _analyze(request, step)
-    free -= analysis.constrained_axes
-    ep, tp = mesh.axis_size(EXPERT_AXIS), mesh.axis_size(TENSOR_AXIS)
-    replicas, hardware = mesh.axis_size(*BATCH_AXES, EXPERT_AXIS), hardware_for(strategy)
+    free -= {role_of(mesh, axis) for axis in analysis.constrained_axes}
+    ep, tp = role_size(mesh, EXPERT_AXIS), role_size(mesh, TENSOR_AXIS)
+    replicas, hardware = role_size(mesh, *BATCH_AXES, EXPERT_AXIS), hardware_for(strategy)
     experts = weights.expert_layouts(analysis, ep) if EXPERT_AXIS in free else {}
     has_tp = TENSOR_AXIS in free
     tensors = weights.tensor_layouts(analysis, tp, replicas, hardware) if has_tp else [{}]
     for constraints in tensors:
-        found = weights.as_shardings(analysis, weights.joined(experts, constraints))
+        found = weights.as_shardings(analysis, weights.joined(experts, constraints), mesh)
         yield dataclasses.replace(
             request, shardings=weights.merge_patterns(request.shardings, found)
         )
@@ -127,7 +130,7 @@ def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledSte
     finals.run(finalists or min(affordable, _MOST_FINALISTS), min(2 * affordable, _MOST_MISSES))
     if not finals.made:
         # A refusal on a mesh with several stages says best what is wrong with the user's cuts.
-        staged = (e for c, e in finals.refused if c.choice.mesh.axis_size(PIPELINE_AXIS) > 1)
+        staged = (e for c, e in finals.refused if role_size(c.choice.mesh, PIPELINE_AXIS) > 1)
         raise next(staged, finals.refused[0][1])
     if not (fitting := finals.fitting()):
         raise StrategyError(nothing_fits(_leanest(finals.made), limit, target, hardware, analysis))
@@ -245,7 +248,7 @@ def _implied_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh
 def _enclosing_mesh(meshes: Sequence[ProcessMesh]) -> ProcessMesh | None:
     """The one of `meshes` that has all their devices, or else them joined as pipeline stages."""
     devices = {device for mesh in meshes for device in mesh.process_ids}
-    stages = [mesh for mesh in meshes if mesh.axis_size(PIPELINE_AXIS) == 1]
+    stages = [mesh for mesh in meshes if role_size(mesh, PIPELINE_AXIS) == 1]
     stages.sort(key=lambda mesh: mesh.process_ids)
     whole = next((mesh for mesh in meshes if mesh.size == len(devices)), None)
     return whole or (join_stages(stages) if stages else None)

@@ -23,6 +23,7 @@ from autopar.layout.mesh import (
     ProcessMesh,
     by_traffic,
     make_mesh,
+    role_of,
 )
 from autopar.options.choice import Choice
 from autopar.options.hardware import Hardware
@@ -123,8 +124,8 @@ class Space:
         sharding = Sharding(stage=stage) if has_fsdp else strategy.sharding
         recompute = self.recompute(budget) if budget else strategy.recompute
         strategy = Strategy(pipeline=pipeline, sharding=sharding, recompute=recompute)
-        found = weights.as_shardings(self._analysis, dict(family.constraints))
         mesh = self._given.mesh or make_mesh(**sizes)
+        found = weights.as_shardings(self._analysis, dict(family.constraints), mesh)
         return Choice(mesh, strategy, weights.merge_patterns(self._given.shardings, found))
 
     def _meshes(self) -> Iterator[dict[str, int]]:
@@ -135,7 +136,7 @@ class Space:
         """
         given, sharding = self._given, self._given.strategy.sharding
         if given.mesh:
-            yield dict(zip(given.mesh.dim_names, given.mesh.shape, strict=True))
+            yield self._sizes_by_role(given.mesh)
             return
         needed = self._named | ({FSDP_AXIS} if sharding.enable else set())
         axes = {PIPELINE_AXIS, BATCH_AXES[0], EXPERT_AXIS, *needed}
@@ -151,6 +152,16 @@ class Space:
             if experts == 1 or EXPERT_AXIS in self._named or self._experts(experts):
                 kept = {a: n for a, n in sizes.items() if n > 1 or a in needed}
                 yield kept or {BATCH_AXES[0]: 1}
+
+    def _sizes_by_role(self, mesh: ProcessMesh) -> dict[str, int]:
+        """The mesh with the axes of each role as one. Model axes that the user names stay apart."""
+        named = {role_of(mesh, axis) for axis in self._named} - {*_NON_MODEL_AXES}
+        sizes: dict[str, int] = {}
+        for axis, size in zip(mesh.dim_names, mesh.shape, strict=True):
+            role = role_of(mesh, axis)
+            key = role if role and role not in named else axis
+            sizes[key] = sizes.get(key, 1) * size
+        return sizes
 
     def _fsdp_stages(self, sizes: Mapping[str, int]) -> Sequence[int]:
         """The FSDP stages to try on a mesh, where 0 stands for no FSDP."""

@@ -18,7 +18,7 @@ from autopar.ir.dataflow import ancestors
 from autopar.ir.program import Value
 from autopar.layout.constraint import Constraint, Layout
 from autopar.layout.dist_attr import spec_of
-from autopar.layout.mesh import EXPERT_AXIS, TENSOR_AXIS
+from autopar.layout.mesh import EXPERT_AXIS, TENSOR_AXIS, ProcessMesh, role_axes
 from autopar.layout.placements import Split
 from autopar.options.hardware import Hardware
 from autopar.planner.analysis import Analysis
@@ -127,12 +127,19 @@ def joined(first: Constraints, second: Constraints) -> dict[int, Constraint]:
     return found
 
 
-def as_shardings(analysis: Analysis, constraints: Constraints) -> dict[str, PartitionSpec]:
-    """The constraints as `shardings` patterns.
+def as_shardings(
+    analysis: Analysis, constraints: Constraints, mesh: ProcessMesh
+) -> dict[str, PartitionSpec]:
+    """The constraints as `shardings` patterns, with the axes of `mesh` in place of their roles.
 
     Numbers in a path become `*`, as in "params.*.up", unless that would match a leaf with another
     layout.
     """
+
+    def spec(i: int) -> PartitionSpec:
+        dims = constraints[i].dims_mapping
+        return spec_of(tuple(a for role in roles for a in role_axes(mesh, role)) for roles in dims)
+
     paths = [leaf.path for leaf in analysis.boundary.leaves]
     groups = collections.defaultdict(list)
     for i in sorted(constraints):
@@ -141,9 +148,9 @@ def as_shardings(analysis: Analysis, constraints: Constraints) -> dict[str, Part
     for pattern, members in groups.items():
         named = (i for i, path in enumerate(paths) if fnmatch.fnmatchcase(path, pattern))
         if all(constraints.get(i) == constraints[members[0]] for i in named):
-            found[pattern] = spec_of(constraints[members[0]].dims_mapping)
+            found[pattern] = spec(members[0])
         else:
-            found |= {glob.escape(paths[i]): spec_of(constraints[i].dims_mapping) for i in members}
+            found |= {glob.escape(paths[i]): spec(i) for i in members}
     return found
 
 

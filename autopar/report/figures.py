@@ -9,7 +9,7 @@ from autopar.cost.ops import trip_count
 from autopar.cost.seconds import work
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program
-from autopar.layout.mesh import PIPELINE_AXIS
+from autopar.layout.mesh import PIPELINE_AXIS, stage_axis
 from autopar.resharding.functions import changed_axes
 from autopar.resharding.search import Move
 from autopar.rules.registry import rule_for
@@ -55,7 +55,8 @@ def collectives(execution: Execution) -> list[Collective]:
         move, (value,) = Move.of(op), op.inputs
         if sent := round(move.sent(value.shape) * value.dtype.itemsize):
             crosses = op.name == primitives.TRANSFER
-            axes = (PIPELINE_AXIS,) if crosses else changed_axes(move.src, move.dst)
+            between = (stage_axis(move.src.mesh) or PIPELINE_AXIS,)
+            axes = between if crosses else changed_axes(move.src, move.dst)
             yield Collective(
                 "send" if crosses else move.func.kind, axes, sent, times, op.source, stage
             )

@@ -13,7 +13,14 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op
 from autopar.layout.attrs import entry_of
 from autopar.layout.dist_attr import TensorDistAttr
-from autopar.layout.mesh import EXPERT_AXIS, FSDP_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS, ProcessMesh
+from autopar.layout.mesh import (
+    EXPERT_AXIS,
+    FSDP_AXIS,
+    PIPELINE_AXIS,
+    SEQUENCE_AXIS,
+    ProcessMesh,
+    role_axes,
+)
 from autopar.options.strategy import Pipeline
 from autopar.report import figures
 from autopar.report.figures import Collective
@@ -45,11 +52,12 @@ def find_warnings(
             yield f"{axis} splits nothing, so its devices repeat the work. Name it in `shardings`."
     parts = zip(execution.arguments, execution.boundary.leaves, strict=True)
     state = [program.attrs[v] for values, leaf in parts if not leaf.holds_examples for v in values]
-    if EXPERT_AXIS in used and not any(entry_of(attr, EXPERT_AXIS) for attr in state):
-        yield (
-            "ep splits only the batch: no batched matmul has a number of experts that it divides. "
-            "Name the experts' weights in `shardings`."
-        )
+    for axis in role_axes(mesh, EXPERT_AXIS):
+        if axis in used and not any(entry_of(attr, axis) for attr in state):
+            yield (
+                f"{axis} splits only the batch: no batched matmul has a number of experts that it "
+                "divides. Name the experts' weights in `shardings`."
+            )
     for fallback in figures.fallbacks(program) if used else ():
         yield (
             f"{fallback.source}: {fallback.name} has no rule, so it runs whole. "
@@ -67,14 +75,14 @@ def find_warnings(
             "loops over the examples, use jax.vmap."
         )
     yield from _exchanged_stacks(execution, collectives)
-    yield from _large_reshard(collectives)
+    yield from _large_reshard(collectives, mesh)
     yield from _unbalanced(execution)
     yield from _large_bubble(execution, has_gradient, options, more)
     for axis in sorted(used):
         yield from _repeated_work(axis, model)
 
 
-def _large_reshard(collectives: Sequence[Collective]) -> Iterator[str]:
+def _large_reshard(collectives: Sequence[Collective], mesh: ProcessMesh) -> Iterator[str]:
     """Gathers and exchanges that a layout's kind does not call for, as FSDP's or experts' do.
 
     A gather that is matched by a reduce-scatter is only half of an all-reduce.
@@ -83,10 +91,11 @@ def _large_reshard(collectives: Sequence[Collective]) -> Iterator[str]:
     for c in collectives:
         by_kind[c.kind, c.axes] += c.bytes * c.times
         by_line[c.kind, c.axes, c.source] += c.bytes * c.times
+    expected = role_axes(mesh, FSDP_AXIS, EXPERT_AXIS, SEQUENCE_AXIS, PIPELINE_AXIS)
     for (kind, axes, source), sent in by_line.most_common():
         is_unmatched = by_kind[kind, axes] > 2 * by_kind["reduce_scatter", axes]
         is_reshard = kind == "all_to_all" or (kind == "all_gather" and is_unmatched)
-        is_expected = {*axes} & {FSDP_AXIS, EXPERT_AXIS, SEQUENCE_AXIS, PIPELINE_AXIS}
+        is_expected = {*axes} & {*expected}
         if (
             is_reshard
             and not is_expected
@@ -132,7 +141,8 @@ def _large_bubble(
 
 def _exchanged_stacks(execution: Execution, collectives: Sequence[Collective]) -> Iterator[str]:
     found = collectives if len(execution.meshes) > len(execution.stages) else []
-    moves = [c for c in found if c.kind == "all_to_all" and c.axes == (PIPELINE_AXIS,)]
+    axes = role_axes(execution.stages[0], PIPELINE_AXIS)
+    moves = [c for c in found if c.kind == "all_to_all" and c.axes == axes]
     if (sent := sum(c.bytes for c in moves)) > sum(
         c.bytes * c.times for c in found if c.kind == "send"
     ):

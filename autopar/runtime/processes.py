@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.errors import BatchError, MeshError, MismatchError
-from autopar.layout.mesh import BATCH_AXES, ProcessMesh, as_mesh
+from autopar.layout.mesh import BATCH_AXES, ProcessMesh, as_mesh, role_axes
 from autopar.runtime.shards import assemble, from_all_processes
 
 
@@ -68,5 +68,5 @@ def global_batch(local: Any, mesh: ProcessMesh | jax.sharding.Mesh) -> Any:
 
 
 def _by_replica(mesh: ProcessMesh) -> tuple[Any, int]:
-    axes = tuple(axis for axis in mesh.dim_names if axis in BATCH_AXES)
+    axes = role_axes(mesh, *BATCH_AXES)
     return NamedSharding(mesh.to_jax(), PartitionSpec(axes or None)), mesh.axis_size(*axes)

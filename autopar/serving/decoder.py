@@ -17,7 +17,7 @@ from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Value
 from autopar.layout.constraint import Constraint
-from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh
+from autopar.layout.mesh import SEQUENCE_AXIS, ProcessMesh, role_size
 from autopar.options.strategy import Strategy
 from autopar.planner.search import plan_call
 from autopar.runtime.executable import Executable
@@ -149,7 +149,7 @@ def _check(model: Any, mesh: ProcessMesh, strategy: Strategy) -> None:
             "A Generator makes its own micro-batches. Use Pipeline(generation_batch_size=...), "
             "without accumulate_steps or micro_batch_size."
         )
-    if mesh.axis_size(SEQUENCE_AXIS) > 1:
+    if role_size(mesh, SEQUENCE_AXIS) > 1:
         raise StrategyError(f"A Generator cannot split one token along cp. Use tp or pp in {mesh}.")
 
 

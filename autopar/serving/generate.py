@@ -11,7 +11,7 @@ import numpy as np
 from autopar.errors import ArgumentError, GenerationError, NonFiniteError, require_count
 from autopar.ir import compat
 from autopar.layout.attrs import across_stages, on_mesh
-from autopar.layout.mesh import PIPELINE_AXIS
+from autopar.layout.mesh import PIPELINE_AXIS, role_size
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.shards import to_host, with_zeros
 from autopar.serving.decoder import BATCH, CHUNK, LENGTH
@@ -154,7 +154,7 @@ class _Loop:
         tokens = executable.buffers[own[0]]
         ends = across_stages([executable.buffers[i].attr for i in executable.results[-1]])
         self._sample = sampling.sampler(sharding_of(on_mesh(tokens.attr, ends.mesh)))
-        self._most_groups = 2 * generator.mesh.axis_size(PIPELINE_AXIS) - 1
+        self._most_groups = 2 * role_size(generator.mesh, PIPELINE_AXIS) - 1
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         size, order = self._sizes[BATCH], np.argsort(self._lengths, kind="stable").tolist()

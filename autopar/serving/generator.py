@@ -14,6 +14,7 @@ from autopar.layout.mesh import (
     as_mesh,
     make_mesh,
     require_devices,
+    role_size,
 )
 from autopar.options.strategy import Strategy, as_strategy
 from autopar.report.plan import Plan
@@ -76,7 +77,7 @@ class Generator:
         own, strategy = make_mesh(dp=1) if mesh is None else as_mesh(mesh), as_strategy(strategy)
         decoder = Decoder(model, params, own, strategy, shardings, quantize, int(max_length))
         each = strategy.pipeline.generation_batch_size
-        is_grouped = each > 1 or own.axis_size(PIPELINE_AXIS) > 1
+        is_grouped = each > 1 or role_size(own, PIPELINE_AXIS) > 1
         self._start(decoder, own, int(max_length), int(each) if is_grouped else None, {})
 
     def _start(
@@ -107,7 +108,7 @@ class Generator:
 
         `longest` is the length of the longest prompt, and `total` the most with its new tokens.
         """
-        replicas = self.mesh.axis_size(*BATCH_AXES)
+        replicas = role_size(self.mesh, *BATCH_AXES)
         sizes = {
             BATCH: replicas * (self._each or -(-sequences // replicas)),
             CHUNK: min(_rounded(longest - 1), _LONGEST_CHUNK),

@@ -71,7 +71,7 @@ def _create_on(
 ) -> list[jax.Array]:
     # Stacks of layers are split over `pp`, which here is to be an axis like any other.
     axes = ["stacks" if axis == PIPELINE_AXIS else axis for axis in mesh.dim_names]
-    mesh = ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes)
+    mesh = ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), axes)  # It has no given roles.
     program = maker.traced.program
     # The maker's own annotations would move values to other stages.
     ops = [

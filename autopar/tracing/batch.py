@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from autopar.errors import BatchError, StrategyError
 from autopar.ir.program import Value
 from autopar.layout.constraint import Constraint
-from autopar.layout.mesh import BATCH_AXES, EXPERT_AXIS, SEQUENCE_AXIS, ProcessMesh
+from autopar.layout.mesh import (
+    BATCH_AXES,
+    EXPERT_AXIS,
+    SEQUENCE_AXIS,
+    ProcessMesh,
+    role_axes,
+    role_size,
+)
 from autopar.limits import MOST_JOBS
 from autopar.options.strategy import Pipeline
 
@@ -15,9 +22,9 @@ _Arrays = Sequence[tuple[str, Value]]
 
 def example_axes(batch: _Arrays, mesh: ProcessMesh, micro_batches: int) -> tuple[str, ...]:
     """The mesh axes that shard the batch's dimension 0: `dp`, `fsdp`, and `ep` if it divides."""
-    shares = micro_batches * mesh.axis_size(*BATCH_AXES, EXPERT_AXIS)
+    shares = micro_batches * role_size(mesh, *BATCH_AXES, EXPERT_AXIS)
     divides = all(value.ndim and value.shape[0] % shares == 0 for _, value in batch)
-    return tuple(a for a in mesh.dim_names if a in BATCH_AXES or (a == EXPERT_AXIS and divides))
+    return role_axes(mesh, *BATCH_AXES, *[EXPERT_AXIS] * divides)
 
 
 def split_examples(
@@ -28,7 +35,7 @@ def split_examples(
     An axis that the constraint already names stays there, and a dimension of size 0 or 1 gets none.
     """
     constraint = constraint or Constraint(((),) * value.ndim, is_open=True)
-    by_role = [axes, [SEQUENCE_AXIS] if SEQUENCE_AXIS in mesh.dim_names else [], *[[]] * value.ndim]
+    by_role = [axes, role_axes(mesh, SEQUENCE_AXIS), *[[]] * value.ndim]
     dims = tuple(
         (*(axis for axis in added if axis not in constraint.axes and size not in (0, 1)), *asked)
         for added, asked, size in zip(by_role, constraint.dims_mapping, value.shape, strict=False)
@@ -38,7 +45,7 @@ def split_examples(
 
 def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> int:
     """The number of micro-batches that `pipeline` asks for. Raises if the batch does not divide."""
-    replicas = mesh.axis_size(*BATCH_AXES)
+    replicas = role_size(mesh, *BATCH_AXES)
     if not splits_batch(mesh, pipeline):
         return 1
     path, size = _batch_size(batch)
@@ -74,7 +81,7 @@ def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> 
     """The largest micro-batch count, up to the one asked for, that divides the batch; or else 1."""
     if not splits_batch(mesh, pipeline) or pipeline.enable is False:
         return 1
-    (_, size), replicas = _batch_size(batch), mesh.axis_size(*BATCH_AXES)
+    (_, size), replicas = _batch_size(batch), role_size(mesh, *BATCH_AXES)
     each, mode = pipeline.micro_batch_size, pipeline.schedule_mode
     most = -(-size // (each * replicas)) if each else pipeline.accumulate_steps
     for count in range(min(most, size // replicas, MOST_JOBS), 1, -1):
@@ -87,7 +94,7 @@ def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> 
 def splits_batch(mesh: ProcessMesh, pipeline: Pipeline) -> bool:
     """Whether the batch is divided at all, among replicas or into micro-batches."""
     asked = pipeline.accumulate_steps > 1 or pipeline.micro_batch_size is not None
-    return mesh.axis_size(*BATCH_AXES) > 1 or (asked and pipeline.enable is not False)
+    return role_size(mesh, *BATCH_AXES) > 1 or (asked and pipeline.enable is not False)
 
 
 def _batch_size(batch: _Arrays) -> tuple[str, int]:

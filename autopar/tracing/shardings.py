@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autopar.errors import ArgumentError, LayoutError, MeshError
 from autopar.ir.program import Value
 from autopar.layout.constraint import Constraint, Layout, read_sharding
-from autopar.layout.mesh import PIPELINE_AXIS, ROLES, ProcessMesh, make_mesh
+from autopar.layout.mesh import ROLES, ProcessMesh, make_mesh, stage_axis
 from autopar.layout.placements import Shard
 
 
@@ -39,7 +39,7 @@ def check_shardings(shardings: Mapping[str, Layout], mesh: ProcessMesh) -> None:
             attr = read_sharding(sharding, mesh, _least_ndim(sharding))
             if attr.partial:
                 raise LayoutError("An argument holds whole values, so it cannot be Partial.")
-            if any(PIPELINE_AXIS in axes for axes in attr.dims_mapping):
+            if any(stage_axis(mesh) in axes for axes in attr.dims_mapping):
                 raise LayoutError("pp holds stages, which get their weights without being told.")
         except LayoutError as error:
             raise LayoutError(f"shardings[{pattern!r}]: {error}") from None

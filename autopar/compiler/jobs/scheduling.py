@@ -10,7 +10,7 @@ from autopar.errors import StrategyError
 from autopar.ir.boundary import Boundary
 from autopar.ir.program import Program
 from autopar.ir.stages import Stages
-from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, role_size
 from autopar.options.strategy import Pipeline, Strategy, hardware_for, memory_limit
 from autopar.schedules.greedy import JobCosts
 from autopar.schedules.modes import AUTO, fastest, make_schedule
@@ -26,7 +26,7 @@ def first_schedule(options: Pipeline, mesh: ProcessMesh, count: int) -> Schedule
     """
     given = options.schedule_mode
     if not isinstance(given, Schedule):
-        return make_schedule(given, mesh.axis_size(PIPELINE_AXIS), count, options.vpp_degree)
+        return make_schedule(given, role_size(mesh, PIPELINE_AXIS), count, options.vpp_degree)
     is_count_given = options.enable is not False and (count > 1 or options.micro_batch_size)
     if is_count_given and count != given.micro_batches:
         raise StrategyError(

@@ -16,7 +16,7 @@ import numpy as np
 from autopar.compiler.jobs.execution import Execution
 from autopar.ir.fingerprint import fingerprint
 from autopar.ir.program import Program, Value
-from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, stage_meshes
+from autopar.layout.mesh import ProcessMesh, stage_axis, stage_meshes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Slots:
     def __init__(self, execution: Execution, mesh: ProcessMesh) -> None:
         self.attrs, slices = execution.program.attrs, stage_meshes(mesh)
         self.are_slices = set(execution.stages) == set(slices)
-        self.axes = tuple(a for a in mesh.dim_names if a == PIPELINE_AXIS or not self.are_slices)
+        self.axes = tuple(a for a in mesh.dim_names if a == stage_axis(mesh) or not self.are_slices)
         single_devices = [(device,) for device in mesh.process_ids]
         self.ranks = [s.process_ids for s in slices] if self.are_slices else single_devices
         stages = slices if self.are_slices else tuple(dict.fromkeys(execution.stages))

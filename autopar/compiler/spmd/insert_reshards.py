@@ -12,7 +12,7 @@ from autopar.ir.site import Phase, Site
 from autopar.ir.stages import Stages
 from autopar.layout.attrs import attr_of, entry_of, on_mesh, storable, with_entries
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
-from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, merge_meshes
+from autopar.layout.mesh import FSDP_AXIS, merge_meshes, role_axes, stage_axis
 from autopar.layout.placements import Split
 from autopar.resharding.routing import SAME_STATUS
 from autopar.resharding.search import Move, find_moves
@@ -110,7 +110,8 @@ class _Inserter:
         dist = OpDistAttr(mesh, operands, tuple([layouts.produced(v, mesh) for v in op.outputs]))
         regions = tuple(self._region(region, op.origin, site) for region in op.regions)
         self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
-        if op.name == "convert_element_type" and FSDP_AXIS in dist.results[0].partial:
+        is_cast = op.name == "convert_element_type"
+        if is_cast and any(axis in dist.results[0].partial for axis in role_axes(mesh, FSDP_AXIS)):
             self._scatter_now(op, site)
 
     def _scatter_now(self, cast: Op, site: Site) -> None:
@@ -123,7 +124,9 @@ class _Inserter:
         for node in self.layouts.graph.neighbours[value]:
             for use in (u for u, v in zip(node.uses, node.operands, strict=True) if v is value):
                 consumed = self.layouts.consumed(use, mesh)
-                if isinstance(entry_of(consumed, FSDP_AXIS), Split):
+                if any(
+                    isinstance(entry_of(consumed, a), Split) for a in role_axes(mesh, FSDP_AXIS)
+                ):
                     shard = self.convert(value, consumed, cast.origin, site)
                     self.scattered[value, consumed] = shard
 
@@ -155,9 +158,10 @@ class _Inserter:
         On the whole mesh the stack is sharded over the pipeline axis, so the op itself moves no
         data.
         """
-        layouts, by_stage = self.layouts, {PIPELINE_AXIS: Split(op.params["dim"])}
+        layouts = self.layouts
         whole, sites = layouts.whole, op.operand_sites(op.site)
         assert whole is not None
+        by_stage = {stage_axis(whole): Split(op.params["dim"])}
 
         def split(attr: TensorDistAttr) -> TensorDistAttr:
             return with_entries(attr, by_stage) if attr.mesh == whole else attr
@@ -221,8 +225,10 @@ class _Inserter:
         produced = self.attrs.get(value)
         if produced is None or produced is consumed or value in self.layouts.kinds.batch_dependent:
             return False
-        is_sharded = isinstance(entry_of(produced, FSDP_AXIS), Split)
-        return is_sharded and not entry_of(consumed, FSDP_AXIS)
+        return any(
+            isinstance(entry_of(produced, axis), Split) and not entry_of(consumed, axis)
+            for axis in role_axes(produced.mesh, FSDP_AXIS)
+        )
 
     def _fenced(self, value: Value, origin: Origin, site: Site) -> Value:
         """Passes a weight's shard through a `FENCE`, one for each job and role (forward, backward).

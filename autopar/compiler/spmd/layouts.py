@@ -21,6 +21,7 @@ from autopar.layout.mesh import (
     PIPELINE_AXIS,
     SEQUENCE_AXIS,
     ProcessMesh,
+    role_of,
 )
 from autopar.layout.placements import Entry, Partial, Split
 
@@ -55,11 +56,11 @@ class Layouts:
         propagations, partial = {}, {}
         for axis in _axes(meshes):
             entries = _constrained_entries(constraints, axis)
-            if axis.name == FSDP_AXIS:
+            if axis.role == FSDP_AXIS:
                 # A constraint on an argument or result that names only other axes, such as
                 # P(None, "tp"), still lets FSDP shard that array.
                 entries = {node: e for node, e in entries.items() if e or node not in links}
-            if axis.name == PIPELINE_AXIS:
+            if axis.role == PIPELINE_AXIS:
                 entries = {node: e for node, e in entries.items() if e}
             partial[axis] = {node: e for node, e in entries.items() if isinstance(e, Partial)}
             propagations[axis] = propagate_axis(
@@ -67,10 +68,10 @@ class Layouts:
             )
             taken[axis] = propagations[axis].choices
         for axis, propagation in propagations.items():
-            if axis.name == FSDP_AXIS and fsdp_stage:
+            if axis.role == FSDP_AXIS and fsdp_stage:
                 shard_state(propagation, kinds, state, fsdp_stage, taken)
                 propagation.undo_needless()
-            if axis.name == PIPELINE_AXIS:
+            if axis.role == PIPELINE_AXIS:
                 # Stacks of layers that the cuts divide unevenly may still be unsharded here.
                 stacks = [node for node in state if node.meshes == (self.whole,)]
                 shard_one_by_one(propagation, stacks, {node.results[0] for node in stacks}, taken)
@@ -83,7 +84,7 @@ class Layouts:
                 choices,
                 constrained=partial[axis],
                 others=others,
-                sums_gradients=axis.name in _DATA_AXES,
+                sums_gradients=axis.role in _DATA_AXES,
             )
         self._of_mesh = {mesh: self._axes_of(mesh) for mesh in meshes}
 
@@ -124,19 +125,19 @@ def propagate_axis(
     """Propagates the constraints `entries` along one axis, given the choices `taken` by others.
 
     A node keeps the first sharding that it gets, so the order decides conflicts, and the axis's
-    name decides the order. On data axes the batch goes before the weights. On the expert axis, the
+    role decides the order. On data axes the batch goes before the weights. On the expert axis, the
     ops next to the experts' weights go even before the batch.
     """
     batch_dependent = kinds.batch_dependent
     propagation = Propagation(graph, axis, taken, batch_dependent)
     propagation.constrain({n: e if isinstance(e, Split) else None for n, e in entries.items()})
-    if axis.name == EXPERT_AXIS:
+    if axis.role == EXPERT_AXIS:
         weights = [node for node in entries if node.results[0] not in batch_dependent]
         propagation.propagate_near_weights(weights)
-    if axis.name in _DATA_AXES:
+    if axis.role in _DATA_AXES:
         batch = [node for node in entries if node.results[0] in batch_dependent]
         propagation.propagate_batch(batch)
-    if axis.name == PIPELINE_AXIS:
+    if axis.role == PIPELINE_AXIS:
         propagation.propagate_from(_restacked(graph.program))
     propagation.propagate(entries, resumes=kinds.raw_data)
     propagation.undo_needless()
@@ -174,9 +175,9 @@ def _constrained_entries(constraints: Mapping[Node, Constraint], axis: Axis) -> 
 def _axes(meshes: Sequence[ProcessMesh]) -> list[Axis]:
     """The mesh axes of size above 1. Data axes come first, so that they win conflicts."""
     axes = {
-        Axis(name, size): None
+        Axis(name, size, role_of(mesh, name)): None
         for mesh in meshes
         for name, size in zip(mesh.dim_names, mesh.shape, strict=True)
         if size > 1
     }
-    return sorted(axes, key=lambda axis: axis.name not in _DATA_AXES)
+    return sorted(axes, key=lambda axis: axis.role not in _DATA_AXES)

@@ -26,6 +26,7 @@ class Axis:
 
     name: str | None
     size: int
+    role: str | None = dataclasses.field(default=None, compare=False)
 
 
 Choices = Mapping[Node, FactorChoice | None]
