@@ -1,6 +1,11 @@
 """The errors that autopar raises, and the checks and wording that they share."""
 
 import difflib
+import inspect
+import itertools
+import os
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 
@@ -98,3 +103,11 @@ def canonical_mode(field: str, given: object, modes: Sequence[str]) -> str:
 def require_function(fn: object, hint: str = "") -> None:
     if not callable(fn):
         raise ArgumentError(f"The first argument must be the function, but is {fn!r}.{hint}")
+
+
+def warn(message: str) -> None:
+    """A `UserWarning` at the nearest line of the caller that is not autopar's."""
+    package = os.path.dirname(__file__) + os.sep
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = itertools.takewhile(lambda file: file.startswith(package), files)
+    warnings.warn(message, stacklevel=1 + len([*own]))

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 
+from autopar.api.validate import check_axes
 from autopar.planner.search import plan_call
 from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
+from autopar.tracing.shardings import check_shardings, own_mesh
 from autopar.tracing.signature import Signature
 from autopar.tracing.step import tracer
 
@@ -46,12 +48,23 @@ class StepCore:
             key = key, placement
             compiled = self.cache.get(key)
         if compiled is None:
-            self.cache[key] = compiled = plan_call(self.request, tracer(call))[0]
+            self.cache[key] = compiled = self.plan_call(call)[0]
         return compiled
+
+    def plan_call(self, call: Call, finalists: int = 0) -> list[CompiledStep]:
+        request = self.request
+        if request.is_open and request.roles:
+            # Later calls may have weights that lie on stages, so the first one's mesh stays.
+            first = next((step.request.mesh for step in self.cache.values()), None)
+            request = request.on_own_mesh(first or own_mesh(call.leaves, request.roles))
+            check_shardings(request.shardings, request.mesh)
+            check_axes(request, self.signature)
+        return plan_call(request, tracer(call), finalists)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with trees.tracking_objects(), jax.disable_jit(False):
             call = self.call(args, kwargs, tracks=True).with_data()
             compiled = self.lower_call(call)
+            compiled.warn_once()
             leaves = compiled.result.leaves(*compiled.run(call.leaves))
             return compiled.result.structure.build(leaves, inner=False)[0][0]

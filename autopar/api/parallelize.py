@@ -17,7 +17,6 @@ from autopar.layout.constraint import Layout
 from autopar.layout.mesh import ProcessMesh
 from autopar.options.choice import Choice
 from autopar.options.strategy import Strategy
-from autopar.planner.search import plan_call
 from autopar.report.plan import Plan
 from autopar.report.profile import Profile
 from autopar.step import init, packing
@@ -26,7 +25,6 @@ from autopar.step.tune import keep_fastest, profile
 from autopar.tracing import trees
 from autopar.tracing.call import Call
 from autopar.tracing.signature import Names, Numbers, Signature
-from autopar.tracing.step import tracer
 
 
 class Step:
@@ -68,7 +66,7 @@ class Step:
         require_count("steps", steps, ArgumentError)
         with jax.disable_jit(False):
             call = self._core.call(args, kwargs).with_data()
-            plans = plan_call(self._core.request, tracer(call), candidates)[:candidates]
+            plans = self._core.plan_call(call, candidates)[:candidates]
         self._core.cache[call.key] = fastest = keep_fastest(plans, call.leaves, steps)
         self._packers.pop(call.key, None)
         return fastest.plan
@@ -176,6 +174,7 @@ def parallelize(
     donate_argnames: Names = (),
     passes: Sequence[Callable[[Program], Program]] = (),
     choice: Choice | str | os.PathLike[str] | None = None,
+    roles: Mapping[str, str] | None = None,
 ) -> Any:
     """Runs `fn` on a mesh of devices, with the numbers of `jax.jit(fn)` on one.
 
@@ -199,6 +198,8 @@ def parallelize(
         passes: Functions from `Program` to `Program`, run in order on the traced step, before it
             is split in any way. See `autopar.extend`.
         choice: An earlier `plan.choice`, or the file that its `save` wrote. It skips the search.
+        roles: The roles of axes that have names of their own, as in `{"data": "dp"}`. With no
+            `mesh`, they are axes of the mesh that the arguments lie on, or of the ambient one.
 
     Returns:
         A `Step`.
@@ -211,7 +212,7 @@ def parallelize(
 
     def wrap(fn: Callable[..., Any]) -> Step:
         require_function(fn, " As a decorator, write @ap.parallelize(mesh=mesh).")
-        request = make_request(fn, mesh, strategy, shardings or {}, passes, choice)
+        request = make_request(fn, mesh, strategy, shardings or {}, passes, choice, roles or {})
         signature = Signature(
             fn,
             batch=(batch_argnums, batch_argnames),

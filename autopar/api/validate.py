@@ -9,7 +9,16 @@ from autopar.api.build import for_parallelize
 from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
 from autopar.ir.program import Program
 from autopar.layout.constraint import Layout
-from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, as_mesh, role_axes, role_size
+from autopar.layout.mesh import (
+    FSDP_AXIS,
+    SEQUENCE_AXIS,
+    as_mesh,
+    require_roles,
+    role_axes,
+    role_size,
+    with_roles,
+    with_users_roles,
+)
 from autopar.options.choice import Choice, sections_of
 from autopar.options.sections import given_fields
 from autopar.options.strategy import Strategy, as_strategy
@@ -27,16 +36,18 @@ def make_request(
     shardings: Mapping[str, Layout],
     passes: Sequence[Callable[[Program], Program]],
     choice: Choice | str | os.PathLike[str] | None,
+    roles: Mapping[str, str],
 ) -> Request:
+    require_roles(roles)
     if callable(passes) or not all(map(callable, passes)):
         raise ArgumentError(f"passes must be a list of functions, but is {passes!r}.")
     if choice is not None and not isinstance(choice, Choice | str | os.PathLike):
         raise ArgumentError(f"choice must be an ap.Choice or a file's path, but is {choice!r}.")
-    own = stand_in_mesh(shardings) if mesh is None else as_mesh(mesh)
+    own = stand_in_mesh(shardings) if mesh is None else with_users_roles(as_mesh(mesh), roles)
     strategy = as_strategy(strategy)
     fn, build = for_parallelize(fn, strategy.build)
     strategy = dataclasses.replace(strategy, build=build)
-    request = Request(fn, own, strategy, shardings, tuple(passes), mesh is None)
+    request = Request(fn, own, strategy, shardings, tuple(passes), mesh is None, roles=roles)
     _refuse_others_options(request.strategy)
     check_shardings(shardings, own)
     if choice is not None:
@@ -77,8 +88,10 @@ def _refuse_others_options(strategy: Strategy) -> None:
 
 def _following(request: Request, choice: Choice) -> Request:
     """What the user gave beside a choice must agree with it."""
-    if not request.is_open and request.mesh != choice.mesh:
+    if not request.is_open and with_roles(request.mesh, {}) != with_roles(choice.mesh, {}):
         raise MeshError(f"The mesh is {request.mesh!r}, but the choice is for {choice.mesh!r}.")
+    if with_users_roles(choice.mesh, request.roles) != choice.mesh:
+        raise MeshError(f"roles is {request.roles}, but the choice is for the mesh {choice.mesh}.")
     sections = sections_of(choice.strategy)
     own = request.strategy.pipeline
     if "executor" in given_fields(own):  # The planner does not choose it.

@@ -152,6 +152,26 @@ def with_roles(mesh: ProcessMesh, roles: Mapping[str, str]) -> ProcessMesh:
     return mesh
 
 
+def require_roles(roles: Any) -> None:
+    if not isinstance(roles, Mapping):
+        raise ArgumentError(f'roles must be a dict, as in {{"data": "dp"}}, but is {roles!r}.')
+    for axis, role in roles.items():
+        if role not in ROLES:
+            raise MeshError(f"roles[{axis!r}]: {unknown_name('role', str(role), ROLES)}")
+
+
+def with_users_roles(mesh: ProcessMesh, roles: Mapping[str, str]) -> ProcessMesh:
+    """`mesh` with the `roles` that a user gave, beside those that it has. Raises for bad ones."""
+    require_roles(roles)
+    for axis in roles.keys() - {*mesh.dim_names}:
+        raise MeshError(f"roles: {unknown_name('mesh axis', str(axis), mesh.dim_names)}")
+    mesh = with_roles(mesh, given_roles(mesh) | dict(roles))
+    if len(axes := role_axes(mesh, PIPELINE_AXIS)) > 1:
+        raise MeshError(f"Only one axis can hold the stages, but {' and '.join(axes)} have pp.")
+    require_at_most("The size of pp", role_size(mesh, PIPELINE_AXIS), MOST_STAGES, MeshError)
+    return mesh
+
+
 def given_roles(mesh: ProcessMesh) -> dict[str, str]:
     """The roles that `with_roles` gave."""
     return dict(mesh._roles)

@@ -14,13 +14,22 @@ from jax.sharding import PartitionSpec
 
 from autopar.errors import AutoparError, StrategyError, unknown_name
 from autopar.layout.constraint import Layout, read_sharding
-from autopar.layout.mesh import FSDP_AXIS, PIPELINE_AXIS, ProcessMesh, make_mesh, role_size
+from autopar.layout.mesh import (
+    FSDP_AXIS,
+    PIPELINE_AXIS,
+    ProcessMesh,
+    given_roles,
+    make_mesh,
+    role_size,
+    with_roles,
+    with_users_roles,
+)
 from autopar.layout.placements import Replicate, Shard
 from autopar.options.strategy import Strategy, as_strategy, level_of
 from autopar.schedules.schedule import Schedule
 
 _FORMAT, _VERSION = "autopar choice", 2
-_FIELDS = ("format", "version", "mesh", "strategy", "shardings")
+_FIELDS = ("format", "version", "mesh", "roles", "strategy", "shardings")
 SECTIONS = ("pipeline", "sharding", "recompute")
 """The sections of a strategy that a choice decides."""
 
@@ -40,6 +49,7 @@ class Choice:
             "format": _FORMAT,
             "version": _VERSION,
             "mesh": _mesh_data(self.mesh),
+            **({"roles": roles} if (roles := given_roles(self.mesh)) else {}),
             "strategy": {name: fields for name, fields in sections.items() if fields},
             "shardings": [[key, _layout_data(layout)] for key, layout in self.shardings.items()],
         }
@@ -70,6 +80,8 @@ class Choice:
                 )
         with _naming(path, "mesh"):
             mesh = _read_mesh(content.get("mesh"), version)
+        with _naming(path, "roles"):
+            mesh = with_users_roles(mesh, _mapping(content.get("roles", {})))
         sections = {}
         with _naming(path, "strategy"):
             given = _mapping(content.get("strategy", {}))
@@ -190,7 +202,7 @@ def _mesh_data(mesh: ProcessMesh) -> Any:
     ids = np.reshape(mesh.process_ids, mesh.shape).tolist()
     return (
         [*sizes.items()]
-        if mesh == make_mesh(**sizes)
+        if with_roles(mesh, {}) == make_mesh(**sizes)
         else {"ids": ids, "dim_names": mesh.dim_names}
     )
 

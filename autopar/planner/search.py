@@ -241,7 +241,8 @@ def _implied_meshes(analysis: Analysis, devices: int | None) -> list[ProcessMesh
     whole = _enclosing_mesh(list(dict.fromkeys(c.mesh for c in constraints if c.mesh)))
     if whole is None or whole.size != (devices or jax.device_count()):
         return [None]
-    is_in_use = {*whole.dim_names} <= {*ROLES} | analysis.constrained_axes
+    in_use = analysis.constrained_axes.union(*(c.axes for c in constraints))
+    is_in_use = {*whole.dim_names} <= {*ROLES} | in_use
     return [whole, None] if is_in_use else [None]
 
 

@@ -10,7 +10,7 @@ from autopar.cost.ops import matmul_flops
 from autopar.ir import primitives
 from autopar.ir.dataflow import dependents, draws
 from autopar.ir.origin import Role
-from autopar.ir.program import Op
+from autopar.ir.program import Op, Program
 from autopar.layout.attrs import entry_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import (
@@ -20,6 +20,7 @@ from autopar.layout.mesh import (
     SEQUENCE_AXIS,
     ProcessMesh,
     role_axes,
+    role_of,
 )
 from autopar.options.strategy import Pipeline
 from autopar.report import figures
@@ -30,6 +31,8 @@ from autopar.schedules.schedule import simulate
 MoreMicroBatches = Callable[[int], Advice | None]
 """Says how to get about so many micro-batches, if the step can have more."""
 _LARGE_BYTES, _LARGE_SHARE = 1 << 20, 0.1
+# Shares of the matmuls' FLOPs that an axis leaves whole.
+_NOTABLE_SHARE, _WASTEFUL_SHARE = 0.05, 0.5
 _UNBALANCED, _LARGE_BUBBLE = 1.3, 0.35
 
 
@@ -41,15 +44,8 @@ def find_warnings(
     more: MoreMicroBatches,
 ) -> Iterator[str]:
     program = execution.program
-    layouts = {attr for op in program.walk() for attr in op.dist.results}
-    used = {axis for attr in layouts for axes in attr.dims_mapping for axis in axes}
-    used.update(axis for attr in layouts for axis in attr.partial)
-    busy = {device for stage in execution.stages for device in stage.process_ids}
-    if idle := sorted(set(mesh.process_ids) - busy):
-        yield f"Devices {idle} have no work. Move a value to a sub-mesh that holds them."
-    for axis in dict.fromkeys(name for stage in execution.stages for name in stage.dim_names):
-        if axis not in used and any(stage.axis_size(axis) > 1 for stage in execution.stages):
-            yield f"{axis} splits nothing, so its devices repeat the work. Name it in `shardings`."
+    used, model = _used_axes(program), _model_matmuls(execution)
+    yield from _idle(execution, mesh, used, model)
     parts = zip(execution.arguments, execution.boundary.leaves, strict=True)
     state = [program.attrs[v] for values, leaf in parts if not leaf.holds_examples for v in values]
     for axis in role_axes(mesh, EXPERT_AXIS):
@@ -63,12 +59,6 @@ def find_warnings(
             f"{fallback.source}: {fallback.name} has no rule, so it runs whole. "
             "Say how it splits with ap.with_rule."
         )
-    leaves = zip(execution.arguments, execution.boundary.leaves, strict=True)
-    inputs = [v for vs, leaf in leaves if leaf.holds_examples for v in vs]
-    batch = dependents(program, [*inputs, *draws(program, {value.shape[:1] for value in inputs})])
-    heavy = [op for op in program.ops if op.outputs[0] in batch and primitives.has_matmul(op)]
-    has_gradient = any(op.role is Role.BACKWARD for op in heavy)
-    model = [op for op in heavy if op.role is Role.FORWARD or not has_gradient]
     if execution.micro_batches > 1 and (op := next((o for o in model if not o.site.in_loop), None)):
         yield (
             f"{op.source}: {op.name} runs on the whole batch, so it saves no memory. If it "
@@ -77,9 +67,56 @@ def find_warnings(
     yield from _exchanged_stacks(execution, collectives)
     yield from _large_reshard(collectives, mesh)
     yield from _unbalanced(execution)
+    has_gradient = any(op.role is Role.FORWARD for op in model) and program.has_gradient
     yield from _large_bubble(execution, has_gradient, options, more)
     for axis in sorted(used):
-        yield from _repeated_work(axis, model)
+        yield from _repeated_work(axis, model, _NOTABLE_SHARE)
+
+
+def find_waste(execution: Execution, mesh: ProcessMesh) -> Iterator[str]:
+    """The warnings that a user should hear unasked: devices repeat much of the model's work."""
+    used, model = _used_axes(execution.program), _model_matmuls(execution)
+    if model:
+        yield from _idle(execution, mesh, used, model)
+    for axis in sorted(used):
+        yield from _repeated_work(axis, model, _WASTEFUL_SHARE)
+
+
+def _used_axes(program: Program) -> set[str]:
+    layouts = {attr for op in program.walk() for attr in op.dist.results}
+    used = {axis for attr in layouts for axes in attr.dims_mapping for axis in axes}
+    return used.union(*(attr.partial for attr in layouts))
+
+
+def _model_matmuls(execution: Execution) -> list[Op]:
+    """The ops with matmuls that follow from the batch, without those of a backward pass."""
+    program = execution.program
+    leaves = zip(execution.arguments, execution.boundary.leaves, strict=True)
+    inputs = [v for vs, leaf in leaves if leaf.holds_examples for v in vs] or program.inputs
+    batch = dependents(program, [*inputs, *draws(program, {value.shape[:1] for value in inputs})])
+    heavy = [op for op in program.ops if op.outputs[0] in batch and primitives.has_matmul(op)]
+    has_gradient = any(op.role is Role.BACKWARD for op in heavy)
+    return [op for op in heavy if op.role is Role.FORWARD or not has_gradient]
+
+
+def _idle(
+    execution: Execution, mesh: ProcessMesh, used: set[str], model: Sequence[Op]
+) -> Iterator[str]:
+    busy = {device for stage in execution.stages for device in stage.process_ids}
+    if idle := sorted(set(mesh.process_ids) - busy):
+        yield f"Devices {idle} have no work. Move a value to a sub-mesh that holds them."
+    where = f", such as that at {max(model, key=matmul_flops).source}" if model else ""
+    for axis in dict.fromkeys(name for stage in execution.stages for name in stage.dim_names):
+        if axis not in used and any(stage.axis_size(axis) > 1 for stage in execution.stages):
+            role = (
+                ""
+                if role_of(mesh, axis)
+                else f', or give it a role, as in roles={{"{axis}": "dp"}}'
+            )
+            yield (
+                f"{axis} splits nothing, so its devices repeat the work{where}. Name it in "
+                f"`shardings`{'' if role_of(mesh, axis) else role}."
+            )
 
 
 def _large_reshard(collectives: Sequence[Collective], mesh: ProcessMesh) -> Iterator[str]:
@@ -153,7 +190,7 @@ def _exchanged_stacks(execution: Execution, collectives: Sequence[Collective]) -
         )
 
 
-def _repeated_work(axis: str, model: Sequence[Op]) -> Iterator[str]:
+def _repeated_work(axis: str, model: Sequence[Op], share: float) -> Iterator[str]:
     """Names the matmuls that an axis leaves whole, as when the heads do not divide."""
     whole = [
         op
@@ -161,7 +198,7 @@ def _repeated_work(axis: str, model: Sequence[Op]) -> Iterator[str]:
         if op.dist.mesh.axis_size(axis) > 1
         and not any(entry_of(attr, axis) for attr in _attrs_within(op))
     ]
-    if whole and 0.05 * sum(map(matmul_flops, model)) <= sum(map(matmul_flops, whole)):
+    if whole and share * sum(map(matmul_flops, model)) <= sum(map(matmul_flops, whole)):
         lines = list(dict.fromkeys(op.source for op in whole))
         where = ", ".join(lines[:3]) + " and elsewhere" * (len(lines) > 3)
         yield (

@@ -10,13 +10,14 @@ import jax
 from jax.sharding import NamedSharding
 
 from autopar.compiler.driver import Lowered, lower_step
-from autopar.errors import StrategyError
+from autopar.errors import StrategyError, warn
 from autopar.ir.fingerprint import fingerprint
 from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import is_distributed, require_devices
 from autopar.options.strategy import memory_limit
 from autopar.report.plan import Plan
+from autopar.report.warnings import find_waste
 from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.debugging import require_numbers
 from autopar.runtime.executable import ExecutableBuilder
@@ -46,6 +47,7 @@ class CompiledStep:
         self._handed_back = [i for i in self.result.unchanged if i is not None]
         self._to_fetch = [i for i, leaf in enumerate(leaves) if leaf.is_on_host and self.single]
         self._traced, self._is_agreed = lowered.step.traced.program, False
+        self._has_warned = False
 
     @functools.cached_property
     def executor(self) -> Runner | SingleProgramExecutor:
@@ -54,6 +56,13 @@ class CompiledStep:
             if self.single:
                 return SingleProgramExecutor(self.single)
             return Runner(ExecutableBuilder(self.execution, {}).with_jobs(), {})
+
+    def warn_once(self) -> None:
+        """At the first call, says what is wasteful or surprising, at the user's line."""
+        if not self._has_warned:
+            self._has_warned = True
+            for text in find_waste(self.execution, self.request.mesh):
+                warn(text)
 
     def warn_of_host_memory(self, subject: str) -> None:
         """For a single program whose plan, with its warning, the user does not see."""

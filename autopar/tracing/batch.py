@@ -1,7 +1,7 @@
 """Checks that the batch divides into micro-batches and replicas, and chooses its sharding."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from autopar.errors import BatchError, StrategyError
 from autopar.ir.program import Value
@@ -25,6 +25,22 @@ def example_axes(batch: _Arrays, mesh: ProcessMesh, micro_batches: int) -> tuple
     shares = micro_batches * role_size(mesh, *BATCH_AXES, EXPERT_AXIS)
     divides = all(value.ndim and value.shape[0] % shares == 0 for _, value in batch)
     return role_axes(mesh, *BATCH_AXES, *[EXPERT_AXIS] * divides)
+
+
+def count_replicas(
+    batch: _Arrays,
+    mesh: ProcessMesh,
+    micro_batches: int,
+    axes: Sequence[str],
+    arrived: Iterable[Constraint | None],
+) -> int:
+    """How many devices share a micro-batch: along `axes`, and those on which it arrived split."""
+    own = {axis for constraint in arrived if constraint for axis in constraint.dims_mapping[0]}
+    most = mesh.axis_size(*axes, *own)
+    divides = own and all(
+        value.ndim and value.shape[0] % (micro_batches * most) == 0 for _, value in batch
+    )
+    return most if divides else mesh.axis_size(*axes)
 
 
 def split_examples(

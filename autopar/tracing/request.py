@@ -6,7 +6,7 @@ from typing import Any
 
 from autopar.ir.program import Program
 from autopar.layout.constraint import Layout
-from autopar.layout.mesh import ProcessMesh
+from autopar.layout.mesh import ProcessMesh, with_users_roles
 from autopar.options.choice import Choice, sections_of
 from autopar.options.strategy import SINGLE_PROGRAM, Strategy
 
@@ -19,6 +19,7 @@ class Request:
         is_open: The user gave no mesh, so `mesh` is a stand-in until the planner chooses one.
         takes_any_size: A batch that does not divide is no error. It runs as fewer micro-batches,
             or as one that the replicas share unevenly.
+        roles: The roles of the user's axes. `mesh` has them, unless it is a stand-in.
     """
 
     fn: Callable[..., Any]
@@ -28,6 +29,7 @@ class Request:
     passes: Sequence[Callable[[Program], Program]]
     is_open: bool = False
     takes_any_size: bool = False
+    roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def with_choice(self, choice: Choice) -> "Request":
         """This request with the choice's mesh, strategy and shardings, so that no search runs."""
@@ -37,6 +39,13 @@ class Request:
         return dataclasses.replace(
             self, mesh=choice.mesh, strategy=strategy, shardings=choice.shardings, is_open=False
         )
+
+    def on_own_mesh(self, mesh: ProcessMesh) -> "Request":
+        """For a request with no mesh: the script's own, on which the planner finds the rest."""
+        auto = dataclasses.replace(self.strategy.auto, fill_in=True)
+        strategy = dataclasses.replace(self.strategy, auto=auto)
+        mesh = with_users_roles(mesh, self.roles)
+        return dataclasses.replace(self, mesh=mesh, strategy=strategy, is_open=False)
 
     @property
     def is_single_program(self) -> bool:

@@ -9,7 +9,7 @@ import dataclasses
 import difflib
 import fnmatch
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autopar.errors import ArgumentError, LayoutError, MeshError
 from autopar.ir.program import Value
 from autopar.layout.constraint import Constraint, Layout, read_sharding
-from autopar.layout.mesh import ROLES, ProcessMesh, make_mesh, stage_axis
+from autopar.layout.mesh import ROLES, ProcessMesh, make_mesh, role_of, stage_axis
 from autopar.layout.placements import Shard
 
 
@@ -146,3 +146,24 @@ def _flax_spec(box: Any) -> Any:
     if linen and isinstance(box, linen.LogicallyPartitioned):
         return linen.logical_to_mesh_axes(box.names, box.rules)
     return box.get_partition_spec() if linen and isinstance(box, linen.Partitioned) else None
+
+
+def own_mesh(leaves: Sequence[Any], axes: Iterable[str]) -> ProcessMesh:
+    """The largest mesh with these axes on which one of the `leaves` lies, or the ambient one."""
+    shardings = (getattr(leaf, "sharding", None) for leaf in leaves)
+    meshes = {s.mesh for s in shardings if isinstance(s, NamedSharding)}
+    found = [m for m in (jax.sharding.get_mesh(), *meshes) if {*axes} <= {*m.axis_names}]
+    if not found:
+        raise MeshError(
+            f"roles names the axes {', '.join(axes)}, but no argument lies on a mesh that has "
+            "them, and none is set. Give that mesh to parallelize."
+        )
+    return ProcessMesh.from_jax(max(found, key=lambda mesh: mesh.size))
+
+
+def arriving_split(leaf: Any, ndim: int, mesh: ProcessMesh) -> Constraint | None:
+    """How a leaf of the batch arrives split along axes that have no role, as it then stays."""
+    if (given := given_constraint(leaf, None, ndim)) is None:
+        return None
+    kept = given.only([axis for axis in given.axes if not role_of(mesh, axis)])
+    return dataclasses.replace(kept, is_open=True) if kept.axes else None

@@ -17,19 +17,21 @@ from autopar.ir.origin import line_of
 from autopar.ir.program import Value
 from autopar.ir.settings import is_wide
 from autopar.ir.trace import Traced, trace
+from autopar.layout.constraint import Constraint
 from autopar.layout.mesh import ProcessMesh
 from autopar.rewrites.build import Rewrite, reporting
 from autopar.tracing import trees
 from autopar.tracing.aliasing import alias_outputs
 from autopar.tracing.batch import (
     count_micro_batches,
+    count_replicas,
     example_axes,
     fit_micro_batches,
     split_examples,
 )
 from autopar.tracing.call import Call
 from autopar.tracing.request import Request
-from autopar.tracing.shardings import given_constraint, match_shardings
+from autopar.tracing.shardings import arriving_split, given_constraint, match_shardings
 from autopar.tracing.trees import Path, Structure
 
 
@@ -118,7 +120,10 @@ def trace_step(
     axes = example_axes(batch, mesh, count)
     constraints = match_shardings(arrays, request.shardings, mesh)
 
+    arrived: dict[int, Constraint | None] = {}
     for i, value in enumerate(values):
+        if call.owner(i).holds_examples and not constraints[i]:
+            constraints[i] = arrived[i] = arriving_split(call.leaves[i], value.ndim, mesh)
         if is_micro and call.owner(i).holds_examples:
             values[i] = value.like((value.shape[0] // count, *value.shape[1:]))
     if known:
@@ -152,7 +157,7 @@ def trace_step(
         host_outputs |= {j for j, old in enumerate(aliases) if old in on_host}
     boundary = Boundary(tuple(leaves), aliases, on_host=host_outputs)
     retrace = functools.partial(_retrace, request, call, result)
-    replicas = mesh.axis_size(*axes)
+    replicas = count_replicas(batch, mesh, count, axes, arrived.values())
     return TracedStep(traced, boundary, result, count, replicas, call.structure, retrace)
 
 
