@@ -56,6 +56,7 @@ from autopar.resharding.search import register_reshard_func
 from autopar.rewrites.build import Rewrite
 from autopar.runtime.arrays import gather
 from autopar.runtime.calibrate import calibrate
+from autopar.runtime.destinations import on_mesh
 from autopar.runtime.devices import simulate_devices
 from autopar.runtime.processes import batch_share, global_batch
 from autopar.schedules.modes import make_schedule
@@ -134,6 +135,7 @@ __all__ = [
     "make_schedule",
     "merge_meshes",
     "name_struct",
+    "on_mesh",
     "open_safetensors",
     "ops",
     "parallelize",

@@ -19,8 +19,10 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Program, Value, is_key
 from autopar.layout.mesh import is_distributed
 from autopar.runtime.arrays import gather
+from autopar.runtime.exchange import summed
 from autopar.runtime.shards import from_all_processes
 from autopar.step.compiled import CompiledStep
+from autopar.tracing.call import contents_of
 from autopar.tracing.step import TracedStep, trace_step
 
 _MOST_SHOWN, _NOISE_MARGIN = 5, 4
@@ -55,8 +57,10 @@ def check(step: Step, *args: Any, rtol: float = 1e-5, **kwargs: Any) -> dict[str
     arrays, _ = probing.run(call.leaves)
 
     count, oracle = len(program.outputs), _fed_with(traced.verbatim, gradients)
-    inputs = gather([*call.leaves, *traced.captured, *arrays[count:]])
-    on_one_device = jax.jit(lambda *xs: evaluate(oracle, xs, bind_verbatim))
+    captured = (contents_of(x) if isinstance(x, jax.Ref) else x for x in traced.captured)
+    inputs = gather([*map(summed, call.leaves), *captured, *arrays[count:]])
+    apply = None if traced.verbatim is traced.program else bind_verbatim
+    on_one_device = jax.jit(lambda *xs: evaluate(oracle, xs, apply))
     with compat.no_ambient_mesh():
         expected = on_one_device(*inputs)
 

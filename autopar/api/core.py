@@ -14,7 +14,7 @@ from autopar.tracing.call import Call
 from autopar.tracing.request import Request
 from autopar.tracing.shardings import check_shardings, own_mesh
 from autopar.tracing.signature import Signature
-from autopar.tracing.step import tracer
+from autopar.tracing.step import trace_call, tracer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,10 +61,16 @@ class StepCore:
             check_axes(request, self.signature)
         return plan_call(request, tracer(call), finalists)
 
+    def eval_shape(self, call: Call) -> Any:
+        values = call.values()
+        traced, result = trace_call(self.request.fn, call, values, self.request.mesh)
+        types = ([value.struct() for value in side] for side in (traced.program.outputs, values))
+        with trees.tracking_objects():
+            return result.structure.build(result.leaves(*types))[0][0]
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with trees.tracking_objects(), jax.disable_jit(False):
             call = self.call(args, kwargs, tracks=True).with_data()
             compiled = self.lower_call(call)
             compiled.warn_once()
-            leaves = compiled.result.leaves(*compiled.run(call.leaves))
-            return compiled.result.structure.build(leaves, inner=False)[0][0]
+            return compiled.result.structure.build(compiled(call), inner=False)[0][0]

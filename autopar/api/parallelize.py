@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from autopar.api.ahead_of_time import LoweredStep
 from autopar.api.core import StepCore
 from autopar.api.validate import check_axes, make_request
 from autopar.errors import ArgumentError, require_count, require_function
@@ -24,6 +26,7 @@ from autopar.step.compiled import CompiledStep
 from autopar.step.tune import keep_fastest, profile
 from autopar.tracing import trees
 from autopar.tracing.call import Call
+from autopar.tracing.jit_options import JitOptions, refuse_others
 from autopar.tracing.signature import Names, Numbers, Signature
 
 
@@ -49,6 +52,20 @@ class Step:
     def compile(self, *args: Any, **kwargs: Any) -> dict[str, jax.stages.Compiled]:
         """Every executable that a call runs, by name. The call itself then compiles nothing."""
         return self._core.lower(*args, **kwargs).executor.executables
+
+    def lower(self, *args: Any, **kwargs: Any) -> LoweredStep:
+        """As for `jax.jit`: the step for these types of arguments, to `compile()` ahead of time."""
+        call = self._core.call(args, kwargs)
+        return LoweredStep(self._core, call, self._core.lower_call(call))
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The result's shapes and dtypes. It plans nothing, and changes no argument."""
+        return self._core.eval_shape(self._core.call(args, kwargs))
+
+    def clear_cache(self) -> None:
+        """Forgets the plans and their executables."""
+        self._core.cache.clear()
+        self._packers.clear()
 
     def tune(self, *args: Any, candidates: int = 3, steps: int = 3, **kwargs: Any) -> Plan:
         """Times the planner's best few on copies of these arguments, and keeps the fastest.
@@ -83,7 +100,7 @@ class Step:
         NNX objects are moved in place. Nothing is deleted.
         """
         call = self._core.call(args, kwargs).with_data()
-        leaves = self._core.lower_call(call).place(call.leaves)
+        leaves = call.with_refs(self._core.lower_call(call).place(call.leaves))
         trees.update_objects(call.objects, call.structure, leaves)
         return call.with_static(call.structure.around(leaves, call.objects))[
             len(self._core.bound) :
@@ -175,6 +192,14 @@ def parallelize(
     passes: Sequence[Callable[[Program], Program]] = (),
     choice: Choice | str | os.PathLike[str] | None = None,
     roles: Mapping[str, str] | None = None,
+    results: str | None = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    compiler_options: Mapping[str, Any] | None = None,
+    keep_unused: bool = False,
+    filter: bool = False,
+    mutate: bool | None = None,
+    **others: Any,
 ) -> Any:
     """Runs `fn` on a mesh of devices, with the numbers of `jax.jit(fn)` on one.
 
@@ -200,6 +225,17 @@ def parallelize(
         choice: An earlier `plan.choice`, or the file that its `save` wrote. It skips the search.
         roles: The roles of axes that have names of their own, as in `{"data": "dp"}`. With no
             `mesh`, they are axes of the mesh that the arguments lie on, or of the ambient one.
+        results: With `"stages"`, a pipeline's results stay on their stages. With `"mesh"` they
+            lie on the whole mesh, still split, so that `jax.jit` takes them. The default is the
+            first, unless the planner chose the stages unasked.
+        in_shardings: As for `jax.jit`. With no `mesh`, theirs is the mesh.
+        out_shardings: As for `jax.jit`.
+        compiler_options: As for `jax.jit`, for each program of the step.
+        keep_unused: Whether arguments that the step does not read are put on the mesh too.
+        filter: Whether each leaf that is no array is static, as under `eqx.filter_jit`.
+        mutate: Whether NNX arguments change in place, as under `nnx.jit` and by default. With
+            `False` they stay as they were, as under `jax.jit`.
+        others: The remaining options of `jax.jit` and `jax.pmap` are refused, with a remedy.
 
     Returns:
         A `Step`.
@@ -209,12 +245,18 @@ def parallelize(
     >>> float(step(np.ones((3, 2)), np.ones((4, 3))))
     24.0
     """
+    refuse_others(others, [*inspect.signature(parallelize).parameters][:-1])
+    jit = JitOptions(in_shardings, out_shardings, compiler_options, bool(keep_unused))
+    flattening = trees.Flattening(bool(filter), None if mutate is None else bool(mutate))
 
     def wrap(fn: Callable[..., Any]) -> Step:
         require_function(fn, " As a decorator, write @ap.parallelize(mesh=mesh).")
-        request = make_request(fn, mesh, strategy, shardings or {}, passes, choice, roles or {})
+        request = make_request(
+            fn, mesh, strategy, shardings or {}, passes, choice, roles or {}, results, jit
+        )
         signature = Signature(
             fn,
+            flattening,
             batch=(batch_argnums, batch_argnames),
             static=(static_argnums, static_argnames),
             donate=(donate_argnums, donate_argnames),

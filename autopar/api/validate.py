@@ -19,11 +19,12 @@ from autopar.layout.mesh import (
     with_roles,
     with_users_roles,
 )
-from autopar.options.choice import Choice, sections_of
+from autopar.options.choice import Choice, as_results, sections_of
 from autopar.options.sections import given_fields
 from autopar.options.strategy import Strategy, as_strategy
 from autopar.planner.weights import merge_patterns
 from autopar.tracing.batch import splits_batch
+from autopar.tracing.jit_options import JitOptions
 from autopar.tracing.request import Request
 from autopar.tracing.shardings import check_shardings, stand_in_mesh
 from autopar.tracing.signature import Signature
@@ -37,6 +38,8 @@ def make_request(
     passes: Sequence[Callable[[Program], Program]],
     choice: Choice | str | os.PathLike[str] | None,
     roles: Mapping[str, str],
+    results: str | None,
+    jit: JitOptions,
 ) -> Request:
     require_roles(roles)
     if callable(passes) or not all(map(callable, passes)):
@@ -47,9 +50,21 @@ def make_request(
     strategy = as_strategy(strategy)
     fn, build = for_parallelize(fn, strategy.build)
     strategy = dataclasses.replace(strategy, build=build)
-    request = Request(fn, own, strategy, shardings, tuple(passes), mesh is None, roles=roles)
+    request = Request(
+        fn,
+        own,
+        strategy,
+        shardings,
+        tuple(passes),
+        mesh is None,
+        roles=roles,
+        results=as_results(results),
+        jit=jit,
+    )
     _refuse_others_options(request.strategy)
-    check_shardings(shardings, own)
+    if mesh is None and choice is None and jit.mesh is not None:
+        request = request.on_own_mesh(as_mesh(jit.mesh))
+    check_shardings(shardings, request.mesh)
     if choice is not None:
         request = _following(request, choice if isinstance(choice, Choice) else Choice.load(choice))
         check_shardings(request.shardings, request.mesh)
@@ -108,7 +123,7 @@ def _following(request: Request, choice: Choice) -> Request:
                     f"{getattr(chosen, field)!r}. Change one of them, or leave it out of strategy."
                 )
     shardings = merge_patterns(request.shardings, choice.shardings)
-    return request.with_choice(Choice(choice.mesh, Strategy(**sections), shardings))
+    return request.with_choice(Choice(choice.mesh, Strategy(**sections), shardings, choice.results))
 
 
 def check_axes(request: Request, signature: Signature) -> None:

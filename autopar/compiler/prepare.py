@@ -1,13 +1,16 @@
 """The first pass: names the traced ops, and runs the user's own passes on them."""
 
+import dataclasses
 from collections.abc import Callable
 
 from autopar.compiler.microbatch.split import keep_losses
 from autopar.errors import ProgramError
+from autopar.ir import primitives
 from autopar.ir.edit import require_same_types
-from autopar.ir.program import Program
+from autopar.ir.program import Op, Program
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import Form, verify
+from autopar.layout.mesh import BATCH_AXES, PIPELINE_AXIS, ProcessMesh, role_axes
 from autopar.tracing.request import Request
 from autopar.tracing.step import TracedStep
 
@@ -15,10 +18,33 @@ from autopar.tracing.step import TracedStep
 def prepare(request: Request, step: TracedStep) -> Program:
     """The traced program with struct names, after the user's passes, and with its loss kept."""
     program = step.traced.program
+    if step.traced.shardings:
+        program = _with_annotations(program, request.mesh)
     program = name_by_weights(program, step.boundary.weight_paths(program))
     for users_pass in request.passes:
         program = _run_users_pass(users_pass, program)
     return keep_losses(program)
+
+
+def _with_annotations(program: Program, mesh: ProcessMesh) -> Program:
+    """Makes annotations of what explicit shardings ask of the axes that the planner leaves alone.
+
+    They are open, since a type says nothing of the axes that the script's mesh has gained.
+    """
+    decided = role_axes(mesh, PIPELINE_AXIS, *BATCH_AXES)
+    axes = [axis for axis in mesh.dim_names if axis not in decided and mesh.axis_size(axis) > 1]
+
+    def annotated(op: Op) -> Op:
+        if op.regions:
+            return op.replace(regions=tuple(_with_annotations(r, mesh) for r in op.regions))
+        if op.name != primitives.IDENTITY or "typed" not in op.params:
+            return op
+        constraint = dataclasses.replace(op.params["typed"].only(axes), is_open=True)
+        if not constraint.axes:
+            return op.replace(params={})
+        return op.replace(name=primitives.ANNOTATE, params={"constraint": constraint})
+
+    return program.with_ops(map(annotated, program.ops))
 
 
 def _run_users_pass(users_pass: Callable[[Program], Program], program: Program) -> Program:

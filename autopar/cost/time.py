@@ -89,6 +89,18 @@ def exposed(hardware: Hardware, weight_traffic: Any, compute: Any) -> Any:
     return weight_traffic - np.minimum(hardware.overlap * weight_traffic, compute)
 
 
+def exchange_seconds(hardware: Hardware, link: Link, nbytes: Any, parts: Any) -> Any:
+    """The time to give results another sharding, with `nbytes` for a device and `parts` in all.
+
+    The bytes are cut, sent and joined, and Python handles each part in a quarter of a job's time.
+    """
+    return (
+        link.seconds(nbytes)
+        + memory_seconds(hardware, 4 * nbytes)
+        + parts * hardware.job_seconds / 4
+    )
+
+
 def time_parts(
     hardware: Hardware, devices: int, ranks: int, compute: Any, traffic: Any, length: Any, jobs: Any
 ) -> dict[str, Any]:

@@ -17,6 +17,8 @@ From JAX and back:
     trace.py            a function -> a `Program`
     reader.py           the walk over a jaxpr's equations
     control_flow.py     `scan`, `while` and `cond` -> ops with regions
+    refs.py             reads and writes of a `jax.Ref` -> pure ops
+    effects.py          prints, callbacks and checks -> further results, for the host to fire
     struct_names.py     each op's path in the model, such as `/GPT/Block_3/`
     annotation.py       the primitive that carries a sharding constraint
     custom_call.py      the primitive that carries a function and its sharding rule

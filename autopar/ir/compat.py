@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+_EQUINOX_REDUCTIONS = {"unvmap_all": "all", "unvmap_any": "any", "unvmap_max": "max"}
+
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """Returns a jaxpr and its constants, whether or not this JAX has a `ClosedJaxpr` type."""
@@ -42,6 +44,8 @@ def name_stack(eqn: JaxprEqn) -> Iterator[tuple[Any, bool]]:
 
 def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Any]] | None:
     """For a high-level primitive such as `searchsorted`, a function of ordinary primitives."""
+    if reduction := _EQUINOX_REDUCTIONS.get(eqn.primitive.name):
+        return lambda x: [getattr(x, reduction)()]
     if eqn.primitive.name != "call_hi_primitive":
         return None
     return lambda *args: eqn.primitive.to_lojax(*args, **eqn.params)
@@ -99,3 +103,9 @@ def missing_axis(error: Exception) -> str | None:
     """If `error` says that a sharding constraint names an axis that the mesh lacks, that axis."""
     found = re.search(r"Resource axis: (\S+) of", str(error))
     return found[1] if found else None
+
+
+def unbound_axis(error: Exception) -> str | None:
+    """If `error` says that a collective names an axis that nothing maps over, that axis."""
+    found = re.search(r"unbound axis name: (.+?)(\.\s|\.?$)", str(error), re.IGNORECASE)
+    return found[1] if found and isinstance(error, NameError) else None

@@ -3,17 +3,19 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 
 from autopar.errors import UnsupportedError
-from autopar.ir import compat, control_flow, primitives
+from autopar.ir import compat, control_flow, effects, primitives, refs
 from autopar.ir.annotation import annotate_p
+from autopar.ir.effects import Effect
 from autopar.ir.origin import Origin, Role
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.ir.reader import constant_of, read_jaxpr, value_of
@@ -36,8 +38,6 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 _IDENTITIES = {"device_put", "name", "stop_gradient"}
-_CONSTRAINTS = {"reshard": "dst_sharding", "sharding_constraint": "sharding"}
-_REFUSED = {"pure_callback"}
 # Constants with more elements become inputs. Otherwise every job that reads one would embed its own
 # copy.
 _LARGEST_EMBEDDED = 1 << 14
@@ -48,41 +48,80 @@ class Traced:
     """A traced function.
 
     Attributes:
-        program: The function's ops. Its last inputs are the `captured` arrays.
+        program: The function's ops. Its last inputs are the `captured` arrays. After the function's
+            own outputs come the contents of the `written` refs, and the values of the `effects`.
         verbatim: The same computation as JAX's own unmodified equations, to check results against.
-        captured: The large arrays and the PRNG keys that the function closed over.
+            It is `program` where those have effects, or types that tie them to a mesh.
+        captured: The large arrays, the PRNG keys and the refs that the function closed over.
         on_host: The outputs that `jax.jit` would leave in host memory.
+        written: The positions of the inputs that are refs which the function writes.
+        effects: Its prints, callbacks and runtime checks.
+        shardings: Under explicit sharding, what the types say.
     """
 
     program: Program
     verbatim: Program
     captured: tuple[Any, ...]
     on_host: frozenset[int] = frozenset()
+    written: tuple[int, ...] = ()
+    effects: tuple[Effect, ...] = ()
+    shardings: "TypedShardings | None" = None
+
+
+class TypedShardings(NamedTuple):
+    """The sharding in the type of each input and output, and every axis that a type names."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    axes: set[str]
 
 
 def trace(
     fn: Callable[..., Sequence[Any]],
     inputs: Sequence[Value],
     mesh: AbstractMesh | None = None,
-    on_host: Collection[int] = (),
+    types: Sequence[Any] | None = None,
 ) -> Traced:
     """Traces `fn`, which takes and returns flat lists of arrays, at the types of `inputs`.
 
-    `mesh` defines the axis names that its sharding constraints may use. `on_host` has the positions
-    of the inputs that are in host memory.
+    `mesh` defines the axis names that its sharding constraints may use. `types` has JAX's type of
+    each input, if those say more: a memory space, a sharding, or that it is a ref.
     """
     _require_roles()
     reader = _Reader(ScopeNamer(), captured={})
-    jaxpr = _jaxpr_of(fn, inputs, mesh, on_host)
-    program = reader.read(jaxpr, inputs, Origin())
+    jaxpr = _jaxpr_of(fn, inputs, mesh, types)
+    operands = [
+        reader.holding(x) if refs.is_ref(aval) else x
+        for x, aval in zip(inputs, jaxpr.in_avals, strict=True)
+    ]
+    program = reader.read(jaxpr, operands, Origin())
+    if not reader.contents.keys().isdisjoint(program.outputs):
+        raise UnsupportedError("The function returns a ref. Return its contents, as ref[...].")
+    captured = list((reader.captured or {}).values())
+    every = (*inputs, *(value for value, _ in captured))
+    finals = {i: reader.contents[ref] for i, x in enumerate(every) if (ref := reader.refs.get(x))}
+    written = {i: final for i, final in finals.items() if final is not every[i]}
     # Bypass offloads of results: the last pass adds them back once the layouts are known.
     offloads = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == primitives.OFFLOAD}
-    program = program.replace(outputs=tuple(offloads.get(v, v) for v in program.outputs))
+    outputs = (*program.outputs, *written.values(), *reader.effect_values)
+    program = program.replace(inputs=every, outputs=tuple(offloads.get(v, v) for v in outputs))
     hosted = frozenset(j for j, aval in enumerate(jaxpr.out_avals) if is_on_host(aval))
-    captured = list((reader.captured or {}).values())
-    program = program.replace(inputs=(*inputs, *(value for value, _ in captured)))
-    verbatim = program.replace(ops=tuple(reader.verbatim))
-    return Traced(program, verbatim, tuple(array for _, array in captured), hosted)
+    shardings = _typed_shardings(jaxpr, reader.typed_axes)
+    is_plain = not (reader.refs or reader.effects or shardings)
+    verbatim = program.replace(ops=tuple(reader.verbatim)) if is_plain else program
+    arrays = tuple(array for _, array in captured)
+    return Traced(program, verbatim, arrays, hosted, (*written,), (*reader.effects,), shardings)
+
+
+def _typed_shardings(jaxpr: Any, axes: set[str]) -> TypedShardings | None:
+    def explicit(aval: Any) -> Any:
+        sharding = getattr(aval, "sharding", None)
+        return sharding if sharding and sharding.mesh.explicit_axes else None
+
+    inputs, outputs = ([*map(explicit, avals)] for avals in (jaxpr.in_avals, jaxpr.out_avals))
+    found = [sharding for sharding in (*inputs, *outputs) if sharding]
+    named = axes.union(*(Constraint.of_spec(x.spec, len(x.spec)).axes for x in found))
+    return TypedShardings(inputs, outputs, named) if found else None
 
 
 @functools.cache
@@ -119,7 +158,6 @@ def trace_on_axes(
 ) -> Program:
     """Traces per-device code, whose collectives may use the `(name, size)` pairs in `axes`."""
     found = []
-    # Read inside the `axis_env`: reading a `while` retraces it, which needs the axes too.
     with compat.no_ambient_mesh():
         jax.make_jaxpr(lambda: found.append(_read(fn, inputs)), axis_env=axes)()
     return found[0]
@@ -129,11 +167,9 @@ def _jaxpr_of(
     fn: Callable[..., Any],
     inputs: Sequence[Value],
     mesh: AbstractMesh | None = None,
-    on_host: Collection[int] = (),
+    types: Sequence[Any] | None = None,
 ) -> Any:
-    types: list[Any] = [value.struct() for value in inputs]
-    for i in on_host:
-        types[i] = jax.typeof(types[i]).update(memory_space=jax.memory.Space.Host)
+    types = types or [value.struct() for value in inputs]
     with compat.no_ambient_mesh(), use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
         return jax.make_jaxpr(fn)(*types)
 
@@ -146,6 +182,8 @@ class _Reader:
     """Reads a jaxpr into a flat list of ops, inlining its calls.
 
     `captured` collects the closed-over arrays that become inputs. With `None`, all are constants.
+    `refs` has the ref of each value that one started with, and `typed_axes` the axes that explicit
+    shardings name. See `control_flow.Scope` for the rest.
     """
 
     def __init__(self, namer: ScopeNamer, captured: dict[int, tuple[Value, Any]] | None = None):
@@ -153,6 +191,30 @@ class _Reader:
         self.ops: list[Op] = []
         self.verbatim: list[Op] = []
         self.captured = captured
+        self.refs: dict[Value, Value] = {}
+        self.contents: dict[Value, Value] = {}
+        self.effects: list[Effect] = []
+        self.effect_values: list[Value] = []
+        self.typed_axes: set[str] = set()
+
+    def holding(self, value: Value) -> Value:
+        """A new ref, which is a value that no op reads or makes."""
+        self.refs[value] = ref = value.like()
+        self.contents[ref] = value
+        return ref
+
+    def within(self) -> "_Reader":
+        """The reader for a body."""
+        inner = _Reader(self.namer)
+        inner.typed_axes, inner.refs = self.typed_axes, self.refs
+        return inner
+
+    def inline(self, body: Any, inputs: Sequence[Value], op: Op) -> list[Value]:
+        """Reads a part of one of `op`'s bodies, given as a jaxpr or as a function of `inputs`."""
+        if callable(body):
+            with own_settings(has_64_bits(op.inputs) or has_64_bits(self.effect_values)):
+                body = _jaxpr_of(body, inputs)
+        return self._inline(body, inputs, dataclasses.replace(op.origin, checkpoint=None))
 
     def read(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> Program:
         outputs = self._inline(jaxpr, inputs, caller)
@@ -179,6 +241,9 @@ class _Reader:
                 "Put ap.parallelize outermost, with those transformations inside it."
             )
         value = value_of(jax.typeof(array))
+        if isinstance(array, jax.Ref) and self.captured is not None:
+            value = self.captured.setdefault(id(array), (value, array))[0]
+            return self.refs.get(value) or self.holding(value)
         if self.captured is not None and (is_key(value.dtype) or value.size > _LARGEST_EMBEDDED):
             return self.captured.setdefault(id(array), (value, array))[0]
         # Copy the constant to NumPy, so that it is not committed to any device.
@@ -196,6 +261,8 @@ class _Reader:
                 self._offload(value, origin) if is_on_host(y.aval) > is_on_host(x.aval) else value
                 for value, x, y in moves
             ]
+        if name == "reshard":
+            return self._typed(eqn, inputs, origin)
         if name in _IDENTITIES:
             return inputs
         if name == "remat2" and params["differentiated"] and np.any(params["prevent_cse"]):
@@ -211,23 +278,96 @@ class _Reader:
             return self._inline(params["jaxprs"].solve, operands, origin)
         if expansion := compat.expansion(eqn):
             return self._inline(_jaxpr_of(expansion, inputs), inputs, origin)
+        if (results := self._stateful(eqn, inputs, origin)) is not None:
+            return results
         read_control_flow = control_flow.READERS.get(name)
-        if name in _REFUSED or (compat.has_side_effects(eqn) and not read_control_flow):
+        if compat.has_side_effects(eqn) and not read_control_flow:
             raise UnsupportedError(
                 f"{origin.source}: {name} cannot run under ap.parallelize, where every device "
                 "would repeat it. Return the values from the step, and use them outside it."
             )
         outputs = tuple(value_of(var.aval) for var in eqn.outvars)
         op = Op(name, inputs, outputs, params, eqn.primitive, origin=origin)
-        if eqn.primitive is annotate_p or name in _CONSTRAINTS:
+        if eqn.primitive is annotate_p or name == "sharding_constraint":
             op = _read_annotation(op)
         elif name == primitives.CUSTOM_CALL:
             op = op.replace(params={"box": params["box"]})
         elif leaked := [key for key in ("sharding", "out_sharding") if params.get(key)]:
             # Clear the shardings in the params, which refer to the mesh used for tracing.
             op = op.replace(params={**params, **dict.fromkeys(leaked)})
-        self.ops.append(read_control_flow(op, self._region) if read_control_flow else op)
+        self.ops.append(read_control_flow(op, self) if read_control_flow else op)
+        return self._typed(eqn, outputs, origin) if params.get("out_sharding") else outputs
+
+    def _typed(self, eqn: JaxprEqn, results: Sequence[Value], origin: Origin) -> Sequence[Value]:
+        """Notes the layout that a `reshard` or an `out_sharding` asks for, as a param "typed".
+
+        The first pass makes an annotation of it. Those of the backward pass follow by propagation,
+        and one between the matmuls of attention would keep it from its kernel.
+        """
+        aval: Any = eqn.outvars[0].aval
+        asked = Constraint.of_spec(aval.sharding.spec, results[0].ndim)
+        self.typed_axes |= asked.axes
+        is_batched = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][0]
+        if not asked.axes or origin.role is Role.BACKWARD or is_batched or len(results) > 1:
+            return results
+        outputs = (results[0].like(),)
+        self.ops.append(
+            Op(primitives.IDENTITY, (*results,), outputs, {"typed": asked}, origin=origin)
+        )
         return outputs
+
+    def _stateful(
+        self, eqn: JaxprEqn, inputs: tuple[Value, ...], origin: Origin
+    ) -> Sequence[Value] | None:
+        """Reads an equation that has to do with a ref or an effect. `None` for any other."""
+        name, params = eqn.primitive.name, eqn.params
+        if name == "new_ref":
+            return [self.holding(inputs[0])]
+        if name == "empty_ref":
+            like = value_of(eqn.outvars[0].aval)
+            zeros = self._fresh(lambda: [jnp.zeros(like.shape, like.dtype)], (), origin)
+            return [self.holding(zeros[0])]
+        if name in refs.ACCESSES:
+            operands = (self.contents[inputs[0]], *inputs[1:])
+            access = refs.access(name, params["tree"], origin.source)
+            self.contents[inputs[0]], *results = self._fresh(access, operands, origin)
+            return results
+        if name in ("freeze", "free_ref"):
+            return [self.contents[inputs[0]]] * len(eqn.outvars)
+        if name == "accum_grad_in_ref":
+            return inputs
+        if effects.is_host_call(eqn):
+            self.effects.append(effects.HostCall(eqn.primitive, params, len(inputs)))
+            self.effect_values += inputs
+            return []
+        if name == "cond" and (call := effects.failing_call(eqn)):
+            return self._checked(eqn, call, inputs, origin)
+        return None
+
+    def _checked(
+        self, cond: JaxprEqn, call: Any, inputs: Sequence[Value], origin: Origin
+    ) -> Sequence[Value]:
+        """Reads an `eqx.error_if`. Its values pass at once, and wait for no other example."""
+        (taken, *operands), (passing, failing), (atom,) = (
+            inputs,
+            cond.params["branches"],
+            call.invars,
+        )
+        if isinstance(atom, Literal):
+            number: Value = constant_of(atom.aval, np.int32(atom.val))
+        else:
+            number = operands[compat.open_jaxpr(failing)[0].invars.index(atom)]
+        check = effects.FailedCheck(call.params["callback"], origin.source)
+        self.effects.append(effects.InBranch([[], [check]]))
+        self.effect_values += [taken, number]
+        return self._inline(passing, operands, origin)
+
+    def _fresh(
+        self, fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin
+    ) -> list[Value]:
+        """Appends the ops of a function of our own."""
+        with own_settings(has_64_bits(inputs)):
+            return self._inline(_jaxpr_of(fn, inputs), inputs, origin)
 
     def _offload(self, value: Value, origin: Origin) -> Value:
         """Records a move to the host. Moves back are dropped: the last pass adds the fetches."""
@@ -253,20 +393,12 @@ class _Reader:
             role, struct_name, tracebacks, caller.checkpoint, eqn.ctx, caller.call, is_recomputed
         )
 
-    def _region(self, body: Any, op: Op) -> Program:
-        """Reads one body of `op`, given as a jaxpr or as a function of the op's operands."""
-        with own_settings(has_64_bits(op.inputs)):
-            jaxpr = _jaxpr_of(body, op.inputs) if callable(body) else body
-        inputs = [value_of(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
-        caller = dataclasses.replace(op.origin, checkpoint=None)
-        return _Reader(self.namer).read(jaxpr, inputs, caller)
-
 
 def _read_annotation(op: Op) -> Op:
     """Converts a sharding constraint to `ANNOTATE`, or to `IDENTITY` if it has no named axes."""
     if op.primitive is annotate_p:
         return op.replace(name=primitives.ANNOTATE, primitive=None)
-    sharding = op.params[_CONSTRAINTS[op.name]]
+    sharding = op.params["sharding"]
     if not isinstance(sharding, NamedSharding):
         return op.replace(name=primitives.IDENTITY, params={}, primitive=None)
     constraint = Constraint.of_spec(sharding.spec, op.inputs[0].ndim)

@@ -33,6 +33,7 @@ class Constraint:
 
     @staticmethod
     def of_spec(spec: Any, ndim: int) -> "Constraint":
+        spec = getattr(spec, "partitions", spec)  # An unreduced axis splits no dimension.
         is_open = any(axes is PartitionSpec.UNCONSTRAINED for axes in spec)
         named = [() if axes is PartitionSpec.UNCONSTRAINED or not axes else axes for axes in spec]
         dims = [(axes,) if isinstance(axes, str) else tuple(axes) for axes in named]

@@ -268,6 +268,13 @@ def as_mesh(mesh: Any) -> ProcessMesh:
     )
 
 
+def as_jax_mesh(mesh: ProcessMesh) -> Any:
+    """JAX's mesh, which is abstract if the machine lacks the devices."""
+    if max(mesh.process_ids) < jax.device_count():
+        return mesh.to_jax()
+    return jax.sharding.AbstractMesh(mesh.shape, mesh.dim_names)
+
+
 def stage_meshes(mesh: ProcessMesh) -> tuple[ProcessMesh, ...]:
     """The mesh of each pipeline stage."""
     if not (axis := stage_axis(mesh)):

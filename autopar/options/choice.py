@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from autopar.errors import AutoparError, StrategyError, unknown_name
+from autopar.errors import AutoparError, StrategyError, canonical_mode, unknown_name
 from autopar.layout.constraint import Layout, read_sharding
 from autopar.layout.mesh import (
     FSDP_AXIS,
@@ -29,7 +29,9 @@ from autopar.options.strategy import Strategy, as_strategy, level_of
 from autopar.schedules.schedule import Schedule
 
 _FORMAT, _VERSION = "autopar choice", 2
-_FIELDS = ("format", "version", "mesh", "roles", "strategy", "shardings")
+_FIELDS = ("format", "version", "mesh", "roles", "strategy", "shardings", "results")
+ON_MESH, ON_STAGES = "mesh", "stages"
+"""Where the results of a pipelined step can lie."""
 SECTIONS = ("pipeline", "sharding", "recompute")
 """The sections of a strategy that a choice decides."""
 
@@ -41,6 +43,7 @@ class Choice:
     mesh: ProcessMesh
     strategy: Strategy
     shardings: Mapping[str, Layout]
+    results: str | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON file. An earlier file stays whole if this fails."""
@@ -52,6 +55,7 @@ class Choice:
             **({"roles": roles} if (roles := given_roles(self.mesh)) else {}),
             "strategy": {name: fields for name, fields in sections.items() if fields},
             "shardings": [[key, _layout_data(layout)] for key, layout in self.shardings.items()],
+            **({"results": self.results} if self.results else {}),
         }
         path = Path(path)
         draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -97,7 +101,8 @@ class Choice:
         for pattern, layout in layouts.items():
             with _naming(path, f"shardings[{pattern!r}]"):
                 layouts[pattern] = _read_layout(layout, mesh)
-        return cls(mesh, Strategy(**sections), layouts)
+        with _naming(path, "results"):
+            return cls(mesh, Strategy(**sections), layouts, as_results(content.get("results")))
 
     def __str__(self) -> str:
         pipeline, parts = self.strategy.pipeline, [str(self.mesh)]
@@ -241,3 +246,7 @@ def _is_axes(data: Any) -> bool:
 def sections_of(strategy: Strategy) -> dict[str, Any]:
     """Those that a choice holds."""
     return {name: getattr(strategy, name) for name in SECTIONS}
+
+
+def as_results(given: Any) -> str | None:
+    return given if given is None else canonical_mode("results", given, [ON_MESH, ON_STAGES])

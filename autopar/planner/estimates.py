@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.cost.memory import MEMORY_PARTS
-from autopar.cost.time import Link, exposed, link_among, memory_seconds, time_parts
+from autopar.cost.time import (
+    Link,
+    exchange_seconds,
+    exposed,
+    link_among,
+    memory_seconds,
+    time_parts,
+)
 from autopar.layout.mesh import BATCH_AXES, FSDP_AXIS, PIPELINE_AXIS
 from autopar.planner.op_costs import OpCosts
 from autopar.planner.segment_costs import SegmentCosts
@@ -48,13 +55,15 @@ class Setting(NamedTuple):
 class Estimator:
     """Time and memory of one setting, for each of the micro-batch `counts`.
 
-    Its arrays have a row for each count, and a column for each segment or rank.
+    Its arrays have a row for each count, and a column for each segment or rank. `exchanges` says
+    that the state goes from its stages to the whole mesh after each step, and back.
     """
 
     op_costs: OpCosts
     setting: Setting
     costs: SegmentCosts
     counts: np.ndarray
+    exchanges: bool = False
 
     def __post_init__(self) -> None:
         sizes, self._hardware = self.setting.sizes, self.op_costs.hardware
@@ -179,6 +188,13 @@ class Estimator:
         is_one_job = (self._count == 1) & (self._ranks == 1)
         reductions = reductions * self.op_costs.analysis.has_backward
         unhidden = exposed(self._hardware, reductions, backward * is_one_job)
+        if self.exchanges and self._ranks > 1 and self.op_costs.analysis.has_backward:
+            state = sizes["weights"] / self._fsdp_divisor(3) + sizes["state"] / shards
+            leaves = sizes["leaves"].sum() * (
+                1 + sizes["state"].sum() / max(sizes["weights"].sum(), 1)
+            )
+            link, parts = self._link(PIPELINE_AXIS), leaves * self._devices / self.setting.degree
+            unhidden = unhidden + 2 * exchange_seconds(self._hardware, link, state, parts)
         return compute / shards, traffic + unhidden
 
     def _simulated_length(self, seconds: np.ndarray) -> float:

@@ -29,6 +29,7 @@ from autopar.layout.mesh import (
     role_of,
     role_size,
 )
+from autopar.options.choice import ON_MESH
 from autopar.options.sections import given_fields
 from autopar.options.strategy import Recompute, Strategy, hardware_for, level_of, memory_limit
 from autopar.planner import weights
@@ -120,13 +121,14 @@ def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledSte
     meshes = _implied_meshes(analysis, strategy.auto.devices) if request.is_open else [request.mesh]
     for mesh in meshes:
         devices = mesh.size if mesh else strategy.auto.devices or jax.device_count()
-        given = Given(strategy, request.shardings, axes, mesh, devices)
+        results = request.results or (None if mesh else ON_MESH)
+        given = Given(strategy, request.shardings, axes, mesh, devices, results == ON_MESH)
         space = Space(analysis, given, hardware)
         if ranking := Ranking(space, target, optimism):
             break
     else:
         raise StrategyError(nothing_possible(analysis, given))
-    finals = _Finalists(request, trace, space, ranking)
+    finals = _Finalists(dataclasses.replace(request, results=results), trace, space, ranking)
     finals.run(finalists or min(affordable, _MOST_FINALISTS), min(2 * affordable, _MOST_MISSES))
     if not finals.made:
         # A refusal on a mesh with several stages says best what is wrong with the user's cuts.

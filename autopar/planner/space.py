@@ -46,13 +46,17 @@ _Variant = tuple[tuple[tuple[int, Constraint], ...], list[CostProfile]]
 
 
 class Given(NamedTuple):
-    """What the user has fixed. `axes` are the mesh axes that `shardings` names."""
+    """What the user has fixed. `axes` are the mesh axes that `shardings` names.
+
+    `exchanges` says that a pipeline's results must lie on the whole mesh.
+    """
 
     strategy: Strategy
     shardings: Mapping[str, Layout]
     axes: frozenset[str]
     mesh: ProcessMesh | None
     devices: int
+    exchanges: bool = False
 
 
 class Family(NamedTuple):
@@ -104,7 +108,10 @@ class Space:
         """An estimator for each of the family's remat levels."""
         setting = family.setting
         count = setting.sizes.get(PIPELINE_AXIS, 1) * setting.degree
-        return [Estimator(self.op_costs, setting, p.costs(count), counts) for p in family.profiles]
+        return [
+            Estimator(self.op_costs, setting, p.costs(count), counts, self._given.exchanges)
+            for p in family.profiles
+        ]
 
     def recompute(self, budget: float) -> Recompute:
         """The remat setting that keeps within `budget` bytes, and within the user's own budget."""

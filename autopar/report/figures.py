@@ -1,18 +1,22 @@
 """What an execution will cost: traffic, memory and idle time, from shapes alone."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import durations
 from autopar.cost.ops import trip_count
 from autopar.cost.seconds import work
+from autopar.cost.time import exchange_seconds, link_along
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program
-from autopar.layout.mesh import PIPELINE_AXIS, stage_axis
+from autopar.layout.mesh import PIPELINE_AXIS, ProcessMesh, role_axes, role_size, stage_axis
+from autopar.options.hardware import Hardware
 from autopar.resharding.functions import changed_axes
 from autopar.resharding.search import Move
 from autopar.rules.registry import rule_for
+from autopar.runtime.destinations import Destination
 from autopar.schedules.schedule import simulate
 
 
@@ -21,7 +25,8 @@ class Collective:
     """One exchange between devices.
 
     Attributes:
-        kind: `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, or `send` between stages.
+        kind: `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `send` between stages,
+            or the `exchange` that gives results another sharding.
         axes: The mesh axes that it runs along.
         bytes: What one device sends each time.
         times: How often it runs per step. The trips of a `while` loop count as one.
@@ -43,6 +48,41 @@ class Fallback:
 
     name: str
     source: str
+
+
+@dataclasses.dataclass(frozen=True)
+class ResultExchange:
+    """What it costs to move results to their destinations, and the state among them back."""
+
+    moved: Sequence[Destination]
+    mesh: ProcessMesh
+
+    def collectives(self) -> Iterator[Collective]:
+        axes = role_axes(self.mesh, PIPELINE_AXIS) or self.mesh.dim_names
+        stages = role_size(self.mesh, PIPELINE_AXIS)
+        for times, source in (1, "the results"), (2, "the state, to its sharding and back"):
+            if nbytes := sum(x.nbytes for x in self.moved if x.comes_back == (times == 2)):
+                yield Collective("exchange", axes, nbytes, times, source, stages * (stages > 1))
+
+    def seconds(self, hardware: Hardware) -> float:
+        if not self.moved:
+            return 0.0
+        found = [*self.collectives()]
+        link = link_along(hardware, self.mesh, found[0].axes if found else self.mesh.dim_names)
+        parts = sum(x.target.num_devices * (1 + x.comes_back) for x in self.moved)
+        return exchange_seconds(hardware, link, sum(x.bytes * x.times for x in found), parts)
+
+    def with_growth(self, memory: dict[str, int]) -> dict[str, int]:
+        """The peak's parts, where the moved results outgrow the memory that the jobs have freed."""
+        before = sum(
+            math.prod(x.source.shard_shape(x.value.shape))
+            * x.value.dtype.itemsize
+            * x.source.num_devices
+            for x in self.moved
+        )
+        growth = sum(x.nbytes for x in self.moved) - before // self.mesh.size
+        beyond = growth - (sum(memory.values()) - memory["arguments"])
+        return memory | {"arguments": memory["arguments"] + max(beyond, 0)}
 
 
 def collectives(execution: Execution) -> list[Collective]:

@@ -21,11 +21,11 @@ from autopar.ir.program import Value
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh
-from autopar.options.choice import Choice, sections_of
+from autopar.options.choice import ON_MESH, Choice, sections_of
 from autopar.options.hardware import Hardware
 from autopar.options.strategy import SINGLE_PROGRAM, Strategy, hardware_for
 from autopar.report import figures
-from autopar.report.figures import Collective, Fallback
+from autopar.report.figures import Collective, Fallback, ResultExchange
 from autopar.report.html import as_html
 from autopar.report.layers import stage_layers
 from autopar.report.rank_program import RankProgram, rank_program
@@ -34,6 +34,7 @@ from autopar.report.units import ranges_text, seconds_text, size_text
 from autopar.report.warnings import MoreMicroBatches, find_warnings
 from autopar.rewrites.build import Rewrite
 from autopar.runtime.arrays import sharding_of
+from autopar.runtime.destinations import Destination, destinations
 from autopar.schedules.schedule import Schedule
 
 
@@ -81,9 +82,19 @@ class Plan:
     @property
     def choice(self) -> Choice:
         """The mesh, strategy and shardings, given or found. Save it to skip the search."""
+        request, strategy = self._lowered.request, Strategy(**sections_of(self.strategy))
+        is_exchanged = request.results == ON_MESH and len(self._execution.stages) > 1
         return Choice(
-            self.mesh, Strategy(**sections_of(self.strategy)), dict(self._lowered.request.shardings)
+            self.mesh, strategy, dict(request.shardings), ON_MESH if is_exchanged else None
         )
+
+    @functools.cached_property
+    def _destinations(self) -> list[Destination]:
+        return list(destinations(self._lowered))
+
+    @functools.cached_property
+    def _exchange(self) -> ResultExchange:
+        return ResultExchange([x for x in self._destinations if x.moves], self.mesh)
 
     @functools.cached_property
     def estimate(self) -> Estimate:
@@ -91,7 +102,12 @@ class Plan:
         time = predict_time(
             self._execution, bool(self._lowered.single), hardware_for(self.strategy)
         )
-        return Estimate(time, self._lowered.memory)
+        time["communication"] += self._exchange.seconds(hardware_for(self.strategy))
+        return Estimate(time, self._memory)
+
+    @property
+    def _memory(self) -> dict[str, int]:
+        return self._exchange.with_growth(self._lowered.memory)
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
@@ -105,7 +121,10 @@ class Plan:
         """The same for the result."""
         results = self._shardings(self._execution.results, self._execution.boundary.on_host)
         result = self._lowered.step.result
-        return result.structure.outline(result.leaves(results, self._argument_shardings))[0]
+        leaves = result.leaves(results, self._argument_shardings)
+        for destination in self._destinations:
+            leaves[destination.position] = destination.target
+        return result.structure.outline(leaves)[0]
 
     @property
     def layouts(self) -> Mapping[str, TensorDistAttr]:
@@ -126,12 +145,12 @@ class Plan:
     @functools.cached_property
     def collectives(self) -> Sequence[Collective]:
         """Every exchange between devices, each with the user's line."""
-        return tuple(figures.collectives(self._execution))
+        return (*figures.collectives(self._execution), *self._exchange.collectives())
 
     @property
     def peak_bytes(self) -> int:
         """The predicted peak memory of the fullest device."""
-        return sum(self._lowered.memory.values())
+        return sum(self._memory.values())
 
     @property
     def executor(self) -> str:

@@ -6,6 +6,9 @@ compile.py         one job as a jitted `shard_map`, and JAX's cache on disk
 transfers.py       moves buffers between stages
 single_program.py  the other executor, which runs the step as one `shard_map`
 arrays.py          splits the user's arrays among stages, and joins them again
+destinations.py    where results go after the jobs: `out_shardings`, their types, the whole mesh
+exchange.py        moves arrays to any other shardings, from device to device
+effects.py         fires a step's prints and checks, and reads and writes its refs
 shards.py          builds arrays from shards without copies, across processes too
 dispatch.py        bounds the calls that are queued on simulated devices
 job_timer.py       times jobs, for profiles

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, SingleDeviceSharding
 
 from autopar.ir.program import PINNED
 from autopar.layout.attrs import across_stages
 from autopar.layout.dist_attr import TensorDistAttr, spec_of
+from autopar.layout.mesh import as_jax_mesh, is_distributed
 from autopar.runtime.shards import assemble, put, to_host, unshared
 from autopar.stored_array import StoredArray
 
@@ -22,17 +23,24 @@ class Placer:
 
     def __init__(self, attrs: Sequence[TensorDistAttr], is_on_host: bool = False) -> None:
         self._parts = [sharding_of(attr, is_on_host) for attr in attrs]
-        self._whole = sharding_of(across_stages(attrs), is_on_host) if attrs else None
-        self._own = next((i for i, part in enumerate(self._parts) if part is self._whole), None)
+        self.whole = sharding_of(across_stages(attrs), is_on_host) if attrs else None
+        self._own = next((i for i, part in enumerate(self._parts) if part is self.whole), None)
 
     def would_move(self, leaf: Any) -> bool:
-        return self._whole is not None and not self._is_placed(leaf)
+        return self.whole is not None and not self._is_placed(leaf)
+
+    def can_exchange(self, leaf: Any) -> bool:
+        """Whether `leaf` must move, and is split among devices that can send it directly."""
+        is_split = (
+            isinstance(leaf, jax.Array) and self.would_move(leaf) and not leaf.is_fully_replicated
+        )
+        return is_split and not is_distributed()
 
     def place(self, leaf: Any) -> Any:
         """`leaf` in its layout. If it had to move, donating the result spares the original."""
-        if self._whole is None or self._is_placed(leaf):
+        if self.whole is None or self._is_placed(leaf):
             return leaf
-        return put(unshared(leaf), self._whole)
+        return put(unshared(leaf), self.whole)
 
     def split(self, leaf: Any) -> Sequence[jax.Array]:
         """Each stage's part, which may share memory with `leaf`."""
@@ -49,13 +57,13 @@ class Placer:
         """One array over all the stages that hold a part, without a copy."""
         if self._own is not None:
             return parts[self._own]
-        return with_sharding(parts[0], self._whole, parts[1:])
+        return with_sharding(parts[0], self.whole, parts[1:])
 
     def _is_placed(self, leaf: Any) -> bool:
         given = getattr(leaf, "sharding", None)
-        if self._whole is None or not isinstance(given, NamedSharding):
+        if self.whole is None or not isinstance(given, NamedSharding):
             return False
-        return given is self._whole or given.is_equivalent_to(self._whole, leaf.ndim)
+        return given is self.whole or given.is_equivalent_to(self.whole, leaf.ndim)
 
 
 def with_sharding(array: jax.Array, sharding: Any, others: Sequence[jax.Array] = ()) -> jax.Array:
@@ -89,9 +97,7 @@ def sharding_of(attr: TensorDistAttr, is_on_host: bool = False) -> NamedSharding
 
 @functools.cache
 def _sharding_of(attr: TensorDistAttr, memory_kind: str | None) -> NamedSharding:
-    mesh: Any = AbstractMesh(attr.mesh.shape, attr.mesh.dim_names)
-    if max(attr.mesh.process_ids) < jax.device_count():
-        mesh = attr.mesh.to_jax()
+    mesh = as_jax_mesh(attr.mesh)
     terms = [tuple(attr.partial)] if attr.partial else []
     return NamedSharding(mesh, spec_of([*terms, *attr.dims_mapping]), memory_kind=memory_kind)
 

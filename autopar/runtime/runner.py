@@ -15,7 +15,7 @@ from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 from autopar.layout.mesh import merge_meshes
 from autopar.resharding.routing import SAME_STATUS
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.compile import compile_all
+from autopar.runtime.compile import CompilerOptions, compile_all
 from autopar.runtime.dispatch import CompiledJit, throttled
 from autopar.runtime.executable import JOIN, RUN, BufferType, Executable, Instruction, Sizes
 from autopar.runtime.job_timer import JobTimer
@@ -37,7 +37,9 @@ class Runner:
     A process runs only the instructions for its own devices. The others' buffers stay `None`.
     """
 
-    def __init__(self, executable: Executable, sizes: Sizes) -> None:
+    def __init__(
+        self, executable: Executable, sizes: Sizes, options: CompilerOptions = None
+    ) -> None:
         self.executable, self._sizes = executable, sizes
         instructions = executable.instructions
         runs = {x.function: x for x in instructions if x.kind == RUN and self._is_local(x)}
@@ -45,6 +47,7 @@ class Runner:
         compiled = compile_all(
             sorted(runs, key=lambda i: -len(runs[i].inputs)),
             lambda i: jitted[i].lower(*self._types(runs[i].inputs)),
+            options,
         )
         self.executables = {runs[i].name: compiled[i] for i in runs}
         self._runs = {i: throttled(CompiledJit(jitted[i], compiled[i])) for i in runs}

@@ -16,7 +16,8 @@ from autopar.layout.mesh import ProcessMesh, is_distributed
 from autopar.runtime.dispatch import wait_for_jobs
 from autopar.stored_array import StoredArray
 
-_Box = tuple[tuple[int, int], ...]
+Box = tuple[tuple[int, int], ...]
+"""A block of an array: its start and end along each dimension."""
 
 
 @functools.cache
@@ -61,14 +62,14 @@ def _local_devices(sharding: NamedSharding) -> list[Any]:
 def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     """`leaf` in another sharding. With several processes, all must call this together."""
     if _is_pinned_on_cpu(leaf) and leaf.sharding != sharding:
-        has_same_shards = _boxes(leaf.sharding, leaf.shape) == _boxes(sharding, leaf.shape)
+        has_same_shards = boxes_of(leaf.sharding, leaf.shape) == boxes_of(sharding, leaf.shape)
         leaf = unshared(leaf) if has_same_shards else to_host(leaf)
     if not isinstance(leaf, StoredArray) and not is_distributed():
         return jax.device_put(leaf, sharding)
     if not isinstance(leaf, StoredArray | jax.Array | np.ndarray):
         leaf = np.asarray(leaf)
     dtype = leaf.dtype if is_key(leaf.dtype) else jax.dtypes.canonicalize_dtype(leaf.dtype)
-    wanted = _boxes(sharding, leaf.shape)
+    wanted = boxes_of(sharding, leaf.shape)
     if isinstance(leaf, jax.Array) and not is_private(leaf):
         leaf = leaf if _is_at_hand(leaf, wanted) else to_host(leaf)
     kind, devices = sharding.memory_kind, _local_devices(sharding)
@@ -110,7 +111,7 @@ def to_host(leaf: jax.Array) -> Any:
     if is_private(leaf):
         return np.array(leaf)  # A view would pin the device's buffer, and block its donation.
     whole = np.zeros(leaf.shape, leaf.dtype)
-    held = _by_process(_boxes(leaf.sharding, leaf.shape))
+    held = _by_process(boxes_of(leaf.sharding, leaf.shape))
     sizes = [sum(math.prod(b - a for a, b in box) for box in boxes) for boxes in held]
     is_at_hand = all(size == leaf.size for size in sizes)
     # On GPUs replicas can differ by rounding, so the bytes of two must never be merged.
@@ -162,7 +163,7 @@ def per_shard(fn: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Arra
     return assemble(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=leaf.sharding), local)
 
 
-def _boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Any, _Box]:
+def boxes_of(sharding: Any, shape: tuple[int, ...]) -> dict[Any, Box]:
     """The start and end along each dimension of each device's shard."""
     return {
         device: tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
@@ -170,24 +171,24 @@ def _boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Any, _Box]:
     }
 
 
-def _by_process(boxes: dict[Any, _Box]) -> list[set[_Box]]:
+def _by_process(boxes: dict[Any, Box]) -> list[set[Box]]:
     processes = range(jax.process_count())
     return [{box for d, box in boxes.items() if d.process_index == i} for i in processes]
 
 
-def _contains(outer: _Box, inner: _Box) -> bool:
+def _contains(outer: Box, inner: Box) -> bool:
     return all(a <= c and d <= b for (a, b), (c, d) in zip(outer, inner, strict=True))
 
 
-def _is_at_hand(leaf: jax.Array, wanted: dict[Any, _Box]) -> bool:
+def _is_at_hand(leaf: jax.Array, wanted: dict[Any, Box]) -> bool:
     """Whether every process has all the shards that its devices want."""
-    held = _by_process(_boxes(leaf.sharding, leaf.shape))
+    held = _by_process(boxes_of(leaf.sharding, leaf.shape))
     return all(any(_contains(h, box) for h in held[d.process_index]) for d, box in wanted.items())
 
 
-def _read(leaf: Any, box: _Box) -> Any:
+def _read(leaf: Any, box: Box) -> Any:
     if isinstance(leaf, jax.Array) and not is_private(leaf):
-        held = _boxes(leaf.sharding, leaf.shape)
+        held = boxes_of(leaf.sharding, leaf.shape)
         shard = next(s for s in leaf.addressable_shards if _contains(held[s.device], box))
         offsets = zip(box, held[shard.device], strict=True)
         leaf, box = shard.data, tuple((a - start, b - start) for (a, b), (start, _) in offsets)

@@ -18,7 +18,7 @@ from autopar.ir import compat
 from autopar.ir.program import is_key
 from autopar.layout.attrs import attr_of
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.compile import buffer_type, compile_all, jit_on_shards
+from autopar.runtime.compile import CompilerOptions, buffer_type, compile_all, jit_on_shards
 from autopar.runtime.dispatch import CompiledJit, throttled
 from autopar.runtime.shards import assemble, from_shards, put, shards_of, unshared
 from autopar.waiting import without_collections
@@ -33,7 +33,8 @@ class SingleProgramExecutor:
     Its types and `traceable` need no devices.
     """
 
-    def __init__(self, program: SingleProgram) -> None:
+    def __init__(self, program: SingleProgram, options: CompilerOptions = None) -> None:
+        self._options = options
         self.program, self.slot_arrays = program, program.slot_arrays
         self._mesh = sharding_of(attr_of(program.mesh, 0)).mesh
         self._attrs = program.execution.program.attrs
@@ -156,7 +157,7 @@ class SingleProgramExecutor:
     @functools.cached_property
     def _compiled(self) -> jax.stages.Compiled:
         with self._settings():
-            return compile_all([self], lambda _: self._traced.lower())[self]
+            return compile_all([self], lambda _: self._traced.lower(), self._options)[self]
 
     @functools.cached_property
     def _run(self) -> Any:

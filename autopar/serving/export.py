@@ -81,6 +81,11 @@ def export(
         step = parallelize(step, make_mesh(dp=1))
     with portable():
         core = core_of(step)
+        if core.signature.flattening.filters:
+            raise ExportError(
+                "An artifact holds arrays alone, so a step with filter=True does not export. Split "
+                "the model with eqx.partition, and close over its static part."
+            )
         call = core.call(args, kwargs)
         example = _Example(call, dynamic, buckets, weights, len(core.bound))
         padded, fills = example.padding(pad, pad_values)

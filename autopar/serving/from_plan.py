@@ -62,6 +62,7 @@ def _without_last(step: TracedStep, count: int) -> TracedStep:
 def planned_executable(planned: CompiledStep, sizes: Sizes) -> Executable:
     """The executable of a single program, or of jobs that have one micro-batch."""
     builder = ExecutableBuilder(planned.execution, sizes)
+    planned.lowered.step.require_pure("an export or a generator")
     builder.executable.constants = planned.closure
     return _with_single_program(builder, planned.single) if planned.single else builder.with_jobs()
 
@@ -127,5 +128,6 @@ def symbolic_executable(step: TracedStep, mesh: ProcessMesh, dropped: int = 0) -
 
     ends = [(i,) for i in range(count)], [(i,) for i in range(count, len(buffers))]
     run = [Instruction(RUN, inputs, outputs, 0, len(reused))] if outputs else []
+    step.require_pure("an export or a generator")
     captured, on_host = step.traced.captured, sorted(boundary.on_host)
     return Executable({}, buffers, *ends, list(reused), run, [function], captured, on_host)

@@ -1,16 +1,20 @@
 """A step at one set of argument types: planned, and when first needed, compiled."""
 
 import collections
+import copy
+import dataclasses
 import functools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
 from autopar.compiler.driver import Lowered, lower_step
-from autopar.errors import StrategyError, warn
+from autopar.cost.ops import local_bytes
+from autopar.errors import ArgumentError, StrategyError, warn
+from autopar.ir import effects
 from autopar.ir.fingerprint import fingerprint
 from autopar.ir.printing import type_text
 from autopar.layout.dist_attr import TensorDistAttr
@@ -20,12 +24,15 @@ from autopar.report.plan import Plan
 from autopar.report.warnings import find_waste
 from autopar.runtime.arrays import Placer, moved
 from autopar.runtime.debugging import require_numbers
+from autopar.runtime.effects import Effects, write_refs
+from autopar.runtime.exchange import as_terms, exchange, summed, without_terms
 from autopar.runtime.executable import ExecutableBuilder
 from autopar.runtime.processes import require_agreement
 from autopar.runtime.runner import Runner
 from autopar.runtime.shards import unshared, with_weak_type
 from autopar.runtime.single_program import SingleProgramExecutor
 from autopar.schedules.modes import AUTO
+from autopar.tracing.call import Call, contents_of
 from autopar.tracing.request import Request
 from autopar.tracing.step import TracedStep
 
@@ -52,10 +59,37 @@ class CompiledStep:
     @functools.cached_property
     def executor(self) -> Runner | SingleProgramExecutor:
         self._check_devices()
+        options = self.request.jit.compiler_options
         with self.execution.settings():
             if self.single:
-                return SingleProgramExecutor(self.single)
-            return Runner(ExecutableBuilder(self.execution, {}).with_jobs(), {})
+                return SingleProgramExecutor(self.single, options)
+            return Runner(ExecutableBuilder(self.execution, {}).with_jobs(), {}, options)
+
+    def with_options(self, compiler_options: Mapping[str, Any]) -> "CompiledStep":
+        """The same plan, to be compiled with these options too."""
+        other, jit = copy.copy(self), self.request.jit
+        jit = dataclasses.replace(
+            jit, compiler_options={**(jit.compiler_options or {}), **compiler_options}
+        )
+        other.request = dataclasses.replace(self.request, jit=jit)
+        vars(other).pop("executor", None)
+        return other
+
+    def boundary_bytes(self) -> tuple[int, int, int]:
+        """On the device with most arguments: their bytes, the results', and those donated."""
+        execution, attrs = self.execution, self.execution.program.attrs
+        replaced = [i for i in self._donated if i in execution.boundary.aliases]
+        sides = execution.arguments, execution.results, [execution.arguments[i] for i in replaced]
+
+        def on(device: int) -> tuple[int, ...]:
+            local = (
+                [v for parts in side for v in parts if device in attrs[v].mesh.process_ids]
+                for side in sides
+            )
+            return tuple(sum(local_bytes(v, attrs[v]) for v in values) for values in local)
+
+        held, results, aliased = max(on(stage.process_ids[0]) for stage in execution.stages)
+        return held, results, aliased
 
     def warn_once(self) -> None:
         """At the first call, says what is wasteful or surprising, at the user's line."""
@@ -63,6 +97,12 @@ class CompiledStep:
             self._has_warned = True
             for text in find_waste(self.execution, self.request.mesh):
                 warn(text)
+            if self.result.changed:
+                warn(
+                    f"The step returns {self.result.changed}, and also changes it in place, as "
+                    "nnx.jit does. Under jax.jit the object passed in would stay as it was: for "
+                    "that, give mutate=False. Give mutate=True to silence this."
+                )
 
     def warn_of_host_memory(self, subject: str) -> None:
         """For a single program whose plan, with its warning, the user does not see."""
@@ -108,26 +148,70 @@ class CompiledStep:
         self._check_devices()
         return [placer.place(leaf) for placer, leaf in zip(self.inputs, leaves, strict=False)]
 
+    def __call__(self, call: Call) -> list[Any]:
+        """Runs the step with its effects, and gives the arrays of its result."""
+        traced, given = self.lowered.step.traced, call.leaves
+        if not {*map(id, call.refs.values())}.isdisjoint(map(id, self.closure)):
+            raise ArgumentError("A ref is passed to a step that also closes over it. Do just one.")
+        outputs, placed = self.run(given)
+        end = len(outputs) - effects.size_of(traced.effects)
+        every = [*call.with_refs(given), *self.closure] if traced.written else ()
+        write_refs([every[i] for i in traced.written], outputs[end - len(traced.written) : end])
+        leaves = self.result.leaves(outputs, call.with_refs(placed) if call.refs else placed)
+        if self.plan._destinations:
+            self._deliver(leaves, given)
+        if traced.effects:
+            self._effects(outputs[end:])
+        return leaves
+
+    def _deliver(self, leaves: list[Any], given: Sequence[Any]) -> None:
+        """Moves the result's arrays to their destinations."""
+        wanted, unchanged = self.plan._destinations, self.result.unchanged
+        targets = [without_terms(destination.target) for destination in wanted]
+        arrays = [leaves[destination.position] for destination in wanted]
+        uses, spent = collections.Counter(map(id, (*leaves, *given))), set[int]()
+        for n, destination in enumerate(wanted):
+            old = unchanged[destination.position]
+            if old is not None and getattr(given[old], "sharding", None) == targets[n]:
+                arrays[n] = given[old]
+            elif old is None and destination.comes_back and uses[id(arrays[n])] == 1:
+                spent.add(n)
+        for destination, array in zip(wanted, exchange(arrays, targets, spent), strict=True):
+            leaves[destination.position] = as_terms(array, destination.target)
+
+    @functools.cached_property
+    def _effects(self) -> Effects:
+        return Effects(self.lowered.step.traced.effects)
+
     def run(self, given: Sequence[Any]) -> tuple[list[jax.Array], list[Any]]:
         """The outputs, and the arguments with those that the result hands back placed."""
         executor, leaves = self.executor, list(given)
+        if self.lowered.step.traced.shardings:
+            leaves = [*map(summed, leaves)]
         # An array that is passed twice, or closed over too, must outlive the donation.
         uses = collections.Counter(map(id, (*given, *self.closure)))
         shared = {i for i in self._donated if uses[id(given[i])] > 1}
         for i in shared:
             leaves[i] = unshared(leaves[i])
         spent = {i for i in self._donated if i not in shared and isinstance(given[i], jax.Array)}
+        # State that lies across devices already, as after `results="mesh"`, moves between them.
+        moving = [i for i in self._weights if self.inputs[i].can_exchange(leaves[i])]
+        arrays, targets = [leaves[i] for i in moving], [self.inputs[i].whole for i in moving]
+        used_up = {n for n, i in enumerate(moving) if i in spent}
+        for i, array in zip(moving, exchange(arrays, targets, used_up), strict=True):
+            leaves[i] = array
         for i in (*self._handed_back, *self._donated):
             leaves[i] = self.inputs[i].place(leaves[i])
-            if i in spent and leaves[i] is not given[i]:  # Or the state would be held twice.
-                given[i].delete()
+            if i in spent and leaves[i] is not given[i] and not given[i].is_deleted():
+                given[i].delete()  # Or the state would be held twice.
         arguments = self.split(leaves)
         with self.execution.settings():
             outputs = self._joined(executor(arguments))
         for i in spent:
             if not given[i].is_deleted():
                 given[i].delete()
-        require_numbers(outputs, self.result.paths)
+        shown = len(outputs) - effects.size_of(self.lowered.step.traced.effects)
+        require_numbers(outputs[:shown], self.result.paths)
         return outputs, leaves
 
     def _joined(self, results: list[list[jax.Array]]) -> list[jax.Array]:
@@ -145,7 +229,10 @@ class CompiledStep:
         parts = [placer.split(leaf) for placer, leaf in zip(self.inputs, leaves, strict=False)]
         for i in self._to_fetch:
             parts[i] = [moved(part, is_on_host=False) for part in parts[i]]
-        return parts + self.closure_parts
+        captured = zip(self.inputs[self._count :], self.closure, self.closure_parts, strict=True)
+        return parts + [
+            p.split(contents_of(x)) if isinstance(x, jax.Ref) else own for p, x, own in captured
+        ]
 
     @functools.cached_property
     def inputs(self) -> list[Placer]:
@@ -162,9 +249,10 @@ class CompiledStep:
 
     @functools.cached_property
     def closure_parts(self) -> list[Sequence[jax.Array]]:
-        """Copies, since the user may donate the originals elsewhere."""
+        """Copies, since the user may donate the originals elsewhere. A ref is read at each call."""
         placers = self.inputs[self._count :]
-        return [p.split(unshared(array)) for p, array in zip(placers, self.closure, strict=True)]
+        pairs = zip(placers, self.closure, strict=True)
+        return [() if isinstance(x, jax.Ref) else p.split(unshared(x)) for p, x in pairs]
 
 
 def check_memory(plan: Plan) -> None:

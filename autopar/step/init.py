@@ -38,6 +38,7 @@ def create_state(
     request = Request(make, make_mesh(one=1), strategy, {}, ())
     call = Call(signature, given, {})
     maker = trace_step(request, call)
+    maker.require_pure("step.init")
     if call.objects:
         raise ArgumentError("make_args must create its NNX objects, and not be given them.")
     on_host, outputs = maker.boundary.on_host, maker.traced.program.outputs

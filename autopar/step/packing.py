@@ -66,6 +66,7 @@ class Packer:
     """Converts between the user's arrays and the slots of one planned single program."""
 
     def __init__(self, planned: CompiledStep) -> None:
+        planned.lowered.step.require_pure("the packed step")
         executor = planned.executor
         assert isinstance(executor, SingleProgramExecutor)
         self._planned, self._executor, ports = planned, executor, executor.slot_arrays

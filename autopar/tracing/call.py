@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from autopar.errors import ArgumentError, UnsupportedError
-from autopar.ir import settings
+from autopar.ir import compat, settings
 from autopar.ir.program import PINNED, Value
 from autopar.stored_array import StoredArray
 from autopar.tracing import trees
@@ -21,6 +21,7 @@ class Call:
     Attributes:
         static: For each argument, its value if it is static, and otherwise `None`.
         leaves: The arrays of the other arguments.
+        refs: Those that are a `jax.Ref`, by position.
         types: For each leaf, its shape, dtype, weak type, and whether it is in pinned host memory.
     """
 
@@ -35,8 +36,11 @@ class Call:
         given = list(zip(self.arguments, (*args, *kwargs.values()), strict=True))
         self.static = tuple(value if argument.is_static else None for argument, value in given)
         self._tree = tuple(None if argument.is_static else value for argument, value in given)
-        self.leaves, self.structure, self.objects = trees.flatten(self._tree, tracks=tracks)
+        self.flattening = how = signature.flattening
+        self.leaves, self.structure, self.objects = trees.flatten(self._tree, (), tracks, how)
+        self.refs = {i: x for i, x in enumerate(self.leaves) if isinstance(x, jax.Ref)}
         self.types = tuple(self._type(i) for i in range(len(self.leaves)))
+        self._given = tuple(self.leaves)
 
     @property
     def key(self) -> Hashable:
@@ -50,7 +54,7 @@ class Call:
                     f"{type(value).__name__}. Use a tuple or a frozen dataclass."
                 ) from None
         static = tuple((type(value), value) for value in self.static)
-        return self.arguments, static, self.structure, self.types, settings.current()
+        return self.arguments, static, self.structure, self.types, (*self.refs,), settings.current()
 
     def resized(self, shapes: Mapping[int, tuple[Any, ...]]) -> "Call":
         """A copy for planning, in which some leaves have other shapes, which may be symbolic."""
@@ -70,7 +74,7 @@ class Call:
     @functools.cached_property
     def paths(self) -> trees.Paths:
         names = [argument.name for argument in self.arguments]
-        return trees.find_paths(self._tree, names, self.structure, self.leaves)
+        return trees.find_paths(self._tree, names, self.structure, self._given)
 
     def path(self, leaf: int) -> str:
         return ".".join(self.paths.arrays[leaf])
@@ -86,6 +90,8 @@ class Call:
     def with_data(self, among: Sequence[int] | None = None) -> "Call":
         """Returns this call, after checking that its leaves, or those `among`, hold data.
 
+        Each ref among the `leaves` gives way to a copy of its contents.
+
         Call it before anything is donated, so that a rejected call deletes no array.
         """
         for i in range(len(self.leaves)) if among is None else among:
@@ -100,7 +106,15 @@ class Call:
                     f"{self.path(i)} has been deleted, most likely by donation to an earlier call. "
                     "Pass what that call returned, or leave the argument out of donate_argnums."
                 )
+        if len({*map(id, self.refs.values())}) < len(self.refs):
+            raise ArgumentError("One ref is passed twice. Pass it once.")
+        for i, ref in self.refs.items():
+            self.leaves[i] = contents_of(ref)
         return self
+
+    def with_refs(self, leaves: Sequence[Any]) -> list[Any]:
+        """`leaves`, with this call's refs in their places again."""
+        return [self.refs.get(i, leaf) for i, leaf in enumerate(leaves)]
 
     def with_static(self, dynamic: Sequence[Any]) -> tuple[Any, ...]:
         """All the arguments in order: `dynamic`, with the static ones in place of its `None`s."""
@@ -121,11 +135,12 @@ class Call:
         except (TypeError, OverflowError):
             raise ArgumentError(
                 f"{self.path(i)} is a {type(leaf).__name__} that JAX cannot take as an array. "
-                "Convert it, or move it to a static argument, as eqx.partition does for Equinox."
+                "Convert it, move it to a static argument, or give filter=True, as for Equinox."
             ) from None
-        if isinstance(leaf, jax.Ref):
-            raise UnsupportedError(
-                f"{self.path(i)} is a mutable reference. Pass an array, and return the new one."
-            )
         memory_kind = getattr(getattr(leaf, "sharding", None), "memory_kind", None)
         return aval.shape, aval.dtype, aval.weak_type, memory_kind == PINNED
+
+
+def contents_of(ref: Any) -> jax.Array:
+    with compat.no_ambient_mesh():
+        return ref[...]

@@ -9,6 +9,7 @@ from autopar.layout.constraint import Layout
 from autopar.layout.mesh import ProcessMesh, with_users_roles
 from autopar.options.choice import Choice, sections_of
 from autopar.options.strategy import SINGLE_PROGRAM, Strategy
+from autopar.tracing.jit_options import JitOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Request:
         takes_any_size: A batch that does not divide is no error. It runs as fewer micro-batches,
             or as one that the replicas share unevenly.
         roles: The roles of the user's axes. `mesh` has them, unless it is a stand-in.
+        results: Where results lie: `ON_MESH` or `ON_STAGES`. `None` is the second, unless the
+            planner chooses stages that nobody asked for.
     """
 
     fn: Callable[..., Any]
@@ -30,14 +33,22 @@ class Request:
     is_open: bool = False
     takes_any_size: bool = False
     roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    results: str | None = None
+    jit: JitOptions = dataclasses.field(default_factory=JitOptions)
 
     def with_choice(self, choice: Choice) -> "Request":
         """This request with the choice's mesh, strategy and shardings, so that no search runs."""
         sections = sections_of(choice.strategy)
         auto = dataclasses.replace(self.strategy.auto, fill_in=False)
         strategy = dataclasses.replace(self.strategy, auto=auto, **sections)
+        results = self.results or choice.results
         return dataclasses.replace(
-            self, mesh=choice.mesh, strategy=strategy, shardings=choice.shardings, is_open=False
+            self,
+            mesh=choice.mesh,
+            strategy=strategy,
+            shardings=choice.shardings,
+            results=results,
+            is_open=False,
         )
 
     def on_own_mesh(self, mesh: ProcessMesh) -> "Request":

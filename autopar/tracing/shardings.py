@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autopar.errors import ArgumentError, LayoutError, MeshError
 from autopar.ir.program import Value
 from autopar.layout.constraint import Constraint, Layout, read_sharding
-from autopar.layout.mesh import ROLES, ProcessMesh, make_mesh, role_of, stage_axis
+from autopar.layout.mesh import ROLES, ProcessMesh, as_jax_mesh, make_mesh, role_of, stage_axis
 from autopar.layout.placements import Shard
 
 
@@ -113,12 +113,11 @@ def nearest_paths(pattern: str, paths: Sequence[str]) -> list[str]:
     return sorted(paths, key=similarity, reverse=True)[:3]
 
 
-def given_constraint(leaf: Any, box: Any, ndim: int) -> Constraint | None:
-    """The constraint that an argument brings along: its Flax metadata, or else its own sharding.
+def given_constraint(sharding: Any, box: Any, ndim: int) -> Constraint | None:
+    """The constraint that an argument brings along: its Flax metadata, or else its `sharding`.
 
     `box` is the Flax variable around the leaf, if any.
     """
-    sharding = getattr(leaf, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
     mesh = _mesh_of(sharding)
     spec = _flax_spec(box) or (sharding.spec if sharding else ())
@@ -161,9 +160,26 @@ def own_mesh(leaves: Sequence[Any], axes: Iterable[str]) -> ProcessMesh:
     return ProcessMesh.from_jax(max(found, key=lambda mesh: mesh.size))
 
 
-def arriving_split(leaf: Any, ndim: int, mesh: ProcessMesh) -> Constraint | None:
+def arriving_split(sharding: Any, ndim: int, mesh: ProcessMesh) -> Constraint | None:
     """How a leaf of the batch arrives split along axes that have no role, as it then stays."""
-    if (given := given_constraint(leaf, None, ndim)) is None:
+    if (given := given_constraint(sharding, None, ndim)) is None:
         return None
     kept = given.only([axis for axis in given.axes if not role_of(mesh, axis)])
     return dataclasses.replace(kept, is_open=True) if kept.axes else None
+
+
+def as_sharding(given: Any, mesh: ProcessMesh, path: str, shape: tuple[int, ...]) -> Any:
+    """A leaf's entry in `in_shardings` or `out_shardings`, checked against its shape.
+
+    A `PartitionSpec` is of the ambient mesh, or else of the step's.
+    """
+    try:
+        if isinstance(given, PartitionSpec):
+            ambient = jax.sharding.get_mesh()
+            given = NamedSharding(as_jax_mesh(mesh) if ambient.empty else ambient, given)
+        if isinstance(given, NamedSharding):
+            given.check_compatible_aval(shape)
+            given.shard_shape(shape)
+    except ValueError as error:
+        raise LayoutError(f"{path}, of shape {shape}: {error}") from None
+    return given

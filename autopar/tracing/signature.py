@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from autopar.errors import ArgumentError, unknown_name
+from autopar.tracing.trees import Flattening
 
 Numbers = int | Sequence[int] | None
 Names = str | Iterable[str] | None
@@ -29,7 +30,13 @@ class Signature:
     the parameter named `batch`.
     """
 
-    def __init__(self, fn: Callable[..., Any], **options: tuple[Numbers, Names]) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        flattening: Flattening | None = None,
+        **options: tuple[Numbers, Names],
+    ) -> None:
+        self.flattening = flattening or Flattening()
         try:
             parameters = list(inspect.signature(fn).parameters.values())
         except ValueError:  # Some built-in callables have no signature.

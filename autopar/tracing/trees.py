@@ -8,10 +8,13 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+
+from autopar.stored_array import StoredArray
 
 Path = tuple[str, ...]
 _TAG = "autopar"
@@ -27,6 +30,50 @@ def tracking_objects() -> contextlib.AbstractContextManager[Any]:
     return nnx.update_context(_TAG) if (nnx := _nnx()) else contextlib.nullcontext()
 
 
+class Flattening(NamedTuple):
+    """How a step's arguments and results are read.
+
+    Attributes:
+        filters: Whether leaves that are not arrays are static, as under `eqx.filter_jit`.
+        mutates: Whether NNX objects are updated in place, as under `nnx.jit`, or are plain pytrees,
+            as under `jax.jit`. `None` is the first, where the user did not say.
+    """
+
+    filters: bool = False
+    mutates: bool | None = None
+
+
+_AS_NNX_JIT = Flattening()
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A leaf that belongs to the tree's structure. Its type tells `1` from `True`."""
+
+    kind: type
+    value: Any
+
+
+def _with_statics(tree: Any, objects: Collection[int]) -> Any:
+    """`tree` with its other leaves than arrays and `objects` made part of its structure."""
+    arrays = (jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic, StoredArray)
+
+    def hidden(leaf: Any) -> Any:
+        return (
+            leaf if isinstance(leaf, arrays) or id(leaf) in objects else _Static(type(leaf), leaf)
+        )
+
+    return jax.tree.map(hidden, tree, is_leaf=lambda node: id(node) in objects)
+
+
+def _without_statics(tree: Any, objects: Collection[int]) -> Any:
+    def is_leaf(node: Any) -> bool:
+        return isinstance(node, _Static) or id(node) in objects
+
+    return jax.tree.map(lambda x: x.value if isinstance(x, _Static) else x, tree, is_leaf=is_leaf)
+
+
 @dataclasses.dataclass(frozen=True)
 class Structure:
     """Everything about a pytree but its arrays. Those of its NNX objects come last.
@@ -36,12 +83,14 @@ class Structure:
         objects: Which of those leaves are NNX objects.
         graph: The NNX graph of the objects, which records what they share.
         state: The pytree of their arrays.
+        is_filtered: Whether `tree` holds the leaves that are not arrays.
     """
 
     tree: Any
     objects: tuple[int, ...] = ()
     graph: Any = None
     state: Any = None
+    is_filtered: bool = False
 
     @property
     def plain_count(self) -> int:
@@ -74,11 +123,12 @@ class Structure:
         flat = list(leaves[: self.plain_count])
         for position, node in zip(self.objects, objects, strict=False):
             flat.insert(position, node)
-        return self.tree.unflatten(flat)
+        tree = self.tree.unflatten(flat)
+        return _without_statics(tree, {*map(id, objects)}) if self.is_filtered else tree
 
 
 def flatten(
-    tree: Any, extra: Sequence[Any] = (), tracks: bool = False
+    tree: Any, extra: Sequence[Any] = (), tracks: bool = False, how: Flattening = _AS_NNX_JIT
 ) -> tuple[list[Any], Structure, Sequence[Any]]:
     """The arrays, structure and NNX objects of a pytree.
 
@@ -86,11 +136,12 @@ def flatten(
     return. With `tracks`, the objects are recorded in the enclosing `tracking_objects` context.
     """
     nnx = _nnx()
-    objects = find_objects(tree) if nnx else ()
+    objects = find_objects(tree) if nnx and how.mutates is not False else ()
+    ids = {id(node) for node in objects}
+    tree = _with_statics(tree, ids) if how.filters else tree
     if not objects and not extra:
         leaves, treedef = jax.tree.flatten(tree)
-        return leaves, Structure(treedef), ()
-    ids = {id(node) for node in objects}
+        return leaves, Structure(treedef, is_filtered=how.filters), ()
     leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda node: id(node) in ids)
     positions = tuple(i for i, leaf in enumerate(leaves) if id(leaf) in ids)
     objects = (*(leaves[i] for i in positions), *extra)
@@ -98,13 +149,22 @@ def flatten(
         graph, state = context.split(objects)
     arrays, state_tree = jax.tree.flatten(state)
     plain = [leaf for leaf in leaves if id(leaf) not in ids]
-    return plain + arrays, Structure(treedef, positions, graph, state_tree), objects
+    return plain + arrays, Structure(treedef, positions, graph, state_tree, how.filters), objects
 
 
 def find_objects(tree: Any) -> Sequence[Any]:
     """The NNX objects in a pytree. A `State` is plain data, though it holds variables."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: _nnx_kind(node) is not None)
     return [node for node in nodes if _nnx_kind(node) == "object"]
+
+
+def changed_object(returned: Any, objects: Sequence[Any], leaves: Sequence[Any]) -> int | None:
+    """The position in `objects` of one that is `returned`, and holds other arrays than `leaves`."""
+    ids, known = {*map(id, find_objects(returned) if objects else ())}, {*map(id, leaves)}
+    for i, node in enumerate(objects):
+        if id(node) in ids and not known.issuperset(map(id, jax.tree.leaves(_nnx().state(node)))):
+            return i
+    return None
 
 
 def modules_in(node: Any) -> list[Any]:
@@ -157,10 +217,11 @@ def find_paths(
     `names` has the first key for each element of the tuple, and `extra` the extra objects' paths.
     """
     ids = {id(node) for node in find_objects(tree)} if structure.objects else set()
+    tree = _with_statics(tree, ids) if structure.is_filtered else tree
     found: list[tuple[Path, Any, int | None]] = [
         ((name, *path), node, owner)
         for owner, (name, subtree) in enumerate(zip(names, tree, strict=True))
-        for path, node in _with_paths(subtree, ids)
+        for path, node in with_paths(subtree, ids)
     ]
     arrays = [entry for entry in found if id(entry[1]) not in ids]
     objects = [(path, owner) for path, node, owner in found if id(node) in ids]
@@ -168,7 +229,7 @@ def find_paths(
     if objects:
         for position, state in sorted(structure.states(leaves).items()):
             root, owner = objects[position]
-            arrays += [((*root, *path), node, owner) for path, node in _with_paths(state, set())]
+            arrays += [((*root, *path), node, owner) for path, node in with_paths(state, set())]
     return Paths(
         arrays=[path for path, _, _ in arrays],
         objects=[path for path, _ in objects],
@@ -177,7 +238,7 @@ def find_paths(
     )
 
 
-def _with_paths(tree: Any, stop_at: set[int]) -> list[tuple[Path, Any]]:
+def with_paths(tree: Any, stop_at: set[int]) -> list[tuple[Path, Any]]:
     """Each leaf's path and node. Objects whose ids are in `stop_at` count as leaves.
 
     For an array in a Flax variable, the node is the variable and the path omits its `.value`.

@@ -13,6 +13,7 @@ from autopar.api.core import StepCore
 from autopar.api.parallelize import Step, core_of, parallelize
 from autopar.layout.constraint import Layout
 from autopar.layout.mesh import require_devices
+from autopar.options.choice import ON_STAGES
 from autopar.options.strategy import Auto, Recompute, Strategy
 from autopar.runtime.arrays import Placer
 from autopar.step.compiled import CompiledStep
@@ -39,7 +40,9 @@ class EngineSteps:
             off["build"] = {name: getattr(build, name) for name in _AFTER_DIFFERENTIATION}
         donated = (0, 1, 2) if donate else ()
         strategy = dataclasses.replace(strategy, **off)
-        self.train: Step = parallelize(step, strategy=strategy, donate_argnums=donated, **options)
+        self.train: Step = parallelize(
+            step, strategy=strategy, donate_argnums=donated, results=ON_STAGES, **options
+        )
         self._core = core_of(self.train)
         self._first: CompiledStep | None = None
         self._usual_size = 0

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
@@ -78,7 +79,6 @@ def test_more_stages_than_the_model_can_fill(refused):
 def test_leaves_that_are_not_arrays(refused):
     refused(ap.ArgumentError, "batch.name is a str.*static argument", BATCH | {"name": "a"})
     refused(ap.ArgumentError, "batch.x is a ShapeDtypeStruct", jax.eval_shape(lambda: BATCH))
-    refused(ap.UnsupportedError, "batch.y is a mutable", BATCH | {"y": jax.new_ref(jnp.ones(16))})
     gone = jax.device_put(BATCH["y"])
     gone.delete()
     refused(ap.ArgumentError, "batch.y has been deleted", BATCH | {"y": gone})
@@ -86,10 +86,10 @@ def test_leaves_that_are_not_arrays(refused):
 
 def test_effects_are_refused_by_line(refused):
     def noisy(params, batch):
-        jax.debug.print("{}", batch["x"])
+        io_callback(np.sin, batch["x"], batch["x"])
         return sgd_step(params, batch)
 
-    refused(ap.UnsupportedError, r"test_bad_input.py:\d+: debug_\w+ cannot run", fn=noisy, dp=2)
+    refused(ap.UnsupportedError, r"test_bad_input.py:\d+: io_callback cannot run", fn=noisy, dp=2)
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.grad])
@@ -130,10 +130,3 @@ def test_the_gradient_of_an_integer():
     step = parallel(lambda n: jax.grad(lambda n: 2.0 * n, allow_int=True)(n))
     with pytest.raises(ap.UnsupportedError, match="result is the gradient of an integer"):
         step(3)
-
-
-def test_callbacks_are_refused_by_name(refused):
-    def calling(params, batch):
-        return jax.pure_callback(np.sin, batch["x"], batch["x"])
-
-    refused(ap.UnsupportedError, r"test_bad_input.py:\d+: pure_callback cannot", fn=calling, dp=2)
