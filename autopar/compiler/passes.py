@@ -4,6 +4,7 @@ The functions before them only hand each pass what it needs from the `Context`. 
 a function from `Program` to `Program` in the folder of its subject, and give it a line in a list.
 """
 
+import contextlib
 import dataclasses
 
 from autopar.compiler.attention import canonicalize_and_fuse, choose_kernels
@@ -19,6 +20,7 @@ from autopar.compiler.microbatch.accumulators import (
     widen_accumulators,
 )
 from autopar.compiler.microbatch.inexact import average_micro_batches
+from autopar.compiler.microbatch.own_slices import own_slices, split_again, unroll_over_slices
 from autopar.compiler.microbatch.split import loop_once, split_micro_batches
 from autopar.compiler.prepare import prepare
 from autopar.compiler.remat.prices import remat_to_shares
@@ -30,6 +32,7 @@ from autopar.compiler.stages.assign import assign_stages
 from autopar.compiler.stages.manual import find_targets
 from autopar.compiler.tiling.select import tile_large_values
 from autopar.cost.oversized import tile_sizes
+from autopar.errors import CouplingError
 from autopar.ir.dataflow import dependents
 from autopar.ir.edit import prune
 from autopar.ir.program import Program
@@ -54,6 +57,27 @@ def _average(c: Context) -> Program:
     return average_micro_batches(*traces, c.boundary, c.step.micro_batches, c.step.replicas)
 
 
+def _unroll(c: Context) -> Program:
+    return unroll_over_slices(c.program, c.boundary.batch(c.program))
+
+
+def _has_loops(c: Context) -> bool:
+    return not c.whole_batch and (c.step.micro_batches > 1 or len(c.schedule.placement) > 1)
+
+
+def _split_own_slices(c: Context) -> Program:
+    """Annotates the slices that a step takes of its batch, where the replicas divide them."""
+    mesh, found = c.request.mesh, own_slices(c.program, c.boundary.batch(c.program))
+    constraints = (leaf.constraint for leaf in c.boundary.leaves if leaf.holds_examples)
+    axes = next((x.dims_mapping[0] for x in constraints if x and x.dims_mapping), ())
+    slices = {value for value in found if value.shape[0] % mesh.axis_size(*axes) == 0}
+    return (
+        split_again(c.program, slices, axes)[0]
+        if slices and mesh.axis_size(*axes) > 1
+        else c.program
+    )
+
+
 def _canonicalize(c: Context) -> Program:
     return canonicalize_and_fuse(c.program, c.strategy, c.step.micro_batches * c.request.mesh.size)
 
@@ -62,6 +86,12 @@ def _split(c: Context) -> Program:
     """One micro-batch needs a loop only if stages or recomputation must find the model's ops."""
     program, count = c.program, c.step.micro_batches
     if count > 1:
+        slices = own_slices(program, c.boundary.batch(program))
+        parts = count * c.step.replicas
+        if slices and all(x in program.producers and x.shape[0] % parts == 0 for x in slices):
+            with contextlib.suppress(CouplingError):  # They may be single examples after all.
+                marked, seeds = split_again(program, slices, ())
+                return split_micro_batches(marked, seeds, count, c.step.replicas)
         return split_micro_batches(program, c.boundary.batch(program), count, c.step.replicas)
     has_stages = len(c.schedule.placement) > 1 or find_targets(program, c.request.mesh)
     if has_stages or c.policy.has_matmuls:
@@ -140,6 +170,8 @@ STAGING = (
     Pass("prepare", Form.TRACED, _prepare),
     Pass("drop_offloads", Form.TRACED, lambda c: without_offloads(c.program), _is_single_program),
     Pass("average_micro_batches", Form.LOOPED, _average, lambda c: c.whole_batch),
+    Pass("unroll_own_slices", Form.LOOPED, _unroll, _has_loops),
+    Pass("split_own_slices", Form.LOOPED, _split_own_slices, lambda c: not c.whole_batch),
     Pass("canonicalize", Form.LOOPED, _canonicalize),
     Pass("split_micro_batches", Form.LOOPED, _split, lambda c: not c.whole_batch),
     Pass("scan_residuals", Form.LOOPED, lambda c: choose_scan_residuals(c.program, c.strategy)),

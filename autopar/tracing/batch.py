@@ -64,6 +64,11 @@ def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -
     replicas = role_size(mesh, *BATCH_AXES)
     if not splits_batch(mesh, pipeline):
         return 1
+    is_whole = not splits_batch(ProcessMesh([0]), pipeline)
+    if is_whole and len({value.shape[0] for _, value in batch if value.ndim}) > 1:
+        for array in batch:  # Such as a packed graph's nodes and edges, which are padded to divide.
+            _batch_size([array])
+        return 1
     path, size = _batch_size(batch)
     count, each = pipeline.accumulate_steps, pipeline.micro_batch_size
     if pipeline.enable is False:
@@ -126,7 +131,7 @@ def _batch_size(batch: _Arrays) -> tuple[str, int]:
         if value.shape[0] != size:
             raise BatchError(
                 f"{path} has {value.shape[0]} examples along dimension 0, but {first} has {size}. "
-                f"All the leaves of a batch must agree. {remedy}"
+                f"With micro-batches, all the leaves of a batch must agree. {remedy}"
             )
     if size == 0:
         raise BatchError(f"{first} has no examples. Pass a batch that is not empty.")

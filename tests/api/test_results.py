@@ -1,5 +1,6 @@
 """The script's next line, under plain `jax.jit`, takes the results of a pipelined step."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -76,14 +77,22 @@ def test_nnx_objects_and_their_frozen_variables():
 
 
 def test_stages_that_the_planner_picks_unasked_are_priced_and_break_nothing(tmp_path):
-    strategy = {"auto": {"devices": 2}, "pipeline": {"vpp_degree": 2}}
-    step = ap.parallelize(lambda params, examples: sgd_step(params, examples), strategy=strategy)
+    slow = dataclasses.replace(
+        ap.Hardware.named("h100"), inside_latency=1.0, flops=1, float32_flops=1
+    )
+    strategy = {"auto": {"devices": 3, "hardware": slow}, "pipeline": {"accumulate_steps": 16}}
+    step = ap.parallelize(sgd_step, strategy=strategy)
     plan = step.plan(PARAMS, BATCH)
     assert plan.mesh.axis_size("pp") > 1
     assert_usable(step(PARAMS, BATCH)[0], sgd_step(PARAMS, BATCH)[0])
     plan.choice.save(tmp_path / "choice.json")
     again, staged = (
-        ap.parallelize(step.__wrapped__, choice=tmp_path / "choice.json", results=results)
+        ap.parallelize(
+            sgd_step,
+            strategy={"auto": {"hardware": slow}},
+            choice=tmp_path / "choice.json",
+            results=results,
+        )
         for results in (None, "stages")
     )
     assert again.plan(PARAMS, BATCH).estimate == plan.estimate

@@ -45,9 +45,11 @@ def micro_batch_axis(
 ) -> MicroBatchAxis:
     """Propagates a split of the batch's first dimension, to find how each value is divided.
 
-    This modifies `graph`, by adding a link for each value of `batch`.
+    `batch` has inputs, or results of identity ops. This adds a link to `graph` for each input.
     """
-    seeds = {graph.link([], [value]): Split(0, replicas) for value in batch}
+    made = graph.program.producers
+    nodes = (graph.node_of[made[x]] if x in made else graph.link([], [x]) for x in batch)
+    seeds = dict.fromkeys(nodes, Split(0, replicas))
     propagation = Propagation(graph, Axis(None, count), taken={}, batch_dependent=())
     propagation.constrain(seeds)
     propagation.propagate_batch(seeds)
