@@ -7,6 +7,7 @@ from autopar.compiler.microbatch.split import keep_losses
 from autopar.errors import ProgramError
 from autopar.ir import primitives
 from autopar.ir.edit import require_same_types
+from autopar.ir.indexed_scans import scan_over_lookups
 from autopar.ir.program import Op, Program
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import Form, verify
@@ -23,7 +24,7 @@ def prepare(request: Request, step: TracedStep) -> Program:
     program = name_by_weights(program, step.boundary.weight_paths(program))
     for users_pass in request.passes:
         program = _run_users_pass(users_pass, program)
-    return keep_losses(program)
+    return scan_over_lookups(keep_losses(program))
 
 
 def _with_annotations(program: Program, mesh: ProcessMesh) -> Program:

@@ -41,6 +41,7 @@ Edits:
     cudnn.py            cuDNN's attention as a custom call
     conds.py            taking a `cond` apart, and building one
     scans.py            taking a `scan` apart, and building one
+    indexed_scans.py    a loop over `weights[i]` as a scan over the weights
     paired_scans.py     running a pass on a forward scan and its backward scan together
     rescans.py          reusing results where `jax.checkpoint` recomputes a whole scan
 """

@@ -9,6 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from autopar.compiler.driver import Lowered
 from autopar.errors import MeshError
+from autopar.ir.boundary import is_small
 from autopar.ir.program import Value
 from autopar.layout.attrs import across_stages
 from autopar.layout.constraint import Constraint
@@ -83,7 +84,7 @@ def destinations(lowered: Lowered) -> Iterator[Destination]:
         if j is not None and asked[j]:
             target = as_sharding(asked[j], request.mesh, ".".join(result.paths[j]), value.shape)
         elif types and typed:
-            stays = old is not None and request.results != ON_MESH
+            stays = old is not None and request.results != ON_MESH and not is_small(value)
             target = _typed(source, typed, value, request.mesh, stays, types.axes)
         elif request.results == ON_MESH:
             target = _over_stages(source, value.shape, request.mesh)
@@ -98,8 +99,8 @@ def _typed(
 ) -> NamedSharding:
     """The sharding that a result's type says, as under `jax.jit`.
 
-    State that `stays` is not gathered from the stages, or along an `fsdp` that no type names. Its
-    type says the same all the same, since the axes that it would have to name more become `Auto`.
+    State that `stays` is not gathered from the stages, or along an `fsdp` that no type names. The
+    further axes that split it become `Auto`, so that its type keeps its spec.
     """
     own, wanted = (Constraint.of_spec(x.spec, value.ndim) for x in (source, typed))
     free = {axis for axis in own.axes if axis not in typed.mesh.explicit_axes}

@@ -115,6 +115,17 @@ def test_the_model_pipelines_when_its_mesh_gains_a_stage_axis(results, is_scanne
             assert bytes_on(0, ours) < 0.6 * bytes_on(0, theirs)
 
 
+def test_small_state_such_as_a_metric_is_on_the_whole_mesh():
+    def fn(params, metrics, batch):
+        params, loss = stepping(layer)(params, batch)
+        return params, {"total": metrics["total"] + loss}
+
+    with jax.set_mesh(mesh := mesh_of(stage=2, data=2, model=2)):
+        (params, batch), metrics = arguments(), {"total": jnp.zeros(())}
+        found = ap.parallelize(fn, mesh, roles=ROLES)(params, metrics, batch)[1]
+        assert_same(found["total"] / 2, jax.jit(fn)(params, metrics, batch)[1]["total"] / 2)
+
+
 def test_fsdp_splits_what_the_types_leave_whole():
     with jax.set_mesh(mesh := mesh_of(data=2, model=2, more=2)):
         step = ap.parallelize(stepping(layer), mesh, roles={"data": "dp", "more": "fsdp"})
