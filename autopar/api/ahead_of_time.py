@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autopar.api.core import StepCore
+from autopar.compiler.jobs.execution import Execution
+from autopar.cost.ops import local_bytes
 from autopar.errors import ArgumentError
+from autopar.ir.program import Value
 from autopar.step.compiled import CompiledStep
 from autopar.tracing.call import Call
 
@@ -83,10 +86,24 @@ class ExecutableStep:
         each = [compiled.memory_analysis() for compiled in self._executables.values()]
         if len(each) == 1:
             return each[0]
-        held, results, aliased = self._planned.boundary_bytes()
+        held, results, aliased = _boundary_bytes(self._planned.execution)
         memory = self._planned.plan.estimate.memory
         between = memory["gradients"] + memory["activations"]
         temporaries = between + max((x.temp_size_in_bytes for x in each), default=0)
         code = sum(x.generated_code_size_in_bytes for x in each)
         peak = held + results - aliased + temporaries
         return MemoryAnalysis(held, results, aliased, temporaries, code, peak)
+
+
+def _boundary_bytes(execution: Execution) -> tuple[int, ...]:
+    """On the device with most arguments: their bytes, the results', and those updated in place."""
+    attrs, boundary = execution.program.attrs, execution.boundary
+    reused = [i for i in boundary.aliases if i is not None and boundary.leaves[i].donated]
+    sides = execution.arguments, execution.results, [execution.arguments[i] for i in reused]
+
+    def held(arrays: Sequence[Sequence[Value]], device: int) -> int:
+        local = (v for parts in arrays for v in parts if device in attrs[v].mesh.process_ids)
+        return sum(local_bytes(value, attrs[value]) for value in local)
+
+    firsts = (stage.process_ids[0] for stage in execution.stages)
+    return max(tuple(held(side, device) for side in sides) for device in firsts)

@@ -11,10 +11,11 @@ from autopar.planner.search import plan_call
 from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
 from autopar.tracing.call import Call
+from autopar.tracing.function import trace_call
 from autopar.tracing.request import Request
 from autopar.tracing.shardings import check_shardings, own_mesh
 from autopar.tracing.signature import Signature
-from autopar.tracing.step import trace_call, tracer
+from autopar.tracing.step import tracer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ The data:
 
 From JAX and back:
     trace.py            a function -> a `Program`
+    inliner.py          each equation -> ops
     reader.py           the walk over a jaxpr's equations
     control_flow.py     `scan`, `while` and `cond` -> ops with regions
     refs.py             reads and writes of a `jax.Ref` -> pure ops

@@ -20,8 +20,8 @@ from autopar.ir.reader import value_of
 _COUNTER = np.dtype("int32")
 
 
-class Scope(Protocol):
-    """What has been read of one body, or of the function. `ir/trace.py` has the reader.
+class Reading(Protocol):
+    """What has been read of one body, or of the function. `Inliner` is one.
 
     Attributes:
         contents: The value that each ref holds by now.
@@ -34,7 +34,7 @@ class Scope(Protocol):
     effects: list[Effect]
     effect_values: list[Value]
 
-    def within(self) -> "Scope": ...
+    def within(self) -> "Reading": ...
 
     def inline(self, body: Any, inputs: Sequence[Value], op: Op) -> list[Value]: ...
 
@@ -47,43 +47,43 @@ class _Body:
         operands: The same, with a ref in place of those.
     """
 
-    def __init__(self, outer: Scope, op: Op, scanned: int = 0) -> None:
-        self.scope, self._op, first = outer.within(), op, len(op.inputs) - scanned
+    def __init__(self, outer: Reading, op: Op, scanned: int = 0) -> None:
+        self.reading, self._op, first = outer.within(), op, len(op.inputs) - scanned
         self.inputs = [x.like(x.shape[i >= first :]) for i, x in enumerate(op.inputs)]
         self.operands, refs = list(self.inputs), dict[Value, Value]()
         for i, operand in enumerate(op.inputs):
             if operand in outer.contents:  # A `while` can take one ref twice.
                 self.operands[i] = ref = refs.setdefault(operand, self.inputs[i].like())
-                self.scope.contents.setdefault(ref, self.inputs[i])
+                self.reading.contents.setdefault(ref, self.inputs[i])
 
     def inline(self, body: Any, inputs: Sequence[Value]) -> list[Value]:
-        return self.scope.inline(body, inputs, self._op)
+        return self.reading.inline(body, inputs, self._op)
 
     @property
     def written(self) -> list[int]:
         """The positions of the operands that are refs, and that the body has written."""
-        refs = (x for x in dict.fromkeys(self.operands) if x in self.scope.contents)
+        refs = (x for x in dict.fromkeys(self.operands) if x in self.reading.contents)
         return [i for i in map(self.operands.index, refs) if self.final(i) is not self.inputs[i]]
 
     def final(self, position: int) -> Value:
-        return self.scope.contents[self.operands[position]]
+        return self.reading.contents[self.operands[position]]
 
     def program(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
-        return Program(tuple(inputs), tuple(self.scope.ops), tuple(outputs))
+        return Program(tuple(inputs), tuple(self.reading.ops), tuple(outputs))
 
 
-def _contents(outer: Scope, values: Sequence[Value]) -> list[Value]:
+def _contents(outer: Reading, values: Sequence[Value]) -> list[Value]:
     return [outer.contents.get(value, value) for value in values]
 
 
-def _rebind(outer: Scope, op: Op, positions: Sequence[int]) -> list[Value]:
+def _rebind(outer: Reading, op: Op, positions: Sequence[int]) -> list[Value]:
     """New contents for the refs at these positions among the op's operands."""
     new = {op.inputs[i]: op.inputs[i].like() for i in positions}
     outer.contents.update(new)
     return [*new.values()]
 
 
-def _read_scan(op: Op, outer: Scope) -> Op:
+def _read_scan(op: Op, outer: Reading) -> Op:
     consts, carry = compat.scan_arity(op.params)
     end, length = consts + carry, op.params["length"]
     body = _Body(outer, op, scanned=len(op.inputs) - end)
@@ -94,12 +94,12 @@ def _read_scan(op: Op, outer: Scope) -> Op:
         *carried,
         *range(consts, len(operands)),
     ]
-    values = body.scope.effect_values
+    values = body.reading.effect_values
     inner = [*map(body.final, carried), *results, *map(body.final, rows), *values]
     stacks = [value.like((length, *value.shape)) for value in values]
     outputs = (*_rebind(outer, op, carried), *op.outputs, *_rebind(outer, op, rows), *stacks)
-    if body.scope.effects:
-        outer.effects.append(InLoop(body.scope.effects, op.source, op.params["reverse"]))
+    if body.reading.effects:
+        outer.effects.append(InLoop(body.reading.effects, op.source, op.params["reverse"]))
         outer.effect_values += [Constant((), _COUNTER, data=np.int32(length)), *stacks]
     params = {name: op.params[name] for name in ("length", "reverse", "unroll")}
     params |= {"num_consts": consts - len(carried), "num_carry": carry + len(carried)}
@@ -108,7 +108,7 @@ def _read_scan(op: Op, outer: Scope) -> Op:
     return op.replace(inputs=inputs, outputs=outputs, params=params, regions=(region,))
 
 
-def _read_cond(op: Op, outer: Scope) -> Op:
+def _read_cond(op: Op, outer: Reading) -> Op:
     """Moves the branch index from the first operand to the last."""
     params = dict(op.params)
     op = op.replace(inputs=(*op.inputs[1:], op.inputs[0]))
@@ -121,12 +121,12 @@ def _read_cond(op: Op, outer: Scope) -> Op:
     for body, own in zip(bodies, results, strict=True):
         own += map(body.final, written)
         for other in bodies:
-            values = other.scope.effect_values
+            values = other.reading.effect_values
             own += values if other is body or not values else body.inline(_zeros(values), [])
         regions.append(body.program(body.inputs, own))
-    values = [value.like() for body in bodies for value in body.scope.effect_values]
-    if any(body.scope.effects for body in bodies):
-        outer.effects.append(InBranch([body.scope.effects for body in bodies]))
+    values = [value.like() for body in bodies for value in body.reading.effect_values]
+    if any(body.reading.effects for body in bodies):
+        outer.effects.append(InBranch([body.reading.effects for body in bodies]))
         outer.effect_values += [operands[-1], *values]
     outputs = (*op.outputs, *_rebind(outer, op, written), *values)
     return op.replace(
@@ -138,7 +138,7 @@ def _zeros(values: Sequence[Value], *rows: int) -> Callable[[], list[Any]]:
     return lambda: [jnp.zeros((*rows, *value.shape), value.dtype) for value in values]
 
 
-def _read_while(op: Op, outer: Scope) -> Op:
+def _read_while(op: Op, outer: Reading) -> Op:
     """Gives the body and the predicate all of the op's operands."""
     tested, consts = (
         op.params["cond_nconsts"],
@@ -153,7 +153,7 @@ def _read_while(op: Op, outer: Scope) -> Op:
 
     body, test = _Body(outer, op), _Body(outer, op)
     goes_on = test.inline(lambda x: [x.any()], running(test)) if masked else running(test)
-    if test.written or test.scope.effects:
+    if test.written or test.reading.effects:
         raise UnsupportedError(
             f"{op.source}: the loop's predicate prints or writes a ref. Do that in its body."
         )
@@ -172,8 +172,8 @@ def _read_while(op: Op, outer: Scope) -> Op:
         [*_rebind(outer, op, carried), *op.outputs],
     )
     logs: list[Value] = []
-    if body.scope.effects:
-        values = body.scope.effect_values
+    if body.reading.effects:
+        values = body.reading.effect_values
         logs = [
             Constant((), _COUNTER, data=np.int32(0)),
             *outer.inline(_zeros(values, MOST_TRIPS), [], op),
@@ -181,7 +181,7 @@ def _read_while(op: Op, outer: Scope) -> Op:
         before, after = ([log.like() for log in logs] for _ in range(2))
         results += body.inline(_logged, [*before, *values])
         inputs, inner, outputs = inputs + logs, inner + before, outputs + after
-        outer.effects.append(InLoop(body.scope.effects, op.source))
+        outer.effects.append(InLoop(body.reading.effects, op.source))
         outer.effect_values += after
     tests = [*(test.inputs[i] for i in order), *(log.like() for log in logs)]
     params = {"num_consts": consts - len(carried), "num_carry": len(outputs), "masked": masked}
@@ -203,7 +203,7 @@ def _logged(trip: Any, *arrays: Any) -> list[Any]:
     return [trip + 1, *(log.at[trip].set(value, mode="drop") for log, value in pairs)]
 
 
-def _read_shard_map(op: Op, outer: Scope) -> Op:
+def _read_shard_map(op: Op, outer: Reading) -> Op:
     """Keeps the body as a param, not a region: it has the user's collectives, so cannot shard."""
     manual = op.params["newly_manual_axes"]
     axes = {axis: size for axis, size in op.params["mesh"].shape.items() if axis in manual}

@@ -1,4 +1,4 @@
-"""Walks a jaxpr's equations. `ir/trace.py` and `rewrites/read.py` both build programs with it."""
+"""Walks a jaxpr's equations. `ir/inliner.py` and `rewrites/read.py` both build programs with it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -121,7 +121,8 @@ def _search(request: Request, trace: Tracer, finalists: int) -> list[CompiledSte
     meshes = _implied_meshes(analysis, strategy.auto.devices) if request.is_open else [request.mesh]
     for mesh in meshes:
         devices = mesh.size if mesh else strategy.auto.devices or jax.device_count()
-        results = request.results or (None if mesh else ON_MESH)
+        is_unasked = request.is_open and not (mesh and role_size(mesh, PIPELINE_AXIS) > 1)
+        results = request.results or (ON_MESH if is_unasked else None)
         given = Given(strategy, request.shardings, axes, mesh, devices, results == ON_MESH)
         space = Space(analysis, given, hardware)
         if ranking := Ranking(space, target, optimism):

@@ -48,7 +48,9 @@ def compile_all(
     ):
         for program in programs:
             note(f"lowering {len(futures) + 1} of {len(programs)}")
-            futures[program] = pool.submit(lower(program).compile, dict(options or {}) or None)
+            futures[program] = pool.submit(
+                lower(program).compile, *[dict(options)] if options else []
+            )
         for program, future in futures.items():
             note(f"program {len(compiled) + 1} of {len(programs)}")
             compiled[program] = future.result()

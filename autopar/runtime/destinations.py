@@ -15,12 +15,10 @@ from autopar.layout.attrs import across_stages
 from autopar.layout.constraint import Constraint
 from autopar.layout.dist_attr import spec_of
 from autopar.layout.mesh import (
-    FSDP_AXIS,
     ProcessMesh,
     as_jax_mesh,
     as_mesh,
     join_stages,
-    role_axes,
     stage_axis,
     stage_meshes,
     with_roles,
@@ -72,6 +70,9 @@ def destinations(lowered: Lowered) -> Iterator[Destination]:
         for parts, x in zip(execution.arguments, boundary.leaves, strict=True)
     ]
     outputs = [(parts, j in boundary.on_host, j) for j, parts in enumerate(execution.results)]
+    state = zip(types.inputs if types else (), boundary.leaves, strict=False)
+    specs = (x.spec for x, leaf in state if x and not leaf.holds_examples)
+    named = {axis for spec in specs for axis in Constraint.of_spec(spec, len(spec)).axes}
     for position, (parts, is_on_host, j) in enumerate(result.leaves(outputs, arguments)):
         if not parts:
             continue
@@ -85,7 +86,7 @@ def destinations(lowered: Lowered) -> Iterator[Destination]:
             target = as_sharding(asked[j], request.mesh, ".".join(result.paths[j]), value.shape)
         elif types and typed:
             stays = old is not None and request.results != ON_MESH and not is_small(value)
-            target = _typed(source, typed, value, request.mesh, stays, types.axes)
+            target = _typed(source, typed, value, request.mesh, stays, named)
         elif request.results == ON_MESH:
             target = _over_stages(source, value.shape, request.mesh)
         else:
@@ -99,12 +100,12 @@ def _typed(
 ) -> NamedSharding:
     """The sharding that a result's type says, as under `jax.jit`.
 
-    State that `stays` is not gathered from the stages, or along an `fsdp` that no type names. The
+    State that `stays` is not gathered from the stages, or along axes that no type of the state
+    has `named`. The
     further axes that split it become `Auto`, so that its type keeps its spec.
     """
     own, wanted = (Constraint.of_spec(x.spec, value.ndim) for x in (source, typed))
-    free = {axis for axis in own.axes if axis not in typed.mesh.explicit_axes}
-    extra = free | (own.axes & {*role_axes(mesh, FSDP_AXIS)} - named)
+    extra = own.axes - named
     is_apart = source.num_devices < mesh.size or stage_axis(mesh) in own.axes
     if stays and (is_apart or extra):
         extra |= own.axes - wanted.axes

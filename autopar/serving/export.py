@@ -32,9 +32,10 @@ from autopar.serving.symbols import BranchError, refusing_branches, symbols_for
 from autopar.serving.treedef_json import outline
 from autopar.step.compiled import CompiledStep
 from autopar.tracing.call import Call
+from autopar.tracing.function import Result, trace_call
 from autopar.tracing.request import Request
 from autopar.tracing.signature import Signature
-from autopar.tracing.step import Result, Tracer, trace_call, trace_step, tracer
+from autopar.tracing.step import Tracer, trace_step, tracer
 
 
 def export(

@@ -12,7 +12,6 @@ import jax
 from jax.sharding import NamedSharding
 
 from autopar.compiler.driver import Lowered, lower_step
-from autopar.cost.ops import local_bytes
 from autopar.errors import ArgumentError, StrategyError, warn
 from autopar.ir import effects
 from autopar.ir.fingerprint import fingerprint
@@ -74,22 +73,6 @@ class CompiledStep:
         other.request = dataclasses.replace(self.request, jit=jit)
         vars(other).pop("executor", None)
         return other
-
-    def boundary_bytes(self) -> tuple[int, int, int]:
-        """On the device with most arguments: their bytes, the results', and those donated."""
-        execution, attrs = self.execution, self.execution.program.attrs
-        replaced = [i for i in self._donated if i in execution.boundary.aliases]
-        sides = execution.arguments, execution.results, [execution.arguments[i] for i in replaced]
-
-        def on(device: int) -> tuple[int, ...]:
-            local = (
-                [v for parts in side for v in parts if device in attrs[v].mesh.process_ids]
-                for side in sides
-            )
-            return tuple(sum(local_bytes(v, attrs[v]) for v in values) for values in local)
-
-        held, results, aliased = max(on(stage.process_ids[0]) for stage in execution.stages)
-        return held, results, aliased
 
     def warn_once(self) -> None:
         """At the first call, says what is wasteful or surprising, at the user's line."""
@@ -169,12 +152,13 @@ class CompiledStep:
         wanted, unchanged = self.plan._destinations, self.result.unchanged
         targets = [without_terms(destination.target) for destination in wanted]
         arrays = [leaves[destination.position] for destination in wanted]
-        uses, spent = collections.Counter(map(id, (*leaves, *given))), set[int]()
+        uses = collections.Counter(value for parts in self.execution.results for value in parts)
+        spent = set[int]()
         for n, destination in enumerate(wanted):
             old = unchanged[destination.position]
             if old is not None and getattr(given[old], "sharding", None) == targets[n]:
                 arrays[n] = given[old]
-            elif old is None and destination.comes_back and uses[id(arrays[n])] == 1:
+            elif old is None and destination.comes_back and uses[destination.value] == 1:
                 spent.add(n)
         for destination, array in zip(wanted, exchange(arrays, targets, spent), strict=True):
             leaves[destination.position] = as_terms(array, destination.target)

@@ -10,7 +10,7 @@ import jax
 
 from autopar.compiler.single_program.arguments import SlotArray
 from autopar.errors import ArgumentError
-from autopar.ir.trace import is_on_host
+from autopar.ir.inliner import is_on_host
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.runtime.arrays import Placer, moved, sharding_of, stand_in
 from autopar.runtime.shards import assemble

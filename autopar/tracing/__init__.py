@@ -9,6 +9,7 @@ which has the program, what is known about each input and output, and how to reb
     call.py       `Call`: one call's arguments as flat arrays, and its cache key
     trees.py      flattens and rebuilds pytrees, including Flax NNX objects
     step.py       `trace_step`, the entry point, which uses the files below
+    function.py   runs the function under JAX's tracing
     types.py      the types to trace at: memory spaces, explicit shardings and refs
     batch.py      counts the micro-batches, and shards the batch
     shardings.py  finds the sharding constraint that the user gave each argument

@@ -38,9 +38,9 @@ class Call:
         self._tree = tuple(None if argument.is_static else value for argument, value in given)
         self.flattening = how = signature.flattening
         self.leaves, self.structure, self.objects = trees.flatten(self._tree, (), tracks, how)
+        self._given = tuple(self.leaves)
         self.refs = {i: x for i, x in enumerate(self.leaves) if isinstance(x, jax.Ref)}
         self.types = tuple(self._type(i) for i in range(len(self.leaves)))
-        self._given = tuple(self.leaves)
 
     @property
     def key(self) -> Hashable:

@@ -43,7 +43,7 @@ def test_a_batch_that_does_not_divide(refused):
     ],
 )
 def test_batch_leaves_that_hold_no_examples(refused, extra, match):
-    refused(ap.BatchError, match, BATCH | {"z": extra}, dp=2)
+    refused(ap.BatchError, match, BATCH | {"z": extra}, micro=2, dp=2)
 
 
 def test_an_empty_batch(refused):

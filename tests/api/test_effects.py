@@ -88,6 +88,13 @@ def looped(ref, other, batch, i):
     return lax.while_loop(lambda _: ref[...].sum() < 100, body, i)
 
 
+def copied(ref, other, batch, i):
+    copies = [jax.new_ref(x) for x in (ref[...], batch)]
+    for copy in copies:
+        copy[i] += other[i]
+    return read(copies)
+
+
 def inside(ref, other, batch, i):
     def loss(w):
         total = jax.new_ref(jnp.zeros(4))
@@ -99,7 +106,7 @@ def inside(ref, other, batch, i):
     return jax.value_and_grad(loss)(ref[...])
 
 
-@pytest.mark.parametrize("fn", [indexed, scanned, branched, looped, inside])
+@pytest.mark.parametrize("fn", [indexed, scanned, branched, looped, copied, inside])
 def test_uses_of_refs(fn):
     def run(transform):
         state = refs([normal(4, 4, seed=1), normal(4, 4, seed=2)])

@@ -126,9 +126,10 @@ def test_small_state_such_as_a_metric_is_on_the_whole_mesh():
         assert_same(found["total"] / 2, jax.jit(fn)(params, metrics, batch)[1]["total"] / 2)
 
 
-def test_fsdp_splits_what_the_types_leave_whole():
+@pytest.mark.parametrize("roles", [{"data": "dp", "more": "fsdp"}, {"data": "fsdp", "more": "dp"}])
+def test_fsdp_splits_what_the_types_leave_whole(roles):
     with jax.set_mesh(mesh := mesh_of(data=2, model=2, more=2)):
-        step = ap.parallelize(stepping(layer), mesh, roles={"data": "dp", "more": "fsdp"})
+        step = ap.parallelize(stepping(layer), mesh, roles=roles)
         ours, batch = theirs, _ = arguments()
         for _ in range(2):
             ours, theirs = step(ours, batch)[0], jax.jit(stepping(layer))(theirs, batch)[0]

@@ -59,6 +59,18 @@ def test_on_mesh_copies_a_tree_once(axes):
     assert part["w"].sharding == moved["params"][0]["w"].sharding
 
 
+def test_a_result_that_is_returned_twice_or_printed_survives_the_exchange():
+    def fn(params, batch):
+        new = sgd_step(params, batch)[0]
+        jax.debug.callback(heard.append, new[0]["w"])
+        return new, new
+
+    heard, step = [], ap.parallelize(fn, ap.make_mesh(pp=2), results="mesh")
+    found, (expected, _) = step(PARAMS, BATCH), sgd_step(PARAMS, BATCH)
+    jax.effects_barrier()
+    assert_same([*found, *heard], [expected, expected, expected[0]["w"]])
+
+
 def test_nnx_objects_and_their_frozen_variables():
     def fn(model, batch):
         model.layers[0].kernel[...] -= (

@@ -37,11 +37,10 @@ def types(depth=8, width=4096, batch=4096):
     return params, jax.eval_shape(TX.init, params), dict.fromkeys(examples, like(batch, width))
 
 
-def plan(*args, fn=None, shardings=None, mesh=None, auto=(), **strategy):
+def plan(*args, fn=None, shardings=None, mesh=None, auto=(), results="stages", **strategy):
     strategy["auto"] = {"devices": 8, "hardware": "h100", **dict(auto)}
-    step = ap.parallelize(
-        fn or training(TX), mesh, strategy=strategy, shardings=shardings, donate_argnums=(0, 1)
-    )
+    options = {"shardings": shardings, "donate_argnums": (0, 1), "results": results}
+    step = ap.parallelize(fn or training(TX), mesh, strategy=strategy, **options)
     return step.plan(*args or types())
 
 
@@ -67,6 +66,8 @@ def test_the_choice_follows_the_shapes_and_the_links():
     assert plan(*types(width=16384, batch=64)).mesh.axis_size("tp") == 8
     far = plan(*types(batch=256), auto={"hardware": SLOW_LINKS})
     assert far.mesh.axis_size("pp") >= 4 and far.schedule.micro_batches > 1
+    exchanged = plan(*types(batch=256), auto={"hardware": SLOW_LINKS}, results=None)
+    assert exchanged.mesh.axis_size("pp") == 1  # The state would cross those links twice a step.
 
 
 def test_what_is_given_is_kept():

@@ -13,6 +13,7 @@ from jax import lax
 
 from autopar.ir import primitives
 from autopar.ir.edit import Builder, clone, prune, substitute
+from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.scans import ScanParts
 from autopar.layout.constraint import Constraint
@@ -50,7 +51,8 @@ def _slices(program: Program, rows: set[Value], thin: set[Value]) -> Iterator[Va
 
 
 def _has_rows(value: Value) -> bool:
-    return value.ndim > 0 and value.shape[0] > 1
+    """A vector is more likely one example than many."""
+    return value.ndim > 1 and value.shape[0] > 1
 
 
 def _reaches_matmul(program: Program, value: Value) -> bool:
@@ -101,13 +103,27 @@ def _unroll(op: Op, builder: Builder, rows: dict[Value, Sequence[Value]]) -> Non
         carries = [*substitute([inner for _, inner in scan.finals], env)]
         made[trip] = substitute([inner for _, inner in scan.ys], env)
         copies.append(own.ops)
-    # Cuts follow the order of the ops, so independent trips go through the layers side by side.
-    builder.ops += itertools.chain(*(copies if scan.inits else zip(*copies, strict=True)))
+    builder.ops += itertools.chain(*(zip(*copies, strict=True) if _is_half_pass(scan) else copies))
     for j, (outer, _) in enumerate(scan.ys):
         rows[outer] = [made[trip][j] for trip in trips]
         carries.append(builder.call(_stack, rows[outer]))
     for value, outer in zip(carries, op.outputs, strict=True):
         builder.add(Op(primitives.IDENTITY, (value,), (outer,), origin=op.origin))
+
+
+def _is_half_pass(scan: ScanParts) -> bool:
+    """Whether the trips are only forward or only backward, and meet in nothing but running sums.
+
+    They then go through the layers side by side, since cuts follow the order of the ops.
+    """
+    roles = {op.role for op in scan.ops}
+    readers = {value: op for op in reversed(scan.ops) for value in op.inputs}
+    pairs = zip(scan.inits, scan.finals, strict=True)
+    only_sums = all(
+        init.inner in readers and final.inner in readers[init.inner].outputs
+        for init, final in pairs
+    )
+    return only_sums and not {Role.FORWARD, Role.BACKWARD} <= roles
 
 
 def _stack(*parts: Any) -> Any:

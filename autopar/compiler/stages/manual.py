@@ -13,7 +13,14 @@ from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import Phase
 from autopar.layout.constraint import Constraint
-from autopar.layout.mesh import ProcessMesh, as_stage_mesh, stage_axis, stage_meshes
+from autopar.layout.mesh import (
+    ProcessMesh,
+    as_stage_mesh,
+    given_roles,
+    stage_axis,
+    stage_meshes,
+    with_roles,
+)
 from autopar.options.strategy import Pipeline
 
 Targets = Mapping[Op, ProcessMesh]
@@ -53,7 +60,8 @@ def _target(op: Op, mesh: ProcessMesh) -> ProcessMesh | None:
             f"{op.source}: {constraint.mesh!r} has device {foreign[0]}, which the step's mesh "
             f"{mesh!r} lacks. Give parallelize a mesh that holds all the devices."
         )
-    if stage_axis(mesh) in constraint.axes and named.axis_size(stage_axis(mesh)) > 1:
+    stages = stage_axis(with_roles(named, given_roles(mesh)))
+    if stages in constraint.axes and named.axis_size(stages) > 1:
         raise LayoutError(
             f"{op.source}: pp holds stages, so it cannot split a tensor. To choose a stage, move "
             "the value to that stage's sub-mesh, such as mesh.select(pp=1)."
