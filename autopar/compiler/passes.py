@@ -69,7 +69,8 @@ def _split_own_slices(c: Context) -> Program:
     """Annotates the slices that a step takes of its batch, where the replicas divide them."""
     mesh, found = c.request.mesh, own_slices(c.program, c.boundary.batch(c.program))
     constraints = (leaf.constraint for leaf in c.boundary.leaves if leaf.holds_examples)
-    axes = next((x.dims_mapping[0] for x in constraints if x and x.dims_mapping), ())
+    rows = (x.only(mesh.dim_names).dims_mapping[0] for x in constraints if x and x.dims_mapping)
+    axes = next(rows, ())
     slices = {value for value in found if value.shape[0] % mesh.axis_size(*axes) == 0}
     return (
         split_again(c.program, slices, axes)[0]

@@ -83,17 +83,18 @@ def _rebind(outer: Reading, op: Op, positions: Sequence[int]) -> list[Value]:
     return [*new.values()]
 
 
+def _with_carries(carried: Sequence[int], consts: int, count: int) -> list[int]:
+    """The order of a loop's operands, once the constants at `carried` are its first carries."""
+    return [*(i for i in range(consts) if i not in carried), *carried, *range(consts, count)]
+
+
 def _read_scan(op: Op, outer: Reading) -> Op:
     consts, carry = compat.scan_arity(op.params)
     end, length = consts + carry, op.params["length"]
     body = _Body(outer, op, scanned=len(op.inputs) - end)
     results, operands = body.inline(op.params["jaxpr"], body.operands), _contents(outer, op.inputs)
     carried, rows = [i for i in body.written if i < end], [i for i in body.written if i >= end]
-    order = [
-        *(i for i in range(consts) if i not in carried),
-        *carried,
-        *range(consts, len(operands)),
-    ]
+    order = _with_carries(carried, consts, len(operands))
     values = body.reading.effect_values
     inner = [*map(body.final, carried), *results, *map(body.final, rows), *values]
     stacks = [value.like((length, *value.shape)) for value in values]
@@ -157,20 +158,20 @@ def _read_while(op: Op, outer: Reading) -> Op:
         raise UnsupportedError(
             f"{op.source}: the loop's predicate prints or writes a ref. Do that in its body."
         )
+    mask = running(body) if masked else []
     results = body.inline(op.params["body_jaxpr"], body.operands[tested:])
-    if masked:
-        results = body.inline(_frozen, [*running(body), *results, *body.inputs[consts:]])
     carried, operands = body.written, _contents(outer, op.inputs)
-    order = [
-        *(i for i in range(consts) if i not in carried),
-        *carried,
-        *range(consts, len(operands)),
-    ]
+    order = _with_carries(carried, consts, len(operands))
     inputs, inner = [operands[i] for i in order], [body.inputs[i] for i in order]
-    results, outputs = (
-        [*map(body.final, carried), *results],
-        [*_rebind(outer, op, carried), *op.outputs],
-    )
+    results = [*map(body.final, carried), *results]
+    if masked:
+        if any(x.shape[: mask[0].ndim] != mask[0].shape for x in results):
+            raise UnsupportedError(
+                f"{op.source}: under vmap this loop writes a ref that is not mapped along its "
+                "first dimension. Carry its contents in the loop."
+            )
+        results = body.inline(_frozen, [*mask, *results, *inner[len(inner) - len(results) :]])
+    outputs = [*_rebind(outer, op, carried), *op.outputs]
     logs: list[Value] = []
     if body.reading.effects:
         values = body.reading.effect_values

@@ -54,16 +54,20 @@ def _takes_row(op: Op, scan: Op) -> bool:
     return whole.shape[:1] == (scan.params["length"],) and row.shape == (1, *whole.shape[1:])
 
 
+def _is_integral(value: Value) -> bool:
+    return jnp.issubdtype(value.dtype, np.integer) or value.dtype == np.bool_
+
+
 def _read(value: Value, known: _Known) -> Any:
     return (
         np.asarray(value.data)
-        if isinstance(value, Constant) and value.dtype.kind in "biu"
+        if isinstance(value, Constant) and _is_integral(value)
         else known.get(value)
     )
 
 
 def _fold(ops: Sequence[Op], known: _Known) -> None:
-    for op in (op for op in ops if op.name in FOLDS and op.outputs[0].dtype.kind in "biu"):
+    for op in (op for op in ops if op.name in FOLDS and _is_integral(op.outputs[0])):
         operands = [_read(value, known) for value in op.inputs]
         if all(operand is not None for operand in operands):
             known[op.outputs[0]] = np.broadcast_to(fold(op, operands), op.outputs[0].shape)

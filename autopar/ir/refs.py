@@ -32,9 +32,13 @@ def access(name: str, tree: Any, source: str) -> Callable[..., list[Any]]:
         old = views.pop()
         if name == "get":
             return [contents, old]
-        new = operands[0] if name == "swap" else old + operands[0]
+        new, adds = operands[0], name == "addupdate"
         for view, index in zip(reversed(views), reversed(indices), strict=True):
-            new = view.at[index].set(new) if index else new
+            if index:  # As in JAX, a lone index is clamped, and an array of them may repeat.
+                mode = None if any(getattr(x, "ndim", 0) for x in index) else "clip"
+                new = (view.at[index].add if adds else view.at[index].set)(new, mode=mode)
+                adds = False
+        new = contents + new if adds else new
         new = new if jax.typeof(new) == jax.typeof(contents) else jnp.asarray(new, contents.dtype)
         return [new, old] if name == "swap" else [new]
 

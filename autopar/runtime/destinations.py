@@ -25,7 +25,8 @@ from autopar.layout.mesh import (
 )
 from autopar.options.choice import ON_MESH
 from autopar.runtime.arrays import sharding_of
-from autopar.runtime.exchange import exchange, without_terms
+from autopar.runtime.exchange import exchange, is_laid_out, without_terms
+from autopar.runtime.shards import unshared
 from autopar.tracing import trees
 from autopar.tracing.jit_options import spread
 from autopar.tracing.shardings import as_sharding
@@ -154,7 +155,8 @@ def on_mesh(tree: Any, mesh: ProcessMesh | jax.sharding.Mesh | None = None) -> A
         whole = _joined(meshes) if mesh is None else as_mesh(mesh)
         targets = [_over_stages(x.sharding, x.shape, whole) for x in found.values()]
         moved = dict(zip(found, exchange([*found.values()], targets), strict=True))
-        leaves = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+        for i, target in zip(found, targets, strict=True):
+            leaves[i] = unshared(moved[i]) if is_laid_out(leaves[i], target) else moved[i]
     return structure.build(leaves)[0]
 
 

@@ -49,9 +49,13 @@ class Result:
 
 
 def trace_call(
-    fn: Callable[..., Any], call: Call, values: Sequence[Value], mesh: ProcessMesh
+    fn: Callable[..., Any],
+    call: Call,
+    values: Sequence[Value],
+    mesh: ProcessMesh,
+    asked: Sequence[Any] = (),
 ) -> tuple[Traced, Result]:
-    """Traces `fn` on the arguments of `call`, at the types of `values`."""
+    """Traces `fn` on the arguments of `call`, at the types of `values`, with `asked` shardings."""
     results = []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -88,7 +92,7 @@ def trace_call(
 
     errors = []
     with _explaining_axes():
-        for typing in typings(call, values, mesh):
+        for typing in typings(call, values, mesh, asked):
             try:
                 traced = traced_as(typing)
             except AutoparError:

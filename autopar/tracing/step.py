@@ -114,7 +114,7 @@ def trace_step(
     if known:
         traced, result = known.traced, known.result
     else:
-        traced, result = trace_call(request.fn, call, values, mesh)
+        traced, result = trace_call(request.fn, call, values, mesh, asked)
     unchanged, on_host = set(result.unchanged), set(call.on_host)
     read = use_counts(prune(traced.program)) if request.jit.keep_unused else {}
     leaves = []

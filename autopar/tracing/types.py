@@ -27,8 +27,10 @@ class Typing(NamedTuple):
     is_on_host: bool
 
 
-def typings(call: Call, values: Sequence[Value], mesh: ProcessMesh) -> Iterator[Typing]:
-    """The ways to try, in order.
+def typings(
+    call: Call, values: Sequence[Value], mesh: ProcessMesh, asked: Sequence[Any]
+) -> Iterator[Typing]:
+    """The ways to try, in order. `asked` has each leaf's entry of `in_shardings`, or is empty.
 
     A function may mix host and device arrays, or leave explicit shardings ambiguous. `jax.jit`
     refuses that, but autopar has no need to.
@@ -39,7 +41,10 @@ def typings(call: Call, values: Sequence[Value], mesh: ProcessMesh) -> Iterator[
         own = None if ambient.empty else ambient if explicit else auto_mesh(ambient.shape)
         for is_on_host in (True, False) if call.on_host else (False,):
             on_host = call.on_host if is_on_host else ()
-            types = [_type(call, i, x, explicit, i in on_host) for i, x in enumerate(values)]
+            types = [
+                _type(call, i, x, explicit, i in on_host, asked and asked[i])
+                for i, x in enumerate(values)
+            ]
             yield Typing(own, types, is_on_host)
 
 
@@ -68,11 +73,13 @@ def _explicit_mesh(call: Call, mesh: ProcessMesh) -> AbstractMesh | None:
     return None if found is None else found.abstract_mesh
 
 
-def _type(call: Call, i: int, value: Value, mesh: AbstractMesh | None, is_on_host: bool) -> Any:
+def _type(
+    call: Call, i: int, value: Value, mesh: AbstractMesh | None, is_on_host: bool, asked: Any
+) -> Any:
     aval = jax.typeof(value.struct())
     if is_on_host:
         aval = aval.update(memory_space=jax.memory.Space.Host)
-    given = getattr(call.leaves[i], "sharding", None)
+    given = asked or getattr(call.leaves[i], "sharding", None)
     if mesh and isinstance(given, NamedSharding) and given.mesh.axis_names == mesh.axis_names:
         axes = [axis for axis in given.mesh.explicit_axes if axis in mesh.explicit_axes]
         spec: PartitionSpec = spec_of(

@@ -95,6 +95,20 @@ def copied(ref, other, batch, i):
     return read(copies)
 
 
+def repeated(ref, other, batch, i):
+    rows = jnp.array([1, 3, 1, 1])
+    jax.ref.addupdate(ref, rows, batch)
+    other[i + 9] = batch[0]
+    return jax.grad(lambda w: (jax.new_ref(w)[rows] * batch).sum())(batch)
+
+
+def mapped(ref, other, batch, i):
+    def each(row, count):
+        lax.fori_loop(0, count, lambda _, __: jax.ref.addupdate(row, ..., batch[0]), None)
+
+    return jax.vmap(each)(ref, jnp.arange(4) * i)
+
+
 def inside(ref, other, batch, i):
     def loss(w):
         total = jax.new_ref(jnp.zeros(4))
@@ -106,7 +120,9 @@ def inside(ref, other, batch, i):
     return jax.value_and_grad(loss)(ref[...])
 
 
-@pytest.mark.parametrize("fn", [indexed, scanned, branched, looped, copied, inside])
+@pytest.mark.parametrize(
+    "fn", [indexed, scanned, branched, looped, copied, repeated, mapped, inside]
+)
 def test_uses_of_refs(fn):
     def run(transform):
         state = refs([normal(4, 4, seed=1), normal(4, 4, seed=2)])

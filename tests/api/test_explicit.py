@@ -137,6 +137,13 @@ def test_fsdp_splits_what_the_types_leave_whole(roles):
         assert bytes_on(0, ours) == bytes_on(0, theirs) / 2
 
 
+def test_in_shardings_give_the_types_of_numpy_arguments():
+    with jax.set_mesh(mesh := mesh_of(data=4)):
+        args, options = (normal(4, 4), normal(8, 4)), {"in_shardings": (P(), P("data"))}
+        found = ap.parallelize(lambda w, batch: batch @ w, mesh, **options)(*args)
+        assert jax.typeof(found) == jax.typeof(jax.jit(lambda w, x: x @ w, **options)(*args))
+
+
 def test_unreduced_arguments_and_results():
     def fn(total, w, batch):
         terms = jnp.einsum("bi,bj->ij", batch, batch @ w, out_sharding=P(unreduced={"data"}))

@@ -59,6 +59,14 @@ def test_on_mesh_copies_a_tree_once(axes):
     assert part["w"].sharding == moved["params"][0]["w"].sharding
 
 
+def test_on_mesh_copies_what_need_not_move_too():
+    step = parallel(sgd_step, donate=0, dp=2)
+    params, _ = step(PARAMS, BATCH)
+    best = ap.on_mesh(params)
+    step(params, BATCH)
+    assert_same(best, sgd_step(PARAMS, BATCH)[0])
+
+
 def test_a_result_that_is_returned_twice_or_printed_survives_the_exchange():
     def fn(params, batch):
         new = sgd_step(params, batch)[0]

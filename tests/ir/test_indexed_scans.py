@@ -14,6 +14,11 @@ def layer(params, x, i):
     return jnp.tanh(x @ params["w"][i] + params["b"][i])
 
 
+def dropping(params, x, i):
+    keys = jax.random.split(jax.random.key(0), 4)
+    return layer(params, x, i) * jax.random.bernoulli(keys[i], 0.9, x.shape)
+
+
 def training(forward):
     def step(params, batch):
         loss, grads = jax.value_and_grad(lambda p: (forward(p, batch) ** 2).mean())(params)
@@ -31,6 +36,7 @@ LOOPS = {
     "scan": scanned(layer, lambda: jnp.arange(4)),
     "checkpoint": scanned(jax.checkpoint(layer), lambda: jnp.arange(4)),
     "used twice": scanned(lambda p, x, i: layer(p, x, i) @ p["w"][i].T, lambda: jnp.arange(4)),
+    "with dropout": scanned(dropping, lambda: jnp.arange(4)),
     "from one": lambda p, x: lax.fori_loop(1, 5, lambda i, x: layer(p, x, i - 1) / i, x),
 }
 

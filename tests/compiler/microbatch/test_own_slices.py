@@ -9,6 +9,7 @@ from jax import lax
 import autopar as ap
 from tests.oracle import (
     assert_exact,
+    assert_same,
     gradient_step,
     matmul_flops,
     mlp,
@@ -74,6 +75,12 @@ def test_own_slices_are_split_and_pipelined(fn, layout):
     assert total_flops(plan) * layout.get("micro", 1) <= whole
     if "pp" in layout:
         assert stages_of(plan, "params.{}.w", 4)[::3] == [(0, 1), (2, 3)]
+
+
+def test_with_no_mesh_a_batch_may_arrive_split():
+    mesh = ap.make_mesh(data=8).to_jax()
+    batch = jax.device_put(BATCH, jax.NamedSharding(mesh, jax.P("data")))
+    assert_same(ap.parallelize(scanned)(PARAMS, batch), jax.jit(scanned)(PARAMS, BATCH))
 
 
 def graph_loss(params, batch):
