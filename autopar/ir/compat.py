@@ -51,6 +51,31 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Any]] | None:
     return lambda *args: eqn.primitive.to_lojax(*args, **eqn.params)
 
 
+def checkpointed(eqn: JaxprEqn) -> Any:
+    """Under `jax_remat3`, the body of a `jax.checkpoint`. `None` for any other equation."""
+    call: Any = eqn.params.get("_prim")
+    return call.jaxpr if type(call).__name__ == "RematTraced" else None
+
+
+def checkpoint_barriers(jaxpr: Any, scope: str) -> set[int]:
+    """Under `jax_remat3`, the ids of the barriers before recomputations, which have this scope."""
+
+    def is_recomputed(eqn: JaxprEqn) -> bool:
+        return any(entry.name == scope for entry, _ in name_stack(eqn))
+
+    eqns = open_jaxpr(jaxpr)[0].eqns
+    barriers = [
+        x for x in eqns if x.primitive.name == "optimization_barrier" and not is_recomputed(x)
+    ]
+    read = {id(var) for eqn in eqns if barriers and is_recomputed(eqn) for var in eqn.invars}
+    return {id(eqn) for eqn in barriers if not read.isdisjoint(map(id, eqn.outvars))}
+
+
+def checkpoint_name(params: Mapping[str, Any]) -> str | None:
+    """The name that an op gives its value, if it is a `checkpoint_name`."""
+    return getattr(params.get("_prim"), "params", params).get("name")
+
+
 def has_side_effects(eqn: JaxprEqn) -> bool:
     """Whether an equation has effects. A collective's use of a named axis does not count."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)

@@ -105,8 +105,15 @@ class Inliner:
         return Program(tuple(inputs), tuple(self.ops), tuple(outputs))
 
     def _inline(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin) -> list[Value]:
+        barriers, passed = compat.checkpoint_barriers(jaxpr, RECOMPUTATION), list[object]()
+
         def equation(eqn: JaxprEqn, operands: tuple[Value, ...]) -> Sequence[Value]:
+            if id(eqn) in barriers:  # `evaluate` puts one before the ops of `Origin.checkpoint`.
+                passed.append(object())
+                return operands
             origin, name, start = self._origin(eqn, caller), eqn.primitive.name, len(self.verbatim)
+            if passed and origin.is_recomputed:
+                origin = dataclasses.replace(origin, checkpoint=origin.checkpoint or passed[-1])
             results = tuple(self._equation(eqn, operands, origin))
             # In `verbatim`, the equation replaces the ops that it was inlined to. A `jit` outside
             # differentiation stays inlined, or one around the whole step would hide the gradients.
@@ -150,6 +157,8 @@ class Inliner:
             return inputs
         if name == "remat2" and params["differentiated"] and np.any(params["prevent_cse"]):
             origin = dataclasses.replace(origin, checkpoint=origin.checkpoint or object())
+        if (body := compat.checkpointed(eqn)) is not None:
+            return self._inline(body, inputs, origin)
         if name == "jit":
             origin = dataclasses.replace(origin, call=object())
         if name in _CALLS:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autopar.ir import cudnn
+from autopar.ir import compat, cudnn
 from autopar.ir.edit import prune
 from autopar.ir.program import Program, Value
 from autopar.rewrites import read, replay
@@ -152,7 +152,9 @@ class Library:
         like = jax.ShapeDtypeStruct((*self._heads.batch, q.shape[-2], v.shape[-1]), v.dtype)
         program = read.read(jax.make_jaxpr(both)(like, *self._arrays))
         marked = (
-            op for op in program.ops if op.name == cudnn.FORWARD or op.params.get("name") == _KEPT
+            op
+            for op in program.ops
+            if op.name == cudnn.FORWARD or compat.checkpoint_name(op.params) == _KEPT
         )
         out, log_total = (value for op in marked for value in op.outputs)
         return program, (out, log_total)
