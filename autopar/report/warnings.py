@@ -108,11 +108,7 @@ def _idle(
     where = f", such as that at {max(model, key=matmul_flops).source}" if model else ""
     for axis in dict.fromkeys(name for stage in execution.stages for name in stage.dim_names):
         if axis not in used and any(stage.axis_size(axis) > 1 for stage in execution.stages):
-            role = (
-                ""
-                if role_of(mesh, axis)
-                else f', or give it a role, as in roles={{"{axis}": "dp"}}'
-            )
+            role = f', or give it a role, as in roles={{"{axis}": "dp"}}'
             yield (
                 f"{axis} splits nothing, so its devices repeat the work{where}. Name it in "
                 f"`shardings`{'' if role_of(mesh, axis) else role}."

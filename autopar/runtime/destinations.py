@@ -102,8 +102,7 @@ def _typed(
     """The sharding that a result's type says, as under `jax.jit`.
 
     State that `stays` is not gathered from the stages, or along axes that no type of the state
-    has `named`. The
-    further axes that split it become `Auto`, so that its type keeps its spec.
+    has `named`. The further axes that split it become `Auto`, so that its type keeps its spec.
     """
     own, wanted = (Constraint.of_spec(x.spec, value.ndim) for x in (source, typed))
     extra = own.axes - named
