@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.ir import compat
 from autopar.layout.mesh import is_distributed
-from autopar.runtime.shards import Box, boxes_of, put, shards_of, unshared, with_weak_type
+from autopar.runtime.shards import Box, boxes_of, put, shards_of, unshared, with_weak_type, within
 
 # Arrays move in groups, so that only one group is held twice. A group has at least these bytes.
 _GROUPS, _LEAST_BYTES = 8, 1 << 28
@@ -101,9 +101,9 @@ class _Journey:
                 for held, devices in holders.items():
                     if (common := _common(held, wanted)) is not None:
                         sender = receiver if receiver in devices else devices[turn % len(devices)]
-                        cut = _Cut(number, sender, _within(common, held))
+                        cut = _Cut(number, sender, within(common, held))
                         self._cuts[sender][cut] = None
-                        parts.append((cut, _within(common, wanted)))
+                        parts.append((cut, within(common, wanted)))
 
     def __call__(self, arrays: Sequence[jax.Array]) -> list[dict[Any, jax.Array]]:
         shards, made = [shards_of([array]) for array in arrays], dict[_Cut, jax.Array]()
@@ -134,10 +134,6 @@ def _common(first: Box, second: Box) -> Box | None:
         start < stop or own == (0, 0) for (start, stop), own in zip(common, first, strict=True)
     )
     return common if meets else None
-
-
-def _within(inner: Box, outer: Box) -> Box:
-    return tuple((a - start, b - start) for (a, b), (start, _) in zip(inner, outer, strict=True))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -180,6 +180,11 @@ def _contains(outer: Box, inner: Box) -> bool:
     return all(a <= c and d <= b for (a, b), (c, d) in zip(outer, inner, strict=True))
 
 
+def within(inner: Box, outer: Box) -> Box:
+    """`inner`, counted from the start of `outer`."""
+    return tuple((a - start, b - start) for (a, b), (start, _) in zip(inner, outer, strict=True))
+
+
 def _is_at_hand(leaf: jax.Array, wanted: dict[Any, Box]) -> bool:
     """Whether every process has all the shards that its devices want."""
     held = _by_process(boxes_of(leaf.sharding, leaf.shape))
@@ -190,8 +195,7 @@ def _read(leaf: Any, box: Box) -> Any:
     if isinstance(leaf, jax.Array) and not is_private(leaf):
         held = boxes_of(leaf.sharding, leaf.shape)
         shard = next(s for s in leaf.addressable_shards if _contains(held[s.device], box))
-        offsets = zip(box, held[shard.device], strict=True)
-        leaf, box = shard.data, tuple((a - start, b - start) for (a, b), (start, _) in offsets)
+        leaf, box = shard.data, within(box, held[shard.device])
     if isinstance(leaf, jax.Array) and leaf.shape == tuple(b - a for a, b in box):
         return leaf
     return leaf[tuple(slice(*span) for span in box)]
