@@ -64,7 +64,7 @@ def count_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -
     replicas = role_size(mesh, *BATCH_AXES)
     if not splits_batch(mesh, pipeline):
         return 1
-    is_whole = not splits_batch(ProcessMesh([0]), pipeline)
+    is_whole = not _asks_for_micro_batches(pipeline)
     if is_whole and len({value.shape[0] for _, value in batch if value.ndim}) > 1:
         for array in batch:  # Such as a packed graph's nodes and edges, which are padded to divide.
             _batch_size([array])
@@ -114,8 +114,12 @@ def fit_micro_batches(batch: _Arrays, mesh: ProcessMesh, pipeline: Pipeline) -> 
 
 def splits_batch(mesh: ProcessMesh, pipeline: Pipeline) -> bool:
     """Whether the batch is divided at all, among replicas or into micro-batches."""
+    return role_size(mesh, *BATCH_AXES) > 1 or _asks_for_micro_batches(pipeline)
+
+
+def _asks_for_micro_batches(pipeline: Pipeline) -> bool:
     asked = pipeline.accumulate_steps > 1 or pipeline.micro_batch_size is not None
-    return role_size(mesh, *BATCH_AXES) > 1 or (asked and pipeline.enable is not False)
+    return asked and pipeline.enable is not False
 
 
 def _batch_size(batch: _Arrays) -> tuple[str, int]:
