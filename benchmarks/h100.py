@@ -140,9 +140,9 @@ def main() -> None:
         start = time.perf_counter()
         with mock.patch.multiple(jax, devices=lambda: devices, device_count=lambda: len(devices)):
             compiled, plan = compile_case(name, config)
+            predicted = f", predicted {plan.peak_bytes / 1e9:.1f}." if plan else "."
         title = f"{name}, in GB on a device. Compiled in {time.perf_counter() - start:.0f} s. "
-        title += f"Peak: {peak_bytes(compiled, plan) / 1e9:.1f}"
-        title += f", predicted {plan.peak_bytes / 1e9:.1f}." if plan else "."
+        title += f"Peak: {peak_bytes(compiled, plan) / 1e9:.1f}{predicted}"
         headings = "executable", "arguments", "new results", "temporaries", "sent", "copied"
         show(title, (*headings, "overlapped"), rows(compiled))
         for part, executable in compiled.items() if args.dump else ():
