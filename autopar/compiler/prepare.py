@@ -16,6 +16,7 @@ from autopar.ir.reuse import reused
 from autopar.ir.struct_names import name_by_weights
 from autopar.ir.verify import Form, verify
 from autopar.layout.mesh import BATCH_AXES, PIPELINE_AXIS, ProcessMesh, role_axes
+from autopar.rewrites.low_rank import factor_gradients
 from autopar.tracing.request import Request
 from autopar.tracing.step import TracedStep
 
@@ -41,11 +42,19 @@ def _with_losses(program: Program) -> Program:
     return scan_over_lookups(keep_losses(program))
 
 
+@reused
+def _factored(program: Program, *batch: Value) -> Program:
+    return factor_gradients(program, batch)
+
+
 def regrouped(
     program: Program, boundary: Boundary, parts: int, has_stages: bool = False
 ) -> Program:
-    """Rewrites what `vmap` and `lax.map` leave, so that the batch can be split into `parts`."""
-    program = expand_vmap_collectives(program)
+    """Rewrites what `vmap` and `lax.map` leave, so that the batch can be split into `parts`.
+
+    Low-rank factors get their gradients first, so that no full-rank one is summed over the parts.
+    """
+    program = expand_vmap_collectives(_factored(program, *boundary.batch(program)))
     return share_trips(program, boundary.batch(program), parts, has_stages)
 
 

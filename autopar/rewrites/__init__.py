@@ -3,7 +3,7 @@
 A jaxpr and its arguments come in, and the function's results go out. The jaxpr is read as a
 `Program`, rewritten, and run again under the caller's trace, so JAX can still differentiate it.
 A pass takes a `Uses` and yields `Replacement`s, and each that is made is reported as a `Rewrite`.
-The compiler also calls `attention/`, `buckets` and `flat_updates` on its own programs.
+The compiler also calls `attention/`, `buckets`, `flat_updates` and `low_rank` on its own programs.
 
 In reading order:
 
@@ -20,5 +20,6 @@ In reading order:
 - `buckets.py`: several small gradients in one collective.
 - `flat_updates.py`: the optimizer updates of small leaves in one flat buffer.
 - `attention/`: attention as one kernel that never holds all the scores.
+- `low_rank.py`: the gradients of low-rank factors, without that of the weight they add to.
 - `amp.py`: mixed precision. It uses `read` and `replay`, but no patterns.
 """

@@ -185,7 +185,21 @@ class _PartialSums:
 
     def _can_carry(self, op: Op, operands: list[Value]) -> bool:
         """Whether `op`, which is linear in `operands`, should take them as partial sums."""
+        if op.name == "dot_general" and self._is_only_contracted(operands[0]):
+            return True
         return can_carry_sum(self.graph, operands, op.outputs, self._can_defer)
+
+    def _is_only_contracted(self, value: Value) -> bool:
+        """Whether a partial sum is read just by backward matmuls, with smaller results in all."""
+        users = [node for node in self.graph.neighbours.get(value, ()) if value in node.operands]
+        if self.produced.get(value) != SUM or len(users) != self.graph.use_counts[value]:
+            return False
+        for node in users:
+            if not node.op or node.op.name != "dot_general" or node.op.role is not Role.BACKWARD:
+                return False
+            if self.choices.get(node):
+                return False
+        return sum(node.results[0].size for node in users) < value.size
 
     def _visit_control_flow(self, op: Op) -> None:
         """Visits an op's regions, and lets its unsharded results leave them as partial sums."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from autopar.cost.ops import local_bytes
@@ -15,6 +16,8 @@ from autopar.layout.placements import Split
 
 _REPEATABLE = (primitives.ELEMENTWISE | primitives.VIEWS) - {primitives.ANNOTATE}
 _LONGEST_CHAIN = 8
+# A matmul that sums no more terms than this costs little beside the one that uses its result.
+_LOW_RANK = 128
 
 
 def narrower_source(
@@ -25,13 +28,14 @@ def narrower_source(
 ) -> Op | None:
     """The op that makes `value`, laid out whole along `axes`, if its operands are less to gather.
 
-    That is so for a cast to a wider dtype, and for the ops that dequantize a weight.
+    That is so for a cast to a wider dtype, and for the ops that dequantize a weight or add
+    a low-rank product to it.
     """
 
     @functools.cache
     def whole(value: Value) -> Op | None:
         op = made_by.get(value)
-        if op is None or op.name not in _REPEATABLE:
+        if op is None or not (op.name in _REPEATABLE or _is_low_rank(op)):
             return None
         sides = op.dist.operands, op.dist.results
         operands, results = ([with_entries(a, dict.fromkeys(axes)) for a in side] for side in sides)
@@ -50,6 +54,13 @@ def narrower_source(
         return min(value.nbytes, sum(least_bytes(v, steps - 1) for v in op.inputs) if op else 2**62)
 
     return whole(value) if least_bytes(value, _LONGEST_CHAIN) < value.nbytes else None
+
+
+def _is_low_rank(op: Op) -> bool:
+    if op.name != "dot_general":
+        return False
+    (summed, _), _ = op.params["dimension_numbers"]
+    return math.prod(op.inputs[0].shape[d] for d in summed) <= _LOW_RANK
 
 
 def gather_once(program: Program, spare: Sequence[float]) -> Program:
