@@ -26,11 +26,19 @@ def positions(tokens: jax.Array, start: jax.Array) -> jax.Array:
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, layer: dict[str, Any], positions: jax.Array
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    layer: dict[str, Any],
+    positions: jax.Array,
+    window: int | None = None,
+    score_width: float | None = None,
 ) -> tuple[jax.Array, dict[str, Any]]:
     """Writes `k` and `v` into a layer's cache, and attends to it up to each query's position.
 
     `q` and the result are `[batch, tokens, heads, group, head_dim]`. `k` and `v` have no group.
+    A query sees the last `window` tokens, or all. Scores are divided by the square root of
+    `score_width`, or of `head_dim`.
     """
     # XLA:CPU turns a scatter of one slice into an update that copies the cache. Two stay a scatter.
     times = 2 if k.shape[1] == 1 else 1
@@ -41,6 +49,9 @@ def attend(
     v = jax.vmap(lambda old, at, new: old.at[:, at].set(new.swapaxes(0, 1)))(layer["v"], at, v)
     scores = jnp.einsum("bqhgd,bhdk->bhqgk", q, k, preferred_element_type=jnp.float32)
     is_seen = jnp.arange(v.shape[2]) <= positions[:, None, :, None, None]
-    weights = jax.nn.softmax(jnp.where(is_seen, scores / math.sqrt(q.shape[-1]), -jnp.inf))
+    if window is not None and window < v.shape[2]:
+        is_seen &= jnp.arange(v.shape[2]) > positions[:, None, :, None, None] - window
+    scores /= math.sqrt(score_width or q.shape[-1])
+    weights = jax.nn.softmax(jnp.where(is_seen, scores, -jnp.inf))
     mixed = jnp.einsum("bhqgk,bhkd->bhqgd", weights.astype(v.dtype), v)
     return mixed.swapaxes(1, 2), {"k": k, "v": v}

@@ -75,12 +75,12 @@ def test_truncated_file(file, tmp_path):
         ("gpt2", {"n_layer": 3}, r"lacks the tensor h\.2\."),
         ("gpt2", {"n_layer": 1}, r"no place for: h\.1\..* and 9 more"),
         ("gpt2", {"n_positions": 9}, r"wpe.weight .* shape \(8, 12\), .* implies \(9, 12\)"),
-        ("llama", {"model_type": "mistral"}, "model_type='mistral'"),
+        ("llama", {"model_type": "mixtral"}, "model_type='mixtral'.* or 'mistral'"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ("llama", {"attention_bias": True}, "attention_bias=True"),
-        ("llama", {"head_dim": 8}, "head_dim=8"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling="),
-        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "rope_type='llama3'"),
+        ("llama", {"attention_bias": True}, r"lacks the tensor .*_proj\.bias"),
+        ("llama", {"head_dim": 8}, r"k_proj.* shape \(8, 24\), .* implies \(16, 24\)"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "type='dynamic'"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config="),
         ("llama", {"num_key_value_heads": 3}, r"k_proj.* shape \(8, 24\), .* implies \(12, 24\)"),
         ("llama", {"tie_word_embeddings": True}, "the two differ"),
@@ -122,6 +122,21 @@ def test_tokenizer_round_trips_and_ignores_saved_truncation(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.encode("abcba") == [2, 3, 1, 0]
     assert tokenizer.decode(jnp.array([2, 3, 1, 0])) == "abcba"
+
+
+def test_tokenizer_adds_its_start_token_unless_told_not_to(tmp_path):
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_str(
+        json.dumps(
+            {"version": "1.0", "model": {"type": "BPE", "vocab": {"^": 0, "a": 1}, "merges": []}}
+        )
+    )
+    template = [{"ids": [0]}, {"seq": "A"}]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template)
+    tokenizer.save(tmp_path / "tokenizer.json")
+    assert load_tokenizer(tmp_path).encode("aa") == [0, 1, 1]
+    assert load_tokenizer(tmp_path).encode("aa", special=False) == [1, 1]
 
 
 def test_damaged_tokenizer(tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -126,8 +127,12 @@ def test_gpt2_refuses_more_tokens_than_positions(tmp_path):
         (LLAMA_CONFIG, "width", 18),
         (LLAMA_CONFIG, "kv_heads", 4),
         (LLAMA_CONFIG, "depth", 0),
+        (LLAMA_CONFIG, "head_width", 3),
+        (LLAMA_CONFIG, "window", 0),
+        (LLAMA_CONFIG, "biases", ("query",)),
+        (LLAMA_CONFIG, "full_layers", (1,)),
     ],
 )
 def test_impossible_config_is_refused(config, field, value):
-    with pytest.raises(ValueError, match=f"{field}={value}"):
+    with pytest.raises(ValueError, match=re.escape(f"{field}={value}")):
         dataclasses.replace(config, **{field: value})
