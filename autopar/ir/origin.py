@@ -14,7 +14,10 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-_LIBRARIES = ("autopar", "chex", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "optax")
+_LIBRARIES = (
+    *("autopar", "chex", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "optax"),
+    *("torch", "torchax"),  # They stand between a PyTorch model and JAX. Neither is imported.
+)
 _UNKNOWN = "an unknown line"
 
 

@@ -5,6 +5,8 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
+import jax.numpy as jnp
+
 from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.stages.cut_points import Unit
 from autopar.compiler.stages.named_cuts import unit_names
@@ -21,7 +23,7 @@ def stage_layers(execution: Execution) -> list[str]:
     ops = [
         op
         for op in execution.program.ops
-        if (primitives.has_matmul(op) or op.name == "gather") and op.role is not Role.BACKWARD
+        if (primitives.has_matmul(op) or _is_lookup(op)) and op.role is not Role.BACKWARD
         if not op.origin.is_recomputed
     ]
     ops = [op for op in ops if op.role is Role.FORWARD] or ops
@@ -33,6 +35,11 @@ def stage_layers(execution: Execution) -> list[str]:
         # The first of a scope's repeats has no number.
         by_stage[stage].setdefault(kind, []).extend([number or 0] * (kind in numbered))
     return list(map(_folded, by_stage))
+
+
+def _is_lookup(op: Op) -> bool:
+    """Whether it could be an embedding. A gather of integers, such as for a mask, is no layer."""
+    return op.name == "gather" and jnp.issubdtype(op.outputs[0].dtype, jnp.inexact)
 
 
 def _struct_names(ops: Sequence[Op]) -> Iterator[tuple[int, str]]:
