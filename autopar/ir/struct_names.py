@@ -1,6 +1,7 @@
 """Gives each op a struct name: its path in the model, such as `/GPT/Block_3/`.
 
 Names come from `jax.named_scope`. An op outside every scope is named after the weights it uses.
+So is every op of a model whose scopes name single operations, as torchax's `linear_14` does.
 """
 
 import collections
@@ -10,6 +11,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from autopar.ir import primitives
+from autopar.ir.origin import Role
 from autopar.ir.program import Constant, Op, Program, Value
 
 ROOT = "/"
@@ -75,7 +78,36 @@ def name_by_weights(program: Program, paths: Mapping[Value, str]) -> Program:
     An op that uses a weight is named after the weight's layer. Any other op gets the common prefix
     of the nearest such names before and after it.
     """
+    if paths and _scopes_name_operations(program):
+        program = _unscoped(program)
     return _named(program, {weight: _layer_name(path) for weight, path in paths.items()}, ROOT)
+
+
+def _scopes_name_operations(program: Program) -> bool:
+    """Whether the model has a scope around each operation, and none around a layer.
+
+    Then every matmul is in a scope, most scopes have none, and each covers one line of the model.
+    """
+    scopes = collections.defaultdict[str, list[Op]](list)
+    for op in [op for op in program.ops if op.role is Role.FORWARD] or program.ops:
+        scopes[op.struct_name.split("/")[1]].append(op)
+    if any(map(primitives.has_matmul, scopes.pop("", []))):
+        return False
+    with_matmul = sum(any(map(primitives.has_matmul, ops)) for ops in scopes.values())
+    if not 0 < 2 * with_matmul < len(scopes):
+        return False
+    return all(len({op.source for op in ops}) == 1 for ops in scopes.values())
+
+
+def _unscoped(program: Program) -> Program:
+    ops = (
+        op.replace(
+            origin=dataclasses.replace(op.origin, struct_name=ROOT),
+            regions=tuple(map(_unscoped, op.regions)),
+        )
+        for op in program.ops
+    )
+    return program.replace(ops=tuple(ops))
 
 
 def _layer_name(path: str) -> str:

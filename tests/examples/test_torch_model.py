@@ -47,5 +47,6 @@ def test_it_trains_and_its_plan_speaks_of_the_model(tmp_path):
     printed = run_script(f"from examples.torch_model import main; main({arguments})")
     first, _, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < first
+    assert "layers_0" in printed and "linear" not in printed
     assert "modeling_llama.py:" in printed
     assert not re.search(r"\btorch(ax)?/", printed)

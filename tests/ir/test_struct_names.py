@@ -65,6 +65,40 @@ def test_plain_pytrees_are_named_by_their_weights():
     assert matmul_names(cast) == [f"/params_{i}/" for i in range(3)]
 
 
+def operation(fn, *args):
+    """Runs `fn` in a scope of its own name, as torchax runs each op of PyTorch."""
+    return jax.named_call(fn)(*args)
+
+
+def test_scopes_around_single_operations_give_way_to_the_weights():
+    def loss_fn(params, batch):
+        x = batch["x"]
+        for layer in params:
+            x = operation(
+                jnp.tanh, operation(jnp.add, operation(jnp.dot, x, layer["w"]), layer["b"])
+            )
+        return x.sum()
+
+    assert matmul_names(loss_fn) == [f"/params_{i}/" for i in range(3)]
+    plan = parallel(gradient_step(loss_fn), 2, options={"cuts": ["params.1"]}, pp=2).plan(
+        PARAMS, BATCH
+    )
+    assert "params_1-2" in str(plan)
+
+
+def test_scopes_around_several_lines_stay_even_if_most_have_no_matmul():
+    def loss_fn(params, batch):
+        x = batch["x"]
+        for layer in params:
+            with jax.named_scope("Dense"):
+                x = x @ layer["w"]
+                x = x + layer["b"]
+            x = operation(jnp.sin, operation(jnp.tanh, x))
+        return x.sum()
+
+    assert matmul_names(loss_fn) == ["/Dense/", "/Dense_1/", "/Dense_2/"]
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
