@@ -10,7 +10,8 @@ from autopar.api.annotations import name_struct, reshard, shard_tensor, with_rul
 from autopar.api.build import apply_build_strategy
 from autopar.api.check import check
 from autopar.api.parallelize import Step, parallelize
-from autopar.checkpoints.store import restore, save
+from autopar.checkpoints.reading import restore
+from autopar.checkpoints.store import save
 from autopar.cost.time import Estimate
 from autopar.errors import (
     ArgumentError,

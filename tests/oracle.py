@@ -41,6 +41,7 @@ def assert_same(found, expected, rtol=1e-5):
     leaves = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
     for (path, x), y in leaves:
         name = jax.tree_util.keystr(path)
+        x, y = (np.asarray(leaf) if type(leaf) is int else leaf for leaf in (x, y))
         assert (x.shape, x.dtype) == (y.shape, y.dtype), name
         if isinstance(x, jax.Array):
             assert_replicas_agree(x, name)

@@ -11,9 +11,11 @@ from typing import Any
 
 import jax
 
+from autopar.checkpoints import paths
 from autopar.checkpoints.manifests import Format, file_checksum
 from autopar.checkpoints.meeting import Meeting
-from autopar.errors import ArgumentError, AutoparError, CheckpointError
+from autopar.checkpoints.paths import Place
+from autopar.errors import CheckpointError
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -23,14 +25,15 @@ class DamagedCheckpointError(CheckpointError):
 MANIFEST = "autopar.json"
 CHECKPOINT = Format(
     name="autopar checkpoint",
-    version=2,
+    version=3,
     manifest=MANIFEST,
     noun="checkpoint",
     remedy="Copy it again, or move it away and use an earlier one.",
     error=CheckpointError,
     damage=DamagedCheckpointError,
 )
-PathLike = str | os.PathLike[str]
+WRITER = {"written_by": "autopar"}
+"""In Orbax's own metadata, so that a checkpoint without its manifest is not taken for Orbax's."""
 # File systems take names of 255 bytes, and the hidden names beside a folder's are a little longer.
 _LONGEST_NAME = 230
 
@@ -44,20 +47,17 @@ class Manifest:
         files: The size of each file, by its path within the folder.
         notes: What `Engine.fit` needs to find its place in the data.
         checksums: The SHA-256 of each file. Version 1 has none.
+        data: The subfolder with Orbax's files, or "" if they lie beside the manifest.
+        frozen: The path of the checkpoint that holds the leaves which a run never changes, or "".
+            Its manifest is among `files`.
     """
 
     leaves: Mapping[str, str]
     files: Mapping[str, int]
     notes: Mapping[str, Any]
     checksums: Mapping[str, str]
-
-
-def as_folder(path: PathLike, error: type[AutoparError] = CheckpointError) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"Expected the path of a folder, but got a {type(path).__name__}.")
-    if "://" in os.fspath(path):
-        raise error(f"{path} is a URL. Use a folder on a local or shared file system.")
-    return Path(path).expanduser().resolve()
+    data: str = ""
+    frozen: str = ""
 
 
 def _beside(folder: Path, suffix: str) -> Path:
@@ -74,27 +74,19 @@ def _previous_of(folder: Path) -> Path:
     return _beside(folder, "previous")
 
 
-def require_replaceable(folder: Path) -> None:
-    is_taken = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
-    if is_taken and not (folder / MANIFEST).is_file():
-        raise CheckpointError(
-            f"{folder} exists and is no checkpoint, so it is left alone. Choose another path."
-        )
-
-
-def files_in(folder: Path) -> list[Path]:
-    """The files in a folder, at any depth."""
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
-def flushed_checksums(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+def flushed_checksums(folder: Place, files: Iterable[Place]) -> dict[str, str]:
     """Flushes these files to the disk, and gives their checksums by their paths within `folder`."""
 
-    def entry(path: Path) -> tuple[str, str]:
-        _flush(path)
-        return path.relative_to(folder).as_posix(), file_checksum(path)
+    def entry(path: Place) -> tuple[str, str]:
+        if not paths.is_bucket(path):
+            _flush(path)
+        return _name_in(folder, path), file_checksum(path)
 
-    return dict(_in_threads(entry, paths))
+    return dict(_in_threads(entry, files))
+
+
+def _name_in(folder: Place, path: Place) -> str:
+    return "/".join(path.parts[len(folder.parts) :])
 
 
 def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -102,18 +94,27 @@ def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[An
         return list(pool.map(function, items))
 
 
-def add_manifest(
-    written: Path, leaves: Mapping[str, str], notes: Mapping[str, Any], checksums: Mapping[str, str]
-) -> None:
-    """Writes the manifest. `checksums` are those that the processes made of their own files."""
-    paths = {path.relative_to(written).as_posix(): path for path in sorted(files_in(written))}
-    for name in checksums.keys() - paths.keys():
+def manifest_text(root: Place, manifest: Manifest, frozen: Place | None) -> str:
+    """Completes a manifest with the files under `root`.
+
+    It comes with the checksums that the processes made of their own files. `frozen` is
+    where that part was saved.
+    """
+    known = manifest.checksums
+    found = {_name_in(root, path): path for path in sorted(paths.files_in(root / manifest.data))}
+    for name in known.keys() - found.keys():
         raise ValueError(f"process 0 does not see {name}, which another process wrote")
-    others = flushed_checksums(written, (p for name, p in paths.items() if name not in checksums))
-    sizes = {name: path.stat().st_size for name, path in paths.items()}
-    manifest = Manifest(leaves, sizes, notes, {**checksums, **others})
-    text = CHECKPOINT.sealed(dataclasses.asdict(manifest))
-    (written / MANIFEST).write_text(text, encoding="utf-8")
+    if frozen:  # That part's own manifest vouches for its files.
+        found = {k: x for k, x in found.items() if not k.startswith(f"{manifest.frozen}/")}
+        found[f"{manifest.frozen}/{MANIFEST}"] = frozen / MANIFEST
+    others = [name for name in found if name not in known]
+    sums = _in_threads(file_checksum, (found[name] for name in others))
+    manifest = dataclasses.replace(
+        manifest,
+        files={name: paths.size_of(path) for name, path in found.items()},
+        checksums={**known, **dict(zip(others, sums, strict=True))},
+    )
+    return CHECKPOINT.sealed(dataclasses.asdict(manifest))
 
 
 def replace(written: Path, folder: Path, kind: Format) -> None:
@@ -142,12 +143,6 @@ def _drop_previous(folder: Path, kind: Format) -> None:
     shutil.rmtree(previous, ignore_errors=True)
 
 
-def remove(folder: Path) -> None:
-    """Deletes a checkpoint. It is renamed first, so that a crash leaves no half under its name."""
-    shutil.rmtree(staging := staging_of(folder), ignore_errors=True)
-    shutil.rmtree(folder.rename(staging))
-
-
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -156,13 +151,15 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def latest(folder: Path, manifest: str = MANIFEST) -> Path:
+def latest(folder: Place, manifest: str = MANIFEST) -> Place:
     """`folder`, or what it held before, if a crash came in the middle of replacing it."""
+    if paths.is_bucket(folder):
+        return folder
     previous = _previous_of(folder)
     return previous if not folder.exists() and (previous / manifest).is_file() else folder
 
 
-def find(folder: Path) -> tuple[Path, Manifest]:
+def find(folder: Place) -> tuple[Place, Manifest]:
     """Where the checkpoint lies, and its manifest. Raises unless all of its files are as saved.
 
     With several processes, each checks a share of the files, and all raise alike.
@@ -171,11 +168,7 @@ def find(folder: Path) -> tuple[Path, Manifest]:
     with meeting.failing_together(lambda error: f"{folder} cannot be read: {error}."):
         try:
             manifest = read_manifest(folder)
-            for name, size in manifest.files.items():
-                CHECKPOINT.require_file(folder, name, size)
-            by_size = sorted(manifest.checksums.items(), key=lambda pair: manifest.files[pair[0]])
-            own = by_size[jax.process_index() :: jax.process_count()]
-            _in_threads(lambda pair: CHECKPOINT.require_checksum(folder, *pair), own)
+            _require_files(folder, manifest)
         except DamagedCheckpointError as error:
             damage = str(error)
         damages = meeting.share(damage)
@@ -184,11 +177,33 @@ def find(folder: Path) -> tuple[Path, Manifest]:
     return folder, manifest
 
 
-def read_manifest(folder: Path) -> Manifest:
-    if not folder.is_dir():
+def _require_files(folder: Place, manifest: Manifest) -> None:
+    for name, size in manifest.files.items():
+        CHECKPOINT.require_file(folder, name, size)
+    by_size = sorted(manifest.checksums.items(), key=lambda pair: manifest.files[pair[0]])
+    own = by_size[jax.process_index() :: jax.process_count()]
+    _in_threads(lambda pair: CHECKPOINT.require_checksum(folder, *pair), own)
+    if manifest.frozen:
+        frozen = paths.within(folder, manifest.frozen)
+        _require_files(frozen, read_manifest(frozen))
+
+
+def trees_of(folder: Place, manifest: Manifest) -> list[Place]:
+    """The folders in which Orbax finds a checkpoint's leaves."""
+    if not manifest.frozen:
+        return [folder / manifest.data]
+    frozen = paths.within(folder, manifest.frozen)
+    return [folder / manifest.data, frozen / read_manifest(frozen).data]
+
+
+def read_manifest(folder: Place) -> Manifest:
+    found = paths.entries(folder)
+    if not found and not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint folder at {folder}.")
-    if not (folder / MANIFEST).is_file():
-        inside = sorted(path.parent.name for path in folder.glob(f"[!.]*/{MANIFEST}"))
+    if folder / MANIFEST not in found:
+        marks = MANIFEST, "_CHECKPOINT_METADATA"
+        inside = [x.name for x in found if x.is_dir() and any((x / m).exists() for m in marks)]
+        inside = [name for name in inside if not name.startswith((".", "data_", "frozen"))]
         hint = f" It holds checkpoints: name one, such as {inside[-1]}." if inside else ""
         raise DamagedCheckpointError(
             f"{folder} has no {MANIFEST}, so it is no whole checkpoint.{hint}"
@@ -198,9 +213,9 @@ def read_manifest(folder: Path) -> Manifest:
         content["checksums"] = {}
     else:
         CHECKPOINT.require_seal(folder, content)
-    for field in (fields := Manifest.__dataclass_fields__):
+    for field in ("leaves", "files", "notes", "checksums"):
         if not isinstance(content.get(field), dict):
             raise CHECKPOINT.damaged(folder, f"its {MANIFEST} has no {field}")
     if not all(type(size) is int for size in content["files"].values()):
         raise CHECKPOINT.damaged(folder, f"its {MANIFEST} has files without sizes")
-    return Manifest(*(content[field] for field in fields))
+    return Manifest(**{k: content[k] for k in Manifest.__dataclass_fields__ if k in content})

@@ -19,6 +19,7 @@ from autopar.runtime.shards import assemble, is_private, per_shard, put, to_host
 from autopar.tracing import trees
 
 _MOST_SHOWN = 3
+_PARTIAL = " To read only some leaves, give ap.restore partial=True."
 # TensorStore lacks these dtypes, so their values are stored in wider ones.
 _WIDER = {"uint2": "uint8", "uint4": "uint8", "float8_e4m3": "float16"}
 
@@ -39,7 +40,7 @@ class Leaves:
         found, self._stored = jax.tree.flatten_with_path(numbered)
         self._order = [i for _, i in found]
         paths = {i: dotted(keys) for keys, i in found}
-        self.types = {paths[i]: _type_text(paths[i], x) for i, x in enumerate(self.values)}
+        self.types = {paths[i]: _checked_type(paths[i], x) for i, x in enumerate(self.values)}
         for path, count in collections.Counter(paths.values()).items():
             if count > 1:
                 raise ArgumentError(f"{count} leaves have the path {path}. Rename a key of one.")
@@ -48,10 +49,10 @@ class Leaves:
         """The tree that Orbax sees, with these values as its leaves."""
         return self._stored.unflatten([values[i] for i in self._order])
 
-    def rebuild(self, stored: Any) -> Any:
-        """The user's tree, from what Orbax read."""
-        found = dict(zip(self._order, self._stored.flatten_up_to(stored), strict=True))
-        values = [_restored(found[i], like) for i, like in enumerate(self.values)]
+    def rebuild(self, found: Mapping[str, Any]) -> Any:
+        """The user's tree, from what Orbax read for each path."""
+        pairs = zip(self.types, self.values, strict=True)
+        values = [_restored(None if is_empty(x) else found[path], x) for path, x in pairs]
         return self._structure.build(values)[0]
 
     def require_data(self) -> None:
@@ -72,18 +73,25 @@ class Leaves:
                     "Rename a key of one."
                 )
 
-    def require_types(self, stored: Mapping[str, str], folder: Path) -> None:
-        own = self.types
+    def require_types(
+        self, stored: Mapping[str, str], folder: Path, partial: bool, keys_as_data: bool = False
+    ) -> None:
+        """With `keys_as_data`, `stored` has the type of a key's data, as Orbax's metadata does."""
+        own = dict(self.types)
+        for path, leaf in zip(self.types, self.values, strict=True):
+            if keys_as_data and hasattr(leaf, "dtype") and is_key(leaf.dtype):
+                own[path] = type_text(jax.eval_shape(jax.random.key_data, leaf))
         changed = [path for path in own if path in stored and stored[path] != own[path]]
         faults = [f"{path} is {stored[path]} there, but {own[path]} here" for path in changed]
         faults += [f"it lacks {path}" for path in own if path not in stored]
-        faults += [f"it also has {path}" for path in stored if path not in own]
+        has_only_more = not faults
+        faults += [f"it also has {path}" for path in stored if path not in own and not partial]
         if faults:
             more = f"; and {len(faults) - _MOST_SHOWN} more" if len(faults) > _MOST_SHOWN else ""
             raise CheckpointError(
                 f"The checkpoint {folder} is of another model or optimizer: "
                 f"{'; '.join(faults[:_MOST_SHOWN])}{more}. Build the tree that was saved, or read "
-                "it as it is with ap.restore(path)."
+                f"it as it is with ap.restore(path).{_PARTIAL if has_only_more else ''}"
             )
 
 
@@ -97,7 +105,7 @@ def host_data(array: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
 
 
-def _type_text(path: str, leaf: Any) -> str:
+def _checked_type(path: str, leaf: Any) -> str:
     if isinstance(leaf, str):
         return "str"
     if isinstance(leaf, bool | int | float | complex):
@@ -108,6 +116,10 @@ def _type_text(path: str, leaf: Any) -> str:
             f"{path} is a {type(leaf).__name__}, and a checkpoint holds only arrays of numbers, "
             "numbers and strings. Leave it out, as eqx.filter does for Equinox."
         )
+    return type_text(leaf)
+
+
+def type_text(leaf: Any) -> str:
     return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
 
 
@@ -166,6 +178,8 @@ def _on_devices(found: Any, like: Any) -> jax.Array:
     if is_empty(like):
         found = jnp.zeros(like.shape, like.dtype)
         return put(found, sharding) if sharding else found
+    if is_key(found.dtype):  # Orbax wraps the keys that it saved itself.
+        return found
     if is_key(like.dtype) and sharding:
         return assemble(like, [wrap(shard.data) for shard in found.addressable_shards])
     if is_key(like.dtype):

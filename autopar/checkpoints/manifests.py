@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from autopar.checkpoints import paths
 from autopar.errors import AutoparError
 
 
@@ -38,12 +39,14 @@ class Format:
         try:
             content = json.loads((folder / self.manifest).read_bytes())
         except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and paths.is_bucket(folder):
+                raise  # The network's faults are no damage.
             raise self.damaged(folder, f"its {self.manifest} cannot be read ({error})") from None
         if not isinstance(content, dict) or content.get("format") != self.name:
             cause = f'its {self.manifest} does not have the format "{self.name}"'
             raise self.damaged(folder, cause)
         if not any_version and content.get("version") not in range(1, self.version + 1):
-            if self._is_sealed(content | {"version": self.version}):
+            if any(self._is_sealed(content | {"version": n}) for n in range(self.version + 1)):
                 raise self.damaged(folder, f"the format version in its {self.manifest} has changed")
             raise self.error(
                 f"{folder} has format version {content.get('version')!r}, but this release reads "
@@ -67,13 +70,13 @@ class Format:
         return content.get("sha256") == _digest({k: x for k, x in content.items() if k != "sha256"})
 
     def require_checksum(self, folder: Path, name: str, checksum: str) -> None:
-        if file_checksum(folder / name) != checksum:
+        if file_checksum(paths.within(folder, name)) != checksum:
             raise self.damaged(folder, f"its file {name} does not match its checksum")
 
     def require_file(self, folder: Path, name: str, size: int) -> None:
-        if not (folder / name).is_file():
+        if not (file := paths.within(folder, name)).is_file():
             raise self.damaged(folder, f"its file {name} is missing")
-        if (found := (folder / name).stat().st_size) != size:
+        if (found := paths.size_of(file)) != size:
             cause = f"its file {name} has {found:,} bytes, but was saved with {size:,}"
             raise self.damaged(folder, cause)
 
@@ -88,8 +91,11 @@ class Format:
 
 
 def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb") as file:  # `hashlib.file_digest` refuses a bucket's files.
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _digest(content: Mapping[str, Any]) -> str:

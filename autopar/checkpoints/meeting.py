@@ -4,13 +4,12 @@ import contextlib
 import itertools
 import json
 import secrets
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 
+from autopar.checkpoints import paths
 from autopar.errors import AutoparError
 from autopar.layout.topology import is_distributed
 
@@ -54,18 +53,27 @@ class Meeting:
                 raise
             raise self._error(message) from error
 
-    def require_shared(self, folder: Path) -> None:
+    def token(self) -> str:
+        """A random name that all the processes agree on."""
+        return self.share(secrets.token_hex(8) if jax.process_index() == 0 else None)[0]
+
+    def require_shared(self, folder: paths.Place) -> None:
         """Raises unless all the processes can write in `folder`, and see the same one."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(prefix=f".{secrets.token_hex(8)}", dir=folder) as own:
-            (first,) = self.share(Path(own.name).name if jax.process_index() == 0 else None)
+        if not paths.is_bucket(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        (own := folder / f".{secrets.token_hex(8)}").touch()
+        try:
+            (first,) = self.share(own.name if jax.process_index() == 0 else None)
+            paths.refresh(folder)
             if not (folder / first).exists():
                 raise self._error(
                     f"Process {jax.process_index()} does not see the files of process 0 in "
                     f"{folder}, so each would keep only a part. Give all the same folder, on a "
-                    "file system that they share."
+                    "file system that they share or in a bucket."
                 )
             self.share()
+        finally:
+            own.unlink(missing_ok=True)
 
     def _exchange(self, note: Any) -> dict[int, Any]:
         if not is_distributed():

@@ -13,8 +13,8 @@ import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
 
-from autopar.checkpoints.folder import files_in
 from autopar.checkpoints.meeting import TIMEOUT_SECONDS
+from autopar.checkpoints.paths import Place, files_in, is_bucket, refresh
 from autopar.layout.topology import is_distributed
 
 _INDEX, _OF_PROCESS = "manifest.ocdbt", "ocdbt.process_"
@@ -54,8 +54,11 @@ def make_writer(barrier: Callable[[], object]) -> ocp.AsyncCheckpointer:
 
 
 @contextlib.contextmanager
-def plain_path(folder: Path) -> Iterator[Path]:
+def plain_path(folder: Place) -> Iterator[Place]:
     """A link to `folder`. Orbax reads a path as a glob and as a URL, so `[` or `%` would harm."""
+    if is_bucket(folder):
+        yield folder
+        return
     # Schedulers name the temporary folder of a job in an array like `job[3]`.
     is_plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir(), re.ASCII)
     parent = None if is_plain else "/tmp"
@@ -65,7 +68,7 @@ def plain_path(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def readable(folder: Path) -> Iterator[Path]:
+def readable(folder: Place) -> Iterator[epath.Path]:
     """A plain path at which Orbax can read the checkpoint.
 
     Version 1 lacks the index over the processes' files if its path had brackets. The index is
@@ -73,28 +76,30 @@ def readable(folder: Path) -> Iterator[Path]:
     """
     with plain_path(folder) as link:
         if (folder / _INDEX).exists() or not (folder / f"{_OF_PROCESS}0").exists():
-            yield link
+            yield epath.Path(link)
             return
         (whole := link.with_name("indexed")).mkdir()
         for entry in folder.iterdir():
             (whole / entry.name).symlink_to(entry)
         with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
             handler.finalize(epath.Path(whole))
-        yield whole
+        yield epath.Path(whole)
 
 
-def own_files(folder: Path) -> list[Path]:
+def own_files(folder: Place) -> list[Place]:
     """The files with the shards that this process wrote."""
     return files_in(folder / f"{_OF_PROCESS}{ocp.multihost.process_index()}")
 
 
-def require_complete(folder: Path, count: int) -> None:
+def require_complete(folder: Place, count: int) -> None:
     """Raises unless the checkpoint opens, with `count` leaves and every chunk of each array."""
+    refresh(folder)
     with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
         leaves = jax.tree.leaves(handler.metadata(epath.Path(folder)).tree)
     if len(leaves) != count:
         raise ValueError(f"it came out with {len(leaves)} of its {count} leaves")
-    spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+    base = f"{folder}/" if is_bucket(folder) else {"driver": "file", "path": f"{folder}/"}
+    spec = {"driver": "ocdbt", "base": base}
     context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 1 << 26}})
     arrays = {
         leaf.name: tensorstore.open(

@@ -1,21 +1,20 @@
-"""`save` and `restore`."""
+"""`save`: the steps of writing a checkpoint, in order."""
 
 import concurrent.futures
 import contextlib
 import errno
 import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from autopar.checkpoints import folder as folders
-from autopar.checkpoints.folder import PathLike
-from autopar.checkpoints.leaves import Leaves, as_saved, is_empty, sharding_to_read, to_store
+from autopar.checkpoints import paths
+from autopar.checkpoints.commits import ByManifest, ByRename
+from autopar.checkpoints.leaves import Leaves, is_empty, to_store
 from autopar.checkpoints.meeting import Meeting
+from autopar.checkpoints.paths import PathLike, Place
 from autopar.errors import ArgumentError, CheckpointError
 from autopar.ir import compat
 from autopar.runtime.dispatch import wait_for_jobs
@@ -30,37 +29,57 @@ def save(path: PathLike, tree: Any, *, wait: bool = True) -> Saving:
     With several processes, all must call this together, and each writes its own shards.
 
     Args:
-        path: A new folder, or a checkpoint to replace.
+        path: A new folder, or a checkpoint to replace. It may be in a `gs://` bucket.
         tree: Arrays in any layout, numbers, strings and NNX objects.
         wait: With `False`, this returns once the data has left the devices, so that they can go on.
 
     Returns:
         A future. Its `result()` waits for the writing, and raises if that failed.
     """
-    saving = start_saving(folders.as_folder(path), tree, {})
+    saving = start_saving(paths.as_place(path), tree, {})
     if wait:
         saving.result()
     return saving
 
 
+class Frozen(NamedTuple):
+    """A checkpoint that holds the leaves at `paths`, for later ones to share."""
+
+    folder: Place
+    paths: Collection[str]
+
+
 def start_saving(
-    folder: Path, tree: Any, notes: Mapping[str, Any], then: Callable[[], None] | None = None
+    folder: Place,
+    tree: Any,
+    notes: Mapping[str, Any],
+    then: Callable[[], None] | None = None,
+    *,
+    only: Collection[str] | None = None,
+    frozen: Frozen | None = None,
 ) -> Saving:
     """Copies the tree off the devices, and finishes the checkpoint in a background thread.
 
-    `notes` go into the manifest. `then` runs in process 0, once the checkpoint is in place.
+    `notes` go into the manifest. `then` runs in process 0, once the checkpoint is in place. With
+    `only`, the checkpoint has just the leaves at those paths. Those of `frozen` are not written.
     """
     from autopar.checkpoints import orbax_io
 
-    leaves, staging = Leaves(tree), folders.staging_of(folder)
+    leaves, is_first = Leaves(tree), jax.process_index() == 0
     leaves.require_data()
     leaves.require_own_places()
-    count = sum(not is_empty(leaf) for leaf in leaves.values)
+    types = {path: text for path, text in leaves.types.items() if only is None or path in only}
+    own = types.keys() - (frozen.paths if frozen else ())
+    values = [
+        x if path in own else None for path, x in zip(leaves.types, leaves.values, strict=True)
+    ]
+    count = sum(x is not None and not is_empty(x) for x in values)
     if not count:
         raise ArgumentError("The tree holds no data, so there is nothing to save.")
-    is_first, types, written = jax.process_index() == 0, leaves.types, staging / "new"
-    _wait_for_all()
+    wait_for_all()
     meeting, links = Meeting(CheckpointError), contextlib.ExitStack()
+    draft = (ByManifest if paths.is_bucket(folder) else ByRename)(folder, meeting.token())
+    written = draft.root / draft.data
 
     @contextlib.contextmanager
     def saving() -> Iterator[None]:
@@ -69,30 +88,31 @@ def start_saving(
                 yield
         except Exception:
             links.close()
-            shutil.rmtree(staging, ignore_errors=True)
+            draft.abandon()
             raise
 
     with saving(), compat.no_ambient_mesh():
-        stored = leaves.as_stored(list(map(to_store, leaves.values)))
-        folders.require_replaceable(folder)
+        stored = leaves.as_stored([None if x is None else to_store(x) for x in values])
+        draft.require_replaceable()
         if is_first:
-            shutil.rmtree(staging, ignore_errors=True)
+            draft.abandon()  # A crash may have left a draft.
         meeting.share()
-        meeting.require_shared(staging)
-        plain = links.enter_context(orbax_io.plain_path(staging)) / written.name
+        meeting.require_shared(draft.staging)
+        plain = links.enter_context(orbax_io.plain_path(written.parent)) / written.name
         writer = orbax_io.make_writer(meeting.share)
-        writer.save(plain, stored)
+        writer.save(plain, stored, custom_metadata=folders.WRITER)
 
     def finish() -> None:
         with saving(), links:
             writer.close()
-            parts = meeting.share(folders.flushed_checksums(written, orbax_io.own_files(written)))
+            files = orbax_io.own_files(written)
+            parts = meeting.share(folders.flushed_checksums(draft.root, files))
             if is_first:
                 orbax_io.require_complete(plain, count)
                 checksums = {name: x for part in parts for name, x in part.items()}
-                folders.add_manifest(written, types, notes, checksums)
-                folders.replace(written, folder, folders.CHECKPOINT)
-                shutil.rmtree(staging, ignore_errors=True)
+                shared = draft.with_frozen(frozen.folder) if frozen else ""
+                manifest = folders.Manifest(types, {}, notes, checksums, draft.data, shared)
+                draft.commit(folders.manifest_text(draft.root, manifest, frozen and frozen.folder))
                 if then:
                     then()
             meeting.share()
@@ -100,11 +120,11 @@ def start_saving(
     return _finisher.submit(finish)
 
 
-def _failure(folder: Path, error: Exception) -> str:
-    return f"Could not save {folder}: {_cause(error)}. Earlier checkpoints are unharmed."
+def _failure(folder: Place, error: Exception) -> str:
+    return f"Could not save {folder}: {cause_of(error)}. Earlier checkpoints are unharmed."
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """An error in one line. TensorStore buries the system's error number in a long message."""
     number = getattr(error, "errno", None)
     if found := re.search(r"OS error (\d+)|os_error_code='(\d+)'", str(error)):
@@ -112,64 +132,14 @@ def _cause(error: BaseException) -> str:
     if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk is full, or a limit on it was reached ({errno.errorcode[number]})"
     if number is None and error.__cause__:
-        return _cause(error.__cause__)
+        return cause_of(error.__cause__)
     return re.split(r" \[[a-z_ ]+=|\n", str(error))[0].rstrip(".") or type(error).__name__
 
 
-def _wait_for_all() -> None:
+def wait_for_all() -> None:
     """Waits for the last save and for queued jobs.
 
     One save at a time bounds the host's memory, and Orbax's barriers must not overtake jobs.
     """
     _finisher.submit(lambda: None).result()
     wait_for_jobs()
-
-
-def restore(path: PathLike, like: Any = None) -> Any:
-    """The tree that `save` wrote, whatever mesh it was on then.
-
-    Args:
-        path: The checkpoint's folder.
-        like: A tree of the same paths, shapes and dtypes, whose layouts the result gets. Its leaves
-            may be `ShapeDtypeStruct`s. It is not changed: NNX objects come back as new ones.
-            Without it, the result is dicts and lists of NumPy arrays.
-    """
-    _wait_for_all()
-    return read(*folders.find(folders.as_folder(path)), like)
-
-
-def read(
-    folder: Path, manifest: folders.Manifest, like: Any, before: Callable[[], None] | None = None
-) -> Any:
-    """Reads a verified checkpoint. `before` runs once it is known to fit `like`."""
-    import orbax.checkpoint as ocp
-
-    from autopar.checkpoints import orbax_io
-
-    def wish(leaf: Any) -> Any:
-        sharding = sharding_to_read(leaf)
-        return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else on_host(leaf)
-
-    def on_host(leaf: Any) -> Any:
-        is_text = isinstance(leaf, str | ocp.metadata.StringMetadata)
-        return ocp.RestoreArgs(restore_type=str if is_text else np.ndarray)
-
-    leaves = None if like is None else Leaves(like)
-    if leaves:
-        leaves.require_types(manifest.leaves, folder)
-    if before:
-        before()
-    try:
-        reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
-        with reader, orbax_io.readable(folder) as plain, compat.no_ambient_mesh():
-            if leaves is None:
-                wishes = jax.tree.map(on_host, reader.metadata(plain).item_metadata.tree)
-                return as_saved(reader.restore(plain, restore_args=wishes), manifest.leaves)
-            wishes = leaves.as_stored([None if is_empty(x) else wish(x) for x in leaves.values])
-            found = reader.restore(plain, item=wishes, restore_args=wishes)
-    except Exception as error:
-        raise CheckpointError(
-            f"The checkpoint {folder} cannot be read: {_cause(error)}."
-        ) from error
-    with compat.no_ambient_mesh():
-        return leaves.rebuild(found)

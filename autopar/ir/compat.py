@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
 
 _EQUINOX_REDUCTIONS = {"unvmap_all": "all", "unvmap_any": "any", "unvmap_max": "max"}
 _HIGH_LEVEL = {"CustomJVPTraced": "custom_jvp_call", "RematTraced": "remat2"}
@@ -17,6 +18,12 @@ _HIGH_LEVEL = {"CustomJVPTraced": "custom_jvp_call", "RematTraced": "remat2"}
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """Returns a jaxpr and its constants, whether or not this JAX has a `ClosedJaxpr` type."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def used_inputs(jaxpr: Any) -> Sequence[bool]:
+    """For each of a jaxpr's inputs, whether any output depends on it."""
+    jaxpr, _ = open_jaxpr(jaxpr)
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
 
 
 def literal_data(literal: Any) -> Any:

@@ -69,6 +69,12 @@ def calibrate() -> Hardware:
     )
 
 
+def matmul_rate(side: int = 1024) -> float:
+    """The FLOP/s of a float32 matmul on one device. A simulated one gets all the cores."""
+    device = np.array([jax.local_devices()[:1]])
+    return 2 * side**3 / _seconds(lambda x: x @ x, device, (side, side), np.float32)
+
+
 def devices_by_slice(hardware: Hardware) -> np.ndarray:
     """All the devices, with a row for each group that shares the fast links."""
     count = jax.device_count()

@@ -21,10 +21,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.checkpoints import folder as folders
-from autopar.checkpoints.folder import PathLike
 from autopar.checkpoints.leaves import host_data
 from autopar.checkpoints.manifests import Format
 from autopar.checkpoints.meeting import Meeting
+from autopar.checkpoints.paths import PathLike, as_folder
 from autopar.errors import ExportError
 from autopar.ir import compat
 from autopar.ir.program import Value, is_key
@@ -56,7 +56,7 @@ _GENERATORS = ("threefry2x32", "rbg", "unsafe_rbg")
 
 def target_folder(path: PathLike) -> Path:
     """The folder to write. It may hold an earlier artifact, or else only hidden files."""
-    folder = folders.as_folder(path, ExportError)
+    folder = as_folder(path, ExportError)
     if folder.is_file() or any(folder.glob("[!.]*")):
         try:
             ARTIFACT.read(folder, any_version=True)
@@ -171,7 +171,7 @@ class Artifact:
     """A folder whose files have been checked, and the devices that will run it."""
 
     def __init__(self, path: PathLike, devices: Sequence[Any] | None, verify: bool) -> None:
-        self.folder = folders.latest(folders.as_folder(path, ExportError), MANIFEST)
+        self.folder = folders.latest(as_folder(path, ExportError), MANIFEST)
         self.manifest = manifest = _manifest(self.folder)
         self.mesh = self._mesh(dict(manifest["mesh"]), devices)
         # Everything is open from here on, so a later export to this folder changes nothing.

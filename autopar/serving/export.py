@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from autopar.api.parallelize import Step, core_of, parallelize
-from autopar.checkpoints.folder import PathLike
+from autopar.checkpoints.paths import PathLike
 from autopar.errors import ArgumentError, ExportError, unknown_name
 from autopar.ir.origin import line_of
 from autopar.layout.mesh import ProcessMesh, make_mesh

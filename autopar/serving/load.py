@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autopar.checkpoints.folder import PathLike
+from autopar.checkpoints.paths import PathLike
 from autopar.serving.artifact import Artifact
 from autopar.serving.loaded import FUNCTION, LoadedFunction
 from autopar.serving.stored_generator import load_generator

@@ -17,6 +17,9 @@ Many steps:
     prefetch.py      checks batches, and reads them ahead in a thread
     run_folder.py    saves, prunes and resumes the checkpoints of a run
     run_lock.py      keeps a second run out of that folder
+    facts.py         a step's frozen leaves and FLOPs, from its trace
+    meter.py         times the steps, and makes a record of each
+    logs.py          writes the records as JSON Lines and for TensorBoard
     finite.py        counts NaNs and infinities, so that bad weights are not saved
     stopping.py      turns SIGTERM and Ctrl-C into a stop after a whole step
     progress.py      the progress bar, or lines of a log

@@ -1,6 +1,7 @@
 """`Engine`: from a loss function and an optimizer to a training run."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.checkpoints import store
-from autopar.checkpoints.folder import PathLike
+from autopar.checkpoints import reading, store
+from autopar.checkpoints.paths import PathLike
 from autopar.cost.time import Estimate
 from autopar.errors import ArgumentError, require_count
 from autopar.ir.program import Program
@@ -25,7 +26,7 @@ from autopar.runtime.shards import unshared
 from autopar.stored_array import StoredArray
 from autopar.training import evaluation, prefetch, steps
 from autopar.training.finite import NonFinite
-from autopar.training.loop import Callback, FitLoop, History
+from autopar.training.loop import Callback, FitLoop, History, Logger
 from autopar.training.position import Position
 from autopar.training.run_folder import RunFolder
 from autopar.training.runner import EngineSteps
@@ -124,7 +125,7 @@ class Engine:
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         """Trains on one batch, without waiting. The metrics are `"loss"` and all of `aux`."""
-        return self._runner.step(_checked(state), batch)
+        return self._runner.step(_checked(state), batch)[:2]
 
     def fit(
         self,
@@ -139,6 +140,11 @@ class Engine:
         callbacks: Sequence[Callback] = (),
         log_every: int | None = 100,
         stop_on_nonfinite: bool = True,
+        eval_batches: Iterable[Any] | None = None,
+        eval_every: int | None = None,
+        eval_weight: str | None = None,
+        keep_best: bool | str | Callable[[dict[str, Any]], Any] = False,
+        loggers: Sequence[Logger] = (),
     ) -> tuple[TrainState, History]:
         """Trains until the data, `steps` or `epochs` run out, and gives the state and the history.
 
@@ -149,12 +155,20 @@ class Engine:
             batches: Any iterable. To resume exactly, it must give the same batches on every run.
             steps: The value of `state.step` at which to stop.
             epochs: The passes over the data: by default one, or as many as `steps` needs.
-            checkpoint_dir: The folder to save in, and to resume from.
+            checkpoint_dir: The folder to save in and resume from, which may be in a `gs://` bucket.
+                It also gets the metrics, as JSON Lines and for TensorBoard.
             save_every: The steps between checkpoints, 1,000 by default. The last step is saved too.
             keep: How many checkpoints to keep, 3 by default.
             callbacks: Each gets the state and the metrics after every step. `True` ends the run.
             log_every: The steps between the lines of a log. `None` shows nothing, not even a bar.
             stop_on_nonfinite: With `False`, a loss that is not finite is only a warning.
+            eval_batches: Data to `evaluate` on, before a run's first step and after the last.
+            eval_every: The steps between further evaluations.
+            eval_weight: The `weight` for `evaluate`.
+            keep_best: Whether to also keep the checkpoint with the lowest evaluation loss. Or the
+                name of another metric, or a function of the metrics, to keep lowest.
+            loggers: Each gets a dict of Python numbers for every step that has ended, and for every
+                evaluation. Only process 0 calls them, and the devices do not wait for them.
 
         Raises:
             NonFiniteError: The loss or the weights became NaN or infinite.
@@ -162,17 +176,41 @@ class Engine:
         """
         _checked(state)
         counts = {"steps": steps, "epochs": epochs, "save_every": save_every, "keep": keep}
-        _check_fit(batches, callbacks, **counts, log_every=log_every)
-        if checkpoint_dir is None and (save_every or keep):
-            raise ArgumentError("save_every and keep need checkpoint_dir, the folder to save in.")
+        _check_fit(batches, **counts, log_every=log_every, eval_every=eval_every)
+        _require_functions(callbacks=callbacks, loggers=loggers)
+        if checkpoint_dir is None and (save_every or keep or keep_best):
+            raise ArgumentError(
+                "keep_best, save_every and keep need checkpoint_dir, the folder to save in."
+            )
+        evaluated = self._evaluation(eval_batches, eval_every, eval_weight, keep_best)
         folder = None if checkpoint_dir is None else RunFolder(checkpoint_dir, keep or _KEEP)
         at_first = NonFinite.of(state)
         with folder or contextlib.nullcontext():
             state, start = (folder and folder.resume(state, self._donate)) or (state, Position())
             options = callbacks, folder, save_every or _SAVE_EVERY, stop_on_nonfinite, at_first
-            loop = FitLoop(state, self._runner, *options)
+            loop = FitLoop(state, self._runner, *options, evaluated, loggers)
             loop.run(batches, start, steps, epochs or (None if steps else 1), log_every)
         return loop.state, loop.history
+
+    def _evaluation(
+        self, batches: Iterable[Any] | None, every: int | None, weight: str | None, keep_best: Any
+    ) -> evaluation.Evaluation | None:
+        if batches is None:
+            if every or weight or keep_best:
+                raise ArgumentError("eval_every, eval_weight and keep_best need eval_batches.")
+            return None
+        prefetch.require_batches(batches)
+        if isinstance(batches, Iterator):
+            raise ArgumentError(
+                "eval_batches is read several times, but an iterator runs once. Pass a list or the "
+                "loader itself."
+            )
+        if not isinstance(keep_best, bool | str) and not callable(keep_best):
+            raise ArgumentError(
+                f"keep_best must be True, a metric's name or a function, but is {keep_best!r}."
+            )
+        run = functools.partial(self.evaluate, batches=batches, weight=weight)
+        return evaluation.Evaluation(run, every, "loss" if keep_best is True else keep_best or None)
 
     def evaluate(
         self, state: TrainState, batches: Iterable[Any], *, weight: str | None = None
@@ -220,7 +258,7 @@ class Engine:
 
     def load(self, path: PathLike, like: TrainState) -> TrainState:
         """The state that `save` or `fit` wrote, in the layout of `like`, which `init` gives."""
-        return store.restore(path, _checked(like))
+        return reading.restore(path, _checked(like))
 
 
 def _as_state(parts: Any, key: jax.Array) -> TrainState:
@@ -245,7 +283,7 @@ def _checked(state: Any) -> TrainState:
     return state
 
 
-def _check_fit(batches: Any, callbacks: Any, **counts: int | None) -> None:
+def _check_fit(batches: Any, **counts: int | None) -> None:
     prefetch.require_batches(batches)
     for name, count in counts.items():
         if count is not None:
@@ -255,5 +293,9 @@ def _check_fit(batches: Any, callbacks: Any, **counts: int | None) -> None:
             f"epochs={counts['epochs']} needs data that can be read again, but an iterator runs "
             "once. Pass the list or the loader itself."
         )
-    if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
-        raise ArgumentError(f"callbacks must be a list of functions, but is {callbacks!r}.")
+
+
+def _require_functions(**lists: Any) -> None:
+    for name, given in lists.items():
+        if not isinstance(given, list | tuple) or not all(map(callable, given)):
+            raise ArgumentError(f"{name} must be a list of functions, but is {given!r}.")

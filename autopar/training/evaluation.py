@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,10 +12,32 @@ import numpy as np
 from autopar.errors import ArgumentError, BatchError, unknown_name
 from autopar.runtime.arrays import gather
 from autopar.training import prefetch
-from autopar.training.loop import number
 from autopar.training.position import Position, read
+from autopar.training.state import TrainState
 
 Forward = Callable[[Any, int], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """The evaluations of one `fit`. `score` names the metric to keep lowest, or computes it."""
+
+    run: Callable[[TrainState], dict[str, Any]]
+    every: int | None
+    score: str | Callable[[dict[str, Any]], Any] | None
+
+    def is_due(self, step: int) -> bool:
+        return self.every is not None and step % self.every == 0
+
+    def __call__(self, state: TrainState) -> tuple[dict[str, Any], float | None]:
+        """The metrics, under names that start with `eval/`, and the score."""
+        values, score = self.run(state), self.score
+        if isinstance(score, str) and score not in values:
+            raise ArgumentError(f"keep_best: {unknown_name('metric', score, values)}")
+        named = {f"eval/{name}": value for name, value in values.items()}
+        if score is None:
+            return named, None
+        return named, float(values[score] if isinstance(score, str) else score(values))
 
 
 def average(forward: Forward, batches: Iterable[Any], weight: str | None) -> dict[str, Any]:
@@ -33,6 +56,11 @@ def average(forward: Forward, batches: Iterable[Any], weight: str | None) -> dic
     if not total:
         raise BatchError(f"{weight or 'The number of examples'} is 0 in every batch.")
     return {name: value / total if name in means else value for name, value in sums.items()}
+
+
+def number(scalar: jax.Array) -> Any:
+    """A scalar result as a Python number. Every process holds a copy."""
+    return scalar.addressable_shards[0].data.item()
 
 
 def collect(forward: Forward, batches: Iterable[Any]) -> Any:

@@ -1,21 +1,25 @@
 """The loop of `Engine.fit`."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import math
 import signal
 import warnings
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from typing import Any
 
 import jax
 
-from autopar.errors import NonFiniteError
+from autopar.checkpoints.meeting import Meeting
+from autopar.errors import CheckpointError, NonFiniteError
+from autopar.options.strategy import hardware_for
 from autopar.runtime.arrays import gather
-from autopar.training import prefetch
+from autopar.training import facts, prefetch
+from autopar.training.evaluation import Evaluation
 from autopar.training.finite import NonFinite
+from autopar.training.logs import RunLog
+from autopar.training.meter import Meter, Record, Started, peak_flops
 from autopar.training.position import Fed, Position, read, rereads
 from autopar.training.progress import Progress
 from autopar.training.run_folder import RunFolder
@@ -25,6 +29,7 @@ from autopar.training.steps import scalars
 from autopar.training.stopping import Stopping
 
 Callback = Callable[[TrainState, dict[str, Any]], Any]
+Logger = Callable[[Record], Any]
 # The host runs at most this many steps ahead of the devices.
 _MOST_UNREAD = 4
 _REREADING = (
@@ -38,9 +43,13 @@ class History(dict[str, list[Any]]):
 
     Attributes:
         interrupted: Whether Ctrl-C ended the run early.
+        records: For each step, the line of `metrics.jsonl`: also its speed and any evaluation.
+        best: The folder of the run's best checkpoint, if `keep_best` was given.
     """
 
     interrupted: bool = False
+    records: Sequence[Record] = ()
+    best: str | None = None
 
 
 @dataclasses.dataclass
@@ -54,8 +63,17 @@ class FitLoop:
     save_every: int
     stop_on_nonfinite: bool
     at_first: NonFinite
-    history: History = dataclasses.field(default_factory=lambda: History(step=[], loss=[]))
-    _unread: collections.deque[Any] = dataclasses.field(default_factory=collections.deque)
+    evaluation: Evaluation | None
+    loggers: Sequence[Logger]
+
+    def __post_init__(self) -> None:
+        self.history, self._meter = History(step=[], loss=[]), Meter()
+        self.history.records = self._records = list[Record]()
+        self._log: RunLog | None = None
+        self._flops: dict[Hashable, int] = {}
+        self._frozen: set[int] | None = None
+        self._evaluated: int | None = None
+        self._best = math.inf
 
     def run(
         self,
@@ -83,8 +101,12 @@ class FitLoop:
                 error.add_note(f"The exception's .state is that after step {self.state.step}.")
                 raise
             finally:
+                if self._log:
+                    self._log.close()
                 if self.folder:
                     self.folder.wait()
+        if self.folder and self.evaluation and self.evaluation.score:
+            self.history.best = (best := self.folder.best()[1]) and str(best)
         if start.batch and self.state.step == first and steps is None:
             warnings.warn(
                 f"No step ran: the checkpoint of step {first} has finished epochs={epochs}, which "
@@ -102,50 +124,129 @@ class FitLoop:
 
     def _train(self, reader: Iterable[Fed], progress: Progress, stopping: Stopping) -> None:
         fed = None
-        for fed in reader:
-            if self.folder:
-                self.folder.require_writable()
-            # The devices are still on earlier steps, so this transfer runs beside them.
-            self.state, metrics = self.runner.step(
-                self.state, self.runner.place(self.state, fed.batch)
-            )
-            self._unread.append((self.state.step, scalars(metrics), prefetch.size_of(fed.batch)))
+        for count, fed in enumerate(reader):
+            if not count:
+                self._begin(fed.batch, progress)
+            metrics = self._step(fed.batch)
             self._read_metrics(progress, _MOST_UNREAD)
-            answers = [callback(self.state, metrics) for callback in self.callbacks]
+            score = None
+            if self.evaluation and self.evaluation.is_due(self.state.step):
+                values, score = self._evaluate(progress)
+                metrics = {**metrics, **values}
+            is_done = self._call_back(metrics)
             if self.folder:
                 self.folder.check()
-            if self.folder and self.state.step % self.save_every == 0:
-                self._save(fed, progress)
-            if stopping.is_asked() or any(map(_is_true, answers)):
+            if self.folder and (self.state.step % self.save_every == 0 or score is not None):
+                self._save(fed, progress, score)
+            if stopping.is_asked() or is_done:
                 break
         self._read_metrics(progress, 0)
         if fed:
-            self._save(fed, progress)
+            is_due = (
+                self.evaluation
+                and self._evaluated != self.state.step
+                and not stopping.is_asked(True)
+            )
+            self._save(fed, progress, self._evaluate(progress)[1] if is_due else None)
         if self.folder:
             self.folder.wait()
         if not stopping.signal:
             stopping.is_asked(is_last=True)
 
-    def _save(self, fed: Fed, progress: Progress) -> None:
+    def _begin(self, batch: Any, progress: Progress) -> None:
+        """Opens the log. A new run is evaluated first, which also shows any fault in that early."""
+        if self.folder:
+            self.folder.require_writable()
+            self._best = self.folder.best()[0]
+            if jax.process_index() == 0:
+                self._log = RunLog(self.folder.path, self.state.step)
+        if self.evaluation and not self.state.step:
+            self.runner.settle_once(self.state, batch)
+            self._evaluate(progress)
+
+    def _step(self, batch: Any) -> dict[str, Any]:
+        leaves, tree = jax.tree.flatten(batch)
+        kind = tree, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        if (flops := self._flops.get(kind)) is None:
+            planned = self.runner.planned(self.state, batch)
+            frozen, request = facts.frozen_leaves(planned), planned.request
+            self._frozen = frozen if self._frozen is None else self._frozen & frozen
+            self._flops[kind] = facts.model_flops(planned)
+            self._meter.peak_flops = peak_flops(hardware_for(request.strategy), request.mesh.size)
+        # The devices are still on earlier steps, so this transfer runs beside them.
+        placed = self.runner.place(self.state, batch)
+        self.state, metrics, grad_norm = self.runner.step(self.state, placed)
+        examples = prefetch.size_of(batch)
+        self._meter.add(Started(self.state.step, scalars(metrics), grad_norm, examples, flops))
+        return metrics
+
+    def _call_back(self, metrics: dict[str, Any]) -> bool:
+        """Whether a callback ends the run. One may also have put new weights into the state."""
+        if not self.callbacks:
+            return False
+        before = jax.tree.leaves(self.state) if self.folder and self._frozen else ()
+        answers = [callback(self.state, metrics) for callback in self.callbacks]
+        if self.folder and self._frozen:
+            after = jax.tree.leaves(self.state)
+            if len(after) != len(before):
+                self._frozen = set()
+            elif any(after[i] is not before[i] for i in self._frozen):
+                self.folder.is_frozen_saved = False
+        return any(map(_is_true, answers))
+
+    def _evaluate(self, progress: Progress) -> tuple[Record, float | None]:
+        """The evaluation's metrics, and its score if that is the best so far."""
+        assert self.evaluation
+        self._read_metrics(progress, 0)
+        step = self._evaluated = self.state.step
+        values, score = self.evaluation(self.state)
+        progress.evaluated(step, values)
+        self._publish({"step": step, **values})
+        self._meter.restart()
+        if score is None or not step:
+            return values, None
+        # All must decide alike, though their devices may round differently.
+        score = Meeting(CheckpointError).share(score)[0]
+        if not score < self._best:
+            return values, None
+        self._best = score
+        return values, score
+
+    def _save(self, fed: Fed, progress: Progress, score: float | None = None) -> None:
         """Checks the weights, then saves. Even a step with a finite loss can leave NaNs in them."""
         self._read_metrics(progress, 0)
         now, step = NonFinite.of(self.state), self.state.step
         if found := now.in_weights(self.at_first):
             self._report(step, f"Step {step} left {found} in the weights.")
         elif self.folder:
-            self.folder.save(self.state, fed.position_to_save(), now.others <= self.at_first.others)
+            if self._log:
+                self._log.flush()
+            is_finite = now.others <= self.at_first.others
+            self.folder.save(
+                self.state, fed.position_to_save(), is_finite, self._frozen or (), score
+            )
+        self._meter.restart()
 
     def _read_metrics(self, progress: Progress, most_left: int) -> None:
         """Records the finished steps, and waits until at most `most_left` are still unread."""
-        unread = self._unread
-        while unread and (len(unread) > most_left or unread[0][1]["loss"].is_ready()):
-            step, metrics, examples = unread.popleft()
-            values = {"step": step, **{name: number(x) for name, x in metrics.items()}}
-            for name, value in values.items():
-                self.history.setdefault(name, []).append(value)
-            progress.advance(step, values["loss"], examples)
-            if not math.isfinite(values["loss"]):
-                self._report(step, f"The loss is {values['loss']} at step {step}.")
+        for started, record in self._meter.finished(most_left):
+            for name in ("step", *started.scalars):
+                self.history.setdefault(name, []).append(record[name])
+            self._publish(record)
+            progress.advance(record)
+            if not math.isfinite(record["loss"]):
+                self._report(started.step, f"The loss is {record['loss']} at step {started.step}.")
+
+    def _publish(self, record: Record) -> None:
+        if self._records and self._records[-1]["step"] == record["step"]:
+            self._records[-1] |= record
+        else:
+            self._records.append(dict(record))
+        if self._log:
+            self._log.write(record)
+        if jax.process_index() == 0:
+            for logger in self.loggers:
+                logger(dict(record))
 
     def _report(self, step: int, problem: str) -> None:
         if not self.stop_on_nonfinite:
@@ -172,11 +273,6 @@ def _warn_of_unmerged(state: TrainState) -> None:
                 "if the run goes on. To use all, run a multiple of k_steps steps.",
                 stacklevel=4,
             )
-
-
-def number(scalar: jax.Array) -> Any:
-    """A scalar result as a Python number. Every process holds a copy."""
-    return scalar.addressable_shards[0].data.item()
 
 
 def _is_true(answer: Any) -> bool:

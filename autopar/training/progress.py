@@ -1,7 +1,9 @@
 """Shows how a run goes: a bar in a terminal or notebook, and plain lines in a log."""
 
+import collections
 import contextlib
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +11,11 @@ import jax
 from autopar.waiting import waiting
 
 _REDRAW_SECONDS = 0.2
+_RATES = {
+    "examples_per_second": "{:,.1f} examples/s",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.0%}",
+}
 
 
 class Progress:
@@ -32,8 +39,8 @@ class Progress:
             auto_refresh=False,
         )
         self._task = self._bar.add_task("compiling", total=last, completed=first)
-        self._since: float | None = None
-        self._examples, self._drawn, self._unlogged = 0, 0.0, ""
+        self._sums = collections.defaultdict[str, float](float)
+        self._drawn, self._unlogged = 0.0, ""
         self._output: Any = None
         self._silence = contextlib.ExitStack()
 
@@ -61,14 +68,15 @@ class Progress:
         if self._is_shown:
             self._console.print(text)
 
-    def advance(self, step: int, loss: float, examples: int) -> None:
-        """The throughput leaves out the first step, which compiles."""
-        now, text = time.perf_counter(), f"loss {loss:.4g}"
-        if self._since is None:
-            self._since = now
-        else:
-            self._examples += examples
-            text += f", {self._examples / (now - self._since):,.1f} examples/s"
+    def advance(self, record: Mapping[str, Any]) -> None:
+        """Shows a step's loss, and the mean speed of the steps that were timed."""
+        now, step, sums = time.perf_counter(), record["step"], self._sums
+        if "mfu" in record and "seconds" in record:
+            sums["seconds"] += record["seconds"]
+            for name in _RATES.keys() & record.keys():
+                sums[name] += record[name] * record["seconds"]
+        rates = (form.format(sums[k] / sums["seconds"]) for k, form in _RATES.items() if k in sums)
+        text = ", ".join([f"loss {record['loss']:.4g}", *rates])
         if self._has_bar:
             self._bar.update(self._task, completed=step, description=text)
             if now - self._drawn > _REDRAW_SECONDS:
@@ -78,6 +86,13 @@ class Progress:
         if step % self._log_every == 0 or step == self._first + 1:
             self.say(self._unlogged)
             self._unlogged = ""
+
+    def evaluated(self, step: int, values: Mapping[str, Any]) -> None:
+        if self._unlogged:
+            self.say(self._unlogged)
+            self._unlogged = ""
+        means = (f"{name} {x:.4g}" for name, x in values.items() if isinstance(x, float))
+        self.say(f"step {step}: {', '.join(means)}")
 
     def _draw(self) -> None:
         self._drawn = time.perf_counter()

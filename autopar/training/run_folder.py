@@ -2,29 +2,38 @@
 
 import contextlib
 import dataclasses
-import itertools
+import math
 import re
-import shutil
 import warnings
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
 
+from autopar.checkpoints import commits, paths, reading, store
 from autopar.checkpoints import folder as folders
-from autopar.checkpoints import store
+from autopar.checkpoints.leaves import Leaves
 from autopar.checkpoints.meeting import Meeting
+from autopar.checkpoints.paths import PathLike, Place
 from autopar.errors import CheckpointError
 from autopar.training.position import Position
 from autopar.training.run_lock import locked
 from autopar.training.state import TrainState
 
+# A smaller frozen part is not worth a folder of its own, which Orbax alone would not find.
+_LEAST_FROZEN_SHARE = 0.1
+
 
 class RunFolder:
-    """Holds `step_00000100` and so on, for one run at a time. One is written while steps run."""
+    """Holds `step_00000100` and so on, for one run at a time. One is written while steps run.
 
-    def __init__(self, path: folders.PathLike, keep: int) -> None:
-        self.path, self._keep = folders.as_folder(path), keep
+    Attributes:
+        is_frozen_saved: Whether the newest checkpoint's frozen leaves are still the state's.
+    """
+
+    def __init__(self, path: PathLike, keep: int) -> None:
+        self.path, self._keep = paths.as_place(path), keep
+        self.is_frozen_saved = False
         self._saving: store.Saving | None = None
         self._newest: int | None = None
         self._lock = contextlib.ExitStack()
@@ -32,14 +41,18 @@ class RunFolder:
 
     def __enter__(self) -> "RunFolder":
         def failure(error: Exception) -> str:
-            return f"Cannot keep checkpoints in {self.path}: {getattr(error, 'strerror', error)}."
+            cause = getattr(error, "strerror", None) or store.cause_of(error)
+            return f"Cannot keep checkpoints in {self.path}: {cause}."
 
         meeting = Meeting(CheckpointError)
         with contextlib.ExitStack() as lock:
             with meeting.failing_together(failure):
-                self.path.mkdir(parents=True, exist_ok=True)
-                if jax.process_index() == 0:
-                    lock.enter_context(locked(self.path))
+                if paths.is_bucket(self.path):
+                    paths.entries(self.path)  # It has no locks, but may refuse to be read.
+                else:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    if jax.process_index() == 0:
+                        lock.enter_context(locked(self.path))
                 meeting.share()
             try:
                 with meeting.failing_together(failure):
@@ -57,9 +70,23 @@ class RunFolder:
         if self._refusal:
             raise self._refusal
 
-    def _checkpoints(self) -> dict[int, Path]:
-        names = ((re.fullmatch(r"step_(\d+)", path.name), path) for path in self.path.iterdir())
+    def _steps(self) -> dict[int, Place]:
+        names = (
+            (re.fullmatch(r"step_(\d+)", path.name), path) for path in paths.entries(self.path)
+        )
         return dict(sorted((int(found[1]), path) for found, path in names if found))
+
+    def _checkpoints(self) -> dict[int, Place]:
+        return {step: path for step, path in self._steps().items() if commits.is_committed(path)}
+
+    def _folder_of(self, step: int) -> Place:
+        return self.path / f"step_{step:08d}"
+
+    def best(self) -> tuple[float, Place | None]:
+        """The lowest score that a checkpoint was saved with, and the earliest that has it."""
+        scores = ((_notes(path).get("score"), path) for path in self._checkpoints().values())
+        scored = [(score, path) for score, path in scores if score is not None]
+        return min(scored, key=lambda pair: pair[0], default=(math.inf, None))
 
     def resume(self, state: TrainState, donate: bool) -> tuple[TrainState, Position] | None:
         """The newest whole checkpoint, or `None` if there is none or `state` is at a later step.
@@ -96,33 +123,70 @@ class RunFolder:
                 if isinstance(leaf, jax.Array) and not leaf.is_deleted():
                     leaf.delete()
 
-        restored = store.read(folder, manifest, state, make_room if donate else None)
-        self._newest = step
+        restored = reading.read(folder, manifest, state, make_room if donate else None)
+        self._newest, self.is_frozen_saved = step, True
         self._set_aside(damaged, step)
         if len(positions) == jax.process_count():
             return restored, positions[jax.process_index()]
         return restored, Position(positions[0].epoch, positions[0].batch)
 
-    def _set_aside(self, damaged: Mapping[Path, str], step: int) -> None:
-        """Renames damaged checkpoints. They would count as newest, and be pruned or replaced."""
+    def _set_aside(self, damaged: Mapping[Place, str], step: int) -> None:
+        """Damaged checkpoints would count as newest, and be pruned or replaced."""
         for folder, cause in damaged.items():
-            names = (f"{folder.name}.damaged{n or ''}" for n in itertools.count())
-            aside = next(name for name in names if not (self.path / name).exists())
             moves = jax.process_index() == 0 and not self._refusal
-            if moves:
-                folder.rename(self.path / aside)
-            kept = f" The damaged one is kept as {aside}." if moves else ""
+            kept = f" The damaged one is kept as {commits.set_aside(folder)}." if moves else ""
             warnings.warn(f"Resuming from step {step} instead. {cause}{kept}", stacklevel=4)
 
-    def save(self, state: TrainState, position: Position, is_finite: bool) -> None:
-        """Starts a save. `is_finite` says whether `opt_state` and `model_state` stayed finite."""
-        if state.step != self._newest:
+    def save(
+        self,
+        state: TrainState,
+        position: Position,
+        is_finite: bool,
+        frozen: Collection[int],
+        score: float | None = None,
+    ) -> None:
+        """Starts a save.
+
+        Args:
+            is_finite: Whether `opt_state` and `model_state` stayed finite.
+            frozen: The positions of the leaves that no step changes.
+            score: Given if this is the best checkpoint so far.
+        """
+        if state.step != self._newest or score is not None:
             self.wait()
             positions = Meeting(CheckpointError).share(dataclasses.asdict(position))
-            notes = {"positions": positions, "is_finite": is_finite}
-            folder = self.path / f"step_{state.step:08d}"
-            self._saving = store.start_saving(folder, state, notes, self._drop_old)
-            self._newest = state.step
+            notes = {"positions": positions, "is_finite": is_finite, "score": score}
+            folder, shared = self._folder_of(state.step), self._frozen_part(state, frozen)
+            self._saving = store.start_saving(folder, state, notes, self._drop_old, frozen=shared)
+            self._newest, self.is_frozen_saved = state.step, True
+
+    def _frozen_part(self, state: TrainState, frozen: Collection[int]) -> store.Frozen | None:
+        """The part that the newest checkpoint has, if it serves, or else one that is saved now."""
+        leaves = Leaves(state)
+        sizes = [getattr(leaf, "nbytes", 0) for leaf in leaves.values]
+        if sum(sizes[i] for i in frozen) <= _LEAST_FROZEN_SHARE * sum(sizes):
+            return None
+        names, meeting = (
+            {path for i, path in enumerate(leaves.types) if i in frozen},
+            Meeting(CheckpointError),
+        )
+        folder = self._saved_frozen(names) if jax.process_index() == 0 else None
+        if not meeting.share(True if folder else None):
+            folder = self.path / f"frozen_{meeting.token()}"
+            store.start_saving(folder, state, {}, only=names).result()
+        return store.Frozen(folder, names)
+
+    def _saved_frozen(self, names: set[str]) -> Place | None:
+        if self._newest is None or not self.is_frozen_saved:
+            return None
+        with contextlib.suppress(CheckpointError, OSError):  # The user may have moved it away.
+            newest = self._folder_of(self._newest)
+            if name := folders.read_manifest(newest).frozen:
+                manifest = folders.read_manifest(folder := paths.within(newest, name))
+                for file, size in manifest.files.items():
+                    folders.CHECKPOINT.require_file(folder, file, size)
+                return folder if manifest.leaves.keys() == names else None
+        return None
 
     def check(self) -> None:
         """Raises if the last save has failed."""
@@ -135,19 +199,38 @@ class RunFolder:
             saving.result()
 
     def _drop_old(self) -> None:
-        """Keeps the last `keep` checkpoints, and the newest one whose whole state is finite."""
-        found = [x for x in self._checkpoints().values() if (x / folders.MANIFEST).is_file()]
-        spared = next(filter(_is_finite, reversed(found)), None)
-        for folder in found[: -self._keep]:
-            if folder != spared:
-                folders.remove(folder)
-        for unfinished in self.path.glob(".step_*.saving"):
-            shutil.rmtree(unfinished, ignore_errors=True)
+        """Keeps the last `keep` checkpoints, the best, and the newest whose state is all finite."""
+        steps = self._steps().values()
+        found = [folder for folder in steps if (folder / folders.MANIFEST).is_file()]
+        finite = (x for x in reversed(found) if _notes(x).get("is_finite", True))
+        spared = [*found[-self._keep :], next(finite, None), self.best()[1]]
+        for folder in steps:
+            if folder not in spared and (folder in found or not commits.is_committed(folder)):
+                commits.remove(folder)
+        for path in paths.entries(self.path):
+            if re.fullmatch(r"\.(step|frozen)_\w+\.saving", path.name):
+                paths.delete(path)
+        self._drop_unused_frozen()
+
+    def _drop_unused_frozen(self) -> None:
+        """Any subfolder may be a checkpoint that needs a frozen part, since users rename them."""
+        found = paths.entries(self.path)
+        parts = [path for path in found if re.fullmatch("frozen_[0-9a-f]{16}", path.name)]
+        if not parts:
+            return
+        try:
+            users = (x for x in found if x not in parts and (x / folders.MANIFEST).exists())
+            used = [paths.within(x, folders.read_manifest(x).frozen) for x in users]
+        except CheckpointError:
+            return
+        for part in parts:
+            if part not in used and not any(map(commits.is_set_aside, found)):
+                commits.remove(part)
 
 
-def _newest_whole(found: Mapping[int, Path]) -> tuple[int, folders.Manifest, dict[Path, str]]:
+def _newest_whole(found: Mapping[int, Place]) -> tuple[int, folders.Manifest, dict[Place, str]]:
     """The newest undamaged checkpoint's step and manifest, and the fault of each later one."""
-    damaged: dict[Path, str] = {}
+    damaged: dict[Place, str] = {}
     for step, folder in reversed([*found.items()]):
         try:
             return step, folders.find(folder)[1], damaged
@@ -159,8 +242,8 @@ def _newest_whole(found: Mapping[int, Path]) -> tuple[int, folders.Manifest, dic
     )
 
 
-def _is_finite(folder: Path) -> bool:
+def _notes(folder: Place) -> Mapping[str, Any]:
     try:
-        return bool(folders.read_manifest(folder).notes.get("is_finite", True))
+        return folders.read_manifest(folder).notes
     except CheckpointError:
-        return False
+        return {"is_finite": False}

@@ -54,12 +54,18 @@ class EngineSteps:
         """The training step's plan and executor for this batch."""
         return self._training(batch).lower(*_arguments(state, batch))
 
-    def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
+    def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any], jax.Array]:
+        """The next state, the metrics and the gradient's norm."""
+        self.settle_once(state, batch)
+        params, model_state, opt_state, metrics, norm = self._training(batch)(
+            *_arguments(state, batch)
+        )
+        changes = {"params": params, "model_state": model_state, "opt_state": opt_state}
+        return dataclasses.replace(state, step=state.step + 1, **changes), metrics, norm
+
+    def settle_once(self, state: TrainState, batch: Any) -> None:
         if self._first is None:
             self.settle_on(state, batch)
-        params, model_state, opt_state, metrics = self._training(batch)(*_arguments(state, batch))
-        changes = {"params": params, "model_state": model_state, "opt_state": opt_state}
-        return dataclasses.replace(state, step=state.step + 1, **changes), metrics
 
     def settle_on(self, state: TrainState, batch: Any) -> None:
         """Makes the first plan, and takes this batch's size as the usual one."""

@@ -1,5 +1,6 @@
 """The one-device functions that `Engine` hands to `parallelize`."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from autopar.api.amp import mixed, scaled
 from autopar.api.build import built
 from autopar.checkpoints.leaves import dotted
 from autopar.errors import ArgumentError
+from autopar.ir import compat
 from autopar.options.strategy import Amp, GradientMerge, Strategy
 from autopar.tracing import trees
 from autopar.training.state import OVERWRITTEN, Collections, NnxSkeleton, Skeleton
@@ -132,7 +134,9 @@ def training_step(loss_fn: UsersFunction, optimizer: Any, strategy: Strategy) ->
         extras = {"value": metrics["loss"]}
         if not scales_loss and not strategy.gradient_merge.enable:  # For line searches.
             extras |= {"grad": grads, "value_fn": lambda params: objective(params, fp8)[0]}
-        updates, stepped = optimizer.update(grads, opt_state, weights, **extras)
+        update = jax.jit(lambda x: optimizer.update(x, opt_state, weights, **extras), inline=True)
+        updates, stepped = update(grads)
+        grad_norm = _norm_of_used(grads, update) / (opt_state.scale if scales_loss else 1)
 
         # Build the new state, with the old one's dtypes.
         rest = _overwritten(rest, new_fp8)
@@ -142,9 +146,23 @@ def training_step(loss_fn: UsersFunction, optimizer: Any, strategy: Strategy) ->
             rest = _unless_skipped(skipped, rest, model_state)
             trained_fp8 = _unless_skipped(skipped, trained_fp8, _fp8_scales(params, skeleton))
         state = _overwritten(optax.apply_updates(weights, updates), trained_fp8), rest, stepped
-        return *jax.tree.map(_typed_like, state, (params, model_state, opt_state)), metrics
+        state = jax.tree.map(_typed_like, state, (params, model_state, opt_state))
+        return *state, metrics, grad_norm
 
     return train_step
+
+
+def _norm_of_used(grads: Any, update: Any) -> jax.Array:
+    """The norm of the gradients that the optimizer reads. A frozen weight's is never computed."""
+    is_used = compat.used_inputs(update.trace(grads).jaxpr)
+    leaves = jax.tree.leaves(grads)
+    used = (x for x, is_read in zip(leaves, is_used[-len(leaves) :], strict=True) if is_read)
+    squares = [jnp.square(_magnitude(x).astype("float32")).sum() for x in used]
+    return jnp.sqrt(functools.reduce(jnp.add, squares, jnp.float32(0)))
+
+
+def _magnitude(x: jax.Array) -> jax.Array:
+    return abs(x) if jnp.iscomplexobj(x) else x
 
 
 def _fp8_scales(collections: Any, skeleton: Skeleton) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def blank(tree):
     return jax.tree.map(zero, tree)
 
 
-@pytest.mark.parametrize("stored", [None, "version_1", "version_1_unindexed", "version_2"])
+@pytest.mark.parametrize("stored", [None, *(f"version_{n}" for n in (1, "1_unindexed", 2, 3))])
 def test_every_kind_of_leaf_comes_back(tmp_path, stored):
     """Version 1 came out unindexed under a path with brackets."""
     ap.save(tmp_path / "c", tree := odd_tree())
@@ -130,7 +130,7 @@ def test_a_crash_between_the_two_renames_leaves_the_old_one(tmp_path):
 
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
 def test_each_damaged_file_is_named(tmp_path, damage):
-    copy = shutil.copytree(VERSION_1, tmp_path / "c")
+    copy = shutil.copytree(VERSION_1.with_name("version_3"), tmp_path / "c")
     for file in [path for path in copy.rglob("*") if path.is_file()]:
         data = file.read_bytes()
         file.unlink() if damage == "missing" else file.write_bytes(data[: len(data) // 2])
@@ -171,19 +171,19 @@ def test_another_models_checkpoint(trained, params, message):
 def test_bad_paths_and_trees(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     newer = shutil.copytree(VERSION_1, tmp_path / "newer") / "autopar.json"
-    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"version": 3}))
+    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"version": 4}))
     (gone := jnp.ones(2)).delete()
     for call, message in [
         (lambda: ap.save(tmp_path, [normal(2)]), "is no checkpoint, so it is left alone"),
         (lambda: ap.save(tmp_path / "notes.txt/c", [1]), "Could not save.*Not a directory"),
-        (lambda: ap.save("gs://bucket/c", [1]), "is a URL"),
+        (lambda: ap.save("s3://bucket/c", [1]), "is a URL"),
         (lambda: ap.save({"w": 1}, "c"), "Expected the path of a folder"),
         (lambda: ap.save(tmp_path / "c", {"f": print}), "f is a builtin_function"),
         (lambda: ap.save(tmp_path / "c", {"w": gone}), "w holds no data"),
         (lambda: ap.save(tmp_path / "c", {"a.b": 1, "a": {"b": 2}}), "2 leaves have the path a.b"),
         (lambda: ap.restore(tmp_path / "c"), "no checkpoint folder at"),
         (lambda: ap.restore(tmp_path), "name one, such as newer"),
-        (lambda: ap.restore(newer.parent), "format version 3"),
+        (lambda: ap.restore(newer.parent), "format version 4"),
     ]:
         with pytest.raises(ap.AutoparError, match=message):
             call()

@@ -82,7 +82,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, process
 
     found, own = finish(tmp_path / "killed", processes, axes)
     assert_same(found, expected, 0)
-    assert own == results and len([*(tmp_path / "killed").iterdir()]) == 2
+    assert own == results and len([*(tmp_path / "killed").glob("*step_*")]) == 2
     found, own = finish(tmp_path / "moved", 3 - processes, {"dp": 2, "tp": 2})
     assert_same(found, expected)
     assert own == pytest.approx(results, rel=1e-4)

@@ -18,6 +18,7 @@ import pytest
 import autopar as ap
 from tests.oracle import assert_same, mlp, mlp_loss, normal
 
+LOGS = "metrics.jsonl", "tensorboard"
 ROWS = [{"x": normal(16, seed=i), "y": normal(16, seed=99 + i)} for i in range(20)]
 DATA = [jax.tree.map(lambda *xs: np.stack(xs), *ROWS[i : i + 4]) for i in range(0, 20, 4)]
 
@@ -39,7 +40,7 @@ def fit(engine):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name not in LOGS)
 
 
 def grain_dataset():
@@ -115,7 +116,7 @@ def test_callbacks_can_evaluate_and_stop(fit, engine, capsys):
 
     state, history = fit(callbacks=[validate, lambda *_: "text"], log_every=2)
     assert [loss for loss, _ in seen] == history["loss"] and len({*seen}) == state.step == 3
-    pattern = r"step 1/5: loss \S+\n(step [23]/5: loss \S+, \S+ examples/s\n){2}"
+    pattern = r"step 1/5: loss \S+\n(step [23]/5: loss \S+, \S+ examples/s, MFU \d+%\n){2}"
     assert re.fullmatch(pattern, capsys.readouterr().out)
     fit(log_every=None)
     assert not capsys.readouterr().out

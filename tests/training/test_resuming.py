@@ -235,7 +235,7 @@ def test_a_read_only_folder_is_refused_before_the_first_step(ids, tmp_path, monk
 
 
 def steps_in(folder):
-    return sorted(int(path.name.removeprefix("step_")) for path in folder.iterdir())
+    return sorted(int(path.name.removeprefix("step_")) for path in folder.glob("step_*"))
 
 
 def test_infinite_weights_are_not_saved_unless_the_run_began_with_them(tmp_path):
