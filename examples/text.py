@@ -1,18 +1,12 @@
 """Reads training text and cuts it into batches."""
 
-import codecs
+import json
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_ENCODINGS_BY_MARK = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16",
-}
 
 
 class TextError(ValueError):
@@ -30,23 +24,17 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise TextError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = next(
-        (name for marks, name in _ENCODINGS_BY_MARK.items() if data.startswith(marks)), "UTF-8"
-    )
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise TextError(
-            f"{path} is not valid {encoding}: see byte {data[error.start]:#04x} "
-            f"at offset {error.start}. Save it as UTF-8."
+            f"{path} is not valid {error.encoding.upper()}: see byte "
+            f"{error.object[error.start]:#04x} in line {line}. Save it as UTF-8."
         ) from None
-    # Unmarked UTF-16 of English is valid UTF-8, with a NUL beside each letter.
     if "\0" in text:
-        raise TextError(
-            f"{path} holds NUL bytes, so it is binary or UTF-16 without a byte-order mark. "
-            "Save it as UTF-8."
-        )
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise TextError(f"{path} holds NUL bytes, so it is no text. Save it as UTF-8.")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Some editors save an accent apart from its letter, which would tokenize differently.
     return unicodedata.normalize("NFC", text)
 

@@ -65,8 +65,8 @@ def factor_gradients(program: Program, batch: Iterable[Value]) -> Program:
     ops = [_in_regions(op, data) if op.regions else op for op in program.ops]
     program = program.with_ops(ops)
     terms = _terms(program, data)
-    readers = {op: i for op in ops if (i := _gradient_operand(op, terms, data)) is not None}
-    readers = _sole_readers(program, terms, readers)
+    found = {op: i for op in ops if (i := _gradient_operand(op, terms, data)) is not None}
+    readers = _sole_readers(program, terms, found)
     return _reordered(program, terms, readers) if readers else program
 
 

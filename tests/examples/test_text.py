@@ -15,6 +15,7 @@ TEXT = "Café au lait\n\nfor 2 € 🙂\n"
     [
         (b"", "utf-8"),
         (codecs.BOM_UTF8, "utf-8"),
+        (b"", "utf-16-le"),
         (codecs.BOM_UTF16_LE, "utf-16-le"),
         (codecs.BOM_UTF16_BE, "utf-16-be"),
         (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -30,9 +31,9 @@ def test_every_way_of_saving_reads_the_same(tmp_path, mark, encoding, line_end):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("Café noir".encode("cp1252"), "not valid UTF-8: see byte 0xe9 at offset 3"),
+        ("Café noir".encode("cp1252"), "not valid UTF-8: see byte 0xe9 in line 1"),
         (TEXT.encode("utf-16")[:-1], "not valid UTF-16"),
-        ("plain English".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b"PK\3\4\24\0\0\0", "holds NUL bytes"),
     ],
 )
 def test_undecodable_files_are_refused_in_one_line(tmp_path, data, message):
