@@ -7,9 +7,10 @@ import argparse
 import faulthandler
 import functools
 import importlib.metadata
+import importlib.util
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ import numpy as np
 
 from autopar.api.check import check
 from autopar.api.parallelize import parallelize
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, MeshError
 from autopar.layout.mesh import make_mesh
 from autopar.layout.topology import can_put_across_processes, is_distributed
 from autopar.options.hardware import Hardware, is_cpu, this_machine
@@ -153,6 +154,21 @@ def _show_rates(planned: Hardware, measured: Hardware) -> None:
         _say("To plan with the measured rates, give ap.Auto(hardware=ap.calibrate()).")
 
 
+def _join(given: Sequence[str] | None, is_simulated: bool) -> None:
+    """A TPU pod's workers may show no sign of each other, so with libtpu it asks JAX to look."""
+    has_tpu = not is_simulated and importlib.util.find_spec("libtpu") is not None
+    if jax.distributed.is_initialized() or not (given or several_tasks() or has_tpu):
+        return
+    try:
+        where: list[Any] = [given[0], *map(int, given[1:])] if given else []
+        jax.distributed.initialize(*where)
+    except ValueError as error:
+        if given or several_tasks():
+            raise MeshError(
+                f"The processes cannot be joined: {error} Give each of them --join."
+            ) from None
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m autopar.doctor", description=__doc__)
     parser.add_argument("--simulate", type=int, metavar="N", help="use N simulated CPU devices")
@@ -163,13 +179,18 @@ def _main() -> int:
         metavar="SECONDS",
         help="after so long in one check, print where it hangs, and stop (default: 300)",
     )
+    parser.add_argument(
+        "--join",
+        nargs=3,
+        metavar=("ADDRESS:PORT", "COUNT", "INDEX"),
+        help="join COUNT processes, where JAX cannot find them itself, as under Kubernetes",
+    )
     options, start = parser.parse_args(), time.perf_counter()
     if not 0 < options.patience < 1e6:
         parser.error("--patience must be a positive number of seconds, under a million")
     try:
         faulthandler.dump_traceback_later(options.patience, exit=True)
-        if several_tasks() and not jax.distributed.is_initialized():
-            jax.distributed.initialize()
+        _join(options.join, options.simulate is not None)
         if options.simulate is not None:
             simulate_devices(options.simulate)
         check_cluster()

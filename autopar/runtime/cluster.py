@@ -90,8 +90,9 @@ def _not_seeing(mark: Path) -> np.ndarray:
         with contextlib.suppress(OSError):
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
+    from_all_processes(np.array(True))  # NFS would remember that an earlier look found nothing.
     for look in range(_LOOKS):
-        seen = from_all_processes(np.array(mark.exists()))
+        seen = from_all_processes(np.array(any(mark.parent.glob(f"{mark.name}*"))))
         if seen.all() or not seen[0]:
             break
         time.sleep(_SECONDS_BETWEEN * bool(look))
