@@ -7,6 +7,8 @@ from typing import Any
 import jax
 
 from autopar.api.validate import check_axes
+from autopar.errors import warn
+from autopar.options.strategy import offloaded
 from autopar.planner.search import plan_call
 from autopar.step.compiled import CompiledStep
 from autopar.tracing import trees
@@ -50,7 +52,20 @@ class StepCore:
             compiled = self.cache.get(key)
         if compiled is None:
             self.cache[key] = compiled = self.plan_call(call)[0]
+            self._note_offloads(call, compiled)
         return compiled
+
+    def _note_offloads(self, call: Call, compiled: CompiledStep) -> None:
+        """The next call has the offloaded state in the host's memory, and needs no other plan."""
+        asked, chosen = (offloaded(x.request.strategy) for x in (self, compiled))
+        if "optimizer" in chosen and "optimizer" not in asked:
+            warn(
+                "Nothing else fits, so each array that the step replaces and the model does not "
+                "read, such as the optimizer's state or an average of the weights, stays in the "
+                "host's memory. To compute with one, fetch it with ap.on_mesh."
+            )
+        leaves = compiled.execution.boundary.leaves
+        self.cache.setdefault(call.in_memories([x.is_on_host for x in leaves]).key, compiled)
 
     def plan_call(self, call: Call, finalists: int = 0) -> list[CompiledStep]:
         request = self.request

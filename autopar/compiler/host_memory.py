@@ -22,6 +22,7 @@ from autopar.ir.stages import Stages
 from autopar.layout.dist_attr import OpDistAttr
 
 _LAG = 2
+_COPIES_OF_A_WEIGHT = 3
 
 
 def keep_on_host(program: Program, stages: Stages, boundary: Boundary) -> Program:
@@ -161,8 +162,10 @@ class _Placer:
         if value not in self._hosted:
             return value
         if (value, site) not in self._fetched:
-            signal = self._marks[site][-_LAG - 1 : -_LAG]
-            source = self._after(self._hosted[value], signal, site)
+            # A weight's copies do not wait for each other, so a fetch waits for several of them.
+            marks = self._marks[site][:-_LAG][-_COPIES_OF_A_WEIGHT:]
+            signals = [mark for mark in marks if mark.is_on_host or mark is marks[-1]]
+            source = self._after(self._hosted[value], signals, site)
             self._fetched[value, site] = self._move(
                 primitives.FETCH, source, value.like(), site, origin
             )

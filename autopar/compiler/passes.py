@@ -30,7 +30,7 @@ from autopar.compiler.microbatch.own_slices import (
     unroll_over_slices,
 )
 from autopar.compiler.microbatch.split import loop_once, split_micro_batches
-from autopar.compiler.offload import offload_activations
+from autopar.compiler.offload import conds_as_selects, offload_activations
 from autopar.compiler.prepare import prepare, regrouped
 from autopar.compiler.remat.keep import keep_activations
 from autopar.compiler.remat.prices import remat_to_shares
@@ -227,6 +227,19 @@ def _offloads_activations(c: Context) -> bool:
     return "activations" in offloaded(c.strategy) and not c.request.is_single_program
 
 
+def _hosted_state(c: Context) -> list[Value]:
+    state = c.boundary.optimizer_state(c.step.traced.program)
+    return [c.program.inputs[i] for i in state if c.boundary.leaves[i].is_on_host]
+
+
+def _has_hosted_state(c: Context) -> bool:
+    return any(leaf.is_on_host for leaf in c.boundary.leaves) and not _is_single_program(c)
+
+
+def _select_updates(c: Context) -> Program:
+    return conds_as_selects(c.program, _hosted_state(c))
+
+
 def _keep_on_host(c: Context) -> Program:
     return keep_on_host(c.program, c.stages, c.boundary)
 
@@ -235,6 +248,7 @@ STAGING = (
     Pass("prepare", Form.TRACED, _prepare),
     Pass("drop_offloads", Form.TRACED, lambda c: without_offloads(c.program), _is_single_program),
     Pass("average_micro_batches", Form.LOOPED, _average, lambda c: c.whole_batch),
+    Pass("select_updates", Form.LOOPED, _select_updates, _has_hosted_state),
     Pass("unsort_experts", Form.LOOPED, _unsort_experts, _is_divided),
     Pass("regroup", Form.LOOPED, _regroup, lambda c: not c.whole_batch),
     Pass("unroll_own_slices", Form.LOOPED, _unroll, _has_loops),

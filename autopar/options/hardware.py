@@ -228,6 +228,11 @@ def _by_kind(kind: str) -> Hardware:
     return dataclasses.replace(KNOWN[name], name=f"{kind}, taken for a {name}")
 
 
+def as_started(hardware: Hardware) -> Hardware:
+    """Whether transfers block depends on the processes that run, whatever a description says."""
+    return dataclasses.replace(hardware, transfers_block=True) if _transfers_block() else hardware
+
+
 def _transfers_block() -> bool:
     return is_distributed() and not can_put_across_processes()
 

@@ -13,7 +13,7 @@ from typing import Any
 from autopar.errors import StrategyError, canonical_mode, require_count
 from autopar.layout.mesh import FSDP_AXIS, SEQUENCE_AXIS, ProcessMesh, role_size
 from autopar.limits import MOST_DEVICES, require_at_most
-from autopar.options.hardware import Hardware, this_machine
+from autopar.options.hardware import Hardware, as_started, this_machine
 from autopar.options.sections import (
     Section,
     as_names,
@@ -423,7 +423,7 @@ def as_strategy(given: Strategy | Mapping[str, Any] | None) -> Strategy:
 
 def hardware_for(strategy: Strategy) -> Hardware:
     given = strategy.auto.hardware
-    return given if isinstance(given, Hardware) else this_machine()
+    return as_started(given) if isinstance(given, Hardware) else this_machine()
 
 
 def overlaps_matmuls(strategy: Strategy) -> bool:

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from autopar.compiler.driver import Lowered
 from autopar.errors import MeshError
 from autopar.ir.boundary import is_small
-from autopar.ir.program import Value
+from autopar.ir.program import PINNED, Value
 from autopar.layout.attrs import across_stages
 from autopar.layout.constraint import Constraint
 from autopar.layout.dist_attr import spec_of
@@ -24,7 +24,8 @@ from autopar.layout.mesh import (
     with_roles,
 )
 from autopar.options.choice import ON_MESH
-from autopar.runtime.arrays import sharding_of
+from autopar.options.strategy import offloaded
+from autopar.runtime.arrays import moved, sharding_of
 from autopar.runtime.exchange import exchange, is_laid_out, without_terms
 from autopar.runtime.shards import unshared
 from autopar.tracing import trees
@@ -85,6 +86,8 @@ def destinations(lowered: Lowered) -> Iterator[Destination]:
             continue
         if j is not None and asked[j]:
             target = as_sharding(asked[j], request.mesh, ".".join(result.paths[j]), value.shape)
+            if is_on_host and "optimizer" in offloaded(request.strategy):
+                target = target.update(memory_kind=PINNED)
         elif types and typed:
             stays = old is not None and request.results != ON_MESH and not is_small(value)
             target = _typed(source, typed, value, request.mesh, stays, named)
@@ -139,13 +142,15 @@ def _over_stages(source: NamedSharding, shape: Sequence[int], mesh: ProcessMesh)
 def on_mesh(tree: Any, mesh: ProcessMesh | jax.sharding.Mesh | None = None) -> Any:
     """A copy of `tree` whose arrays all lie on one mesh, still split, so that `jax.jit` takes it.
 
+    Arrays that are offloaded to the host come back to the devices.
+
     Args:
         tree: Results of a pipelined step, which may hold NNX objects. It stays as it is.
         mesh: By default, the stages on which the arrays lie, together.
     """
     leaves, structure, _ = trees.flatten(tree)
-    found = {
-        i: x
+    found: dict[int, Any] = {
+        i: moved(x, is_on_host=False) if x.sharding.memory_kind == PINNED else x
         for i, x in enumerate(leaves)
         if isinstance(getattr(x, "sharding", None), NamedSharding)
     }
@@ -153,9 +158,9 @@ def on_mesh(tree: Any, mesh: ProcessMesh | jax.sharding.Mesh | None = None) -> A
         meshes = {x.sharding.mesh for x in found.values()}
         whole = _joined(meshes) if mesh is None else as_mesh(mesh)
         targets = [_over_stages(x.sharding, x.shape, whole) for x in found.values()]
-        moved = dict(zip(found, exchange([*found.values()], targets), strict=True))
+        sent = dict(zip(found, exchange([*found.values()], targets), strict=True))
         for i, target in zip(found, targets, strict=True):
-            leaves[i] = unshared(moved[i]) if is_laid_out(leaves[i], target) else moved[i]
+            leaves[i] = unshared(sent[i]) if is_laid_out(leaves[i], target) else sent[i]
     return structure.build(leaves)[0]
 
 

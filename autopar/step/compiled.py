@@ -248,6 +248,7 @@ def check_memory(plan: Plan) -> None:
         other = "" if plan.strategy.pipeline.schedule_mode == AUTO else 'schedule_mode="Auto", '
         raise StrategyError(
             f"The plan needs {plan.peak_bytes:,} bytes on a device, but memory_limit is "
-            f"{limit:,.0f}. Try {other}Strategy.recompute, {plan._more_micro_batches}or "
-            "more devices along pp, fsdp or tp. With no mesh, the planner tries these itself."
+            f"{limit:,.0f}. Try {other}Strategy.recompute, Strategy.offload, "
+            f"{plan._more_micro_batches}or more devices along pp, fsdp or tp. With no mesh, the "
+            "planner tries these itself."
         )

@@ -1,7 +1,7 @@
 """Creates a step's state directly in its layout: each stage computes only its own arrays."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -49,13 +49,17 @@ def create_state(
     require_devices(mesh)
 
     found = dict(zip(map(id, step_call.leaves), planned.layouts, strict=False))
+    pairs = zip(step_call.leaves, planned.execution.boundary.leaves, strict=False)
+    offloaded = {id(given) for given, leaf in pairs if leaf.is_on_host}
+    on_host |= {i for i, shape in enumerate(shapes) if id(shape) in offloaded}
     spare = stage_meshes(mesh)[-1]  # For what the step does not read.
     layouts = [found.get(id(shape)) or [attr_of(spare, shape.ndim)] for shape in shapes]
     parts: dict[tuple[int, TensorDistAttr], jax.Array] = {}
     every = [(i, attr) for i, attrs in enumerate(layouts) for attr in attrs]
     for stage in dict.fromkeys(attr.mesh for _, attr in every):
         wanted = [(i, attr) for i, attr in every if attr.mesh == stage]
-        parts.update(zip(wanted, _create_on(stage, request, maker, call, wanted), strict=True))
+        made = _create_on(stage, request, maker, call, wanted, on_host)
+        parts.update(zip(wanted, made, strict=True))
     arrays = [
         Placer(attrs, i in on_host).join([parts[i, attr] for attr in attrs])
         for i, attrs in enumerate(layouts)
@@ -69,6 +73,7 @@ def _create_on(
     maker: TracedStep,
     call: Call,
     wanted: Sequence[tuple[int, TensorDistAttr]],
+    hosted: Collection[int],
 ) -> list[jax.Array]:
     # Stacks of layers are split over `pp`, which here is to be an axis like any other.
     axes = ["stacks" if axis == PIPELINE_AXIS else axis for axis in mesh.dim_names]
@@ -85,7 +90,7 @@ def _create_on(
         outputs.append(program.outputs[i].like())
         ops.append(Op(primitives.ANNOTATE, (program.outputs[i],), (outputs[-1],), params))
     program = program.replace(ops=tuple(ops), outputs=tuple(outputs))
-    on_host = frozenset(j for j, (i, _) in enumerate(wanted) if i in maker.boundary.on_host)
+    on_host = frozenset(j for j, (i, _) in enumerate(wanted) if i in hosted)
     aliases = (None,) * len(outputs)
     boundary = Boundary(maker.boundary.leaves, aliases, is_constrained=True, on_host=on_host)
     traced = dataclasses.replace(maker.traced, program=program)

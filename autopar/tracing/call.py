@@ -62,6 +62,12 @@ class Call:
         call.types = tuple((shapes.get(i, old[0]), *old[1:]) for i, old in enumerate(self.types))
         return call
 
+    def in_memories(self, is_on_host: Sequence[bool]) -> "Call":
+        """A copy for planning, in which these leaves are in pinned host memory too."""
+        call, pairs = copy.copy(self), zip(self.types, is_on_host, strict=False)
+        call.types = tuple((*old[:3], old[3] or is_moved) for old, is_moved in pairs)
+        return call
+
     def values(self) -> list[Value]:
         """A new IR value of each leaf's type."""
         return [Value(*leaf_type[:3]) for leaf_type in self.types]

@@ -13,7 +13,7 @@ from jax import lax
 import autopar as ap
 from autopar.ir import primitives
 from benchmarks.plain_llama import LLAMA_8B
-from tests.oracle import assert_same, normal
+from tests.oracle import assert_same, normal, training
 
 TX = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01, eps=0.1))
 BOTH = {"optimizer": True, "activations": True}
@@ -120,3 +120,35 @@ def test_bad_options():
         ap.Offload(optimizer="yes")
     with pytest.raises(ap.StrategyError, match='needs the executor "jobs"'):
         parallel({"pp": 2}, BOTH, executor="single_program")
+
+
+def test_the_state_is_born_on_the_host_and_needs_one_plan():
+    step, (params, state, batch) = parallel({"fsdp": 2}, {"optimizer": True}), arguments()
+    born = step.init(lambda: (params, TX.init(params), batch))
+    assert (kinds(born[0]), kinds(born[1])) == ({"device"}, {"pinned_host"})
+    step.clear_cache()
+    plan = step.plan(params, state, batch)
+    params, state, _ = step(params, state, batch)
+    assert step.plan(params, state, batch) is plan
+    assert kinds(ap.on_mesh(state)) == {"device"}
+
+
+def test_out_shardings_leave_it_there():
+    whole = jax.NamedSharding(ap.make_mesh(dp=2).to_jax(), jax.P())
+    step = ap.parallelize(train_step, strategy={"offload": BOTH}, out_shardings=whole)
+    found = step(*arguments())
+    assert kinds(found[1]) == {"pinned_host"}
+    assert_same(found, jax.jit(train_step)(*arguments()))
+
+
+@pytest.mark.parametrize("wrap", [optax.MultiSteps, optax.apply_if_finite])
+def test_an_update_under_a_cond_goes_weight_by_weight(wrap):
+    tx, (params, _, batch) = wrap(TX, 2), arguments()
+    train = training(tx, loss_fn)
+    step = ap.parallelize(train, ap.make_mesh(fsdp=2), strategy={"offload": {"optimizer": True}})
+    found = expected = params, tx.init(params)
+    for data in batch, batch + (np.nan if wrap is optax.apply_if_finite else 1), batch:
+        found, expected = step(*found, data)[:2], jax.jit(train)(*expected, data)[:2]
+    assert_same(found, expected)
+    ops = step.plan(*found, batch)._execution.program.ops
+    assert not any(op.name == "cond" for op in ops)
