@@ -27,6 +27,10 @@ class Placer:
         self.whole = sharding_of(across_stages(attrs), is_on_host) if attrs else None
         self._own = next((i for i, part in enumerate(self._parts) if part is self.whole), None)
 
+    def is_ready(self, leaf: Any) -> bool:
+        """A quick test for the usual case: an array of one stage, just as the last call left it."""
+        return len(self._parts) == 1 and getattr(leaf, "sharding", None) is self._parts[0]
+
     def would_move(self, leaf: Any) -> bool:
         return self.whole is not None and not self._is_placed(leaf)
 
@@ -45,6 +49,8 @@ class Placer:
 
     def split(self, leaf: Any) -> Sequence[jax.Array]:
         """Each stage's part, which may share memory with `leaf`."""
+        if self.is_ready(leaf):
+            return (leaf,)
         if not self._is_placed(leaf):
             return [put(leaf, part) for part in self._parts]
         if self._own is not None:

@@ -37,11 +37,25 @@ def shards_of(arrays: Sequence[jax.Array | None]) -> dict[Any, jax.Array]:
 
 
 def from_shards(like: Any, shards: Mapping[Any, jax.Array]) -> jax.Array:
+    """JAX's function spends most of its time on the array's type, so that is made only once."""
     ordered = [shards[device] for device in _local_devices(like.sharding)]
-    array = jax.make_array_from_single_device_arrays(
-        like.shape, like.sharding, ordered, dtype=like.dtype
-    )
+    known = _known_types(like.shape, like.dtype, like.sharding)
+    if known:
+        constructor, aval = known
+        array = constructor(aval, like.sharding, ordered, committed=True)
+    else:
+        array = jax.make_array_from_single_device_arrays(
+            like.shape, like.sharding, ordered, dtype=like.dtype
+        )
+        if not is_key(like.dtype):
+            known += type(array), jax.typeof(array)
     return with_weak_type(array) if getattr(like, "weak_type", False) else array
+
+
+@functools.lru_cache(maxsize=4096)
+def _known_types(shape: Any, dtype: Any, sharding: NamedSharding) -> list[Any]:
+    """A place for the class and the aval of such an array."""
+    return []
 
 
 def with_weak_type(array: jax.Array) -> jax.Array:

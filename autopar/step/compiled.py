@@ -183,13 +183,15 @@ class CompiledStep:
             leaves[i] = unshared(leaves[i])
         spent = {i for i in self._donated if i not in shared and isinstance(given[i], jax.Array)}
         # State that lies across devices already, as after `results="mesh"`, moves between them.
-        moving = [i for i in self._weights if self.inputs[i].can_exchange(leaves[i])]
+        inputs = self.inputs
+        ready = [placer.is_ready(leaf) for placer, leaf in zip(inputs, leaves, strict=False)]
+        moving = [i for i in self._weights if not ready[i] and inputs[i].can_exchange(leaves[i])]
         arrays, targets = [leaves[i] for i in moving], [self.inputs[i].whole for i in moving]
         used_up = {n for n, i in enumerate(moving) if i in spent}
         for i, array in zip(moving, exchange(arrays, targets, used_up), strict=True):
             leaves[i] = array
         for i in (*self._handed_back, *self._donated):
-            leaves[i] = self.inputs[i].place(leaves[i])
+            leaves[i] = leaves[i] if ready[i] else inputs[i].place(leaves[i])
             if i in spent and leaves[i] is not given[i] and not given[i].is_deleted():
                 given[i].delete()  # Or the state would be held twice.
         arguments = self.split(leaves)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding
 
 from autopar.errors import ArgumentError, UnsupportedError
 from autopar.ir import compat, settings
@@ -39,8 +40,9 @@ class Call:
         self.flattening = how = signature.flattening
         self.leaves, self.structure, self.objects = trees.flatten(self._tree, (), tracks, how)
         self._given = tuple(self.leaves)
-        self.refs = {i: x for i, x in enumerate(self.leaves) if isinstance(x, jax.Ref)}
-        self.types = tuple(self._type(i) for i in range(len(self.leaves)))
+        others = [i for i, x in enumerate(self.leaves) if not _is_plain_array(x.__class__)]
+        self.refs = {i: self.leaves[i] for i in others if isinstance(self.leaves[i], jax.Ref)}
+        self.types = tuple(map(self._type, range(len(self.leaves))))
 
     @property
     def key(self) -> Hashable:
@@ -129,6 +131,9 @@ class Call:
 
     def _type(self, i: int) -> tuple[Any, ...]:
         leaf = self.leaves[i]
+        if _is_plain_array(leaf.__class__) and isinstance(leaf.sharding, NamedSharding):
+            aval = leaf.aval
+            return aval.shape, aval.dtype, aval.weak_type, leaf.sharding.memory_kind == PINNED
         if isinstance(leaf, StoredArray):
             return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False, False
         if isinstance(leaf, jax.core.Tracer):
@@ -145,6 +150,12 @@ class Call:
             ) from None
         memory_kind = getattr(getattr(leaf, "sharding", None), "memory_kind", None)
         return aval.shape, aval.dtype, aval.weak_type, memory_kind == PINNED
+
+
+@functools.cache
+def _is_plain_array(kind: type) -> bool:
+    """Asking each of hundreds of leaves with `isinstance` and `jax.typeof` would slow each step."""
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
 def contents_of(ref: Any) -> jax.Array:
