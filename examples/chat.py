@@ -1,6 +1,7 @@
 """Renders a conversation with a model's chat template, and finds the tokens of its answers."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -38,13 +39,15 @@ class Format:
         tokens, answers = self._encode(text), []
         for start, end in self._answers(messages, text):
             first, last = (_shared(self._encode(text[:n]), tokens) for n in (start, end))
+            # Some templates put a space before the end token.
+            last += next((n for n in (0, 1) if tokens[last + n : last + n + 1] == self.end), 0)
             answers.append(range(first, min(last + 1, len(tokens))))
         return tokens, answers
 
     def _answers(self, messages: Messages, text: str) -> Iterator[tuple[int, int]]:
         """An answer is the part of the text that changes with it, whatever the template."""
         for i, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and message.get("weight") != 0:
                 other = self._render(
                     [*messages[:i], message | {"content": _MARK}, *messages[i + 1 :]]
                 )
@@ -98,6 +101,9 @@ def _compile(source: str) -> Any:
     environment.filters["tojson"] = lambda x, **options: json.dumps(
         x, ensure_ascii=False, **options
     )
+    # These tags mark the answers for transformers, and change no text.
+    for tag, plain in ("generation", "if true"), ("endgeneration", "endif"):
+        source = re.sub(rf"(\{{%-?\s*){tag}(\s*-?%\}})", rf"\1{plain}\2", source)
     try:
         return environment.from_string(source, {"raise_exception": refuse})
     except jinja2.TemplateSyntaxError as error:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from examples.chat import Format
-from examples.text import TextError, read_text
+from examples.text import TextError, decode_file
 
 Batch = dict[str, np.ndarray]
 _ROLES = ("system", "user", "assistant", "tool")
@@ -29,16 +30,20 @@ class Document(NamedTuple):
 
 def read_rows(path: Path) -> list[tuple[int, Any]]:
     """Each row's text or messages, with its line number. Plain text is one row, numbered 0."""
-    text = read_text(path)
+    text = decode_file(path)
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise TextError(f"{path} is empty.")
-    if isinstance(rows := _parsed(text), list) and rows and _is_row(rows[0]):
-        raise TextError(
-            f"{path} is one JSON array. Save it as JSON Lines, with a row on each line."
-        )
-    if path.suffix.lower() not in (".jsonl", ".ndjson") and not _is_row(_parsed(lines[0][1])):
-        return [(0, "".join(f"{line}\n" for _, line in lines))]
+    suffix, are_rows = path.suffix.lower(), (_is_row(_parsed(line)) for _, line in lines)
+    if suffix != ".txt" and isinstance(rows := _parsed(text), list) and any(map(_is_row, rows)):
+        lines = [(n, json.dumps(row)) for n, row in enumerate(rows, 1)]  # Numbered by item.
+    elif suffix not in (".jsonl", ".ndjson") and not (all if suffix == ".txt" else any)(are_rows):
+        if text.lstrip().startswith(("{", "[")):
+            warnings.warn(
+                f'{path} has no rows of "text" or "messages": it counts as plain text.',
+                stacklevel=1,
+            )
+        return [(0, unicodedata.normalize("NFC", "".join(f"{line}\n" for _, line in lines)))]
     found = []
     for number, line in lines:
         with _at_line(path, number):
@@ -83,6 +88,8 @@ def _content(line: str) -> Any:
         if message.get("role") not in _ROLES:
             role = json.dumps(message.get("role"))
             raise TextError(f"message {i} has the role {role}, not one of {', '.join(_ROLES)}.")
+        if message.get("weight", 1) not in (0, 1):
+            raise TextError(f'the "weight" of message {i} must be 0, to leave it out, or 1.')
         if message.get("tool_calls"):
             raise TextError(f'message {i} has "tool_calls". Write the calls in its "content".')
         message["content"] = _string(message.get("content"), f'the "content" of message {i}')

@@ -118,6 +118,8 @@ def finetune(args: argparse.Namespace) -> None:
     if folder.resolve() == (args.out / "model").resolve():
         raise hub.CheckpointError(f"{folder} holds the original model. Write to another folder.")
 
+    require_same_model(args.out, args.model)
+
     def make_weights(tensors: Any) -> Any:
         params, layers = make_params(tensors), args.layers or ["q_proj", "v_proj"]
         if not args.lora:
@@ -163,11 +165,25 @@ def finetune(args: argparse.Namespace) -> None:
         fetch=lambda leaf: leaf.fetch(ap.gather),
         write=jax.process_index() == 0,
     )
-    say(f"Wrote {args.out / 'model'}")
+    say(f"Wrote {args.out / 'model'}, with the weights of step {state.step}")
     if args.sample and (prompt := (held_out or train)[0].prompt):
         generator = ap.Generator(tuned, state.model, mesh, max_length=len(prompt) + args.sample)
         (answer,) = ap.generate(generator, [prompt], stop_tokens=stop_tokens(args.model, form))
         say(f"A sample:\n{form.tokenizer.decode([*prompt, *answer])}")
+
+
+def require_same_model(out: Path, model: str) -> None:
+    """A checkpoint fits any model of the same shapes, and would get that one's tokenizer."""
+    name, note = str(Path(model).resolve()) if Path(model).is_dir() else model, out / "model.txt"
+    if note.exists() and (earlier := note.read_text("utf-8-sig").strip()) != name:
+        raise hub.CheckpointError(
+            f"The run in {out} began with {earlier}, not {name}. Use another folder, or if the "
+            f"model has only moved, delete {note}."
+        )
+    if jax.process_index() == 0 and not note.exists():
+        out.mkdir(parents=True, exist_ok=True)
+        (draft := out / ".model.txt").write_text(f"{name}\n", "utf-8")
+        draft.replace(note)
 
 
 def stop_tokens(model: hub.Source, form: Format) -> list[int]:

@@ -19,7 +19,12 @@ def builtin_text() -> str:
 
 
 def read_text(path: Path) -> str:
-    """A file's text, the same whichever Unicode encoding and line ends it was saved with."""
+    """A file's text, the same whichever Unicode encoding, form and line ends it was saved with."""
+    # Some editors save an accent apart from its letter, which would tokenize differently.
+    return unicodedata.normalize("NFC", decode_file(path))
+
+
+def decode_file(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -34,9 +39,7 @@ def read_text(path: Path) -> str:
         ) from None
     if "\0" in text:
         raise TextError(f"{path} holds NUL bytes, so it is no text. Save it as UTF-8.")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # Some editors save an accent apart from its letter, which would tokenize differently.
-    return unicodedata.normalize("NFC", text)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def byte_tokens(text: str) -> list[int]:

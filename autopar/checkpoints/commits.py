@@ -135,7 +135,7 @@ def remove(folder: Place) -> None:
 
 def is_set_aside(folder: Place) -> bool:
     """Whether a folder in a bucket has a damaged checkpoint, whose manifest has another name."""
-    return (folder / _DAMAGED).exists()
+    return paths.is_bucket(folder) and (folder / _DAMAGED).exists()
 
 
 def set_aside(folder: Place) -> str:

@@ -169,8 +169,10 @@ def _gradient_operand(op: Op, terms: Terms, data: Collection[Value]) -> int | No
     for term in terms[op.inputs[i]]:
         rows, columns = term.size(term.own(0)), term.size(term.own(1))
         labels = {label for d in summed[i] for label in term.dims[d]}
-        if not (labels <= term.own(0) or labels <= term.own(1)):
+        if not labels or not (labels <= term.own(0) or labels <= term.own(1)):
             return None
+        if any(label in term.own(0) | term.own(1) for d in batch[i] for label in term.dims[d]):
+            return None  # The factor differs along the weight, as a mask does.
         if term.scan and (_LAYER,) not in [term.dims[d] for d in batch[i]]:
             return None
         if 2 * rank * (rows + columns) > rows * columns:  # Two factors would need more FLOPs.

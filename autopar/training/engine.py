@@ -162,7 +162,7 @@ class Engine:
             callbacks: Each gets the state and the metrics after every step. `True` ends the run.
             log_every: The steps between the lines of a log. `None` shows nothing, not even a bar.
             stop_on_nonfinite: With `False`, a loss that is not finite is only a warning.
-            eval_batches: Data to `evaluate` on, before a run's first step and after the last.
+            eval_batches: Data to `evaluate` on, at step 0 and after the last step.
             eval_every: The steps between further evaluations.
             eval_weight: The `weight` for `evaluate`.
             keep_best: Whether to also keep the checkpoint with the lowest evaluation loss. Or the
@@ -182,7 +182,7 @@ class Engine:
             raise ArgumentError(
                 "keep_best, save_every and keep need checkpoint_dir, the folder to save in."
             )
-        evaluated = self._evaluation(eval_batches, eval_every, eval_weight, keep_best)
+        evaluated = self._evaluation(eval_batches, eval_every, steps, eval_weight, keep_best)
         folder = None if checkpoint_dir is None else RunFolder(checkpoint_dir, keep or _KEEP)
         at_first = NonFinite.of(state)
         with folder or contextlib.nullcontext():
@@ -193,7 +193,12 @@ class Engine:
         return loop.state, loop.history
 
     def _evaluation(
-        self, batches: Iterable[Any] | None, every: int | None, weight: str | None, keep_best: Any
+        self,
+        batches: Iterable[Any] | None,
+        every: int | None,
+        last: int | None,
+        weight: str | None,
+        keep_best: Any,
     ) -> evaluation.Evaluation | None:
         if batches is None:
             if every or weight or keep_best:
@@ -210,7 +215,9 @@ class Engine:
                 f"keep_best must be True, a metric's name or a function, but is {keep_best!r}."
             )
         run = functools.partial(self.evaluate, batches=batches, weight=weight)
-        return evaluation.Evaluation(run, every, "loss" if keep_best is True else keep_best or None)
+        return evaluation.Evaluation(
+            run, every, last, "loss" if keep_best is True else keep_best or None
+        )
 
     def evaluate(
         self, state: TrainState, batches: Iterable[Any], *, weight: str | None = None

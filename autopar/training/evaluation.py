@@ -24,10 +24,16 @@ class Evaluation:
 
     run: Callable[[TrainState], dict[str, Any]]
     every: int | None
+    last: int | None
     score: str | Callable[[dict[str, Any]], Any] | None
 
     def is_due(self, step: int) -> bool:
-        return self.every is not None and step % self.every == 0
+        return step == self.last or (self.every is not None and step % self.every == 0)
+
+    @property
+    def name(self) -> str:
+        """A resumed run compares its scores only with those of the same name."""
+        return self.score if isinstance(self.score, str) else getattr(self.score, "__name__", "")
 
     def __call__(self, state: TrainState) -> tuple[dict[str, Any], float | None]:
         """The metrics, under names that start with `eval/`, and the score."""

@@ -14,8 +14,8 @@ from autopar.step.compiled import CompiledStep
 _KEEPING = ("add", "convert_element_type", primitives.IDENTITY)
 
 
-def frozen_leaves(planned: CompiledStep) -> set[int]:
-    """The positions of the state's leaves that the step returns as it got them.
+def frozen_leaves(planned: CompiledStep, count: int) -> set[int]:
+    """The positions of those of the first `count` leaves that the step returns as it got them.
 
     That includes a weight to which it adds zeros, as after `optax.set_to_zero`.
     """
@@ -32,7 +32,7 @@ def frozen_leaves(planned: CompiledStep) -> set[int]:
         return value
 
     results = step.result.leaves(program.outputs, program.inputs)
-    pairs = enumerate(zip(results, program.inputs, strict=False))
+    pairs = enumerate(zip(results[:count], program.inputs, strict=False))
     return {i for i, (result, given) in pairs if source(result) is given}
 
 

@@ -1,4 +1,4 @@
-"""Writes a run's records to `metrics.jsonl`, and the same to TensorBoard's files."""
+"""Writes a run's records to `autopar_metrics.jsonl`, and the same to TensorBoard's files."""
 
 import concurrent.futures
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 from autopar.checkpoints import paths
 from autopar.checkpoints.paths import Place
 
-_LINES, _BOARD, _SUFFIX = "metrics.jsonl", "tensorboard", ".autopar"
+_LINES, _BOARD, _SUFFIX = "autopar_metrics.jsonl", "tensorboard", ".autopar"
 _FLUSH_SECONDS, _UPLOAD_SECONDS = 1, 60
 
 

@@ -43,7 +43,7 @@ class History(dict[str, list[Any]]):
 
     Attributes:
         interrupted: Whether Ctrl-C ended the run early.
-        records: For each step, the line of `metrics.jsonl`: also its speed and any evaluation.
+        records: For each step, its line of the log, which adds its speed and any evaluation.
         best: The folder of the run's best checkpoint, if `keep_best` was given.
     """
 
@@ -106,7 +106,7 @@ class FitLoop:
                 if self.folder:
                     self.folder.wait()
         if self.folder and self.evaluation and self.evaluation.score:
-            self.history.best = (best := self.folder.best()[1]) and str(best)
+            self.history.best = (best := self.folder.best(self.evaluation.name)[1]) and str(best)
         if start.batch and self.state.step == first and steps is None:
             warnings.warn(
                 f"No step ran: the checkpoint of step {first} has finished epochs={epochs}, which "
@@ -157,7 +157,7 @@ class FitLoop:
         """Opens the log. A new run is evaluated first, which also shows any fault in that early."""
         if self.folder:
             self.folder.require_writable()
-            self._best = self.folder.best()[0]
+            self._best = self.folder.best(self.evaluation.name if self.evaluation else None)[0]
             if jax.process_index() == 0:
                 self._log = RunLog(self.folder.path, self.state.step)
         if self.evaluation and not self.state.step:
@@ -169,7 +169,8 @@ class FitLoop:
         kind = tree, *((leaf.shape, leaf.dtype) for leaf in leaves)
         if (flops := self._flops.get(kind)) is None:
             planned = self.runner.planned(self.state, batch)
-            frozen, request = facts.frozen_leaves(planned), planned.request
+            arrays = jax.tree.leaves((self.state.params, self.state.model_state))
+            frozen, request = facts.frozen_leaves(planned, len(arrays)), planned.request
             self._frozen = frozen if self._frozen is None else self._frozen & frozen
             self._flops[kind] = facts.model_flops(planned)
             self._meter.peak_flops = peak_flops(hardware_for(request.strategy), request.mesh.size)
@@ -221,9 +222,10 @@ class FitLoop:
         elif self.folder:
             if self._log:
                 self._log.flush()
+            scores = {self.evaluation.name: score} if self.evaluation and score is not None else {}
             is_finite = now.others <= self.at_first.others
             self.folder.save(
-                self.state, fed.position_to_save(), is_finite, self._frozen or (), score
+                self.state, fed.position_to_save(), is_finite, self._frozen or (), scores
             )
         self._meter.restart()
 

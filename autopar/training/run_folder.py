@@ -53,6 +53,7 @@ class RunFolder:
                     self.path.mkdir(parents=True, exist_ok=True)
                     if jax.process_index() == 0:
                         lock.enter_context(locked(self.path))
+                        self._undo_half_replacements()
                 meeting.share()
             try:
                 with meeting.failing_together(failure):
@@ -61,6 +62,13 @@ class RunFolder:
                 self._refusal = error
             self._lock = lock.pop_all()
         return self
+
+    def _undo_half_replacements(self) -> None:
+        """A crash between the two renames of a save leaves the step's checkpoint hidden."""
+        for previous in self.path.glob(".step_*.previous"):
+            folder = self.path / previous.name[1:].removesuffix(".previous")
+            if folders.latest(folder) == previous:
+                previous.rename(folder)
 
     def __exit__(self, *error: object) -> None:
         self._lock.close()
@@ -82,9 +90,9 @@ class RunFolder:
     def _folder_of(self, step: int) -> Place:
         return self.path / f"step_{step:08d}"
 
-    def best(self) -> tuple[float, Place | None]:
-        """The lowest score that a checkpoint was saved with, and the earliest that has it."""
-        scores = ((_notes(path).get("score"), path) for path in self._checkpoints().values())
+    def best(self, name: str | None) -> tuple[float, Place | None]:
+        """The lowest score of this name, and the earliest checkpoint that was saved with it."""
+        scores = ((_scores(path).get(name), path) for path in self._checkpoints().values())
         scored = [(score, path) for score, path in scores if score is not None]
         return min(scored, key=lambda pair: pair[0], default=(math.inf, None))
 
@@ -143,19 +151,19 @@ class RunFolder:
         position: Position,
         is_finite: bool,
         frozen: Collection[int],
-        score: float | None = None,
+        scores: Mapping[str, float],
     ) -> None:
         """Starts a save.
 
         Args:
             is_finite: Whether `opt_state` and `model_state` stayed finite.
             frozen: The positions of the leaves that no step changes.
-            score: Given if this is the best checkpoint so far.
+            scores: The score by its name, if this is the best checkpoint so far.
         """
-        if state.step != self._newest or score is not None:
+        if state.step != self._newest or scores:
             self.wait()
             positions = Meeting(CheckpointError).share(dataclasses.asdict(position))
-            notes = {"positions": positions, "is_finite": is_finite, "score": score}
+            notes = {"positions": positions, "is_finite": is_finite, "scores": scores}
             folder, shared = self._folder_of(state.step), self._frozen_part(state, frozen)
             self._saving = store.start_saving(folder, state, notes, self._drop_old, frozen=shared)
             self._newest, self.is_frozen_saved = state.step, True
@@ -203,7 +211,8 @@ class RunFolder:
         steps = self._steps().values()
         found = [folder for folder in steps if (folder / folders.MANIFEST).is_file()]
         finite = (x for x in reversed(found) if _notes(x).get("is_finite", True))
-        spared = [*found[-self._keep :], next(finite, None), self.best()[1]]
+        best = (self.best(name)[1] for name in {name for x in found for name in _scores(x)})
+        spared = [*found[-self._keep :], next(finite, None), *best]
         for folder in steps:
             if folder not in spared and (folder in found or not commits.is_committed(folder)):
                 commits.remove(folder)
@@ -219,7 +228,7 @@ class RunFolder:
         if not parts:
             return
         try:
-            users = (x for x in found if x not in parts and (x / folders.MANIFEST).exists())
+            users = (x for x in found if x not in parts and _has_manifest(x))
             used = [paths.within(x, folders.read_manifest(x).frozen) for x in users]
         except CheckpointError:
             return
@@ -240,6 +249,18 @@ def _newest_whole(found: Mapping[int, Place]) -> tuple[int, folders.Manifest, di
         f"{next(iter(damaged.values()))} No earlier checkpoint can take its place. Copy it again, "
         "or use another checkpoint_dir to start anew."
     )
+
+
+def _scores(folder: Place) -> Mapping[Any, float]:
+    return _notes(folder).get("scores", {})
+
+
+def _has_manifest(folder: Place) -> bool:
+    """A subfolder may be closed to this user, as a volume's `lost+found` is."""
+    try:
+        return bool((folder / folders.MANIFEST).exists())
+    except PermissionError:
+        return False
 
 
 def _notes(folder: Place) -> Mapping[str, Any]:

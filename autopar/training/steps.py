@@ -156,8 +156,8 @@ def _norm_of_used(grads: Any, update: Any) -> jax.Array:
     """The norm of the gradients that the optimizer reads. A frozen weight's is never computed."""
     is_used = compat.used_inputs(update.trace(grads).jaxpr)
     leaves = jax.tree.leaves(grads)
-    used = (x for x, is_read in zip(leaves, is_used[-len(leaves) :], strict=True) if is_read)
-    squares = [jnp.square(_magnitude(x).astype("float32")).sum() for x in used]
+    used = [x for x, is_read in zip(leaves, is_used[-len(leaves) :], strict=True) if is_read]
+    squares = [jnp.square(_magnitude(x).astype("float32")).sum() for x in used or leaves]
     return jnp.sqrt(functools.reduce(jnp.add, squares, jnp.float32(0)))
 
 

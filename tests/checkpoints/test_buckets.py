@@ -118,13 +118,13 @@ def test_a_run_that_is_killed_during_a_save_resumes(bucket):
     """
     run(bucket, source)
     names = sorted({name.split("/")[1].split("_")[0] for name in bucket.objects})
-    assert names == ["frozen", "metrics.jsonl", "step", "tensorboard"]
+    assert names == ["autopar", "frozen", "step", "tensorboard"]
     assert {name[4:17] for name in bucket.objects if "step_" in name} == {
         "step_00000005",
         "step_00000006",
     }
     assert sum(map(len, bucket.objects.values())) < 1.2 * 256 * 256 * 4
-    lines = bucket.objects["run/metrics.jsonl"].splitlines()
+    lines = bucket.objects["run/autopar_metrics.jsonl"].splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
 
     newest = (name for name in bucket.objects if name.startswith("run/step_00000006/data"))

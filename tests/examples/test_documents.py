@@ -83,11 +83,25 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, row, message):
 def test_files_and_models_that_do_not_serve(tmp_path):
     for text, template, message in [
         ("\n", TEMPLATE, "is empty"),
-        (json.dumps([chat("a", "b")], indent=1), TEMPLATE, "one JSON array"),
         (lines(chat("a", "b")), None, "has no chat template"),
     ]:
         with pytest.raises(TextError, match=message):
             read(tmp_path, text, template)
+
+
+def test_other_json_files(tmp_path):
+    assert read(tmp_path, json.dumps([{"text": "ab"}], indent=1), name="a.json") == ["ab$"]
+    with pytest.raises(TextError, match="line 1: this is no JSON"):
+        read(tmp_path, "{\n" + lines({"text": "a"}), name="a.json")
+    with pytest.warns(UserWarning, match="counts as plain text"):
+        read(tmp_path, lines({"prompt": "a"}), name="a.json")
+
+
+def test_a_space_before_the_end_token_generation_tags_and_weights(tmp_path):
+    template = TURNS + "{% generation %}{{ m.content }}{%- endgeneration %} " + END
+    (row := chat("a", "b", "c", "d"))["messages"][1]["weight"] = 0
+    template = template.replace("%} {{", "%}{{ ' ' }}{{")
+    assert read(tmp_path, lines(row), template) == [16 * "_" + "d $_"]
 
 
 def test_every_target_is_trained_on_or_held_out_once():

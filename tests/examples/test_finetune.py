@@ -65,7 +65,7 @@ def test_lora_on_chats_resumes_and_writes_the_model_that_it_trained(tmp_path):
     finetune(tmp_path, "chat.jsonl", "run", "pp=2,dp=2", "2", *options)
     out = finetune(tmp_path, "chat.jsonl", "run", "fsdp=4", "4", *options)
     assert "Resuming after step 2" in out and "A sample:\nU" in out
-    logged = (tmp_path / "run/checkpoints/metrics.jsonl").read_text().splitlines()
+    logged = (tmp_path / "run/checkpoints/autopar_metrics.jsonl").read_text().splitlines()
     losses = [x["eval/loss"] for x in map(json.loads, logged) if "eval/loss" in x]
     assert len(losses) == 3 and losses == sorted(losses, reverse=True)
 

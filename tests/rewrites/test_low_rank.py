@@ -134,3 +134,9 @@ def test_a_merge_that_is_cast_to_bfloat16():
         return (x.astype("bfloat16") @ w.astype("bfloat16")).astype("float32")
 
     assert reduced(planned(layers(merged, apply), arguments(), 2e-2, dp=2)) <= ADAPTERS + 8
+
+
+def test_a_mask_is_no_low_rank_factor():
+    loss = layers(lambda w, a, b: jnp.einsum("ij,ij->ij", w, a @ b))
+    plan = planned(loss, arguments(), dp=2)
+    assert plan.peak_bytes < 8 * ROWS * WIDTH * 4 * DEPTH

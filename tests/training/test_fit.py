@@ -18,7 +18,7 @@ import pytest
 import autopar as ap
 from tests.oracle import assert_same, mlp, mlp_loss, normal
 
-LOGS = "metrics.jsonl", "tensorboard"
+LOGS = "autopar_metrics.jsonl", "tensorboard"
 ROWS = [{"x": normal(16, seed=i), "y": normal(16, seed=99 + i)} for i in range(20)]
 DATA = [jax.tree.map(lambda *xs: np.stack(xs), *ROWS[i : i + 4]) for i in range(0, 20, 4)]
 

@@ -119,3 +119,13 @@ def test_stored_runs_resume(tmp_path, stored):
     state = fit(4, shutil.copytree(run, tmp_path / "run"), keep=9)
     assert not (tmp_path / "run/step_00000001").exists()
     assert_same(state, fit(4))
+
+
+def test_a_batch_leaf_among_the_metrics_is_no_frozen_weight(tmp_path):
+    def loss(model, batch):
+        return loss_fn(model, batch["x"]), {"accuracy": 1.0, "targets": batch["labels"]}
+
+    engine = ap.Engine(loss, optax.sgd(0.1), ap.make_mesh(dp=1), trainable="lora")
+    data = [{"labels": np.arange(4), "x": DATA[0]}]
+    state, _ = engine.fit(engine.init(model()), data, checkpoint_dir=tmp_path, log_every=None)
+    assert_same(ap.restore(tmp_path / "step_00000001", state), state, 0)

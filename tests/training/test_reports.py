@@ -36,7 +36,9 @@ def fit():
 
 
 def lines(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [
+        json.loads(line) for line in (folder / "autopar_metrics.jsonl").read_text().splitlines()
+    ]
 
 
 def curve(folder, tag):
@@ -69,6 +71,19 @@ def test_a_last_step_that_was_saved_already_can_be_the_best(fit, tmp_path):
     assert history.best == str(tmp_path / "step_00000002")
 
 
+def test_scores_of_another_metric_are_not_compared(fit, tmp_path):
+    options = {"eval_batches": [ONES], "eval_every": 1, "keep": 1}
+    fit(2, tmp_path, keep_best="w", **options)
+    assert fit(4, tmp_path, keep_best=True, **options).best == str(tmp_path / "step_00000004")
+    assert steps_in(tmp_path) == [1, 4]
+
+
+def test_a_crash_while_a_step_is_saved_again_loses_nothing(fit, tmp_path):
+    fit(2, tmp_path)
+    (tmp_path / "step_00000002").rename(tmp_path / ".step_00000002.previous")
+    assert fit(3, tmp_path)["step"] == [3]
+
+
 def test_a_callback_sees_the_evaluation(fit):
     def is_good(state, metrics):
         return metrics.get("eval/loss", 1) < 0.3
@@ -85,7 +100,7 @@ def test_a_resumed_run_logs_no_step_twice(fit, tmp_path):
     with pytest.raises(RuntimeError, match="crash"):
         fit(9, tmp_path, callbacks=[crash], **options)
     assert lines(tmp_path)[5]["step"] == 5
-    file = tmp_path / "metrics.jsonl"
+    file = tmp_path / "autopar_metrics.jsonl"
     file.write_bytes(
         b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n") + b'{"step": 8, "l'
     )
