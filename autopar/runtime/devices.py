@@ -1,6 +1,8 @@
 """Simulated devices."""
 
+import ctypes
 import os
+import platform
 
 import jax
 
@@ -16,6 +18,8 @@ _PATIENCE = {
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
     "--xla_cpu_collective_call_terminate_timeout_seconds": 1800,
 }
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, by their numbers in malloc.h.
+_MALLOC_OPTIONS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 
 
 def simulate_devices(count: int) -> None:
@@ -41,6 +45,18 @@ def simulate_devices(count: int) -> None:
             "imports, before any array exists. In a notebook, restart the kernel first."
         ) from None
     jax.config.update("jax_platforms", "cpu")
+    keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "")
     added = [f"{flag}={seconds}" for flag, seconds in _PATIENCE.items() if flag not in flags]
     os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed buffers, as an accelerator's allocator does, unless the user tunes it.
+
+    By default it returns them to the system, and page faults then take a sixth of a step's time.
+    """
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from autopar.runtime.devices import PROCESS_COUNT
+from autopar.runtime.devices import PROCESS_COUNT, keep_freed_memory
 
 LOOPBACK = "127.0.0.1"
 
@@ -22,6 +22,7 @@ def main() -> None:
     threading.Thread(target=_exit_with_launcher, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _keep_gloo_on_loopback()
+    keep_freed_memory()
     jax.config.update("jax_num_cpu_devices", devices)
     jax.distributed.initialize(
         f"{LOOPBACK}:{port}",
