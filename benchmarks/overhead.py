@@ -1,26 +1,31 @@
 """Times what autopar adds in Python: each step's dispatch, planning, and the first step."""
 
 import argparse
+import collections
 import functools
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
 import autopar as ap
 from benchmarks.language_models import small_llama
 from benchmarks.pipeline import EXECUTORS
 from benchmarks.report import console, describe_machine, show
 from benchmarks.timing import Timing, time_interleaved
+from benchmarks.workload import Workload, train_step
 
 STAGES, MICRO_BATCHES = 4, 8
 PACKED = "jax.jit(step.packed)"
 
 
-def pipelined(fn: Callable[..., Any], executor: str) -> Any:
+def pipelined(fn: Callable[..., Any], executor: str, donated: Sequence[int] = (0, 1)) -> Any:
     strategy = {"pipeline": {"accumulate_steps": MICRO_BATCHES, "executor": executor}}
-    return ap.parallelize(fn, ap.make_mesh(pp=STAGES), strategy=strategy, donate_argnums=(0, 1))
+    return ap.parallelize(fn, ap.make_mesh(pp=STAGES), strategy=strategy, donate_argnums=donated)
 
 
 def afresh(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,20 +65,47 @@ def planning(depth: int, rounds: int) -> tuple[object, ...]:
     return depth, f"{trace.best:.0f}", *plan.cells(), plan.best / depth, plan.over(trace)
 
 
-def first_step(depth: int, rounds: int) -> list[tuple[object, ...]]:
-    model = small_llama(128, depth, 256)
-    args = model.arguments(MICRO_BATCHES, 32)
-    wrappers = {"jax.jit": functools.partial(jax.jit, donate_argnums=(0, 1))}
-    wrappers |= {name: functools.partial(pipelined, executor=name) for name in EXECUTORS}
+def first_step(
+    fn: Callable[..., Any], args: Sequence[Any], rounds: int
+) -> list[tuple[object, ...]]:
+    """A warm run finds its executables in JAX's cache on the disk."""
+    donated = tuple(range(len(args) - 1))
+    wrappers = {"jax.jit": functools.partial(jax.jit, donate_argnums=donated)}
+    wrappers |= {x: functools.partial(pipelined, executor=x, donated=donated) for x in EXECUTORS}
+    parts: dict[tuple[str, bool], list[list[float]]] = collections.defaultdict(list)
 
-    def run(wrap: Callable[..., Any]) -> None:
+    def run(name: str, is_warm: bool) -> None:
         jax.clear_caches()
-        jax.block_until_ready(wrap(afresh(model.step))(*args))
+        jax.config.update("jax_compilation_cache_dir", folder if is_warm else None)
+        compilation_cache.reset_cache()
+        times = [time.perf_counter()]
 
-    runs = [functools.partial(run, wrap) for wrap in wrappers.values()]
-    timings = time_interleaved(runs, rounds, warms_up=False)
+        @functools.wraps(fn)
+        def step(*args: Any) -> Any:
+            result = fn(*args)
+            times.append(time.perf_counter())
+            return result
+
+        wrapped = wrappers[name](step)
+        planned = wrapped.trace(*args) if name == "jax.jit" else wrapped.lower(*args)
+        times.append(time.perf_counter())
+        compiled = (planned.lower() if name == "jax.jit" else planned).compile()
+        times.append(time.perf_counter())
+        jax.block_until_ready(compiled(*args))
+        parts[name, is_warm].append([*np.diff([*times, time.perf_counter()])])
+
+    cases = [(name, False) for name in wrappers] + [("jax.jit", True), ("jobs", True)]
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, _ in cases[len(wrappers) :]:
+            run(name, True)
+        parts.clear()
+        timings = time_interleaved(
+            [functools.partial(run, *x) for x in cases], rounds, warms_up=False
+        )
     return [
-        (name, *t.cells(), t.over(timings[0])) for name, t in zip(wrappers, timings, strict=True)
+        (f"{name}{', warm' * is_warm}", *np.median(parts[name, is_warm], 0), t.over(timings[0]))
+        for (name, is_warm), t in zip(cases, timings, strict=True)
     ]
 
 
@@ -97,8 +129,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         headings = "layers", "trace alone", *Timing.HEADINGS, "per layer", "/ trace"
         show("Tracing and planning, ms", headings, [planning(n, args.rounds) for n in (8, 24, 80)])
     if "first-step" in args.parts:
-        headings = "24 layers", *Timing.HEADINGS, "/ jax.jit"
-        show("Time to the end of the first step, ms", headings, first_step(24, args.rounds))
+        llama, blocks = small_llama(128, 24, 256), Workload(24, 64, 16)
+        for name, fn, arguments in (
+            ("Llama", llama.step, llama.arguments(MICRO_BATCHES, 32)),
+            ("narrow blocks in plain JAX", train_step, (blocks.params(), blocks.batch())),
+        ):
+            headings = "24 layers", "trace", "plan", "lower and compile", "run", "/ jax.jit, cold"
+            rows = first_step(fn, arguments, args.rounds)
+            show(f"Seconds to the end of the first step: {name}", headings, rows)
 
 
 if __name__ == "__main__":

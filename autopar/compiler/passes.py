@@ -90,16 +90,14 @@ def _has_loops(c: Context) -> bool:
 
 def _split_own_slices(c: Context) -> Program:
     """Annotates the slices that a step takes of its batch, where the replicas divide them."""
-    mesh, found = c.request.mesh, chunks(c.program, c.boundary.batch(c.program))
+    mesh = c.request.mesh
     constraints = (leaf.constraint for leaf in c.boundary.leaves if leaf.holds_examples)
     rows = (x.only(mesh.dim_names).dims_mapping[0] for x in constraints if x and x.dims_mapping)
-    axes = next(rows, ())
-    slices = {value for value in found if value.shape[0] % mesh.axis_size(*axes) == 0}
-    return (
-        split_again(c.program, slices, axes)[0]
-        if slices and mesh.axis_size(*axes) > 1
-        else c.program
-    )
+    if (replicas := mesh.axis_size(*(axes := next(rows, ())))) == 1:
+        return c.program
+    found = chunks(c.program, c.boundary.batch(c.program))
+    slices = {value for value in found if value.shape[0] % replicas == 0}
+    return split_again(c.program, slices, axes)[0] if slices else c.program
 
 
 def _canonicalize(c: Context) -> Program:
