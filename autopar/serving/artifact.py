@@ -194,10 +194,15 @@ class Artifact:
         try:
             exported = jax.export.deserialize(bytearray(self._data[name]))
             exported.mlir_module()
+            oldest = jax.export.minimum_supported_calling_convention_version
+            if exported.calling_convention_version < oldest:
+                raise ValueError(f"its calling convention is older than version {oldest}")
         except Exception as error:
             raise ExportError(
                 f"JAX {jax.__version__} cannot read {self.folder / name}, which JAX "
-                f"{self.manifest['jax']} wrote: {error} Load it there, or export it again."
+                f"{self.manifest['jax']} wrote ({error}). JAX promises to read programs for six "
+                "months. Load it under that JAX, or call ap.export again with the model's code: "
+                f"ap.open_safetensors({str(self.folder)!r}) still gives the weights."
             ) from error
         return exported.call
 

@@ -43,6 +43,14 @@ def test_version_1_from_the_oldest_jax_still_runs():
     assert found == ap.generate(live, prompts, 5)
 
 
+def test_an_artifact_that_is_too_old_says_how_to_export_again(monkeypatch):
+    monkeypatch.setattr(jax.export, "minimum_supported_calling_convention_version", 99)
+    with pytest.raises(ap.ExportError, match=r"JAX 0\.10\.2 wrote.*call ap\.export again"):
+        ap.load_exported(VERSION_1 / "function")(mlp(2, 4, 3)[1])
+    weights = ap.gather(ap.open_safetensors(VERSION_1 / "function"))
+    assert_same(weights["params.1.w"], mlp(2, 4, 4)[0][1]["w"], 0)
+
+
 def test_a_fresh_process_generates_without_the_models_code(tmp_path):
     ap.export(spread(), path=tmp_path)
     source = f"""
