@@ -1,13 +1,14 @@
 """Gives each op a struct name: its path in the model, such as `/GPT/Block_3/`.
 
 Names come from `jax.named_scope`. An op outside every scope is named after the weights it uses.
-So is every op of a model whose scopes name single operations, as torchax's `linear_14` does.
+So is every op under torchax, whose scopes name single operations, such as `linear_14`.
 """
 
 import collections
 import dataclasses
 import posixpath
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -78,7 +79,7 @@ def name_by_weights(program: Program, paths: Mapping[Value, str]) -> Program:
     An op that uses a weight is named after the weight's layer. Any other op gets the common prefix
     of the nearest such names before and after it.
     """
-    if paths and _scopes_name_operations(program):
+    if paths and "torchax" in sys.modules and _scopes_name_operations(program):
         program = _unscoped(program)
     return _named(program, {weight: _layer_name(path) for weight, path in paths.items()}, ROOT)
 

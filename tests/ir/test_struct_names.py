@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -70,7 +72,9 @@ def operation(fn, *args):
     return jax.named_call(fn)(*args)
 
 
-def test_scopes_around_single_operations_give_way_to_the_weights():
+def test_torchaxs_scopes_give_way_to_the_weights(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchax", sys)
+
     def loss_fn(params, batch):
         x = batch["x"]
         for layer in params:
@@ -86,7 +90,9 @@ def test_scopes_around_single_operations_give_way_to_the_weights():
     assert "params_1-2" in str(plan)
 
 
-def test_scopes_around_several_lines_stay_even_if_most_have_no_matmul():
+def test_scopes_around_several_lines_stay_even_if_most_have_no_matmul(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchax", sys)
+
     def loss_fn(params, batch):
         x = batch["x"]
         for layer in params:
@@ -108,6 +114,7 @@ def test_scopes_around_several_lines_stay_even_if_most_have_no_matmul():
         ("linen_remat", ["/LanguageModel/CheckpointBlock_3/attn/query/"]),
     ],
 )
+@pytest.mark.wide(2)
 def test_frameworks(name, expected):
     case = zoo.CASES[name]()
     assert set(expected) <= set(matmul_names(case.loss_fn, case.params, case.batch))
