@@ -1,6 +1,8 @@
 """Gives the tests, and the examples in docstrings, eight simulated devices."""
 
+import collections
 import gc
+import math
 import os
 import pathlib
 
@@ -23,8 +25,23 @@ def pytest_configure(config):
         start_devices()
 
 
+def _mark_wide_matrices(items):
+    """Steps of the golden ratio pick the quick cases, since a stride would miss a parameter."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("wide") and not item.get_closest_marker("slow"):
+            cases[item.function].append(item)
+    for found in cases.values():
+        (n,) = found[0].get_closest_marker("wide").args
+        order = sorted(range(len(found)), key=lambda i: (i + 1) * 0.618034 % 1)
+        for i in order[math.ceil(len(found) / n) :]:
+            found[i].add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Some always run, since they meet JAX's changes first and are quick."""
+    _mark_wide_matrices(items)
     every, always = (
         config.getoption("every"),
         ("tests/ir/", "tests/rules/", "tests/serving/test_artifact.py::test_version"),

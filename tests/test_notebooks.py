@@ -14,7 +14,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 @pytest.mark.parametrize(
     "path",
-    [*NOTEBOOKS[:4], pytest.param(NOTEBOOKS[4], marks=pytest.mark.slow)],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x.name[0] in "45")) for x in NOTEBOOKS],
     ids=lambda x: x.stem,
 )
 def test_a_notebook_runs(path):

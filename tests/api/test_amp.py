@@ -53,6 +53,7 @@ def llama():
     ("dtype", "level", "rtol"),
     [("bfloat16", "o1", 2e-2), ("bfloat16", "o2", 2e-2), ("float16", "o1", 2e-3)],
 )
+@pytest.mark.wide(2)
 def test_gradients_are_float32_and_within_rounding(dtype, level, rtol):
     loss_fn, *args = llama()
     mixed = ap.amp(loss_fn, dtype, level=level)
@@ -107,6 +108,7 @@ def layer(x, w):
     ],
     ids=["scan", "scan of checkpoint", "jit and checkpoint", "cond", "vmap"],
 )
+@pytest.mark.wide(2)
 def test_matmuls_inside_calls_and_control_flow(apply):
     def loss_fn(ws, x):
         return (apply(ws, x) ** 2).mean()

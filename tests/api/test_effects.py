@@ -35,6 +35,7 @@ def update(params, batch):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("is_closed_over", [False, True])
+@pytest.mark.wide(2)
 def test_state_in_refs(layout, is_closed_over):
     def trained(transform):
         state = refs(PARAMS)
@@ -164,6 +165,7 @@ def noisy(heard):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.wide(2)
 def test_callbacks_fire_once_in_order_with_one_devices_values(layout):
     ours, theirs = [], []
     for step in parallel(noisy(ours), **layout), jax.jit(noisy(theirs)):

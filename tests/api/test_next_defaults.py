@@ -49,6 +49,7 @@ SETTINGS = [f"jax.config.update('{flag}', True)" for flag in FLAGS if flag in ja
 
 
 @pytest.mark.parametrize("setting", [*SETTINGS, "flax.config.update('nnx_graph_mode', False)"])
+@pytest.mark.wide(2)
 def test_a_step_is_exact_and_each_attention_is_two_kernels(setting):
     assert run_script(SCRIPT.format(setting=setting)).strip() == "4"
 

@@ -29,6 +29,7 @@ def assert_usable(params, expected):
 
 @pytest.mark.parametrize("executor", ["jobs", "single_program"])
 @pytest.mark.parametrize("axes", MESHES, ids=str)
+@pytest.mark.wide(3)
 def test_results_can_lie_on_the_whole_mesh_still_split(axes, executor):
     strategy = {"pipeline": {"accumulate_steps": 2, "executor": executor}}
     options = {"strategy": strategy, "results": "mesh", "donate_argnums": (0, 1)}

@@ -40,6 +40,7 @@ def assert_split(step, *args):
     ids=str,
 )
 @pytest.mark.parametrize("executor", ["jobs", "single_program"])
+@pytest.mark.wide(2)
 def test_roles_make_own_axes_work(roles, executor):
     strategy = {"pipeline": {"accumulate_steps": 2, "executor": executor}}
     step = ap.parallelize(STEP, own_mesh(a=2, b=2, c=2), roles=roles, strategy=strategy)

@@ -137,6 +137,7 @@ def test_a_run_that_is_killed_during_a_save_resumes(bucket):
     assert damaged in bucket.objects and "run/step_00000007/autopar.json" in bucket.objects
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_bucket(bucket, tmp_path):
     source = """
         fit(2, {"fsdp": 2}, **saved)

@@ -60,6 +60,7 @@ def weights(is_scanned):
 
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.wide(2)
 def test_state_stays_on_the_host(layout, is_scanned):
     def fn(ws, momenta, spare, batch):
         grads, momenta = jax.grad(loss_fn)(ws, batch), jax.device_put(momenta, DEVICE)
@@ -90,6 +91,7 @@ def momentum_step(ws, momenta, batch):
 
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("layout", LAYOUTS[::2], ids=str)
+@pytest.mark.wide(2)
 def test_state_is_created_on_the_host(layout, is_scanned):
     ws, batch = weights(is_scanned), normal(16, 8)
 
@@ -146,6 +148,7 @@ def test_an_export_returns_state_to_the_host(layout, tmp_path):
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.wide(4)
 def test_an_offloading_policy_is_honoured(policy, layout, is_scanned):
     def fn(ws, batch, policy=POLICIES[policy]):
         return jax.value_and_grad(loss_fn)(

@@ -60,6 +60,7 @@ def kinds(tree):
     ],
     ids=["one device", "fsdp and tp", "pipeline"],
 )
+@pytest.mark.wide(2)
 def test_offloaded_steps_give_one_devices_numbers(axes, pipeline, is_scanned):
     step, (*expected, batch) = parallel(axes, BOTH, **pipeline), arguments(is_scanned)
     found = arguments(is_scanned)[:2]
@@ -81,6 +82,7 @@ def large(offload, is_scanned=False, depth=8, mesh=None, **auto):
 
 
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.wide(2)
 def test_the_plan_holds_less_and_takes_longer(is_scanned):
     plain, state, both = (
         large(offload, is_scanned, mesh=ap.make_mesh(dp=1))

@@ -20,7 +20,7 @@ def assert_close(found):
 
 
 def test_the_runs_that_are_quick_to_plan():
-    assert_close([predict(run) for run in COUNTED if run.shards_weights or run.model.depth <= 12])
+    assert_close([predict(run) for run in COUNTED if run.model.depth <= 12])
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ def test_a_matmul_with_few_rows_is_bound_by_memory(rows, share):
     ("length", "width", "share"),
     [(1024, 128, 0.29), (4096, 128, 0.46), (32768, 128, 0.57), (4096, 64, 0.38)],
 )
+@pytest.mark.wide(2)
 def test_attention_is_slower_on_short_sequences_and_narrow_heads(length, width, share):
     def both(q, k, v):
         return jax.vjp(plain_attention, q, k, v)[1](q)

@@ -37,6 +37,7 @@ def finetune(folder, data, out, mesh, steps, *options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_it_resumes_under_another_mesh_and_encoding(tmp_path):
     original = checkpoints.llama(tied=True)
     original.write(tmp_path)

@@ -5,7 +5,8 @@ import pytest
 from tests.fuzz.run import is_good, verdicts
 
 
-@pytest.mark.parametrize("first", [0, 12, pytest.param(24, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first", [0, 12, 24])
+@pytest.mark.wide(3)
 def test_random_programs_match_one_device_or_are_refused_by_line(first):
     found = verdicts(range(first, first + 12))
     assert not {seed: text for seed, text in found.items() if not is_good(text)}

@@ -42,6 +42,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.wide(2)
 def test_each_stage_gets_its_own_layers(name):
     plan = assert_exact(training(LOOPS[name]), PARAMS, X, micro=2, pp=2, dp=2)
     assert plan.layouts["params.w"].dims_mapping[0] == ("pp",)

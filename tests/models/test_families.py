@@ -36,6 +36,7 @@ def config_of(options, folder):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.wide(2)
 def test_padded_and_packed_documents_match_transformers(name, tmp_path):
     model, params = load_llama(FAMILIES[name]().write(tmp_path))
     logits = np.asarray(call(model, {"params": params}, LONG_TOKENS, segments=SEGMENTS))
@@ -46,6 +47,7 @@ def test_padded_and_packed_documents_match_transformers(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.wide(2)
 def test_decoding_matches_the_whole_forward_pass(name, tmp_path):
     model, params = load_llama(FAMILIES[name]().write(tmp_path))
     expected = np.asarray(call(model, {"params": params}, LONG_TOKENS[0]))

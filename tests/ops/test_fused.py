@@ -59,6 +59,7 @@ def plain_block(x, residual, w):
 @pytest.mark.parametrize(
     ("dtype", "rtol"), [("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)]
 )
+@pytest.mark.wide(2)
 def test_values_and_gradients(shape, dtype, rtol):
     def with_gradients(fn, *args):
         out, pull_back = jax.vjp(fn, *args)

@@ -33,6 +33,7 @@ def small_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.wide(3)
 def test_it_fires_and_keeps_values_and_gradients(name):
     assert_rewrites(*SPELLINGS[name](), FLAG, ["attention over"])
 

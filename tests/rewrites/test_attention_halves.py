@@ -79,6 +79,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.wide(4)
 def test_each_spelling_runs_its_forward_half_once(name, wrapper):
     fn, args = SPELLINGS[name]()
     assert_halves(WRAPPERS[wrapper](fn), args, (1, 1))
@@ -101,6 +102,7 @@ def test_each_spelling_runs_its_forward_half_once(name, wrapper):
         (lambda fn: lambda q, k, v: fn(q, k, v) + lax.stop_gradient(fn(k, q, v)), (2, 1)),
     ],
 )
+@pytest.mark.wide(3)
 def test_other_surroundings(wrap, expected):
     assert_halves(jax.jit(wrap(by_hand(causal))), (Q, K, V), expected)
 
@@ -115,6 +117,7 @@ def test_one_gradient_alone_without_the_result(wanted):
 
 @pytest.mark.one_device
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.wide(2)
 def test_sixteen_bits(wrapper):
     def attention(q, k, v):
         softmax = lambda s: jax.nn.softmax(causal(s.astype("float32"))).astype(v.dtype)  # noqa: E731
@@ -126,6 +129,7 @@ def test_sixteen_bits(wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("heads", [1, 2, 4])
+@pytest.mark.wide(3)
 def test_groups_that_are_joined_around_the_softmax(wrapper, heads):
     def attention(q, k, v, slopes):
         grouped = q.reshape(2, 11, heads, -1, 8)
@@ -167,6 +171,7 @@ NOT_PLAIN = {
 
 
 @pytest.mark.parametrize("name", NOT_PLAIN)
+@pytest.mark.wide(2)
 def test_what_is_not_the_plain_derivative_stays_exact(name):
     # In these two, only the values' gradient reads the scores, and that one is plain.
     is_fused = name in ("a stopped gradient", "a custom derivative")
@@ -249,6 +254,7 @@ def layers(is_scanned, length=12):
     ],
     ids=str,
 )
+@pytest.mark.wide(4)
 def test_it_combines_with_every_kind_of_parallelism(axes, strategy, is_scanned):
     fn, args = layers(is_scanned)
     shardings = {"*.[qkv]": P(*[None] * (1 + bool(is_scanned)), "tp")} if "tp" in axes else None
@@ -287,6 +293,7 @@ def test_blocks_before_a_window_are_skipped():
 
 
 @pytest.mark.parametrize("build", [None, {}, FORCED], ids=["default", "a section", "forced"])
+@pytest.mark.wide(2)
 def test_check_compares_with_the_untouched_function(build, monkeypatch):
     monkeypatch.setattr("autopar.rewrites.build._SCORES_WORTH_FUSING", 1)
     fn, args = layers(is_scanned=False)

@@ -148,6 +148,7 @@ def branches(monkeypatch):
 
 @pytest.mark.one_device
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.wide(4)
 def test_cudnn(name, monkeypatch, branches):
     """Without a GPU, plain ops stand in for the library behind JAX's wrapper."""
     if not HAS_CUDNN:
@@ -169,6 +170,7 @@ def as_tpu(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.wide(4)
 def test_splash_in_interpret_mode(name, monkeypatch, as_tpu, branches):
     monkeypatch.setattr(libraries, "_IS_INTERPRETED", True)
     what, expected = run(CASES[name], "float32", 1e-5), CASES[name].splash
@@ -232,6 +234,7 @@ def test_a_plan_for_other_hardware_names_its_kernel_and_still_runs_here(hardware
     ids=str,
 )
 @pytest.mark.parametrize("has_bias", [False, True], ids=["lengths", "bias"])
+@pytest.mark.wide(2)
 def test_the_users_own_cudnn_call_is_split(axes, kv_heads, local, has_bias, monkeypatch):
     cudnn_stand_in.install(monkeypatch, is_chosen=False)
 

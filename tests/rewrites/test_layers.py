@@ -115,6 +115,7 @@ FIRING = {
 
 
 @pytest.mark.parametrize("name", FIRING)
+@pytest.mark.wide(2)
 def test_it_fires_and_keeps_less_for_the_backward_pass(name):
     make, flags, expected = FIRING[name]
     fn, args = make()
@@ -244,6 +245,7 @@ def test_it_declines(name):
 
 @pytest.mark.parametrize("where", ["inside", "outside"])
 @pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.wide(2)
 def test_sync_batch_norm_gives_the_whole_batchs_statistics(where, is_fast):
     def net(x):
         return nn.LayerNorm()(nn.relu(nn.BatchNorm(False, use_fast_variance=is_fast)(x)))

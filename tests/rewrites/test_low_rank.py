@@ -83,6 +83,7 @@ MATMUL = 2 * ROWS * WIDTH * WIDTH
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.wide(2)
 def test_only_the_adapters_get_gradients(spelling):
     plan = planned(SPELLINGS[spelling], arguments(), micro=2, dp=2)
     assert reduced(plan) <= ADAPTERS + 8
@@ -93,6 +94,7 @@ def test_only_the_adapters_get_gradients(spelling):
 
 @pytest.mark.parametrize("spelling", ["scaled", "before a scan"])
 @pytest.mark.parametrize("mesh", [{"fsdp": 4}, {"pp": 2, "fsdp": 2}], ids=str)
+@pytest.mark.wide(2)
 def test_fsdp_reduces_only_the_adapters(spelling, mesh):
     plan = planned(SPELLINGS[spelling], arguments(), micro=2, **mesh)
     assert reduced(plan) <= 3 * ADAPTERS, plan

@@ -55,6 +55,7 @@ def test_flat_updates_under_jit(name):
     ],
     ids=str,
 )
+@pytest.mark.wide(2)
 def test_under_parallelize_no_layout_changes_and_no_more_is_sent(axes, strategy):
     tx, (params, batch) = OPTIMIZERS["clipped adamw"], mlp()
     plain, fused = (

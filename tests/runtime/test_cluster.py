@@ -15,6 +15,7 @@ from tests.runtime.test_launch import finish, launch, script
     ("name", "value"),
     [("SLURM_JOB_NUM_NODES", "4"), ("SLURM_STEP_NUM_TASKS", "2"), ("OMPI_COMM_WORLD_SIZE", "16")],
 )
+@pytest.mark.wide(2)
 def test_the_launcher_refuses_a_job_of_several_nodes(tmp_path, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     _, errors, status = finish(launch(script(tmp_path, "")))
@@ -53,6 +54,7 @@ def test_processes_must_share_their_compilation_cache(tmp_path):
 
 
 @pytest.mark.parametrize("has_put", [False, True], ids=["ppermute", "device_put"])
+@pytest.mark.wide(2)
 def test_every_schedule_across_processes(tmp_path, has_put):
     """Two stages share each process. A stand-in gives the CPU an accelerator's `device_put`."""
     source = f"""

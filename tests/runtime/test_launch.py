@@ -56,6 +56,7 @@ def script(tmp_path, source):
     ],
     ids=lambda value: " ".join(value)[:30],
 )
+@pytest.mark.wide(2)
 def test_two_processes_train_with_one_devices_losses(arguments, lines):
     out, errors, status = finish(launch(TRAIN, *arguments))
     assert status == 0, errors
@@ -98,6 +99,7 @@ def is_running(pid):
         ("launcher", signal.SIGKILL, -9, ""),
     ],
 )
+@pytest.mark.wide(2)
 def test_a_run_ends_with_any_of_its_processes(tmp_path, victim, number, status, message):
     source = """
         (params, batch), step = mlp(), parallel(sgd_step, 2, pp=2)
@@ -139,6 +141,7 @@ def test_gathering_takes_one_replica_where_they_differ_by_rounding(tmp_path):
 
 
 @pytest.mark.parametrize("cases", [["ZBH1"], pytest.param([], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
 def test_four_processes_match_one_device(cases):
     """`make bench-gpu` runs the same script over NCCL."""
     launcher = launch(TRAIN.with_name("meshes.py"), *cases, options=["--nproc", "4"])

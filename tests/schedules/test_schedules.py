@@ -12,6 +12,7 @@ RECORDED = dict(paragraphs(Path(__file__).with_name("recorded.txt")))
 
 
 @pytest.mark.parametrize("mode", RECORDED)
+@pytest.mark.wide(2)
 def test_no_slower_and_no_larger_than_paddle_and_torch(mode):
     for word in RECORDED[mode]:
         stages, count, degree, *theirs = map(int, word.split(","))

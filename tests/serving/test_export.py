@@ -418,6 +418,7 @@ HOLDERS = {
 
 @pytest.mark.parametrize("holder", HOLDERS)
 @pytest.mark.parametrize("name", STATICS)
+@pytest.mark.wide(3)
 def test_a_static_value_of_any_kind_must_be_the_exported_one(name, holder, tmp_path):
     static, x, hold = (0,) * (holder == "an argument"), normal(2), HOLDERS[holder]
     step = ap.parallelize(lambda model, x: 2 * x, ap.make_mesh(dp=1), static_argnums=static)

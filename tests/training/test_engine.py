@@ -59,6 +59,7 @@ def by_hand(params, data, tx=TX):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.wide(3)
 def test_training_evaluation_and_prediction_with_short_batches(layout, monkeypatch):
     params, data = mlp()[0], batches(16, 5, 16)
     engine = ap.Engine(mlp_loss, TX, *LAYOUTS[layout])

@@ -30,6 +30,7 @@ def loss_fn(w, batch):
     ],
     ids=["plateau", "merged", "MultiSteps", "polyak", "lbfgs"],
 )
+@pytest.mark.wide(2)
 def test_an_optimizer_gets_the_loss(tx, axes, strategy, oracle):
     oracle, start = oracle or tx, np.zeros((8, 8), np.float32)
 

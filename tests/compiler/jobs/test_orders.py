@@ -68,6 +68,7 @@ def test_a_transformer_with_fsdp_and_tp(mode, executor):
 
 @pytest.mark.parametrize("mode", ["Eager1F1B", "VPP", "ZBH1", "ZBVPP", "Auto"])
 @pytest.mark.parametrize("micro", [pytest.param(1, marks=pytest.mark.slow), 7])
+@pytest.mark.wide(2)
 def test_any_micro_batch_count_with_a_weight_used_twice_and_a_skip(mode, micro):
     def loss_fn(params, batch):
         first = mlp_apply(params[:1], batch["x"])
@@ -113,6 +114,7 @@ def recurrent(params, x):
 
 
 @pytest.mark.parametrize("model", [unrolled, rematerialised, scanned, scanned_remat, recurrent])
+@pytest.mark.wide(2)
 def test_backward_splits_with_no_matmul_done_twice(model):
     fn = gradient_step(lambda p, batch: jnp.mean((model(p, batch["x"]) - batch["y"]) ** 2))
     args = mlp(depth=4)

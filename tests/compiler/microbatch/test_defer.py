@@ -59,6 +59,7 @@ SURROUNDINGS = {
 
 @pytest.mark.parametrize("where", SURROUNDINGS)
 @pytest.mark.parametrize("name", NOT_LINEAR)
+@pytest.mark.wide(3)
 def test_it_sees_the_whole_sum(name, where):
     def fn(ws, zero, batch):
         def layer(h, w):
@@ -86,6 +87,7 @@ with_fp8_gradient.defvjp(lambda w: (w, None), lambda _, g: (rounded(g, jnp.float
     [{"fsdp": 2}, {"pp": 2, "mode": "ZBH1"}, {"pp": 2, "options": {"executor": "single_program"}}],
     ids=str,
 )
+@pytest.mark.wide(2)
 def test_a_scanned_weights_gradient_is_rounded_once_on_its_own_stage(layout, has_cond):
     def layer(h, w):
         return jnp.tanh(h @ with_fp8_gradient(w)), h.mean()

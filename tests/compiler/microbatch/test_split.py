@@ -69,6 +69,7 @@ def runs_whole(plan):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.wide(3)
 def test_losses_and_gradients_are_the_whole_batchs(name):
     plan = assert_exact(gradient_step(LOSSES[name]), PARAMS, BATCH, micro=4, pp=2, dp=2)
     assert "Warning" not in str(plan)
@@ -154,6 +155,7 @@ STEPS |= {
 
 @pytest.mark.parametrize("micro", [1, 4])
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.wide(3)
 def test_steps_that_do_more_than_take_one_gradient(name, micro):
     options = {"exact": False}  # The step splits exactly, so this must have no effect.
     plan = assert_exact(STEPS[name], *mlp(), micro=micro, options=options, pp=2, dp=2)

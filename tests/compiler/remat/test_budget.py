@@ -40,6 +40,7 @@ def ends(model, where):
 
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("where", MESHES)
+@pytest.mark.wide(4)
 def test_less_memory_costs_more_work_and_keeps_the_numbers(where, is_scanned):
     model = dataclasses.replace(MODEL, is_scanned=is_scanned)
     (cheap, lean), args, work = ends(model, where), model.arguments(8, 64), []

@@ -62,6 +62,7 @@ def unlike_stages():
         pytest.param("1F1B", 1, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.wide(3)
 def test_unlike_stages_train_on_every_schedule(mode, micro):
     fn, params, batch = unlike_stages()
     axes = {"pp": 2, "fsdp": 2, "tp": 2} if "V" in mode else {"pp": 4, "dp": 2}

@@ -58,6 +58,7 @@ def plans(fn, args, shardings, strategy=None, **axes):
     ],
     ids=["alone", "recomputed", "ZBH1", "single program"],
 )
+@pytest.mark.wide(2)
 def test_chunks_send_the_same_bytes_and_give_the_same_numbers(shardings, kinds, axes, strategy):
     cut, whole = plans(
         gradient_step(loss_fn), (PARAMS, normal(2, 32, 8)), shardings, strategy, **axes

@@ -96,6 +96,7 @@ def sent(plan, *kinds):
 
 @pytest.mark.parametrize("is_scanned", [False, True])
 @pytest.mark.parametrize("mask", ["causal", "documents"])
+@pytest.mark.wide(2)
 def test_each_device_takes_whole_heads(mask, is_scanned):
     plan = checked(loss_of(mask, is_scanned=is_scanned), weights(8, 4), cp=4)
     for op in halves(plan):
@@ -106,6 +107,7 @@ def test_each_device_takes_whole_heads(mask, is_scanned):
 
 @pytest.mark.parametrize("key_heads", [4, 2])
 @pytest.mark.parametrize("repeat", REPEATS)
+@pytest.mark.wide(4)
 def test_keys_and_values_travel_before_they_are_repeated(repeat, key_heads):
     plan = checked(loss_of(repeat=repeat), weights(16, key_heads), cp=4)
     head = 2 * LENGTH * HEAD * 4  # The bytes of one head, for the whole sequence.
@@ -119,6 +121,7 @@ def test_keys_and_values_travel_before_they_are_repeated(repeat, key_heads):
 @pytest.mark.parametrize("repeat", ["repeat", "groups"])
 @pytest.mark.parametrize("key_heads", [2, 4])
 @pytest.mark.parametrize("axes", [{"tp": 8}, {"tp": 4, "cp": 2}], ids=str)
+@pytest.mark.wide(3)
 def test_fewer_key_heads_than_devices(repeat, key_heads, axes):
     shardings = {"*.o": jax.P("tp"), "*.[qkv]": jax.P(None, "tp")}
     plan = checked(loss_of(repeat=repeat), weights(16, key_heads), shardings=shardings, **axes)
@@ -146,6 +149,7 @@ def test_where_the_heads_do_not_divide_each_device_takes_stripes():
 
 
 @pytest.mark.parametrize("mask", ["causal", "window"])
+@pytest.mark.wide(2)
 def test_on_h100s_each_device_has_cudnn_and_an_even_share(mask):
     def plan(cp):
         params = jax.tree.map(lambda w: w.astype(jnp.bfloat16), weights(8, 2))

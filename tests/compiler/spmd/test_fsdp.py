@@ -36,6 +36,7 @@ WHOLE = sum(leaf.nbytes for leaf in jax.tree.leaves(PARAMS))
         (None, (4, 4, 4), 2 * 8, 2 * 8),
     ],
 )
+@pytest.mark.wide(2)
 def test_what_each_stage_splits(sharding, shares, gathers, scatters):
     tx = optax.sgd(0.1, momentum=0.9)
     strategy = ap.Strategy(pipeline={"accumulate_steps": 2}, sharding=sharding)
@@ -90,6 +91,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("first", ["pp", pytest.param("dp", marks=pytest.mark.slow)])
+@pytest.mark.wide(3)
 def test_any_optimizer_with_the_other_axes(name, first):
     tx, axes = OPTIMIZERS[name], {first: 2, "fsdp": 2, "tp": 2}
     step = parallel(training(tx), 2, {"params.*.w": P(None, "tp")}, (0, 1), **axes)

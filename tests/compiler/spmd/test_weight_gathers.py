@@ -63,6 +63,7 @@ def test_a_weight_is_gathered_in_its_narrowest_form(form, is_scanned):
 
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.wide(2)
 def test_with_room_it_is_gathered_once_for_all_micro_batches(form, is_scanned):
     fn, args = problem(form, is_scanned)
     lean, roomy = checked(fn, args, 4), checked(fn, args, 4, memory_limit=1e9)

@@ -170,6 +170,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.wide(2)
 def test_work_on_a_weight_in_the_body(name):
     def loss(params, batch):
         def block(carry, w):

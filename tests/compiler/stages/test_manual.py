@@ -64,6 +64,7 @@ def test_placing_the_weights_alone_in_reverse_device_order():
 
 @pytest.mark.parametrize("micro", [1, 2])
 @both_executors
+@pytest.mark.wide(2)
 def test_stages_with_different_meshes_and_a_tied_weight(micro, executor):
     first, second = (
         ap.ProcessMesh([0, 1], ["dp"]),

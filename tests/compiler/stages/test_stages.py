@@ -104,6 +104,7 @@ ADAM = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(1e-2))
 @pytest.mark.parametrize(
     "tx", [ADAM, optax.MultiSteps(ADAM, 2), optax.apply_if_finite(ADAM, 3)], ids=["adam", "2", "if"]
 )
+@pytest.mark.wide(2)
 def test_optimizer_state_lives_with_its_weight(tx, micro):
     def loss_fn(params, batch):
         x = batch["x"]

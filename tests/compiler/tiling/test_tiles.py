@@ -43,6 +43,7 @@ def large_arguments():
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.wide(4)
 def test_large_values_are_tiled_unasked_in_a_quarter_of_the_memory(name):
     fn, args = gradient_step(LOSSES[name]), large_arguments()
     if name == "pairwise_distances":
@@ -56,6 +57,7 @@ def test_large_values_are_tiled_unasked_in_a_quarter_of_the_memory(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.wide(3)
 def test_they_combine_with_a_mesh_and_cost_no_more_traffic(name):
     fn, args = gradient_step(LOSSES[name]), losses.arguments(length=13, vocabulary=42)
     step, plain = (tiled(fn, on, shardings=SPLIT_HEADS, dp=2, tp=2) for on in (True, False))
@@ -76,6 +78,7 @@ def test_they_combine_with_a_mesh_and_cost_no_more_traffic(name):
     ],
     ids=str,
 )
+@pytest.mark.wide(2)
 def test_they_combine_with_micro_batches_and_stages(axes, pipeline):
     fn, args = gradient_step(losses.capped_with_z_loss), losses.arguments(examples=8)
     step = tiled(fn, pipeline=pipeline, **axes)
@@ -105,6 +108,7 @@ def test_one_loop_makes_the_value_and_the_gradients(name):
 
 @pytest.mark.parametrize("level", ["attention", "layers", "auto"])
 @pytest.mark.parametrize("name", ["plain", "capped_with_z_loss", "sigmoid_attention"])
+@pytest.mark.wide(2)
 def test_recomputation_does_not_bring_a_large_value_back(name, level):
     def narrow(p, batch):
         return LOSSES[name](jax.tree.map(lambda x: x.astype("bfloat16"), p), batch)
