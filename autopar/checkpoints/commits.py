@@ -1,4 +1,4 @@
-"""Makes a finished save the checkpoint of its folder in one step, whatever crashes.
+"""Makes a finished save the checkpoint of its folder atomically, so that a crash harms nothing.
 
 A file system renames. A bucket cannot, so there a save gets a subfolder of its own, and the
 manifest, which is written last and in one piece, says which subfolder counts.
@@ -38,7 +38,7 @@ class ByRename:
         """The folder from which the manifest's paths start."""
         return self.staging / "new"
 
-    data = ""
+    data = ""  # The manifest's `data` field: the files lie in `root` itself, not in a subfolder.
 
     def require_replaceable(self) -> None:
         if self.folder.is_file() or paths.entries(self.folder):
@@ -119,12 +119,12 @@ def _sweep(folder: Place, keep: str | None = None) -> None:
 
 
 def is_committed(folder: Place) -> bool:
-    """Whether a save was finished here. On a file system only those get their name."""
+    """Whether a save finished here. On a file system, unfinished saves have another name."""
     return not paths.is_bucket(folder) or (folder / MANIFEST).exists()
 
 
 def remove(folder: Place) -> None:
-    """Deletes a checkpoint, or an unfinished one, so that no crash leaves a half that counts."""
+    """Deletes a checkpoint, finished or not. A crash midway leaves nothing that looks valid."""
     if paths.is_bucket(folder):
         (folder / MANIFEST).unlink(missing_ok=True)
         _sweep(folder)

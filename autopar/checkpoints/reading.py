@@ -15,6 +15,7 @@ from autopar.checkpoints.paths import PathLike, Place
 from autopar.errors import ArgumentError, CheckpointError
 from autopar.ir import compat
 
+# The files with which Orbax marks the folder of one tree, and that of a whole checkpoint.
 _OF_TREE, _OF_CHECKPOINT = "_METADATA", "_CHECKPOINT_METADATA"
 
 
@@ -67,6 +68,7 @@ def _read(
     wanted = dict(zip(leaves.types, leaves.values, strict=True)) if leaves else None
 
     def wish(keys: Any, stored: Any) -> Any:
+        """Orbax's restore arguments for one leaf. A placeholder skips the leaf."""
         if wanted is not None and dotted(keys) not in wanted:
             return ocp.PLACEHOLDER
         if wanted and (sharding := sharding_to_read(wanted[dotted(keys)])):
@@ -129,7 +131,7 @@ def _plain_orbax(folder: Place) -> Place | None:
         return None
     if _OF_CHECKPOINT in names:
         about = json.loads((folder / _OF_CHECKPOINT).read_bytes())
-        if about.get("custom_metadata") == folders.WRITER:  # So it has lost its manifest.
+        if about.get("custom_metadata") == folders.WRITER:  # Ours, with its manifest lost.
             return None
     import orbax.checkpoint as ocp
     from etils import epath

@@ -21,7 +21,9 @@ from autopar.ir.site import Site
 from autopar.ir.stages import Stages
 from autopar.layout.dist_attr import OpDistAttr
 
+# A copy may overlap this many matmuls, or outside the loops, this many other copies.
 _LAG = 2
+# The offloads that one weight's update may make: the weight and Adam's two moments.
 _COPIES_OF_A_WEIGHT = 3
 
 
@@ -62,7 +64,7 @@ class _Placer:
 
     Attributes:
         _marks: For each job, the results of its matmuls and offloads so far.
-        _pending: For each job, the offloads that nothing waits for yet, with their place in those.
+        _pending: For each job, the offloads that nothing waits for yet, with their `_marks` index.
     """
 
     def __init__(

@@ -43,7 +43,8 @@ def _saved(program: Program, phase: Phase) -> Iterable[Value]:
     forward, needed = forward_and_needed(program, phase)
     matmuls = [i for i, op in enumerate(forward) if primitives.has_matmul(op)]
     if matmuls:
-        forward = forward[: matmuls[-1] + (forward[matmuls[-1]].name == "scan")]
+        last = matmuls[-1]  # A scan is included: backward reads its early layers much later.
+        forward = forward[: last + 1] if forward[last].name == "scan" else forward[:last]
     own = {primitives.OFFLOAD, primitives.MICRO_BATCH, *primitives.TRANSFERS}
     made = {value for op in forward if op.name not in own for value in op.outputs}
     attrs = program.attrs

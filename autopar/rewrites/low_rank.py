@@ -127,7 +127,8 @@ def _through(op: Op, found: Terms) -> Sequence[_Term]:
         if not all(value in found and value.shape == op.outputs[0].shape for value in op.inputs):
             return ()
         return [term for value in op.inputs for term in found[value]]
-    first, *rest = op.inputs[::-1] if op.name == "mul" and not op.inputs[0].ndim else op.inputs
+    is_scalar_first = op.name == "mul" and not op.inputs[0].ndim
+    first, *rest = op.inputs[::-1] if is_scalar_first else op.inputs
     terms, result = found.get(first, ()), op.outputs[0]
     if op.name in ("mul", "div") and not rest[0].ndim:
         return [dataclasses.replace(t, scales=(*t.scales, (op.name, rest[0]))) for t in terms]
@@ -181,7 +182,10 @@ def _gradient_operand(op: Op, terms: Terms, data: Collection[Value]) -> int | No
 
 
 def _sole_readers(program: Program, terms: Terms, readers: Mapping[Op, int]) -> Mapping[Op, int]:
-    """Those of `readers` whose gradient nothing else needs, and whose factor exists in time."""
+    """The `readers` that can be reordered. Each maps to the position of its operand `G`.
+
+    Nothing else may need `G`. If a scan makes `G`, the factor must exist before that scan.
+    """
     position = {op: n for n, op in enumerate(program.ops)}
 
     def is_in_time(factor: Value, term: _Term) -> bool:
@@ -193,6 +197,7 @@ def _sole_readers(program: Program, terms: Terms, readers: Mapping[Op, int]) -> 
         for op in reversed(program.ops):
             if op in readers:
                 read.add(op.inputs[1 - readers[op]])
+                read.update(x for term in terms[op.inputs[readers[op]]] for _, x in term.scales)
             elif not read.isdisjoint(op.outputs) or has_effects(op):
                 read.update(op.inputs)
         needed = {term.matmul for value in read & terms.keys() for term in terms[value]}
@@ -260,6 +265,7 @@ class _Contraction:
         self._shape = [ranks[x] if x in ranks else term.size([x]) for x in self._factor]
         self._result = [label for d in batch[i] for label in term.dims[d]]
         self._result += [*ranks, *free] if i else [*free, *ranks]
+        # Which operand of the term's matmul, 0 or 1, the factor contracts with.
         self._near = int(not {x for d in summed[i] for x in term.dims[d]} <= term.own(0))
 
     def unmerged(self, factor: Any) -> Any:

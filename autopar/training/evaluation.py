@@ -33,7 +33,11 @@ class Evaluation:
     @property
     def name(self) -> str:
         """A resumed run compares its scores only with those of the same name."""
-        return self.score if isinstance(self.score, str) else getattr(self.score, "__name__", "")
+        if isinstance(self.score, str):
+            return self.score
+        code = getattr(self.score, "__code__", None)  # All lambdas have one name.
+        constants = [x for x in code.co_consts if isinstance(x, str | float | int)] if code else []
+        return f"{getattr(self.score, '__name__', '')}{constants}"
 
     def __call__(self, state: TrainState) -> tuple[dict[str, Any], float | None]:
         """The metrics, under names that start with `eval/`, and the score."""

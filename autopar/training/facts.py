@@ -37,7 +37,7 @@ def frozen_leaves(planned: CompiledStep, count: int) -> set[int]:
 
 
 def _holds(value: Value, other: Value) -> bool:
-    """Whether a number of the dtype of `other` keeps its value in that of `value`."""
+    """Whether casting from `other`'s dtype to `value`'s is lossless."""
     is_narrow_float = other.dtype in (jnp.bfloat16, jnp.float16)
     return value.dtype == other.dtype or (is_narrow_float and value.dtype == jnp.float32)
 

@@ -53,7 +53,7 @@ class RunLog:
         draft = self._local / f".{_LINES}"
         self._lines = self._open.enter_context(draft.open("wb"))
         for record in _records(text):
-            if record["step"] <= first and first:
+            if first > 0 and record["step"] <= first:  # A new run keeps none, not even step 0.
                 self._append(record)
         self._lines.flush()
         draft.replace(self._local / _LINES)
@@ -63,7 +63,7 @@ class RunLog:
         if self._is_broken:
             return
         with self._only_warning():
-            self._append({**record, "time": time.time()})
+            self._append({**record, "wall_time": time.time()})
             self._lines.flush()
             now = time.monotonic()
             if now - self._flushed > _FLUSH_SECONDS:
@@ -90,18 +90,18 @@ class RunLog:
         from tensorboardX.proto.event_pb2 import Event
 
         numbers = {k: x for k, x in record.items() if isinstance(x, int | float | None)}
-        event = Event(step=record["step"], wall_time=numbers.get("time") or 0)
+        event = Event(step=record["step"], wall_time=numbers.get("wall_time") or 0)
         offset, last = self._last
         if last.get("step") != record["step"]:
             offset, last = self._lines.tell(), {}
-        for name in numbers.keys() - {"step", "time", *last}:
+        for name in numbers.keys() - {"step", "wall_time", *last}:
             value = math.nan if numbers[name] is None else numbers[name]
             event.summary.value.add(tag=name, simple_value=value)
         self._board.write_event(event)
         # JSON has no NaN or infinity.
         new = {k: x if math.isfinite(x or 0) else None for k, x in numbers.items() if k not in last}
         line = {**last, **new}
-        if last:
+        if last:  # The step has a line already, which the longer one overwrites.
             self._lines.seek(offset)
         self._lines.write(json.dumps(line).encode() + b"\n")
         self._last = offset, line

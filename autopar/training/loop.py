@@ -106,7 +106,8 @@ class FitLoop:
                 if self.folder:
                     self.folder.wait()
         if self.folder and self.evaluation and self.evaluation.score:
-            self.history.best = (best := self.folder.best(self.evaluation.name)[1]) and str(best)
+            _, best = self.folder.best(self.evaluation.name)
+            self.history.best = str(best) if best else None
         if start.batch and self.state.step == first and steps is None:
             warnings.warn(
                 f"No step ran: the checkpoint of step {first} has finished epochs={epochs}, which "
@@ -142,19 +143,17 @@ class FitLoop:
                 break
         self._read_metrics(progress, 0)
         if fed:
-            is_due = (
-                self.evaluation
-                and self._evaluated != self.state.step
-                and not stopping.is_asked(True)
-            )
-            self._save(fed, progress, self._evaluate(progress)[1] if is_due else None)
+            score, is_evaluated = None, self._evaluated == self.state.step
+            if self.evaluation and not is_evaluated and not stopping.is_asked(is_last=True):
+                _, score = self._evaluate(progress)
+            self._save(fed, progress, score)
         if self.folder:
             self.folder.wait()
         if not stopping.signal:
-            stopping.is_asked(is_last=True)
+            stopping.is_asked(is_last=True)  # Sets `signal` if one arrived during the last save.
 
     def _begin(self, batch: Any, progress: Progress) -> None:
-        """Opens the log. A new run is evaluated first, which also shows any fault in that early."""
+        """Opens the log. A new run is evaluated at step 0, so a broken evaluation fails early."""
         if self.folder:
             self.folder.require_writable()
             self._best = self.folder.best(self.evaluation.name if self.evaluation else None)[0]
@@ -206,7 +205,7 @@ class FitLoop:
         self._meter.restart()
         if score is None or not step:
             return values, None
-        # All must decide alike, though their devices may round differently.
+        # Scores may differ by rounding, so all processes use one score and agree on saving.
         score = Meeting(CheckpointError).share(score)[0]
         if not score < self._best:
             return values, None

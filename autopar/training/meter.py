@@ -33,7 +33,7 @@ class Started(NamedTuple):
 
 
 class Meter:
-    """A step's time is that between the ends of the steps, as the host sees them."""
+    """Times each step from the end of the previous one to its own end, as the host sees them."""
 
     def __init__(self) -> None:
         self.peak_flops = 0.0
@@ -51,7 +51,7 @@ class Meter:
         """The steps that have ended, after waiting until at most `most_left` have not."""
         found, unread = [], self._unread
         while unread and (len(unread) > most_left or unread[0].grad_norm.is_ready()):
-            # Steps that end between two looks share the time.
+            # Steps that ended since the last poll cannot be timed singly, so each gets the mean.
             group = [unread.popleft()]
             group[0].grad_norm.block_until_ready()
             while unread and unread[0].grad_norm.is_ready():
@@ -87,6 +87,5 @@ def _peak_bytes() -> int:
     stats = [device.memory_stats() or {} for device in jax.local_devices()]
     if peak := max(stat.get("peak_bytes_in_use", 0) for stat in stats):
         return peak
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

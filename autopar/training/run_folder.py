@@ -169,16 +169,15 @@ class RunFolder:
             self._newest, self.is_frozen_saved = state.step, True
 
     def _frozen_part(self, state: TrainState, frozen: Collection[int]) -> store.Frozen | None:
-        """The part that the newest checkpoint has, if it serves, or else one that is saved now."""
+        """Reuses the newest checkpoint's frozen leaves if they are unchanged, or saves them."""
         leaves = Leaves(state)
         sizes = [getattr(leaf, "nbytes", 0) for leaf in leaves.values]
         if sum(sizes[i] for i in frozen) <= _LEAST_FROZEN_SHARE * sum(sizes):
             return None
-        names, meeting = (
-            {path for i, path in enumerate(leaves.types) if i in frozen},
-            Meeting(CheckpointError),
-        )
+        names = {path for i, path in enumerate(leaves.types) if i in frozen}
+        meeting = Meeting(CheckpointError)
         folder = self._saved_frozen(names) if jax.process_index() == 0 else None
+        # Process 0 tells the others whether it found one. `share` leaves out each `None`.
         if not meeting.share(True if folder else None):
             folder = self.path / f"frozen_{meeting.token()}"
             store.start_saving(folder, state, {}, only=names).result()

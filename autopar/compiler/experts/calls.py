@@ -84,7 +84,10 @@ def _replacements(
 
 
 def _laps(program: Program, chosen: Value) -> int:
-    """k if all the first choices of experts come before all the second ones, and else 1."""
+    """How many times the rows run through the tokens.
+
+    That is k if the top-k choices are flattened from `[k, tokens]`, and 1 if from `[tokens, k]`.
+    """
     flatten = program.producers.get(chosen)
     before = (
         program.producers.get(flatten.inputs[0]) if flatten and flatten.name == "reshape" else None

@@ -108,10 +108,8 @@ class Experts:
                 self._send(x[rows], sent, received) if self._has_rows(v) else x for v, x in pairs
             ]
             results = self._here(operands, local.ravel())
-            is_now, slots = (
-                (place // most == number) & (owner < devices),
-                owner * most + place % most,
-            )
+            is_now = (place // most == number) & (owner < devices)  # The rows of this round.
+            slots = owner * most + place % most  # Where each lies in the exchanged blocks.
             for j, value in enumerate(self.body.outputs):
                 if self._has_rows(value):
                     back = self._send(results[j], received, sent)[slots]
@@ -159,6 +157,7 @@ class Experts:
             if self._has_rows(result):
                 inner += math.prod(self._shape(result, sizes)[1:]) * result.dtype.itemsize
         each = rows // devices if self.is_ragged else capacity(rows, devices)
+        # Besides the operands and results, each row's expert travels, as an int32 of 4 bytes.
         sends = tuple(("all_to_all", (devices - 1) * each * n) for n in (*ends, 4) if self.axes)
         copies = sum(ends) * (2 if devices > 1 else 1)
         return Work(1.0, 2 * held * (2 * inner + copies), held * (inner + copies), flops, sends)

@@ -184,12 +184,10 @@ class _Tracker:
         factors = factor_map(rule)
         entries = factors.entries(factors.project(first, Split(0)))
         for value, entry in zip(operands, entries, strict=False):
-            is_rows = entry == Split(0) and value.shape[0] == self.order.size
-            if not (
-                self._is_in_order(value)
-                if is_rows
-                else not isinstance(entry, Split) and not self._has_order(value)
-            ):
+            if entry == Split(0) and value.shape[0] == self.order.size:
+                if not self._is_in_order(value):
+                    return False
+            elif isinstance(entry, Split) or self._has_order(value):
                 return False
         for value, entry in zip(op.outputs, entries[len(op.inputs) :], strict=True):
             if entry == Split(0) and value.shape[0] == self.order.size:
@@ -202,6 +200,7 @@ class _Tracker:
         """A gather that takes sorted rows back, or its transpose, which puts rows in order."""
         table, indices, *updates = op.inputs
         numbers = op.params["dimension_numbers"]
+        # Fields 1 to 3 of a gather's or scatter's numbers: the collapsed, indexed and batch dims.
         picks_rows = tuple(numbers[1]) == tuple(numbers[2]) == (0,) and not numbers[3]
         if not picks_rows or table.shape[0] != self.order.size or not self._is_in_order(table):
             return False
@@ -248,5 +247,6 @@ class _Tracker:
             "select_n",
             "slice",
         ):
-            return any(map(self._may_be_negative, op.inputs[op.name == "select_n" :]))
+            operands = op.inputs[1:] if op.name == "select_n" else op.inputs  # Not the predicate.
+            return any(map(self._may_be_negative, operands))
         return True

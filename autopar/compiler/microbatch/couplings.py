@@ -182,7 +182,7 @@ class _Pass:
         return found
 
     def _only_reads_whole(self, op: Op) -> bool:
-        """Whether a scan needs other examples just of its operands, as to take chunks of them."""
+        """Whether a scan mixes examples only by reading whole operands, as when it slices them."""
         if op.name != "scan" or not self.axis.blocker(op):
             return False
         (body,) = op.regions
@@ -269,8 +269,10 @@ class _Pass:
         first, last = sections[0], sections[-1]
         readers = (op for op in last.ops if op in self.trained and op not in whole)
         needed = {value for op in readers for value in op.inputs if value not in first.merged}
+        if not self.gradients:
+            return []
         found = []
-        for op in reversed(first.ops) if self.gradients else ():
+        for op in reversed(first.ops):
             if op not in whole and op.outputs[0] not in self.gradients and needed & {*op.outputs}:
                 found.append(op)
                 needed.update(op.inputs)

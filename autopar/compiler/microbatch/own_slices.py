@@ -46,7 +46,11 @@ def _cuts_activations(op: Op) -> bool:
 
 
 def _slices(program: Program, rows: set[Value], thin: set[Value]) -> Iterator[Value]:
-    """`rows` have the examples along dimension 0. `thin` are slices, with one row there or more."""
+    """Yields the slices of `rows`, the values that have the examples along dimension 0.
+
+    `thin` are known slices. One with a single row, such as `[1, n, d]`, counts once a reshape or
+    squeeze gives it several.
+    """
     yield from (value for value in thin if _has_rows(value))
     thin = {value for value in thin if not _has_rows(value)}
     for op in program.ops:
@@ -54,7 +58,8 @@ def _slices(program: Program, rows: set[Value], thin: set[Value]) -> Iterator[Va
             pairs = [*zip(op.inputs, op.regions[0].inputs, strict=True)]
             whole = {inner for outer, inner in pairs[: op.carries.start] if outer in rows}
             sliced = {inner for outer, inner in pairs[op.carries.stop :] if outer in rows}
-            yield from _slices(op.regions[0], whole, sliced) if whole or sliced else ()
+            if whole or sliced:
+                yield from _slices(op.regions[0], whole, sliced)
         elif op.inputs and op.inputs[0] in thin and op.name in ("reshape", "squeeze"):
             yield from filter(_has_rows, op.outputs)
         elif op.inputs and op.inputs[0] in rows and op.inputs[0].ndim:

@@ -20,8 +20,8 @@ from autopar.ir.program import Constant, Op, Program, Value
 from autopar.rewrites.attention.kernels import is_half
 from autopar.rules.registry import rule_for
 
-# Stands in for the scalar. With 1, the cotangents of a tiny sum would silently underflow. With this
-# power of two they hold down to the least float32, and those of a sum beyond 1e31 become infinite.
+# Replaces the scalar during backward, like a loss scale. With 1, the cotangents of a tiny sum would
+# silently underflow. The price is that those of a sum beyond 1e31 overflow to infinity.
 _STAND_IN = 2.0**24
 _Groups = Sequence[Collection[int]]
 # `Rule.linear_in` is about sums, so it leaves out ops that round or that may meet an infinity.

@@ -89,7 +89,10 @@ def _block_of(op: Op) -> _Block | None:
 
 
 def _by_reshaping(block: _Block, x: jax.Array, padding: jax.Array | None = None) -> jax.Array:
-    """The slice, or with a `padding` value the pad, along a dimension that only counts blocks."""
+    """The slice, or with `padding` its transpose, written so that the rows can stay split.
+
+    For example, `x[n:]` becomes `x.reshape(2, n)[1]`.
+    """
     dim, number, parts, is_interleaved = block
     at = dim + is_interleaved
     if padding is None:

@@ -34,7 +34,7 @@ _FEWEST_ROWS = 512
 
 
 class _Chunking(NamedTuple):
-    """A dimension to cut. Each of its `blocks` goes to another device, and so is cut by itself."""
+    """A dimension to cut. It has `blocks` per-device parts, and a chunk takes rows from each."""
 
     dim: int
     blocks: int
@@ -162,13 +162,14 @@ def _in_chunks(group: _Pair, program: Program, users: Mapping[Value, Sequence[Op
     source, middle = next(v for v in first.inputs if v in chunks), first.outputs[0]
 
     def local(fn: Any, ins: Sequence[Value], outs: Sequence[Value], like: Sequence[Value]) -> None:
-        """`like` has the whole value of each operand and result, or one for all."""
+        """Adds a per-device op, with the layouts of `like`, repeated over `ins` and `outs`."""
         layouts = [attrs[like[i % len(like)]] for i in range(len(ins) + len(outs))]
         dist = OpDistAttr(first.dist.mesh, (*layouts[: len(ins)],), (*layouts[len(ins) :],))
         op = Op(primitives.LOCAL, (*ins,), (*outs,), {"fn": fn, "is_fusible": True}, dist_attr=dist)
         ops.append(op.replace(origin=first.origin, site=first.site))
 
     def run(op: Op, i: int, has_company: bool) -> None:
+        """Adds `op` on chunk i. `has_company` tells the cost model that a matmul overlaps it."""
         inputs = tuple(chunks[v][i] if v in chunks else v for v in op.inputs)
         mark = {"has_company": has_company} if op.name == primitives.RESHARD else {}
         outputs = (chunks[op.outputs[0]][i],)

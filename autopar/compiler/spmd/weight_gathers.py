@@ -26,7 +26,7 @@ def narrower_source(
     made_by: Mapping[Value, Op],
     attrs: Mapping[Value, TensorDistAttr],
 ) -> Op | None:
-    """The op that makes `value`, laid out whole along `axes`, if its operands are less to gather.
+    """The op that makes `value`, replicated along `axes`, if gathering its operands sends less.
 
     That is so for a cast to a wider dtype, and for the ops that dequantize a weight or add
     a low-rank product to it.
@@ -50,8 +50,9 @@ def narrower_source(
     def least_bytes(value: Value, steps: int) -> int:
         if value not in attrs or not any(entry_of(attrs[value], axis) for axis in axes):
             return 0
-        op = whole(value) if steps else None
-        return min(value.nbytes, sum(least_bytes(v, steps - 1) for v in op.inputs) if op else 2**62)
+        if not steps or (op := whole(value)) is None:
+            return value.nbytes
+        return min(value.nbytes, sum(least_bytes(v, steps - 1) for v in op.inputs))
 
     return whole(value) if least_bytes(value, _LONGEST_CHAIN) < value.nbytes else None
 
