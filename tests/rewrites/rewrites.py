@@ -25,6 +25,10 @@ def flat(tree):
     return np.concatenate([np.ravel(x).astype(np.float64) for x in jax.tree.leaves(tree)])
 
 
+def types_of(tree):
+    return [repr(jax.typeof(leaf)) for leaf in jax.tree.leaves(tree)]
+
+
 def assert_rewrites(fn, args, flags, expected, rtol=1e-5):
     """Returns the rewritten function. `expected` has the start of each entry of its report."""
     strategy = {"fuse_dot_product_attention": False} | dict.fromkeys(flags.split(), True)
@@ -34,7 +38,8 @@ def assert_rewrites(fn, args, flags, expected, rtol=1e-5):
     assert all(r.what.startswith(start) for r, start in zip(report, expected, strict=True)), report
     assert ap.apply_build_strategy(built, strategy).report(*args) == report
     found, wanted = (jax.jit(with_gradients(f))(*args) for f in (built, fn))
-    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, wanted)
+    assert jax.tree.structure(found) == jax.tree.structure(wanted)
+    assert types_of(found) == types_of(wanted)
     for ours, theirs in zip(
         (*found[0].values(), found[1]), (*wanted[0].values(), wanted[1]), strict=True
     ):
