@@ -50,6 +50,8 @@ class Meter:
     def finished(self, most_left: int) -> list[tuple[Started, Record]]:
         """The steps that have ended, after waiting until at most `most_left` have not."""
         found, unread = [], self._unread
+        if unread and unread[-1].flops is None:  # Or its compiling would count in the next step.
+            most_left = 0
         while unread and (len(unread) > most_left or unread[0].grad_norm.is_ready()):
             # Steps that ended since the last poll cannot be timed singly, so each gets the mean.
             group = [unread.popleft()]
