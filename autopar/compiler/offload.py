@@ -5,15 +5,11 @@
 
 from collections.abc import Collection, Iterable
 
-from jax import lax
-
 from autopar.compiler.remat.residuals import forward_and_needed, loops_with_backward
 from autopar.cost.ops import local_bytes
 from autopar.ir import primitives
-from autopar.ir.dataflow import dependents
-from autopar.ir.edit import Builder, rewrite, substitute
+from autopar.ir.edit import substitute
 from autopar.ir.program import Op, Program, Value, is_key
-from autopar.ir.replace import has_effects
 from autopar.ir.site import Phase, Site
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
 
@@ -74,32 +70,6 @@ def _stacking_on_host(scan: Op, stacks: Collection[Value]) -> Op:
             added.append(_offload(inner, body.attrs[inner], like))
             outputs[j] = added[-1].outputs[0]
     return scan.replace(regions=(body.replace(ops=(*body.ops, *added), outputs=(*outputs,)),))
-
-
-def conds_as_selects(program: Program, state: Iterable[Value]) -> Program:
-    """Runs all the branches of each cheap `cond` that reads `state`, and selects their results.
-
-    A `cond` needs all its operands on the device at once, and `optax.apply_if_finite` gives one
-    the optimizer's whole state.
-    """
-    from_state = dependents(program, state)
-
-    def is_cheap(op: Op) -> bool:
-        is_loop = bool(op.regions) and op.name != "cond"
-        return not (is_loop or primitives.has_matmul(op) or has_effects(op))
-
-    def select(op: Op, builder: Builder) -> list[Value] | None:
-        if op.name != "cond" or not all(map(is_cheap, op.inner_ops())):
-            return None
-        results = [builder.inline(rewrite(r, select), op.inputs, op.site) for r in op.regions]
-        return [
-            builder.call(lax.select_n, [op.inputs[-1], *xs]) for xs in zip(*results, strict=True)
-        ]
-
-    def select_if_on_state(op: Op, builder: Builder) -> list[Value] | None:
-        return None if from_state.isdisjoint(op.outputs) else select(op, builder)
-
-    return rewrite(program, select_if_on_state, regions=False)
 
 
 def weight_by_weight(program: Program, state: Collection[Value]) -> Program:

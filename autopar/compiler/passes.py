@@ -30,7 +30,7 @@ from autopar.compiler.microbatch.own_slices import (
     unroll_over_slices,
 )
 from autopar.compiler.microbatch.split import loop_once, split_micro_batches
-from autopar.compiler.offload import conds_as_selects, offload_activations
+from autopar.compiler.offload import offload_activations
 from autopar.compiler.prepare import prepare, regrouped
 from autopar.compiler.remat.keep import keep_activations
 from autopar.compiler.remat.prices import remat_to_shares
@@ -40,6 +40,7 @@ from autopar.compiler.spmd.collective_matmul import overlap_with_matmuls
 from autopar.compiler.spmd.fsdp import regathers
 from autopar.compiler.spmd.insert_reshards import LayoutOptions, distribute
 from autopar.compiler.stages.assign import assign_stages
+from autopar.compiler.stages.conds import split_conds
 from autopar.compiler.stages.manual import find_targets
 from autopar.compiler.tiling.select import tile_large_values
 from autopar.cost.oversized import tile_sizes
@@ -235,7 +236,8 @@ def _has_hosted_state(c: Context) -> bool:
 
 
 def _select_updates(c: Context) -> Program:
-    return conds_as_selects(c.program, _hosted_state(c))
+    """A `cond` needs all its operands on the device at once, which may be the whole state."""
+    return split_conds(c.program, dependents(c.program, _hosted_state(c)))
 
 
 def _keep_on_host(c: Context) -> Program:

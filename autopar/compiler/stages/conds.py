@@ -6,7 +6,7 @@ Costly ops, such as a preconditioner's, stay conditional, in a small `cond` for 
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from jax import lax
 
@@ -16,12 +16,17 @@ from autopar.ir.edit import Builder, rewrite
 from autopar.ir.program import Op, Program, Value
 
 
-def split_conds(program: Program) -> Program:
-    """Replaces each `cond` outside the loops by its branches' ops and a select for each result."""
+def split_conds(program: Program, making: Set[Value] | None = None) -> Program:
+    """Replaces each `cond` outside the loops by its branches' ops and a select for each result.
+
+    With `making`, only those with a result among these values are replaced.
+    """
 
     def rewriter(op: Op, builder: Builder) -> Sequence[Value] | None:
         # A `cond` with params comes from `lax.platform_dependent`, and must stay whole.
         if op.name != "cond" or op.site.in_loop or op.params:
+            return None
+        if making is not None and making.isdisjoint(op.outputs):
             return None
         branches = [_inline_branch(op, number, builder) for number in range(len(op.regions))]
         index, results = op.inputs[-1], zip(*branches, strict=True)
