@@ -121,28 +121,25 @@ class _Inserter:
         dist = OpDistAttr(mesh, operands, tuple([layouts.produced(v, mesh) for v in op.outputs]))
         regions = tuple(self._region(region, op.origin, site) for region in op.regions)
         self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
-        is_cast = op.name == "convert_element_type"
-        if is_cast and any(
-            axis in dist.results[0].partial for axis in role_axes(mesh, *self.options.state_roles)
-        ):
-            self._scatter_now(op, site)
+        if op.name in primitives.MERGES:  # Its result is whole only after the loop.
+            return
+        state_axes = role_axes(mesh, *self.options.state_roles)
+        for value, attr in zip(op.outputs, dist.results, strict=True):
+            if any(axis in attr.partial for axis in state_axes):
+                self._scatter_now(value, state_axes, op.origin, site)
 
-    def _scatter_now(self, cast: Op, site: Site) -> None:
-        """Reduce-scatters a gradient over `fsdp` right after its cast to a wider dtype.
+    def _scatter_now(self, value: Value, axes: Sequence[str], origin: Origin, site: Site) -> None:
+        """Reduce-scatters a gradient over the `axes` of the state, right after it is computed.
 
         Reshards are normally placed at the consumer. Here that is the optimizer, so the unsharded
         gradient would stay in memory until then.
         """
-        (value,), mesh = cast.outputs, self.layouts.meshes[site.stage]
+        mesh = self.layouts.meshes[site.stage]
         for node in self.layouts.graph.neighbours[value]:
             for use in (u for u, v in zip(node.uses, node.operands, strict=True) if v is value):
                 consumed = self.layouts.consumed(use, mesh)
-                if any(
-                    isinstance(entry_of(consumed, a), Split)
-                    for a in role_axes(mesh, *self.options.state_roles)
-                ):
-                    shard = self.convert(value, consumed, cast.origin, site)
-                    self.scattered[value, consumed] = shard
+                if any(isinstance(entry_of(consumed, axis), Split) for axis in axes):
+                    self.scattered[value, consumed] = self.convert(value, consumed, origin, site)
 
     def _transfer(self, op: Op) -> None:
         """Turns a transfer between stages into a reshard between their meshes.

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import autopar as ap
-from tests.oracle import assert_same, mlp, mlp_loss, normal, traffic
+from tests.oracle import assert_same, mlp, mlp_loss, normal, sgd_step, traffic
 
 WEIGHTS, SIZE = normal(3, 64, 64) / 8, 3 * 64 * 64
 FORMS = {
@@ -104,3 +104,11 @@ def test_at_stage_1_a_global_norm_needs_no_all_reduce_of_the_gradients():
     )
     assert_same(parallel(*args), jax.jit(step)(*args))
     assert max(c.bytes for c in parallel.plan(*args).collectives if c.kind == "all_reduce") < 16
+
+
+def test_float32_gradients_are_scattered_one_by_one():
+    params = [{"w": jax.ShapeDtypeStruct((4096, 4096), "float32"), "b": np.zeros(4096, "f")}] * 32
+    batch = dict.fromkeys("xy", np.zeros((16, 4096), "f"))
+    strategy = {"auto": {"hardware": "h100"}}
+    plan = ap.parallelize(sgd_step, ap.make_mesh(fsdp=8), strategy=strategy).plan(params, batch)
+    assert plan.estimate.memory["temporaries"] < 8 * 4096 * 4096 * 4
