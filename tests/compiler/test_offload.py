@@ -154,3 +154,20 @@ def test_an_update_under_a_cond_goes_weight_by_weight(wrap):
     assert_same(found, expected)
     ops = step.plan(*found, batch)._execution.program.ops
     assert not any(op.name == "cond" for op in ops)
+
+
+ADAM = optax.adamw(0.01)
+
+
+@pytest.mark.parametrize("tx", [ADAM, TX, optax.MultiSteps(ADAM, 2)], ids=["adam", "clip", "merge"])
+def test_a_weights_state_is_fetched_together_and_as_soon_as_its_gradient_is_known(tx):
+    params, _, batch = arguments()
+    strategy = {"offload": {"optimizer": True}}
+    step = ap.parallelize(training(tx, loss_fn), ap.make_mesh(fsdp=2), strategy=strategy)
+    state = tx.init(params)
+    names = [op.name for op in step.plan(params, state, batch)._execution.program.ops]
+    held = np.cumsum([(x == primitives.FETCH) - (x == primitives.OFFLOAD) for x in names])
+    each = sum(x.ndim > 0 for x in jax.tree.leaves(state)) // len(params)
+    assert held.max() <= each
+    during_backward = "dot_general" in names[names.index(primitives.FETCH) :]
+    assert during_backward == (tx is not TX)  # A global norm waits for all the gradients.
