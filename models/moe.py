@@ -18,8 +18,9 @@ _INIT = nn.initializers.normal(0.02)
 class MoEConfig:
     """The sizes of an MoE. Parameters, routing and outputs are float32 whatever the `dtype`.
 
-    A `dropless` one gives every token to its experts, however many each gets. It may also have an
-    expert of width `shared_hidden` that all tokens go through.
+    An expert takes up to `ceil(capacity_factor * top_k * length / experts)` tokens of a sequence,
+    in order, and adds nothing to the rest. `dropless` experts are SwiGLUs under `lax.ragged_dot`
+    that take all their tokens, beside one of width `shared_hidden` that every token goes through.
     """
 
     vocab_size: int

@@ -21,4 +21,19 @@ In: a `TracedStep` from `tracing`, which is what one device would run. Out: a `L
     driver.py        `lower_step`, the entry, which runs the passes again where it must
     predict.py       the time of a finished plan
     advice.py        how a step could have more micro-batches
+
+The tour skips these passes, whose functions say more:
+
+    select_updates       a cheap `cond` on offloaded state -> selects, to fetch each weight alone
+    regroup              reorders matmuls, so that low-rank factors need no weight's gradient
+    keep_activations     keeps a coupled step's first activations, if they fit
+    unused_stacks        drops the residuals that a coupled step's scans need not stack
+    *_accumulators       one accumulator for each gradient and stage, in float32 at least
+    transpose_gradients  spares XLA:CPU a copy, since it transposes a matmul's first operand
+                         unless that is summed along its last dimension
+    split_backward*      puts off the weights' gradients where the schedule does
+    collective_matmuls   cuts a forward collective along `tp` and its matmul into chunks
+    buckets              joins gradients' collectives and small updates, if the strategy asks
+
+After the passes, the driver moves FSDP's gathers before the loops, as far as memory is left.
 """

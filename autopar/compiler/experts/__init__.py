@@ -3,6 +3,7 @@
 In: a traced `Program` with `ragged_dot`s. Out: one without that sort, in which the experts' forward
 and backward passes are each a custom call on the tokens in their own order. Its rows can be split
 at will, since each device sorts its own. Under `ep`, it also sends them to their experts.
+For that it declares an `Exchange`, runs its own collectives, and reports their bytes.
 
 In reading order:
 

@@ -39,7 +39,7 @@ class Experts:
         body: The ops on sorted rows. Its last input is the number of rows for each expert.
         labels: Those of the body's inputs, and then of each op's results.
         axes: The mesh axes that split the experts.
-        is_ragged: Whether to send only the real rows, on a backend with `ragged_all_to_all`.
+        is_ragged: Whether to send only the real rows, by `ragged_all_to_all`. XLA:CPU has none.
     """
 
     is_plain_data = True

@@ -13,6 +13,9 @@ All devices run the same code, so each picks its own job with `lax.switch`, and 
     ring     a slot with a leading dimension, for a value's micro-batches that are in flight
     channel  a permute from one slot to another, which carries one or more transfers
 
+A tick holds either one job or one of each kind, whichever the estimated costs favour. Slots are
+numbered in the order of their first use, so identical stages get equal branches, traced once.
+
 The files, in reading order:
     slots.py          slots and branches, and how identical stages come to share them
     arguments.py      packs the step's arguments and results into slots

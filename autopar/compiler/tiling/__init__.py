@@ -8,6 +8,10 @@ In: a laid-out program (see `spmd`), so that sizes are those of one device's sha
 program in which some groups of ops are replaced by `scan`s over tiles. The entry point is
 `select.tile_large_values`.
 
+From a very large value and one of its indices, a group of ops grows by the factor rules. Its
+results are joined or summed over the tiles, and an op that needs a finished sum starts a further
+loop. Of the indices that save nearly the most, the one that recomputes least is taken.
+
 The files, in reading order:
 
 - dims.py: whether one op can run on tiles, and where each of its tensors has the tiled index.

@@ -9,6 +9,10 @@ Here a "mask" is any operand besides the queries, keys and values, so biases, sc
 masks count too. Dimensions have letters as in `einsum`. The kernels use `t` for the queries, `s`
 for the keys, `d` for the width of both, and `e` for that of the values.
 
+All kernels keep the same statistics, so one's forward half can feed another's backward half. To
+match attention in a `scan`, that and its backward `scan` are joined into one program, with the
+masks that JAX moved out of them, and parted again.
+
 In reading order:
 
 - `match.py`: finds the forward ops, from the first matmul to the second. Start here.
