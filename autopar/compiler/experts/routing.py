@@ -80,7 +80,17 @@ class Experts:
             rule = rule_for(op)
             assert rule is not None
             shapes = [jnp.shape(x) for x in operands], [self._shape(v, sizes) for v in op.outputs]
-            return bind(op.replace(params=factor_map(rule).resized(op.params, *shapes)), operands)
+            local = op.replace(params=factor_map(rule).resized(op.params, *shapes))
+            if not self.axes or op.name != "ragged_dot_general":
+                return bind(local, operands)
+            # A round ends in padding, and XLA tells cuDNN only where each group starts.
+            if self._has_rows(op.outputs[0]):
+                return without_padding(op.outputs, bind(local, operands))
+            return bind(local, [*without_padding(op.inputs[:2], operands[:2]), operands[2]])
+
+        def without_padding(values: Sequence[Value], xs: Sequence[Any]) -> list[Any]:
+            dims = (self.labelled[value].index(ROWS) for value in values)
+            return [_zero_from(counts.sum(), x, dim) for x, dim in zip(xs, dims, strict=True)]
 
         pairs = zip(self.body.inputs, arrays, strict=False)
         operands = [x[order] if self._has_rows(value) else x for value, x in pairs]
@@ -161,6 +171,10 @@ class Experts:
         sends = tuple(("all_to_all", (devices - 1) * each * n) for n in (*ends, 4) if self.axes)
         copies = sum(ends) * (2 if devices > 1 else 1)
         return Work(1.0, 2 * held * (2 * inner + copies), held * (inner + copies), flops, sends)
+
+
+def _zero_from(start: Any, x: Any, dim: int) -> Any:
+    return jnp.where(lax.broadcasted_iota(start.dtype, x.shape, dim) < start, x, jnp.zeros_like(x))
 
 
 def _inverse(order: Any) -> Any:

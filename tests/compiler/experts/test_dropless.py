@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import autopar as ap
+from autopar.compiler.experts import routing
 from models.moe import MoE, MoEConfig
 from tests.compiler.experts import layers
 from tests.compiler.experts.layers import EXPERTS, SPELLINGS, WIDTH, K, by_inverse, loss_of
@@ -173,3 +174,19 @@ def test_an_export_that_is_planned_for_accelerators(tmp_path):
     step = ap.parallelize(fn, ap.make_mesh(ep=4), strategy=strategy)
     ap.export(step, EVEN, X, path=tmp_path / "moe")
     assert_same(ap.load_exported(tmp_path / "moe")(SKEWED, X), jax.jit(fn)(SKEWED, X))
+
+
+@pytest.mark.parametrize("name", ["by_inverse", "with_biases"])
+def test_a_kernel_may_give_the_padding_to_the_last_expert(name, monkeypatch):
+    """XLA tells cuDNN only where each group starts."""
+
+    def bind(op, operands):
+        if op.name == "ragged_dot_general":
+            *arrays, sizes = operands
+            (ragged,) = op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+            operands = [*arrays, sizes.at[-1].add(arrays[0].shape[ragged] - sizes.sum())]
+        return original(op, operands)
+
+    original = routing.bind
+    monkeypatch.setattr(routing, "bind", bind)
+    assert_exact(gradient_step(loss_of(SPELLINGS[name])), EVEN, X, ep=4)
