@@ -34,15 +34,23 @@ RUNS = {
     ),
     "1.5B, scanned": Run(_NARROW, 4, 2048),
     "1.5B, scanned, recomputing": Run(_NARROW, 1, 32768, {"recompute": {"level": "layers"}}),
+    "1.5B, scanned, state offloaded": Run(_NARROW, 4, 2048, {"offload": {"optimizer": True}}),
+    "1.5B, scanned, activations offloaded": Run(
+        _NARROW, 4, 2048, {"offload": {"activations": True}}
+    ),
     "float32, width 768": Run(PlainLlama(12, 768, 2048, 12, 12, 32768, "float32", True), 8, 1024),
     "width 512, short": Run(PlainLlama(4, 512, 2048, 8, 8, 32768), 32, 256),
 }
 
 
 def _row(name: str, run: Run, rounds: int = 5) -> list[Any]:
-    mesh, (params, batch) = ap.make_mesh(dp=1), run.model.arguments(run.examples, run.length)
+    def arguments() -> tuple[Any, Any, Any]:
+        params, batch = run.model.arguments(run.examples, run.length)
+        return params, OPTIMIZER.init(params), batch
+
+    mesh = ap.make_mesh(dp=1)
     step = ap.parallelize(run.model.step, mesh, strategy=run.strategy, donate_argnums=(0, 1))
-    state = [params, OPTIMIZER.init(params)]
+    *state, batch = step.init(arguments)
     plan = step.plan(*state, batch)
 
     def call() -> None:
