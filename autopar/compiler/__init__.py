@@ -14,7 +14,8 @@ In: a `TracedStep` from `tracing`, which is what one device would run. Out: a `L
     spmd/            sharding propagation, reshards, and lowering to one device's shards
     exchanges.py     tells the calls that move tokens or keys themselves along which axes
     tiling/          loops over tiles of very large values, such as logits
-    offload.py       which activations go to the host, and the order of an offloaded update
+    offload.py       which activations go to the host
+    update_order.py  the order of an offloaded optimizer's ops
     host_memory.py   what stays in the host's memory, and where it is fetched
     jobs/            ops -> compiled units, their order, buffer liveness and peak memory
     single_program/  the second backend: all the jobs as one `shard_map`

@@ -10,7 +10,7 @@ import collections
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from autopar.compiler.offload import weight_by_weight
+from autopar.compiler.update_order import weight_by_weight
 from autopar.ir import primitives
 from autopar.ir.boundary import Boundary
 from autopar.ir.edit import rewrite

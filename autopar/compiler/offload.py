@@ -1,17 +1,14 @@
-"""Implements `Strategy.offload`: marks saved activations, and updates one weight after another.
+"""Implements `Strategy.offload`: marks the saved activations that go to the host.
 
 `host_memory.py` then adds the copies back to the devices.
 """
 
-import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from autopar.compiler.remat.residuals import forward_and_needed, loops_with_backward
 from autopar.cost.ops import local_bytes
 from autopar.ir import primitives
-from autopar.ir.dataflow import ancestors
 from autopar.ir.edit import substitute
-from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value, is_key
 from autopar.ir.site import Phase, Site
 from autopar.layout.dist_attr import OpDistAttr, TensorDistAttr
@@ -73,71 +70,3 @@ def _stacking_on_host(scan: Op, stacks: Collection[Value]) -> Op:
             added.append(_offload(inner, body.attrs[inner], like))
             outputs[j] = added[-1].outputs[0]
     return scan.replace(regions=(body.replace(ops=(*body.ops, *added), outputs=(*outputs,)),))
-
-
-def weight_by_weight(program: Program, state: Collection[Value]) -> Program:
-    """Reorders the ops that depend on `state`, so that each weight is updated before the next.
-
-    An optimizer makes all the first moments and then all the second ones, and so would need all of
-    its state on the device at once. Each update follows its gradient directly, which frees the
-    gradient and lets the copies overlap the rest of the backward pass.
-    """
-    sources: dict[Value, tuple[Value, ...]] = {value: (value,) for value in state}
-    for op in program.ops:
-        found = tuple(dict.fromkeys(x for value in op.inputs for x in sources.get(value, ())))
-        sources.update(dict.fromkeys(op.outputs, found) if found else {})
-    earliest = _earliest(program, sources)
-    results = [
-        (earliest[program.producers[value]], sources[value])
-        for value in program.outputs
-        if value in sources and value in program.producers
-    ]
-    rank = {value: i for i, value in enumerate(_together(results))}
-
-    def turn(op: Op) -> int:
-        own = () if op.site.in_loop else sources.get(op.outputs[0], ())
-        return max((rank.get(value, 0) for value in own), default=-1)
-
-    # An array's turn starts when a result can be made from it, and after the turns before it.
-    turns, starts = {op: turn(op) for op in program.ops}, [0] * (len(rank) + 1)
-    for position, read in sorted(results, key=lambda result: -result[0]):
-        for value in read:
-            starts[rank[value]] = position
-    for op in (op for op in program.ops if turns[op] >= 0):
-        starts[turns[op]] = max(starts[turns[op]], earliest[op])
-    starts = list(itertools.accumulate(starts, max))
-
-    def place(op: Op) -> tuple[Phase, int, int]:
-        return op.site.phase, earliest[op] if turns[op] < 0 else starts[turns[op]], turns[op]
-
-    return program.with_ops(sorted(program.ops, key=place))
-
-
-def _earliest(program: Program, updates: Collection[Value]) -> dict[Op, int]:
-    """Each op's position, once the optimizer's ops have moved up to their last operand."""
-    last = max((i for i, op in enumerate(program.ops) if op.role is Role.BACKWARD), default=None)
-    tail = [op for op in program.ops[last + 1 :] if not op.site.in_loop] if last else []
-    optimizer = ancestors(tail, lambda op: op.outputs[0] in updates)
-    found: dict[Op, int] = {}
-    for i, op in enumerate(program.ops):
-        made = (found[program.producers[v]] for v in op.inputs if v in program.producers)
-        found[op] = max(made, default=0) if op in optimizer else i
-    return found
-
-
-def _together(results: Sequence[tuple[int, Sequence[Value]]]) -> list[Value]:
-    """Orders the state so that the arrays that one result reads are next to each other.
-
-    Each result is given as its position and the arrays that it reads. Those that read few come
-    first: a new weight joins its own moments, and only then a global norm joins all the weights.
-    """
-    group_of: dict[Value, tuple[int, tuple[Value, ...]]] = {}
-
-    def joined(groups: Iterable[tuple[int, tuple[Value, ...]]]) -> tuple[Value, ...]:
-        by_position = sorted(dict.fromkeys(groups), key=lambda group: group[0])
-        return tuple(value for _, values in by_position for value in values)
-
-    for position, read in sorted(results, key=lambda result: len(result[1])):
-        values = joined(group_of.get(value, (position, (value,))) for value in read)
-        group_of.update(dict.fromkeys(values, (position, values)))
-    return list(joined(group_of.values()))

@@ -117,9 +117,17 @@ def _is_all_reduce(op: Op) -> bool:
 
 
 def _in_order(kernels: Sequence[_Kernel]) -> list[list[_Kernel]]:
-    """Program order, except that optimizer kernels run as early as possible to free gradients."""
-    position: dict[_Kernel, int] = {}
-    for i, kernel in enumerate(kernels):
-        is_early = kernel.op.role is Role.OTHER and kernel.reads
-        position[kernel] = max(map(position.__getitem__, kernel.reads)) if is_early else i
+    """Program order, except that optimizer kernels run as early as possible to free gradients.
+
+    One that needs no gradient, as noise does not, runs just before its first reader.
+    """
+    position = {kernel: i for i, kernel in enumerate(kernels)}
+    from_model = {kernel for kernel in kernels if kernel.op.role is not Role.OTHER}
+    for kernel in kernels:
+        if kernel not in from_model and (awaited := kernel.reads & from_model):
+            position[kernel] = max(map(position.__getitem__, awaited))
+            from_model.add(kernel)
+    for kernel in reversed(kernels):
+        for source in kernel.reads - from_model:
+            position[source] = min(position[source], position[kernel])
     return [[kernel] for kernel in sorted(kernels, key=position.__getitem__)]
