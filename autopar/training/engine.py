@@ -46,11 +46,13 @@ class Engine:
         mesh: As for `parallelize`.
         strategy: As for `parallelize`, with the sections `amp` and `gradient_merge` too.
         shardings: As for `parallelize`. Paths start with `params`, `model_state` or `opt_state`.
-        trainable: An NNX filter, or keys of the model's dict. The default is `nnx.Param`, the key
-            `"params"`, or else every float array.
+        trainable: An NNX filter; or keys of the model's dict; or glob patterns over its dotted
+            paths, as in `"*.lora_*"`. The default is `nnx.Param`, the key `"params"`, or else every
+            float array.
         donate: Whether `step` and `fit` reuse the memory of the state, which deletes it.
         passes: As for `parallelize`.
         choice: As for `parallelize`.
+        roles: As for `parallelize`.
 
     >>> import optax
     >>> from autopar import make_mesh
@@ -73,6 +75,7 @@ class Engine:
         donate: bool = True,
         passes: Sequence[Callable[[Program], Program]] = (),
         choice: Choice | str | os.PathLike[str] | None = None,
+        roles: Mapping[str, str] | None = None,
     ) -> None:
         strategy = as_strategy(strategy)
         self._loss_fn, self._strategy = steps.UsersFunction("loss_fn", loss_fn), strategy
@@ -80,7 +83,7 @@ class Engine:
         self._trainable, self._donate = trainable, donate
         step = steps.training_step(self._loss_fn, self._optimizer, self._strategy)
         options = {"mesh": mesh, "shardings": shardings, "passes": passes, "choice": choice}
-        self._runner = EngineSteps(step, strategy, donate, **options)
+        self._runner = EngineSteps(step, strategy, donate, roles=roles, **options)
 
     def init(
         self, model: Any, batch: Any = None, *, source: Any = None, seed: int = 0

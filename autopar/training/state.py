@@ -2,7 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -103,41 +104,69 @@ def take_apart(model: Any, trainable: Any) -> tuple[Any, Any, Skeleton]:
     if nnx and trees.find_objects(model):
         graph, params, rest = nnx.split(model, nnx.Param if trainable is None else trainable, ...)
         parts: tuple[Any, Any, Skeleton] = params, rest, NnxSkeleton(graph)
-    elif isinstance(model, Mapping) and (trainable is not None or _PARAMS in model):
-        parts = _by_collection(model, trainable)
-    elif trainable is not None:
-        raise ArgumentError(
-            f"trainable needs an NNX module or a dict, but the model is a {type(model).__name__}. "
-            "Freeze its parts with optax.selective_transform."
-        )
+    elif trainable is None:
+        is_linen = isinstance(model, Mapping) and _PARAMS in model
+        parts = _by_collection(model, [_PARAMS], is_guess=True) if is_linen else _by_leaf(model)
     else:
-        parts = _by_dtype(model)
+        names = trainable if isinstance(trainable, list | tuple) else [trainable]
+        are_keys = isinstance(model, Mapping) and all(name in [*model] for name in names)
+        parts = _by_collection(model, names) if are_keys else _by_pattern(model, names)
     if not jax.tree.leaves(parts[0]):
         raise ArgumentError(f"The model, a {type(model).__name__}, has no weights to train.")
     return parts
 
 
-def _by_collection(model: Mapping[str, Any], trainable: Any) -> tuple[Any, Any, Skeleton]:
-    given = _PARAMS if trainable is None else trainable
-    names = given if isinstance(given, list | tuple) else [given]
-    for name in names:
-        if name not in model:
-            raise ArgumentError(f"trainable: {unknown_name('key', str(name), map(str, model))}")
+def _by_collection(
+    model: Mapping[str, Any], names: Sequence[str], is_guess: bool = False
+) -> tuple[Any, Any, Skeleton]:
     is_one = list(names) == [_PARAMS]
     params = model[_PARAMS] if is_one else {name: model[name] for name in names}
     rest = {name: tree for name, tree in model.items() if name not in names}
-    return params, rest, Collections(is_one, trainable is None)
+    return params, rest, Collections(is_one, is_guess)
 
 
-def _by_dtype(model: Any) -> tuple[Any, Any, Skeleton]:
+def _by_pattern(model: Any, patterns: Sequence[Any]) -> tuple[Any, Any, Skeleton]:
+    """Trains the float arrays that a pattern names, or that lie under a path that it names."""
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ArgumentError(
+            "Unless the model is an NNX module, trainable takes keys of its dict, or patterns over "
+            f"its paths, such as '*.lora_*'. It got {patterns!r:.80}."
+        )
+    paths = [".".join(path) for path, _ in trees.with_paths(model, set())]
+    chosen = set[int]()
+    for pattern in patterns:
+        texts = pattern, f"{pattern}.*"
+        named = {i for i, path in enumerate(paths) if any(fnmatchcase(path, x) for x in texts)}
+        if not named:
+            keys = dict.fromkeys(path.partition(".")[0] for path in paths)
+            raise ArgumentError(
+                f"trainable: {unknown_name('key', pattern, keys)} As a pattern, it matches none of "
+                f"the paths, such as {', '.join(paths[:2])}."
+            )
+        chosen |= named
+    if isinstance(model, Mapping) and (others := {*model}.intersection(_UNTRAINED_COLLECTIONS)):
+        raise ArgumentError(
+            f"With patterns in trainable, the collection {min(others)!r} could not be updated. Put "
+            "the weights to train in a collection of their own, and give trainable its name."
+        )
+    return _by_leaf(model, chosen)
+
+
+def _by_leaf(model: Any, chosen: Collection[int] | None = None) -> tuple[Any, Any, Skeleton]:
+    """Trains the float arrays among the leaves at the `chosen` positions, or among all."""
     tree: Any
     leaves, tree = jax.tree.flatten(model)
     # In a module a Python number is a setting, such as a rate of dropout.
     leaves = [jnp.asarray(x) if type(x) is float and not callable(model) else x for x in leaves]
     static = tuple((i, leaf) for i, leaf in enumerate(leaves) if not hasattr(leaf, "dtype"))
-    others = [x if hasattr(x, "dtype") and not _is_float(x) else None for x in leaves]
+    params = [
+        x if _is_float(x) and (chosen is None or i in chosen) else None
+        for i, x in enumerate(leaves)
+    ]
+    pairs = zip(leaves, params, strict=True)
+    others = [x if hasattr(x, "dtype") and param is None else None for x, param in pairs]
     rest = tree.unflatten(others) if any(x is not None for x in others) else None
-    return tree.unflatten([x if _is_float(x) else None for x in leaves]), rest, Tree(tree, static)
+    return tree.unflatten(params), rest, Tree(tree, static)
 
 
 def _is_float(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import autopar as ap
-from tests.oracle import assert_same, normal, total_flops
+from tests.oracle import assert_same, mlp, mlp_loss, normal, total_flops
 
 WIDTH = 512
 DATA = [normal(4, WIDTH, seed=i) for i in range(9)]
@@ -129,3 +129,36 @@ def test_a_batch_leaf_among_the_metrics_is_no_frozen_weight(tmp_path):
     data = [{"labels": np.arange(4), "x": DATA[0]}]
     state, _ = engine.fit(engine.init(model()), data, checkpoint_dir=tmp_path, log_every=None)
     assert_same(ap.restore(tmp_path / "step_00000001", state), state, 0)
+
+
+@pytest.mark.parametrize("is_linen", [False, True])
+def test_patterns_name_the_weights_to_train(is_linen, tmp_path):
+    def loss(tree, batch):
+        return mlp_loss(tree["params"] if is_linen else tree, batch)
+
+    (params, batch), mesh = mlp(), jax.make_mesh((2,), ("data",))
+    engine = ap.Engine(loss, optax.sgd(0.1), mesh, trainable="*.b", roles={"data": "fsdp"})
+    for steps in 1, 2:
+        state = engine.init({"params": params} if is_linen else params, batch)
+        state, _ = engine.fit(state, [batch] * 2, steps=steps, checkpoint_dir=tmp_path)
+    for _ in range(2):
+        pairs = zip(params, jax.grad(mlp_loss)(params, batch), strict=True)
+        params = [layer | {"b": layer["b"] - 0.1 * grads["b"]} for layer, grads in pairs]
+    assert_same(state.model["params"] if is_linen else state.model, params)
+    assert [x.sharding.spec for x in jax.tree.leaves(state.params)] == [jax.P("data")] * 4
+    expected = float(mlp_loss(params, batch))
+    assert engine.evaluate(state, [batch])["loss"] == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("trainable", "more", "message"),
+    [
+        ("*.c", {}, r"none of the paths, such as params\.0\.b"),
+        ({"params": True}, {}, "takes keys of its dict, or patterns"),
+        ("*.b", {"batch_stats": np.ones(2)}, "'batch_stats' could not be updated"),
+    ],
+)
+def test_patterns_that_cannot_serve_are_refused(trainable, more, message):
+    engine = ap.Engine(mlp_loss, optax.sgd(0.1), ap.make_mesh(dp=1), trainable=trainable)
+    with pytest.raises(ap.ArgumentError, match=message):
+        engine.init({"params": mlp()[0], **more})
