@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from autopar.api.build import for_parallelize
-from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError
+from autopar.errors import ArgumentError, BatchError, MeshError, StrategyError, warn
 from autopar.ir.program import Program
 from autopar.layout.constraint import Layout
 from autopar.layout.mesh import (
@@ -79,6 +79,10 @@ def make_request(
             f"Auto.devices is {auto.devices}, but the mesh {request.mesh} has {request.mesh.size}. "
             "Give just one of them."
         )
+    section = strategy.offload
+    is_empty = section.enable and section.optimizer is None and section.activations is None
+    if is_empty and choice is None and not (request.is_open or auto.fill_in):
+        warn("On a given mesh, Offload() offloads nothing. Set optimizer=True or activations=True.")
     return request
 
 

@@ -23,7 +23,8 @@ class Section:
         fields = {field.name: field.default for field in dataclasses.fields(cls)}
         for name in kwargs:
             if name not in fields:
-                raise StrategyError(unknown_name(f"{cls.__name__} field", name, fields))
+                unknown = unknown_name(f"{cls.__name__} field", name, fields)
+                raise StrategyError(cls._meant_by(name) or unknown)
         section = super().__new__(cls)
         changed = (name for name, value in kwargs.items() if value != fields[name])
         section._set("_given", frozenset(kwargs) if _given is None else _given.union(changed))
@@ -33,6 +34,11 @@ class Section:
         """Hides `_given` from each `__post_init__`, to which dataclasses would pass it."""
         if own := vars(cls).get("__post_init__"):
             setattr(cls, "__post_init__", lambda self, _=None, *rest: own(self, *rest))  # noqa: B010
+
+    @classmethod
+    def _meant_by(cls, name: str) -> str | None:
+        """The error for a field that this section lacks, if the nearest name would mislead."""
+        return None
 
     def _set(self, field: str, value: Any) -> None:
         object.__setattr__(self, field, value)
@@ -45,7 +51,10 @@ class Section:
             return given
         if isinstance(given, Mapping):
             return cls(**given)
-        raise ArgumentError(f"Expected ap.{cls.__name__}(...) or a dict, but got {given!r}.")
+        fields = ", ".join(field.name for field in dataclasses.fields(cls))
+        raise ArgumentError(
+            f"Expected ap.{cls.__name__}(...) or a dict, but got {given!r}. It has: {fields}."
+        )
 
 
 def given_fields(section: Any) -> frozenset[str]:

@@ -67,6 +67,14 @@ class Pipeline(Section):
     exact: bool = True
     executor: str = "auto"
 
+    @classmethod
+    def _meant_by(cls, name: str) -> str | None:
+        if name.replace("_", "").lower().endswith("microbatches"):
+            return (
+                f"Unknown field {name!r}. Micro-batches are counted by Pipeline.accumulate_steps."
+            )
+        return None
+
     def __post_init__(self) -> None:
         self._set("executor", canonical_mode("executor", self.executor, EXECUTORS))
         require_switch(self.enable)
@@ -414,6 +422,13 @@ class Strategy(Section):
             given = getattr(self, name)
             self._set(name, section._coerce({"enable": None} if given is None else given))
         self._set("auto", Auto._coerce(self.auto))
+
+    @classmethod
+    def _meant_by(cls, name: str) -> str | None:
+        owners = [section for section, fields in vars(cls()).items() if name in dir(fields)]
+        if len(owners) != 1:
+            return Pipeline._meant_by(name)
+        return f"{name!r} belongs in a section: strategy={{{owners[0]!r}: {{{name!r}: ...}}}}."
 
 
 def as_strategy(given: Strategy | Mapping[str, Any] | None) -> Strategy:

@@ -112,7 +112,8 @@ class Call:
             if isinstance(leaf, jax.Array) and leaf.is_deleted():
                 raise ArgumentError(
                     f"{self.path(i)} has been deleted, most likely by donation to an earlier call. "
-                    "Pass what that call returned, or leave the argument out of donate_argnums."
+                    "Pass what that call returned, or leave the argument out of donate_argnums. "
+                    "An Engine donates unless it has donate=False."
                 )
         if len({*map(id, self.refs.values())}) < len(self.refs):
             raise ArgumentError("One ref is passed twice. Pass it once.")

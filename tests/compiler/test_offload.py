@@ -171,3 +171,17 @@ def test_a_weights_state_is_fetched_together_and_as_soon_as_its_gradient_is_know
     assert held.max() <= each
     during_backward = "dot_general" in names[names.index(primitives.FETCH) :]
     assert during_backward == (tx is not TX)  # A global norm waits for all the gradients.
+
+
+def test_noise_is_drawn_for_one_weight_at_a_time():
+    tx, (params, _, batch) = optax.chain(optax.add_noise(1.0, 0.5, 0), ADAM), arguments()
+    strategy = {"offload": {"optimizer": True}}
+    step = ap.parallelize(training(tx, loss_fn), ap.make_mesh(dp=1), strategy=strategy)
+    ops = step.plan(params, tx.init(params), batch)._execution.program.ops
+    held = np.cumsum([2 * (op.name == "erf_inv") - (op.name == primitives.OFFLOAD) for op in ops])
+    assert held.max() == 2
+
+
+def test_a_section_that_offloads_nothing_gets_a_warning():
+    with pytest.warns(UserWarning, match="offloads nothing"):
+        parallel({"dp": 2}, ap.Offload())

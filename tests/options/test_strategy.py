@@ -20,6 +20,7 @@ def test_dicts_and_letter_case_give_the_same_frozen_record():
     ("fields", "match"),
     [
         ({"accumulate_step": 2}, "Did you mean 'accumulate_steps'"),
+        ({"n_microbatches": 2}, "counted by Pipeline.accumulate_steps"),
         ({"schedule_mode": "1F2B"}, "Did you mean '1F1B'"),
         ({"accumulate_steps": 0}, "accumulate_steps must be a positive integer, but is 0"),
         ({"micro_batch_size": 2.0}, "micro_batch_size must be a positive integer"),
@@ -60,3 +61,8 @@ def test_a_users_subclass_may_check_its_own_fields():
             object.__setattr__(self, "name", self.name or self.schedule_mode)
 
     assert dataclasses.replace(Named(schedule_mode="zbh1"), exact=False).name == "ZBH1"
+
+
+def test_a_field_outside_its_section_is_pointed_there():
+    with pytest.raises(ap.StrategyError, match=r"\{'pipeline': \{'accumulate_steps'"):
+        ap.Strategy(accumulate_steps=2)
