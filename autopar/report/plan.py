@@ -269,7 +269,7 @@ def plan_content(plan: Plan, has_whole_leaves: bool) -> Content:
     title = f"Plan for the mesh {plan.mesh}: {count} micro-batch{'es' * (count > 1)}"
     if is_pipeline:
         mode = plan.strategy.pipeline.schedule_mode
-        title += f", {mode if isinstance(mode, str) else 'own schedule'}, {plan.bubble:.0%} idle"
+        title += f", {mode if isinstance(mode, str) else 'own schedule'}, {plan.bubble:.0%} bubble"
     tables = (
         _stages(plan),
         _layouts(execution, has_whole_leaves),
