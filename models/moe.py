@@ -19,8 +19,8 @@ class MoEConfig:
     """The sizes of an MoE. Parameters, routing and outputs are float32 whatever the `dtype`.
 
     An expert takes up to `ceil(capacity_factor * top_k * length / experts)` tokens of a sequence,
-    in order, and adds nothing to the rest. `dropless` experts are SwiGLUs under `lax.ragged_dot`
-    that take all their tokens, beside one of width `shared_hidden` that every token goes through.
+    and later tokens skip it. With `dropless`, the experts are SwiGLUs under `lax.ragged_dot` that
+    no token skips, and `shared_hidden` adds one that every token goes through.
     """
 
     vocab_size: int

@@ -10,7 +10,8 @@ autopar's compiler passes on the best few (the finalists), and takes the fastest
    of sums. A formula gives each candidate's time and memory, with the recomputation at which it
    just fits. The schedule simulator ranks the fastest eight, and the best of each schedule.
 3. Finals. Up to four go through all the passes, or one for a large model, and only their figures
-   decide. Where an estimate of memory proves wrong, those of its kind are scaled.
+   decide. Where an estimate of memory proves wrong, those of similar candidates are corrected
+   by the same factor.
 
     search.py         `plan_call`, the entry point, and the loop over finalists
     analysis.py       facts about the unsharded step that the other files share

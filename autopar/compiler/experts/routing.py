@@ -14,6 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from autopar.compiler.experts.sorts import RAGGED_DOT
 from autopar.ir.custom_call import Labels, Work
 from autopar.ir.evaluate import bind, evaluate
 from autopar.ir.program import Op, Program, Value
@@ -81,9 +82,10 @@ class Experts:
             assert rule is not None
             shapes = [jnp.shape(x) for x in operands], [self._shape(v, sizes) for v in op.outputs]
             local = op.replace(params=factor_map(rule).resized(op.params, *shapes))
-            if not self.axes or op.name != "ragged_dot_general":
+            if not self.axes or op.name != RAGGED_DOT:
                 return bind(local, operands)
-            # A round ends in padding, and XLA tells cuDNN only where each group starts.
+            # cuDNN gets only each group's start, so it would count a round's padding as rows of
+            # the last expert. Zero it in the result if that has rows, and else in the operands.
             if self._has_rows(op.outputs[0]):
                 return without_padding(op.outputs, bind(local, operands))
             return bind(local, [*without_padding(op.inputs[:2], operands[:2]), operands[2]])
@@ -160,7 +162,7 @@ class Experts:
         devices, rows = whole[EXPERTS] // sizes[EXPERTS], sizes[ROWS]
         held = devices * capacity(rows, devices)
         flops, inner, ends = 0, 0, self.row_bytes(sizes)
-        for op in (op for op in self.body.ops if op.name == "ragged_dot_general"):
+        for op in (op for op in self.body.ops if op.name == RAGGED_DOT):
             (result,) = op.outputs
             weights = op.inputs[1] if self._has_rows(result) else result
             flops += 2 * rows * math.prod(self._shape(weights, sizes)) // sizes[EXPERTS]

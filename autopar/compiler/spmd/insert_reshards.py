@@ -121,7 +121,7 @@ class _Inserter:
         dist = OpDistAttr(mesh, operands, tuple([layouts.produced(v, mesh) for v in op.outputs]))
         regions = tuple(self._region(region, op.origin, site) for region in op.regions)
         self._append(op.replace(inputs=inputs, regions=regions, site=site, dist_attr=dist))
-        if op.name in primitives.MERGES:  # Its result is whole only after the loop.
+        if op.name in primitives.MERGES:  # A merge's result exists only after its loop.
             return
         state_axes = role_axes(mesh, *self.options.state_roles)
         for value, attr in zip(op.outputs, dist.results, strict=True):
@@ -129,7 +129,7 @@ class _Inserter:
                 self._scatter_now(value, state_axes, op.origin, site)
 
     def _scatter_now(self, value: Value, axes: Sequence[str], origin: Origin, site: Site) -> None:
-        """Reduce-scatters a gradient over the `axes` of the state, right after it is computed.
+        """Reduce-scatters a partial sum, usually a gradient, over the state's `axes` at once.
 
         Reshards are normally placed at the consumer. Here that is the optimizer, so the unsharded
         gradient would stay in memory until then.
