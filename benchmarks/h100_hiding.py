@@ -5,10 +5,12 @@ The model is the plain 8B Llama, with a sequence of 8,192 tokens for each replic
 
 import argparse
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -20,9 +22,10 @@ from autopar.runtime.compile import buffer_type, jit_job
 from autopar.runtime.compiler_options import options_for
 from benchmarks import hlo
 from benchmarks.h100 import PORTABLE, eight_h100s
-from benchmarks.plain_llama import LLAMA_8B, PlainLlama
+from benchmarks.plain_llama import LLAMA_8B, OPTIMIZER, PlainLlama
 from benchmarks.published import LENGTH
 from benchmarks.report import show
+from tests.oracle import training
 
 _MEGATRON = dict.fromkeys(["*.[qkv]", "*.gate", "*.up"], P(None, "tp"))
 _MEGATRON |= dict.fromkeys(["*.o", "*.down"], P("tp"))
@@ -43,27 +46,50 @@ def compile_job(job: JobProgram) -> Any:
     return jitted.lower(*types).compile(options_for("gpu", job.program, None))
 
 
+def _offloaded(fn: Any, types: Any, names: Sequence[str]) -> tuple[Any, int, int]:
+    """The plan; the jobs' buffers with XLA's temporaries; and XLA's figure for the host."""
+    strategy = {
+        "offload": dict.fromkeys(names, True) or None,
+        "auto": {"hardware": "h100"},
+        "build": PORTABLE,
+    }
+    step = ap.parallelize(fn, ap.make_mesh(fsdp=8), strategy=strategy, donate_argnums=(0, 1))
+    plan = step.plan(*types)
+    jobs = [job for job in plan._execution.jobs if job.program.ops]
+    memory = {job: compile_job(job).memory_analysis() for job in jobs}
+    peak = peak_parts(plan._execution, lambda job: memory[job].temp_size_in_bytes).sum()
+    return plan, peak, sum(found.host_output_size_in_bytes for found in memory.values())
+
+
 def offloading(model: PlainLlama) -> Iterator[list[object]]:
-    """The peak is the jobs' buffers with XLA's temporaries. What is on the host is XLA's figure."""
     peaks = []
     for names in (), ("optimizer",), ("activations",), ("optimizer", "activations"):
-        strategy = {
-            "offload": dict.fromkeys(names, True),
-            "auto": {"hardware": "h100"},
-            "build": PORTABLE,
-        }
-        step = ap.parallelize(
-            model.step, ap.make_mesh(fsdp=8), strategy=strategy, donate_argnums=(0, 1)
-        )
-        plan = step.plan(*model.types(8, LENGTH))
-        jobs = [job for job in plan._execution.jobs if job.program.ops]
-        memory = {job: compile_job(job).memory_analysis() for job in jobs}
-        temporaries = {job: found.temp_size_in_bytes for job, found in memory.items()}
-        peaks.append(peak_parts(plan._execution, temporaries.__getitem__).sum())
-        on_host = sum(found.host_output_size_in_bytes for found in memory.values())
-        saved = f"{(peaks[0] - peaks[-1]) / on_host:.0%}" if on_host else ""
-        sizes = (nbytes / 1e9 for nbytes in (peaks[-1], plan.peak_bytes, on_host))
+        plan, peak, on_host = _offloaded(model.step, model.types(8, LENGTH), names)
+        peaks.append(peak)
+        saved = f"{(peaks[0] - peak) / on_host:.0%}" if on_host else ""
+        sizes = (nbytes / 1e9 for nbytes in (peak, plan.peak_bytes, on_host))
         yield [" and ".join(names) or "nothing", *sizes, saved, plan.estimate.seconds]
+
+
+def large_states(model: PlainLlama) -> Iterator[list[object]]:
+    """Steps whose optimizer's state outweighs their activations."""
+    like, adamw = functools.partial(jax.ShapeDtypeStruct, dtype="float32"), optax.adamw(0.01)
+    params = [{"w": like((4096, 4096)), "b": like((4096,))}] * 32
+    batch = dict.fromkeys("xy", like((16, 4096)))
+    optimizers = {
+        "AdamW": adamw,
+        "clipping": OPTIMIZER,
+        "apply_if_finite": optax.apply_if_finite(adamw, 3),
+        "MultiSteps": optax.MultiSteps(adamw, 2),
+    }
+    steps = {"8B at 256 tokens": (model.step, model.types(8, 256))}
+    for name, tx in optimizers.items():
+        types = params, jax.eval_shape(tx.init, params), batch
+        steps[f"32 dense layers, {name}"] = training(tx), types
+    for name, (fn, types) in steps.items():
+        before = _offloaded(fn, types, ())[1]
+        _, after, on_host = _offloaded(fn, types, ["optimizer"])
+        yield [name, before / 1e9, after / 1e9, on_host / 1e9, f"{(before - after) / on_host:.0%}"]
 
 
 def collective_matmuls(model: PlainLlama) -> Iterator[list[object]]:
@@ -88,6 +114,8 @@ def main() -> None:
     with eight_h100s():
         headings = "offloaded", "peak", "predicted", "on the host", "saved of that", "predicted s"
         show("A step under fsdp=8, in GB on a device", headings, offloading(model))
+        headings = "step", "peak", "offloaded", "on the host", "saved of that"
+        show("Offloading a state that outweighs the activations", headings, large_states(model))
         headings = "layouts", "collective_matmul", "beside a matmul", "collectives"
         rows = collective_matmuls(dataclasses.replace(LLAMA_8B, depth=2))
         show("The forward pass of two layers under tp=8, on 2 sequences", headings, rows)
