@@ -62,8 +62,9 @@ def test_plain_pytrees():
     for tree in ours[0], adam.mu, adam.nu:
         assert devices(tree["blocks"][0]["up_kernel"]) == {0, 1, 2, 3}
         assert devices(tree["blocks"][3]["up_kernel"]) == {4, 5, 6, 7}
-        assert devices(tree["embed"]) == set(range(8))
         assert tree["blocks"][3]["up_kernel"].addressable_shards[0].data.shape == (8, 8)
+    assert devices(ours[0]["embed"]) == set(range(8))
+    assert devices(adam.mu["embed"]) == devices(adam.nu["embed"]) == {0, 1, 2, 3}
 
 
 class LinenModel(nn.Module):

@@ -46,8 +46,8 @@ def test_donated_state_that_must_move_is_gone_before_the_first_job(monkeypatch):
 def test_weights_are_updated_in_their_own_memory():
     step = parallel(tied_step, 2, donate=0, dp=2, pp=2)
     params, _ = jax.block_until_ready(step(PARAMS, BATCH))
-    before = pointers(params)
-    assert pointers(step(params, BATCH)[0]) == before
+    before = pointers(params[1:])  # The first is tied, so one stage gets it by a transfer.
+    assert pointers(step(params, BATCH)[0][1:]) == before
 
 
 def test_gradients_are_accumulated_in_place():

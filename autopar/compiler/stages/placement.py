@@ -64,22 +64,19 @@ class _OwnerFinder:
     """Propagates owner stages from operands to results, while it rebuilds the list of ops.
 
     Attributes:
-        siblings: For each computed value, all the results of its op.
-        unnarrowed: The owners that a value had before `_shared_owners` narrowed them to one.
+        weights: The inputs that have owners.
         subtotals: For a regrouped sum, by op name and result, its subtotal for each set of owners.
     """
 
     def __init__(self, owners: dict[Value, Owners]) -> None:
         self.owners = owners
+        self.weights = frozenset(owners)
         self.ops: list[Op] = []
-        self.siblings: dict[Value, Sequence[Value]] = {}
-        self.unnarrowed: dict[Value, Owners] = {}
         self.subtotals: dict[tuple[str, Value], dict[Owners | None, Value]] = {}
 
     def add(self, op: Op, stages: Owners | None) -> Value:
         """Appends `op`, records `stages` as its results' owners if any, and returns the first."""
         self.ops.append(op)
-        self.siblings.update(dict.fromkeys(op.outputs, op.outputs))
         if stages:
             self.owners.update(dict.fromkeys(op.outputs, stages))
         return op.outputs[0]
@@ -93,7 +90,7 @@ class _OwnerFinder:
         is_scalar = all(value.size <= 1 for value in op.outputs)
         owned = [value for value in op.inputs if value in self.owners]
         if large := [self.owners[value] for value in owned if value.size > 1]:
-            stages = frozenset.intersection(*large) or self._shared_owners(owned)
+            stages = frozenset.intersection(*large) or self._one_owner(owned)
         elif owned and is_scalar:
             stages = frozenset.intersection(*(self.owners[value] for value in owned))
         else:
@@ -102,20 +99,17 @@ class _OwnerFinder:
         # on all its stages.
         return frozenset({min(stages)}) if stages and is_scalar else stages
 
-    def _shared_owners(self, values: Sequence[Value]) -> Owners:
-        """The owners of an op whose array operands have no owner in common: all of theirs.
+    def _one_owner(self, values: Sequence[Value]) -> Owners:
+        """The stage of an op whose array operands have no owner in common.
 
-        This is how every stage of a tied weight adds up the gradients from all its stages. Each
-        operand is narrowed to one owner, so that it is computed once and sent. Otherwise XLA could
-        fuse it differently on each stage, and the copies of the weight would drift apart.
+        This is where a tied weight's gradients are added up, so that one stage updates the weight
+        and sends it to the others. If each made the update, XLA could round it differently on each,
+        and the copies would drift apart. It is the first stage, whose gradient is ready last,
+        unless the op reads a weight, which then need not be held there too.
         """
         large = [value for value in values if value.size > 1]
-        stages = frozenset().union(*(self.unnarrowed.get(v, self.owners[v]) for v in large))
-        for value in filter(self.siblings.__contains__, large):
-            self.unnarrowed.setdefault(value, self.owners[value])
-            first = frozenset({min(self.owners[value])})
-            self.owners.update(dict.fromkeys(self.siblings[value], first))
-        return stages
+        deciding = self.weights.intersection(large) or large
+        return frozenset({min(min(self.owners[value]) for value in deciding)})
 
     def regroup(self, op: Op) -> bool:
         """Reassociates a scalar sum across stages, so that each stage sends only one subtotal.

@@ -6,6 +6,7 @@ import pytest
 import autopar as ap
 from tests.oracle import (
     assert_exact,
+    assert_replicas_agree,
     assert_same,
     gradient_step,
     mlp,
@@ -56,6 +57,32 @@ def test_tied_gradients_and_the_global_norm_cross_once_per_step():
     once = sorted(c.bytes for c in plan.collectives if c.times == 1)
     assert once == [4] * 3 * 2 + [16 * 16 * 4] * 2
     assert sum(c.times == 4 for c in plan.collectives) == 4
+
+
+@pytest.mark.parametrize("executor", ["jobs", "single_program"])
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adamw(0.1), optax.apply_if_finite(optax.lion(0.1), 3), optax.flatten(optax.adamw(0.1))],
+    ids=["adamw", "if", "flat"],
+)
+@pytest.mark.wide(3)
+def test_one_stage_updates_a_tied_weight_so_that_its_copies_stay_equal(tx, executor):
+    def train(params, opt_state, batch):
+        grads = jax.grad(lambda p: mlp_loss([*p, p[1], p[0]], batch))(params)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    params, batch = mlp(depth=7)
+    state = params, tx.init(params)
+    step = parallel(train, 4, donate=(0, 1), options={"executor": executor}, pp=3)
+    ap.check(step, *state, batch)
+    for _ in range(5):
+        state = step(*state, batch)
+    for leaf in jax.tree.leaves(state):
+        assert_replicas_agree(leaf)
+    layouts = step.plan(*state, batch).layouts
+    shared = [path for path, layout in layouts.items() if len(layout.mesh.process_ids) > 1]
+    assert [path for path in shared if path.endswith(".w")] == ["params.0.w", "params.1.w"]
 
 
 def test_a_weight_used_many_times_has_one_accumulator():
