@@ -18,6 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # JAX's caches hold millions of objects, and each full collection walks them all.
+    gc.set_threshold(100_000)
     if config.getoption("gpu"):  # A GPU would round the operands of float32 matmuls.
         jax.config.update("jax_default_matmul_precision", "highest")
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share it.

@@ -14,7 +14,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x.name[0] in "45")) for x in NOTEBOOKS],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x.name[0] in "456")) for x in NOTEBOOKS],
     ids=lambda x: x.stem,
 )
 @pytest.mark.wide(2)

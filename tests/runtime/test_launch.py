@@ -99,7 +99,7 @@ def is_running(pid):
         ("launcher", signal.SIGKILL, -9, ""),
     ],
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(3)
 def test_a_run_ends_with_any_of_its_processes(tmp_path, victim, number, status, message):
     source = """
         (params, batch), step = mlp(), parallel(sgd_step, 2, pp=2)

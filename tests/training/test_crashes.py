@@ -92,7 +92,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, process
     ("victims", "number"),
     [("worker", "SIGTERM"), ("launcher", "SIGTERM"), ("all", "SIGTERM"), ("all", "SIGINT")],
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(4)
 def test_a_signal_makes_all_processes_save_and_stop(tmp_path, victims, number):
     with running(tmp_path, 2, {"fsdp": 4}, steps=10**6) as process:
         pids = pids_after(process, 3)
