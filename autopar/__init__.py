@@ -72,6 +72,8 @@ from autopar.training.engine import Engine
 from autopar.training.loop import History
 from autopar.training.state import TrainState
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Amp",
     "ArgumentError",

@@ -6,7 +6,6 @@ Start it as you start your training script. It takes about a minute.
 import argparse
 import faulthandler
 import functools
-import importlib.metadata
 import importlib.util
 import sys
 import time
@@ -17,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from autopar import __version__
 from autopar.api.check import check
 from autopar.api.parallelize import parallelize
 from autopar.errors import AutoparError, MeshError
@@ -109,8 +109,8 @@ def _say(text: str = "", end: str = "\n") -> None:
 
 
 def _describe(hardware: Hardware) -> None:
-    version, kind = importlib.metadata.version("autopar"), jax.devices()[0].device_kind
-    _say(f"autopar {version}, JAX {jax.__version__}, Python {sys.version.split()[0]}")
+    kind = jax.devices()[0].device_kind
+    _say(f"autopar {__version__}, JAX {jax.__version__}, Python {sys.version.split()[0]}")
     _say(f"{jax.device_count()} x {kind} in {jax.process_count()} process(es): {hardware.name}")
     if is_distributed():
         way = "device_put" if can_put_across_processes() else "ppermute, which holds up both stages"
