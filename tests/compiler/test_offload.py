@@ -54,7 +54,7 @@ def kinds(tree):
 @pytest.mark.parametrize(
     ("axes", "pipeline"),
     [
-        ({"dp": 1}, {}),
+        pytest.param({"dp": 1}, {}, marks=pytest.mark.one_device),
         ({"fsdp": 2, "tp": 2}, {"accumulate_steps": 2}),
         ({"pp": 2, "fsdp": 2}, {"accumulate_steps": 4, "schedule_mode": "ZBH1"}),
     ],

@@ -15,7 +15,6 @@ PARAMS = {
     "head": normal(16, 8) / 4,
     "gate": normal(16, 4),
 }
-KEY = jax.random.key(3)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
@@ -69,7 +68,7 @@ def simcse(params, batch):
             x = mlp_apply([layer], x) * jax.random.bernoulli(own, 0.9, x.shape)
         return unit(x)
 
-    a, b = map(view, jax.random.split(KEY))
+    a, b = map(view, jax.random.split(jax.random.key(3)))
     return symmetric(a @ b.T * 3)
 
 
