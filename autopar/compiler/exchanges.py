@@ -5,10 +5,13 @@ import dataclasses
 from autopar.compiler.experts.routing import Experts
 from autopar.ir import primitives
 from autopar.ir.program import Op, Program
+from autopar.layout.topology import is_distributed
+from autopar.options.hardware import Hardware, is_cpu
 
 
-def bind_exchanges(program: Program, has_accelerator: bool, in_branch: bool) -> Program:
+def bind_exchanges(program: Program, hardware: Hardware, in_branch: bool) -> Program:
     """`in_branch` says that a stage's ops run in a branch, where only some collectives are safe."""
+    is_ragged = _can_send_ragged(hardware) and not in_branch
 
     def visit(op: Op) -> Op:
         if op.regions:
@@ -18,12 +21,17 @@ def bind_exchanges(program: Program, has_accelerator: bool, in_branch: bool) -> 
             return op
         box = op.params["box"]
         if isinstance(box.fn, Experts):
-            fn = dataclasses.replace(box.fn, axes=axes, is_ragged=has_accelerator and not in_branch)
+            fn = dataclasses.replace(box.fn, axes=axes, is_ragged=is_ragged)
         else:
             fn = dataclasses.replace(box.fn, axes=axes, can_permute=not in_branch)
         return op.replace(params={"box": dataclasses.replace(box, fn=fn, axes=axes)})
 
     return program.with_ops(map(visit, program.ops))
+
+
+def _can_send_ragged(hardware: Hardware) -> bool:
+    """XLA's kernel for GPUs needs their memory to be shared. Between hosts, JAX 0.11 raises."""
+    return not is_cpu(hardware) and (bool(hardware.torus) or not is_distributed())
 
 
 def _exchanging_axes(op: Op) -> tuple[str, ...]:

@@ -170,7 +170,7 @@ def _in_branch(c: Context) -> bool:
 
 
 def _bind_exchanges(c: Context) -> Program:
-    return bind_exchanges(c.program, not is_cpu(hardware_for(c.strategy)), _in_branch(c))
+    return bind_exchanges(c.program, hardware_for(c.strategy), _in_branch(c))
 
 
 def _unsort_experts(c: Context) -> Program:

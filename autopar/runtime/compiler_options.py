@@ -20,7 +20,11 @@ from autopar.resharding.functions import changed_axes
 
 CompilerOptions = Mapping[str, Any] | None
 
-_GPU = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_GPU = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    # Without this, `ragged_all_to_all` raises on GPUs that cannot read each other's memory.
+    "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
+}
 # These move a layer's collectives to the iteration before or after. XLA renamed the first two.
 # The recipes' double buffering is left out: with it, XLA overrates a long step's memory, and
 # the compiled step sends a quarter more.

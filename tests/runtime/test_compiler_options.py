@@ -18,7 +18,7 @@ def job(is_scanned):
 
 
 def test_only_a_scan_that_gathers_weights_is_pipelined():
-    assert options_for("gpu", job(False), None) == {SCHEDULER: True}
+    assert options_for("gpu", job(False), None) == options_for("gpu", None, None)
     options = options_for("gpu", job(True), None)
     # Each release of XLA knows one of the two names.
     assert sum("pipeline" in x and "all_gather" in x for x in options) == 1
@@ -30,9 +30,10 @@ def test_a_cpu_gets_only_the_users():
 
 @pytest.mark.parametrize("flag", [f"--{SCHEDULER}=false", f"--no{SCHEDULER}"])
 def test_the_users_setting_wins(monkeypatch, flag):
-    assert options_for("gpu", None, {SCHEDULER: False}) == {SCHEDULER: False}
+    assert options_for("gpu", None, None)[SCHEDULER] is True
+    assert options_for("gpu", None, {SCHEDULER: False})[SCHEDULER] is False
     monkeypatch.setenv("XLA_FLAGS", flag)
-    assert options_for("gpu", None, None) == {}
+    assert SCHEDULER not in options_for("gpu", None, None)
 
 
 def test_options_that_this_xla_does_not_know_are_left_out():

@@ -134,6 +134,14 @@ def test_an_accelerator_sends_only_the_real_rows(monkeypatch):
         assert_same(step()(params, X), jax.jit(fn)(params, X))
 
 
+@pytest.mark.parametrize(("hardware", "is_ragged"), [("h100", False), ("tpu-v5p", True)])
+def test_gpus_in_several_processes_pad_their_rows(monkeypatch, hardware, is_ragged):
+    monkeypatch.setattr("autopar.compiler.exchanges.is_distributed", lambda: True)
+    strategy = {"auto": {"hardware": hardware}}
+    step = ap.parallelize(loss_of(by_inverse), ap.make_mesh(ep=4), strategy=strategy)
+    assert ("ragged_all_to_all" in str(step.plan(EVEN, X).program(0).jaxpr)) == is_ragged
+
+
 def test_the_model_with_a_shared_expert_and_a_balance_loss():
     model = MoE(MoEConfig(32, 16, 2, 2, 24, 4, dropless=True, shared_hidden=8))
     tokens = np.random.default_rng(0).integers(32, size=(8, 6))
