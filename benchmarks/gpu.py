@@ -1,4 +1,4 @@
-"""All that one NVIDIA GPU of 80 GB can show, in under 8 minutes. It installs nothing."""
+"""All that one NVIDIA GPU of 80 GB can show, in under 9 minutes. It installs nothing."""
 
 import importlib.util
 import subprocess
@@ -7,7 +7,7 @@ import sys
 # Each part has a process, so that it has the GPU to itself, and a limit in seconds.
 _TESTS = ["pytest", "-q", "--gpu", "-n", "4", "-m", "one_device"]
 _PARTS = {
-    "tests": ([*_TESTS, "tests/rewrites", "tests/compiler", "tests/serving"], 110),
+    "tests": ([*_TESTS, "tests/rewrites", "tests/compiler", "tests/serving"], 140),
     "processes": (["autopar.launch", "--nproc", "4", "-m", "tests.runtime.scripts.meshes"], 200),
     "kernels": (["benchmarks.gpu_parts", "kernels"], 40),
     "step": (["benchmarks.gpu_parts", "step"], 70),

@@ -1,6 +1,6 @@
 """The options that make XLA overlap an executable's traffic with its compute.
 
-They are those of NVIDIA's and Google's published MaxText recipes. The user's own setting of any of
+Most are those of NVIDIA's and Google's published MaxText recipes. The user's own setting of any of
 them wins, whether it is in `compiler_options` or in the environment.
 """
 
@@ -34,7 +34,11 @@ _GPU_SCANS = {
     "xla_gpu_pipeline_all_gather": "COLLECTIVE_PIPELINING_MODE_ON",
     "xla_gpu_pipeline_reduce_scatter": "COLLECTIVE_PIPELINING_MODE_ON",
 }
-_GPU_HOST_SCANS = {"xla_gpu_enable_pipelined_host_offloading": True}
+_GPU_HOST_SCANS = {
+    "xla_gpu_enable_pipelined_host_offloading": True,
+    # In a CUDA graph, a layer's copies and its matmuls run one after another.
+    "xla_gpu_enable_command_buffer": "",
+}
 _TPU = dict.fromkeys(
     [
         "xla_enable_async_all_gather",

@@ -24,6 +24,16 @@ def test_only_a_scan_that_gathers_weights_is_pipelined():
     assert sum("pipeline" in x and "all_gather" in x for x in options) == 1
 
 
+def test_only_a_scan_that_offloads_goes_without_cuda_graphs():
+    model = dataclasses.replace(LLAMA_8B, depth=2, is_scanned=True)
+    step = ap.parallelize(
+        model.step, ap.make_mesh(dp=1), strategy={"offload": {"activations": True}}
+    )
+    jobs = step.plan(*model.types(1, 128))._execution.jobs
+    found = [options_for("gpu", x.program, None).get("xla_gpu_enable_command_buffer") for x in jobs]
+    assert found == [None, "", "", None]
+
+
 def test_a_cpu_gets_only_the_users():
     assert options_for("cpu", job(True), {"a": 1}) == {"a": 1}
 
