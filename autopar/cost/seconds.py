@@ -78,13 +78,14 @@ def op_seconds(op: Op, hardware: Hardware, moved: Mapping[Op, int]) -> Seconds:
     if op.name in primitives.RESHARDS:
         return _traffic(op, hardware)
     if op.name == primitives.FETCH:
-        # No compute hides the optimizer's fetches, but they hide its offloads.
+        # Nothing hides the optimizer's copies, and XLA mostly runs them one after another.
         seconds = host_seconds(hardware, _result_bytes(op))
         return Seconds(traffic=seconds) if op.role is Role.OTHER else Seconds(fetch=seconds)
-    if op.name == primitives.OFFLOAD and op.role is not Role.OTHER:
+    if op.name == primitives.OFFLOAD:
         attr = op.dist.operands[0] if op.dist_attr else None
-        return Seconds(offload=host_seconds(hardware, local_bytes(op.inputs[0], attr)))
-    if op not in moved or op.name == primitives.OFFLOAD:
+        seconds = host_seconds(hardware, local_bytes(op.inputs[0], attr))
+        return Seconds(traffic=seconds) if op.role is Role.OTHER else Seconds(offload=seconds)
+    if op not in moved:
         return _FREE
     own = inner_work(op)
     memory = memory_seconds(hardware, moved[op] + own.moved)

@@ -267,7 +267,7 @@ class Estimator:
         unhidden = exposed(self._hardware.overlap, reductions, backward * is_one_job)
         unhidden = unhidden + self._gather_seconds(FSDP_AXIS, sizes["read"]) * self._gathered_once
         if "optimizer" in self._offloaded:
-            unhidden = unhidden + host_seconds(self._hardware, sizes["state"] / shards)
+            unhidden = unhidden + 2 * host_seconds(self._hardware, sizes["state"] / shards)
         if self.exchanges and self._ranks > 1 and self.op_costs.analysis.has_backward:
             state = sizes["weights"] / self._fsdp_divisor(3) + sizes["state"] / shards
             leaves = sizes["leaves"].sum() * (

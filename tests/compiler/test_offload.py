@@ -90,7 +90,7 @@ def test_the_plan_holds_less_and_takes_longer(is_scanned):
     )
     moments = 2 / 3 * plain.estimate.memory["arguments"]
     assert plain.peak_bytes - state.peak_bytes >= 0.8 * moments
-    assert state.estimate.seconds - plain.estimate.seconds >= 0.5 * moments / 64e9
+    assert state.estimate.seconds - plain.estimate.seconds >= 2 * moments / 64e9
     assert both.peak_bytes <= state.peak_bytes
 
 
