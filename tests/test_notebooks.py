@@ -17,7 +17,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
     [pytest.param(x, marks=[pytest.mark.slow] * (x.name[0] in "456")) for x in NOTEBOOKS],
     ids=lambda x: x.stem,
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(3)
 def test_a_notebook_runs(path):
     command = [sys.executable, "-c", "from nbclient.cli import main; main()", str(path)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
