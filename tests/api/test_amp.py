@@ -53,7 +53,7 @@ def llama():
     ("dtype", "level", "rtol"),
     [("bfloat16", "o1", 2e-2), ("bfloat16", "o2", 2e-2), ("float16", "o1", 2e-3)],
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_gradients_are_float32_and_within_rounding(dtype, level, rtol):
     loss_fn, *args = llama()
     mixed = ap.amp(loss_fn, dtype, level=level)

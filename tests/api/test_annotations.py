@@ -93,7 +93,7 @@ def test_five_over_four_is_padded_inside_a_program():
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_random_reshards_inside_a_program(seed):
     rng = np.random.default_rng(seed)
     shape = [(4, 6), (5, 8), (0, 4), (8,), ()][seed % 5]
@@ -119,6 +119,7 @@ def test_random_reshards_inside_a_program(seed):
 
 
 @pytest.mark.parametrize("spelling", ["named", "bare", "ambient"])
+@pytest.mark.wide(2)
 def test_sharding_constraints(spelling):
     spec = P(P.UNCONSTRAINED, None, "tp")
     sharding = NamedSharding(MESH.to_jax(), spec) if spelling == "named" else spec

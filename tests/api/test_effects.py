@@ -165,7 +165,7 @@ def noisy(heard):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_callbacks_fire_once_in_order_with_one_devices_values(layout):
     ours, theirs = [], []
     for step in parallel(noisy(ours), **layout), jax.jit(noisy(theirs)):

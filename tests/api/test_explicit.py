@@ -77,7 +77,7 @@ def arguments():
 
 @pytest.mark.parametrize("fn", [layer, unreduced, automatic, looped])
 @pytest.mark.parametrize("has_mesh", [False, True])
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_results_have_jits_values_and_types(fn, has_mesh):
     with jax.set_mesh(mesh := mesh_of(data=4, model=2)):
         step, jitted = (
@@ -99,7 +99,7 @@ def test_results_have_jits_values_and_types(fn, has_mesh):
 
 @pytest.mark.parametrize("is_scanned", [False, True])
 @pytest.mark.parametrize("results", ["stages", "mesh"])
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_the_model_pipelines_when_its_mesh_gains_a_stage_axis(results, is_scanned):
     fn, strategy = stepping(layer, is_scanned), {"pipeline": {"accumulate_steps": 2}}
     with jax.set_mesh(mesh := mesh_of(stage=2, data=2, model=2)):

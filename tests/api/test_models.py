@@ -69,7 +69,7 @@ def problem(build):
     [({"dp": 4}, 1), ({"tp": 2}, 1), ({"pp": 2}, 4), ({"pp": 2, "dp": 2, "tp": 2}, 2)],
     ids=["dp", "tp", "pp", "all"],
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_loss_and_gradients_match_with_the_work_split(build, axes, micro):
     fn, params, shardings, expected = problem(build)
     step = parallel(fn, micro, shardings if "tp" in axes else None, **axes)

@@ -49,7 +49,7 @@ SETTINGS = [f"jax.config.update('{flag}', True)" for flag in FLAGS if flag in ja
 
 
 @pytest.mark.parametrize("setting", [*SETTINGS, "flax.config.update('nnx_graph_mode', False)"])
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_a_step_is_exact_and_each_attention_is_two_kernels(setting):
     assert run_script(SCRIPT.format(setting=setting)).strip() == "4"
 
@@ -69,5 +69,6 @@ REWRITTEN = """
 
 
 @pytest.mark.parametrize("flag", [flag for flag in FLAGS if flag in jax.config.values])
+@pytest.mark.wide(2)
 def test_mixed_precision_and_fusions_reach_into_checkpoints(flag):
     assert run_script(REWRITTEN.format(flag=flag)).strip() == "True [True]"

@@ -29,7 +29,7 @@ def assert_usable(params, expected):
 
 @pytest.mark.parametrize("executor", ["jobs", "single_program"])
 @pytest.mark.parametrize("axes", MESHES, ids=str)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_results_can_lie_on_the_whole_mesh_still_split(axes, executor):
     strategy = {"pipeline": {"accumulate_steps": 2, "executor": executor}}
     options = {"strategy": strategy, "results": "mesh", "donate_argnums": (0, 1)}
@@ -49,6 +49,7 @@ def test_results_can_lie_on_the_whole_mesh_still_split(axes, executor):
 
 
 @pytest.mark.parametrize("axes", MESHES, ids=str)
+@pytest.mark.wide(2)
 def test_on_mesh_copies_a_tree_once(axes):
     step, (expected, _) = parallel(sgd_step, donate=0, **axes), sgd_step(PARAMS, BATCH)
     params, _ = step(PARAMS, BATCH)

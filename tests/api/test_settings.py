@@ -74,7 +74,7 @@ def strict():
 @pytest.mark.parametrize(
     "mode", [strict, lambda: jax.debug_infs(True), lambda: jax.debug_nans(True)]
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_a_healthy_step_runs_in_the_debugging_modes(layout, mode):
     def loss(ws, batch):
         q = jnp.tanh(batch @ ws[0])
@@ -99,7 +99,7 @@ def test_a_healthy_step_runs_in_the_debugging_modes(layout, mode):
 @pytest.mark.parametrize(
     "mode", [strict, lambda: jax.debug_infs(True), lambda: jax.debug_nans(True)]
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_an_engine_runs_in_the_debugging_modes(mode, tmp_path):
     def loss_fn(ws, batch):
         q = jax.nn.standardize(jax.nn.gelu(batch @ ws[0] + ws[1][None, :1]) + batch)

@@ -109,7 +109,7 @@ def on_both_executors(names, quick_on_jobs, quick_on_single):
 
 
 @on_both_executors(UNCOUPLED, {*UNCOUPLED} - SINGLE - LONG, SINGLE)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_pipelined(name, executor):
     plan = assert_matches(name, micro=4, options={"executor": executor}, pp=2, dp=2)
     assert plan.fallbacks == [] and plan.warnings == []
@@ -119,7 +119,7 @@ def test_pipelined(name, executor):
 
 
 @on_both_executors(COUPLED, {"clip", "moe_ragged"}, {"moe_top2"})
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_coupled_models_are_exact_or_refused_by_line_and_can_be_averaged(name, executor):
     fn, args, expected = problem(name)
     if name in ("clip", "moe_ragged"):
@@ -171,7 +171,7 @@ def test_data_parallel_does_no_more_work_than_jit(name):
 
 
 @pytest.mark.parametrize("name", [zoo_case(name) for name in zoo.CASES])
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_fsdp(name):
     plan = assert_matches(name, fsdp=4)
     sizes = [leaf.size for leaf in jax.tree.leaves(problem(name)[1][0])]
@@ -180,7 +180,7 @@ def test_fsdp(name):
 
 
 @pytest.mark.parametrize("name", [zoo_case(name) for name in zoo.CASES])
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_tensor_parallel(name):
     plan = assert_matches(name, shardings=SHARDINGS[name], dp=2, tp=2)
     assert plan.fallbacks == []

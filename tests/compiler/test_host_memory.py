@@ -148,7 +148,7 @@ def test_an_export_returns_state_to_the_host(layout, tmp_path):
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_an_offloading_policy_is_honoured(policy, layout, is_scanned):
     def fn(ws, batch, policy=POLICIES[policy]):
         return jax.value_and_grad(loss_fn)(

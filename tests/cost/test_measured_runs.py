@@ -19,8 +19,8 @@ def assert_close(found):
     assert pairs and not wrong
 
 
-def test_two_layouts_that_are_quick_to_plan():
-    assert_close([*map(predict, [run for run in COUNTED if run.model.depth <= 12][-2:])])
+def test_the_runs_that_are_quick_to_plan():
+    assert_close([*map(predict, [run for run in COUNTED if run.model.depth <= 12][:3])])
 
 
 @pytest.mark.slow

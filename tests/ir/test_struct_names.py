@@ -114,7 +114,7 @@ def test_scopes_around_several_lines_stay_even_if_most_have_no_matmul(monkeypatc
         ("linen_remat", ["/LanguageModel/CheckpointBlock_3/attn/query/"]),
     ],
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_frameworks(name, expected):
     case = zoo.CASES[name]()
     assert set(expected) <= set(matmul_names(case.loss_fn, case.params, case.batch))

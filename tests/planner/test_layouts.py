@@ -38,7 +38,7 @@ def specs(plan):
 
 @pytest.mark.parametrize("hardware", [None, "h100"])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_it_finds_megatrons_layout(name, hardware):
     model = gpt2(256, 3, 1024, 128) if name == "gpt2" else small_llama(256, 3, 1024)
     megatron = model.shardings | ({"*.wte.embedding": ROW} if name == "gpt2" else {})

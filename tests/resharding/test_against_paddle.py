@@ -58,7 +58,7 @@ def test_all_the_pairs_are_here():
 
 
 @pytest.mark.parametrize("meshes", GROUPS)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_pairs(meshes):
     source, target = (ap.ProcessMesh(json.loads(ids)) for ids in meshes.split())
     rng, whole = np.random.default_rng(0), np.arange(64, dtype=np.float32).reshape(SHAPE)

@@ -16,13 +16,13 @@ MESHES = [
 
 
 @pytest.mark.parametrize("seed", range(120))
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_random_layouts_on_one_mesh_agree_with_numpy(seed):
     assert_random_reshard(np.random.default_rng(seed), *[MESHES[seed % len(MESHES)]] * 2)
 
 
 @pytest.mark.parametrize("seed", range(80))
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_random_layouts_across_meshes_agree_with_numpy(seed):
     rng = np.random.default_rng(seed)
     shapes = [(1,), (2,), (3,), (4,), (2, 2), (2, 2), (2, 3), (2, 2, 2)]

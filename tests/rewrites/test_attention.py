@@ -33,7 +33,7 @@ def small_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_it_fires_and_keeps_values_and_gradients(name):
     assert_rewrites(*SPELLINGS[name](), FLAG, ["attention over"])
 
@@ -117,6 +117,7 @@ def projected(attention):
 
 
 @pytest.mark.parametrize("axes", [{"dp": 2, "tp": 2}, {"cp": 4}], ids=str)
+@pytest.mark.wide(2)
 def test_fusing_costs_no_gather(axes):
     loss_fn, args = projected(by_hand(causal))
     shardings = {"*.[qkv]": P(None, "tp")} if "tp" in axes else None
@@ -133,6 +134,7 @@ def test_fusing_costs_no_gather(axes):
 
 
 @pytest.mark.parametrize("dim", [2, 1], ids=["heads", "queries"])
+@pytest.mark.wide(2)
 def test_an_uneven_split_costs_no_gather_and_its_padding_reaches_no_gradient(dim):
     mesh = ap.make_mesh(tp=3)
 

@@ -79,7 +79,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_each_spelling_runs_its_forward_half_once(name, wrapper):
     fn, args = SPELLINGS[name]()
     assert_halves(WRAPPERS[wrapper](fn), args, (1, 1))
@@ -102,7 +102,7 @@ def test_each_spelling_runs_its_forward_half_once(name, wrapper):
         (lambda fn: lambda q, k, v: fn(q, k, v) + lax.stop_gradient(fn(k, q, v)), (2, 1)),
     ],
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_other_surroundings(wrap, expected):
     assert_halves(jax.jit(wrap(by_hand(causal))), (Q, K, V), expected)
 
@@ -117,7 +117,7 @@ def test_one_gradient_alone_without_the_result(wanted):
 
 @pytest.mark.one_device
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_sixteen_bits(wrapper):
     def attention(q, k, v):
         softmax = lambda s: jax.nn.softmax(causal(s.astype("float32"))).astype(v.dtype)  # noqa: E731
@@ -129,7 +129,7 @@ def test_sixteen_bits(wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("heads", [1, 2, 4])
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_groups_that_are_joined_around_the_softmax(wrapper, heads):
     def attention(q, k, v, slopes):
         grouped = q.reshape(2, 11, heads, -1, 8)
@@ -254,7 +254,7 @@ def layers(is_scanned, length=12):
     ],
     ids=str,
 )
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_it_combines_with_every_kind_of_parallelism(axes, strategy, is_scanned):
     fn, args = layers(is_scanned)
     shardings = {"*.[qkv]": P(*[None] * (1 + bool(is_scanned)), "tp")} if "tp" in axes else None
@@ -293,7 +293,7 @@ def test_blocks_before_a_window_are_skipped():
 
 
 @pytest.mark.parametrize("build", [None, {}, FORCED], ids=["default", "a section", "forced"])
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_check_compares_with_the_untouched_function(build, monkeypatch):
     monkeypatch.setattr("autopar.rewrites.build._SCORES_WORTH_FUSING", 1)
     fn, args = layers(is_scanned=False)
@@ -311,6 +311,7 @@ def test_check_compares_with_the_untouched_function(build, monkeypatch):
 
 
 @pytest.mark.parametrize("axes", [{"dp": 1}, {"pp": 2, "dp": 2}], ids=str)
+@pytest.mark.wide(2)
 def test_an_export_holds_no_scores(axes, tmp_path, monkeypatch):
     monkeypatch.undo()
     fn, args = layers(is_scanned=True, length=1024)
@@ -325,6 +326,7 @@ def test_an_export_holds_no_scores(axes, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("sections", [{}, {"build": {}}, {"amp": {"dtype": "bfloat16"}}], ids=str)
+@pytest.mark.wide(2)
 def test_an_engine_fuses_and_tiles_unasked(sections, monkeypatch):
     monkeypatch.undo()
     model = PlainLlama(2, 16, 32, 2, 1, 16384, "float32")
@@ -336,6 +338,7 @@ def test_an_engine_fuses_and_tiles_unasked(sections, monkeypatch):
 
 
 @pytest.mark.parametrize("pad", [(), "t"], ids=["symbolic", "padded"])
+@pytest.mark.wide(2)
 def test_an_export_with_dynamic_sizes_holds_no_scores_at_its_buckets(pad, tmp_path, recwarn):
     def fn(batch):
         return jax.nn.dot_product_attention(batch, batch, batch, is_causal=True)

@@ -148,7 +148,7 @@ def branches(monkeypatch):
 
 @pytest.mark.one_device
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_cudnn(name, monkeypatch, branches):
     """Without a GPU, plain ops stand in for the library behind JAX's wrapper."""
     if not HAS_CUDNN:
@@ -170,7 +170,7 @@ def as_tpu(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_splash_in_interpret_mode(name, monkeypatch, as_tpu, branches):
     monkeypatch.setattr(libraries, "_IS_INTERPRETED", True)
     what, expected = run(CASES[name], "float32", 1e-5), CASES[name].splash

@@ -40,7 +40,7 @@ QUICK = {
         for layout in ("jit", "3d", "fsdp")
     ],
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_the_zoo_keeps_its_gradients(name, layout):
     case = zoo.CASES[name]()
     plain, args = gradient_step(case.loss_fn, case.has_aux), (case.params, case.batch)

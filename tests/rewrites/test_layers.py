@@ -115,7 +115,7 @@ FIRING = {
 
 
 @pytest.mark.parametrize("name", FIRING)
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_it_fires_and_keeps_less_for_the_backward_pass(name):
     make, flags, expected = FIRING[name]
     fn, args = make()

@@ -80,7 +80,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_gradients_match_in_a_quarter_of_the_memory(name):
     def loss_fn(params, batch):
         arrays = [jnp.einsum("btm,mhd->bthd", batch["x"], params[name]) for name in "qkv"]

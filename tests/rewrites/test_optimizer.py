@@ -34,6 +34,7 @@ def assert_two_steps_match(step, plain, tx):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.wide(2)
 def test_flat_updates_under_jit(name):
     tx, (params, batch) = OPTIMIZERS[name], mlp()
     built = ap.apply_build_strategy(training(tx), FUSED)
@@ -55,7 +56,7 @@ def test_flat_updates_under_jit(name):
     ],
     ids=str,
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_under_parallelize_no_layout_changes_and_no_more_is_sent(axes, strategy):
     tx, (params, batch) = OPTIMIZERS["clipped adamw"], mlp()
     plain, fused = (

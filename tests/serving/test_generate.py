@@ -78,6 +78,7 @@ def spread():
     ],
     ids=str,
 )
+@pytest.mark.wide(2)
 def test_greedy_tokens_are_the_whole_models_live_and_loaded(name, each, axes, tmp_path):
     live, expected = generator(name, each, **axes), without_cache(language_model(name)[2])
     assert len({*np.ravel(expected)}) >= 5
@@ -257,6 +258,7 @@ def test_a_ring_or_a_recurrent_state_is_refused(places):
 
 
 @pytest.mark.parametrize("axes", [{"dp": 1}, {"pp": 2}], ids=str)
+@pytest.mark.wide(2)
 def test_weights_may_lie_in_the_hosts_memory(axes, tmp_path):
     model, params, logits_of = language_model("llama")
     live = ap.Generator(model, on_host(params), ap.make_mesh(**axes), max_length=LENGTH)

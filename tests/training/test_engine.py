@@ -59,7 +59,7 @@ def by_hand(params, data, tx=TX):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_training_evaluation_and_prediction_with_short_batches(layout, monkeypatch):
     params, data = mlp()[0], batches(16, 5, 16)
     engine = ap.Engine(mlp_loss, TX, *LAYOUTS[layout])
@@ -167,6 +167,7 @@ def module_loss(model, batch):
 
 
 @pytest.mark.parametrize("trainable", [None, nnx.PathContains("last")])
+@pytest.mark.wide(2)
 def test_nnx_dropout_and_batch_statistics(trainable):
     data, model, wrt = batches(8, 8, 8), Net(nnx.Rngs(0)), trainable or nnx.Param
     engine = ap.Engine(module_loss, TX, ap.make_mesh(pp=2, dp=2), trainable=trainable)

@@ -68,7 +68,7 @@ def refilled():
 
 
 @pytest.mark.parametrize("data", [lambda: DATA, refilled, grain_dataset, grain_loader])
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_a_resumed_run_equals_an_unbroken_one(fit, data, tmp_path, capsys):
     (expected, whole), losses = fit(DATA if data is refilled else data(), steps=12), []
     for steps in (3, 5, 7, 12, 12):

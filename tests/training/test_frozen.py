@@ -132,6 +132,7 @@ def test_a_batch_leaf_among_the_metrics_is_no_frozen_weight(tmp_path):
 
 
 @pytest.mark.parametrize("is_linen", [False, True])
+@pytest.mark.wide(2)
 def test_patterns_name_the_weights_to_train(is_linen, tmp_path):
     def loss(tree, batch):
         return mlp_loss(tree["params"] if is_linen else tree, batch)

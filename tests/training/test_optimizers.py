@@ -30,7 +30,7 @@ def loss_fn(w, batch):
     ],
     ids=["plateau", "merged", "MultiSteps", "polyak", "lbfgs"],
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_an_optimizer_gets_the_loss(tx, axes, strategy, oracle):
     oracle, start = oracle or tx, np.zeros((8, 8), np.float32)
 
@@ -49,6 +49,7 @@ def test_an_optimizer_gets_the_loss(tx, axes, strategy, oracle):
 
 
 @pytest.mark.parametrize("trainable", [None, "params", ["params", OVERWRITTEN]], ids=str)
+@pytest.mark.wide(2)
 def test_fp8_scales_are_overwritten_by_their_gradients(trainable):
     layers = [nn.Dense(8, dot_general_cls=nn.Fp8DirectDotGeneralOp) for _ in range(2)]
     model, tx = nn.Sequential(layers), optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1))

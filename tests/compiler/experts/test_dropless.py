@@ -28,7 +28,7 @@ def assert_local(plan):
 
 @pytest.mark.parametrize("layout", [{"pp": 2, "dp": 2, "micro": 2}, {"ep": 4}], ids=str)
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_each_spelling_is_split(name, layout):
     fn, step = (fn := gradient_step(loss_of(SPELLINGS[name]))), parallel(fn, **layout)
     for params in EVEN, SKEWED:
@@ -49,7 +49,7 @@ def test_each_spelling_is_split(name, layout):
     ],
     ids=str,
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_it_combines_with_the_other_axes(layout):
     fn = gradient_step(loss_of(by_inverse))
     shardings = {"*.up": jax.P("ep", None, "tp"), "*.gate": jax.P("ep", None, "tp")}
@@ -64,7 +64,7 @@ def test_it_combines_with_the_other_axes(layout):
 
 @pytest.mark.parametrize("is_scanned", [False, True])
 @pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.dots_saveable, "no checkpoint"])
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_in_checkpoints_and_scans(policy, is_scanned):
     def wrap(layer):
         return layer if isinstance(policy, str) else jax.checkpoint(layer, policy=policy)
@@ -103,7 +103,7 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize("name", SPOILERS)
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_a_sort_that_matters_stays(name):
     plan = assert_exact(gradient_step(loss_of(spoilt(SPOILERS[name]))), EVEN[:1], X, dp=2)
     assert "sort" in {op.name for op in plan._execution.program.ops}

@@ -68,7 +68,7 @@ def test_a_transformer_with_fsdp_and_tp(mode, executor):
 
 @pytest.mark.parametrize("mode", ["Eager1F1B", "VPP", "ZBH1", "ZBVPP", "Auto"])
 @pytest.mark.parametrize("micro", [pytest.param(1, marks=pytest.mark.slow), 7])
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_any_micro_batch_count_with_a_weight_used_twice_and_a_skip(mode, micro):
     def loss_fn(params, batch):
         first = mlp_apply(params[:1], batch["x"])

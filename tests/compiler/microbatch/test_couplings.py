@@ -51,7 +51,7 @@ def stacked_bytes(plan):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_exact_for_at_most_one_more_forward_pass(name):
     plan = planned(gradient_step(LOSSES[name]), PARAMS, BATCH)
     assert (
@@ -68,7 +68,7 @@ def test_exact_for_at_most_one_more_forward_pass(name):
 
 
 @pytest.mark.parametrize("name", ["clip", "simcse", "scanned_balance", "one_batch_norm"])
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_activations_that_fit_are_kept_and_nothing_runs_twice(name):
     fn = gradient_step(LOSSES[name])
     plan = planned(fn, PARAMS, BATCH, **ROOMY)
@@ -83,7 +83,7 @@ def test_activations_that_fit_are_kept_and_nothing_runs_twice(name):
 
 @pytest.mark.parametrize("executor", ["jobs", "single_program"])
 @pytest.mark.parametrize("mode", ["FThenB", "Eager1F1B", "VPP", "ZBH1", "ZBVPP", "Auto"])
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_every_schedule_and_executor(mode, executor):
     pipeline = {"schedule_mode": mode, "executor": executor, "vpp_degree": 1 + ("VPP" in mode)}
     sections = ROOMY if (len(mode) + len(executor)) % 2 else {}
@@ -141,7 +141,7 @@ shifted.defvjp(lambda x: (x, None), lambda _, g: (g + 1e-3,))
         (lambda params, x: lax.scan(lambda x, _: (shifted(x), None), x, length=2)[0], False),
     ],
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_a_scalar_scales_the_gradients_only_if_backward_is_linear(layer, is_linear):
     build = {"fuse_dot_product_attention": True}
     plan = planned(gradient_step(with_layer(layer)), PARAMS, BATCH, build=build)

@@ -59,7 +59,7 @@ SURROUNDINGS = {
 
 @pytest.mark.parametrize("where", SURROUNDINGS)
 @pytest.mark.parametrize("name", NOT_LINEAR)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_it_sees_the_whole_sum(name, where):
     def fn(ws, zero, batch):
         def layer(h, w):

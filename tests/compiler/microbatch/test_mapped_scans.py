@@ -58,7 +58,7 @@ def with_a_scan_over_layers(params, batch):
 @pytest.mark.parametrize(
     "layout", [{"dp": 4}, {"fsdp": 4}, {"pp": 2, "dp": 2}, {"pp": 2, "dp": 2, "micro": 4}], ids=str
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_a_map_over_single_examples_is_split_and_pipelined(fn, layout):
     plan = assert_exact(fn, PARAMS, BATCH, **layout)
     whole = matmul_flops(jax.make_jaxpr(fn)(PARAMS, BATCH).jaxpr)

@@ -69,7 +69,7 @@ def updated_in_python(params, batch):
 @pytest.mark.parametrize(
     "layout", [{"dp": 4}, {"fsdp": 4}, {"pp": 2, "dp": 2}, {"pp": 2, "dp": 2, "micro": 2}], ids=str
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_own_slices_are_split_and_pipelined(fn, layout):
     plan = assert_exact(fn, PARAMS, BATCH, **layout)
     whole = matmul_flops(jax.make_jaxpr(fn)(PARAMS, BATCH).jaxpr)

@@ -44,7 +44,7 @@ PAIRS = {
 
 @pytest.mark.parametrize("layout", [{"pp": 2, "dp": 2, "micro": 4}, {"micro": 2}], ids=str)
 @pytest.mark.parametrize("name", PAIRS)
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_preference_pairs(name, layout):
     join, part = PAIRS[name]
 
@@ -88,7 +88,7 @@ def in_python(fn, rows, count):
         (in_python, 4, True),
     ],
 )
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_a_loss_over_chunks_of_tokens_or_examples(loop, count, is_flat, layout):
     def loss_fn(params, batch):
         hidden = mlp_apply(params[0], batch["x"])

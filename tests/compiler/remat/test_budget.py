@@ -40,7 +40,7 @@ def ends(model, where):
 
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("where", MESHES)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_less_memory_costs_more_work_and_keeps_the_numbers(where, is_scanned):
     model = dataclasses.replace(MODEL, is_scanned=is_scanned)
     (cheap, lean), args, work = ends(model, where), model.arguments(8, 64), []
@@ -54,6 +54,7 @@ def test_less_memory_costs_more_work_and_keeps_the_numbers(where, is_scanned):
 
 
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.wide(2)
 def test_only_the_stage_that_is_too_full_repeats(is_scanned):
     model = dataclasses.replace(MODEL, is_scanned=is_scanned)
     cheap, _ = ends(model, "stages")
@@ -87,6 +88,7 @@ def test_a_limit_that_nothing_meets_is_refused_and_a_budget_is_warned_of():
     [PlainLlama(8, 1024, 4096, 8, 8, 1024), PlainLlama(4, 4096, 14336, 32, 8, 1024)],
     ids=["narrow", "wide"],
 )
+@pytest.mark.wide(2)
 def test_without_micro_batches_a_scan_plans_like_its_layers_unrolled(model):
     auto = {"auto": {"hardware": "h100"}}
     unrolled, scanned = (

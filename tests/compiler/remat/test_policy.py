@@ -47,7 +47,7 @@ def recomputing(fn, recompute, axes, shardings=None, **pipeline):
         (scanned, STACK, {"dp": 2}, 1),
     ],
 )
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_each_level_trades_flops_for_compiled_memory(loss_fn, params, axes, micro):
     fn, flops, peaks = gradient_step(loss_fn), [], []
     expected = jax.jit(fn)(params, BATCH)

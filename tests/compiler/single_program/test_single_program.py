@@ -62,7 +62,7 @@ def unlike_stages():
         pytest.param("1F1B", 1, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_unlike_stages_train_on_every_schedule(mode, micro):
     fn, params, batch = unlike_stages()
     axes = {"pp": 2, "fsdp": 2, "tp": 2} if "V" in mode else {"pp": 4, "dp": 2}
@@ -83,6 +83,7 @@ def test_a_scan_over_layers(depth):
 
 
 @pytest.mark.parametrize("micro", [1, 2])
+@pytest.mark.wide(2)
 def test_two_loops_and_per_example_results(micro):
     for name in ("gan that shares its fakes", "evaluated_after_the_update"):
         assert_exact(test_split.STEPS[name], *mlp(), micro=micro, options=SINGLE, pp=2, dp=2)
@@ -115,6 +116,7 @@ def test_slices_by_hand_in_another_order():
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))]
 )
+@pytest.mark.wide(2)
 def test_stages_on_any_devices(seed):
     rng, stages = np.random.default_rng(seed), []
     for _ in range(rng.integers(1, 5)):

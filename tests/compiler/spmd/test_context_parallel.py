@@ -96,7 +96,7 @@ def sent(plan, *kinds):
 
 @pytest.mark.parametrize("is_scanned", [False, True])
 @pytest.mark.parametrize("mask", ["causal", "documents"])
-@pytest.mark.wide(2)
+@pytest.mark.wide(4)
 def test_each_device_takes_whole_heads(mask, is_scanned):
     plan = checked(loss_of(mask, is_scanned=is_scanned), weights(8, 4), cp=4)
     for op in halves(plan):
@@ -107,7 +107,7 @@ def test_each_device_takes_whole_heads(mask, is_scanned):
 
 @pytest.mark.parametrize("key_heads", [4, 2])
 @pytest.mark.parametrize("repeat", REPEATS)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_keys_and_values_travel_before_they_are_repeated(repeat, key_heads):
     plan = checked(loss_of(repeat=repeat), weights(16, key_heads), cp=4)
     head = 2 * LENGTH * HEAD * 4  # The bytes of one head, for the whole sequence.
@@ -121,7 +121,7 @@ def test_keys_and_values_travel_before_they_are_repeated(repeat, key_heads):
 @pytest.mark.parametrize("repeat", ["repeat", "groups"])
 @pytest.mark.parametrize("key_heads", [2, 4])
 @pytest.mark.parametrize("axes", [{"tp": 8}, {"tp": 4, "cp": 2}], ids=str)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_fewer_key_heads_than_devices(repeat, key_heads, axes):
     shardings = {"*.o": jax.P("tp"), "*.[qkv]": jax.P(None, "tp")}
     plan = checked(loss_of(repeat=repeat), weights(16, key_heads), shardings=shardings, **axes)
@@ -129,6 +129,7 @@ def test_fewer_key_heads_than_devices(repeat, key_heads, axes):
 
 
 @pytest.mark.parametrize("executor", ["jobs", "single_program"])
+@pytest.mark.wide(2)
 def test_a_window_moves_only_its_halo(executor):
     sections = {"pipeline": {"accumulate_steps": 2, "executor": executor}}
     plan = checked(loss_of("window"), weights(8, 2), sections=sections, pp=2, cp=4)
@@ -168,6 +169,7 @@ def test_on_h100s_each_device_has_cudnn_and_an_even_share(mask):
 
 
 @pytest.mark.parametrize("axes", [{"cp": 4}, {"fsdp": 2, "cp": 2}], ids=str)
+@pytest.mark.wide(2)
 def test_the_state_is_split_over_cp_as_over_fsdp(axes):
     tx, params = optax.sgd(0.1, momentum=0.9), weights(8, 4)
     fn, args = training(tx, loss_of()), (params, tx.init(params), BATCH)

@@ -92,6 +92,7 @@ def test_heads_that_do_not_divide_stay_whole_and_the_plan_says_so():
 
 
 @pytest.mark.parametrize("axes", [{"cp": 4}, {"pp": 2, "dp": 2, "cp": 2}], ids=str)
+@pytest.mark.wide(2)
 def test_no_device_holds_the_whole_score_matrix(axes):
     plan = assert_exact(*small_llama(), TOKENS, micro=axes.get("pp", 1), **axes)
     for rank in (0, plan.mesh.size - 1):
@@ -102,6 +103,7 @@ def test_no_device_holds_the_whole_score_matrix(axes):
 
 
 @pytest.mark.parametrize("axes", [{"ep": 4}, {"dp": 2, "ep": 2}], ids=str)
+@pytest.mark.wide(2)
 def test_tokens_move_to_their_experts(axes):
     model = MoE(MoEConfig(vocab_size=96, width=16, depth=2, heads=2, hidden=24, experts=4))
     params = random_weights(jax.eval_shape(model.init, jax.random.key(0), TOKENS)["params"])

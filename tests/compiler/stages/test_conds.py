@@ -42,7 +42,7 @@ PRECONDITIONERS = {
 @pytest.mark.parametrize("executor", ["jobs", "single_program"])
 @pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.parametrize("name", PRECONDITIONERS)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_a_preconditioner_runs_only_on_its_steps_and_stages(name, is_scanned, executor):
     def loss(ws, h):
         if is_scanned:

@@ -57,6 +57,7 @@ def train(tx, depth, micro=2, loss=loss_fn, **options):
 
 
 @pytest.mark.parametrize("micro", [1, 4])
+@pytest.mark.wide(2)
 def test_even_cuts_leave_each_layer_where_it_is_stored(micro):
     (params, opt_state), plan = train(ADAM, 8, micro, pp=4)
     stacks = [leaf for leaf in jax.tree.leaves((params, opt_state)) if leaf.shape[:1] == (8,)]
@@ -72,6 +73,7 @@ def test_even_cuts_leave_each_layer_where_it_is_stored(micro):
     ("depth", "options"),
     [(7, {"pp": 4}), (8, {"pp": 2, "mode": "ZBVPP", "options": {"vpp_degree": 2}})],
 )
+@pytest.mark.wide(2)
 def test_other_cuts_exchange_the_stack_once_per_step(depth, options):
     (params, _), plan = train(ADAM, depth, **options)
     assert bytes_on(0, params["layers"]) * options["pp"] == sum(
@@ -88,6 +90,7 @@ def test_other_cuts_exchange_the_stack_once_per_step(depth, options):
     [(optax.lamb(1e-2), 4), (optax.adafactor(1e-2, min_dim_size_to_factor=8), 5)],
     ids=["lamb", "adafactor"],
 )
+@pytest.mark.wide(2)
 def test_with_remat_fsdp_tp_and_optimizers_that_see_whole_leaves(tx, depth):
     loss = functools.partial(loss_fn, wrap=jax.checkpoint)
     shardings = {"params.layers.w": P(None, None, "tp")}

@@ -82,6 +82,7 @@ def test_stages_with_different_meshes_and_a_tied_weight(micro, executor):
 
 
 @both_executors
+@pytest.mark.wide(2)
 def test_going_back_to_a_mesh_and_overlapping_meshes(executor):
     meshes = [ap.ProcessMesh(ids, ["x"]) for ids in ([0, 1], [0, 1, 2, 3], [0, 1], [1, 0])]
 

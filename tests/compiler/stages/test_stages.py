@@ -65,7 +65,7 @@ def test_tied_gradients_and_the_global_norm_cross_once_per_step():
     [optax.adamw(0.1), optax.apply_if_finite(optax.lion(0.1), 3), optax.flatten(optax.adamw(0.1))],
     ids=["adamw", "if", "flat"],
 )
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_one_stage_updates_a_tied_weight_so_that_its_copies_stay_equal(tx, executor):
     def train(params, opt_state, batch):
         grads = jax.grad(lambda p: mlp_loss([*p, p[1], p[0]], batch))(params)

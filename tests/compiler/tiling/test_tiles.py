@@ -43,7 +43,7 @@ def large_arguments():
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.wide(4)
+@pytest.mark.wide(8)
 def test_large_values_are_tiled_unasked_in_a_quarter_of_the_memory(name):
     fn, args = gradient_step(LOSSES[name]), large_arguments()
     if name == "pairwise_distances":
@@ -57,7 +57,7 @@ def test_large_values_are_tiled_unasked_in_a_quarter_of_the_memory(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.wide(3)
+@pytest.mark.wide(6)
 def test_they_combine_with_a_mesh_and_cost_no_more_traffic(name):
     fn, args = gradient_step(LOSSES[name]), losses.arguments(length=13, vocabulary=42)
     step, plain = (tiled(fn, on, shardings=SPLIT_HEADS, dp=2, tp=2) for on in (True, False))
