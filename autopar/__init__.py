@@ -5,6 +5,7 @@ Everything else may change between releases.
 """
 
 from autopar import ops
+from autopar._version import __version__ as __version__
 from autopar.api.amp import amp, with_loss_scaling
 from autopar.api.annotations import name_struct, reshard, shard_tensor, with_rule
 from autopar.api.build import apply_build_strategy
@@ -71,8 +72,6 @@ from autopar.stored_array import StoredArray, open_safetensors
 from autopar.training.engine import Engine
 from autopar.training.loop import History
 from autopar.training.state import TrainState
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Amp",

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar import __version__
+from autopar._version import __version__
 from autopar.api.check import check
 from autopar.api.parallelize import parallelize
 from autopar.errors import AutoparError, MeshError
