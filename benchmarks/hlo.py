@@ -1,13 +1,14 @@
-"""Reads bytes off compiled HLO."""
+"""Reads traffic, and its order, off compiled HLO."""
 
 import collections
+import functools
 import math
 import re
 from collections.abc import Iterator
 
 _OP = re.compile(r"^\s*(?:ROOT )?%?[\w.-]+ = (\(.*?\)|\S+) ([\w-]+)\((.*)$", re.MULTILINE)
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
-_CALLED = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{.*?\}|[%\w.-]+)")
+_CALLED = re.compile(r"\b(?:body|calls|condition|to_apply|\w+_computations?)=(\{.*?\}|[%\w.-]+)")
 # What a device sends, as a multiple of the result, in a group of n.
 _SENT = {
     "all-reduce": lambda n: 2 * (n - 1) / n,
@@ -101,3 +102,31 @@ def overlapped(text: str, by_matmuls: bool = False) -> tuple[int, int]:
                 continue
             started = dict.fromkeys(started, True)
     return sum(ended), len(ended)
+
+
+def unordered_collectives(text: str) -> list[tuple[str, str]]:
+    """The pairs of ops that XLA:CPU may run at once, though both communicate.
+
+    One of a pair is a loop or a branch with collectives inside, and neither depends on the other.
+    """
+    bodies, pairs = _computations(text), []
+
+    @functools.cache
+    def communicates(op: str, rest: str) -> bool:
+        called = re.findall(r"[\w.-]+", " ".join(_CALLED.findall(rest)))
+        inner = (found[1:] for name in called for found in _OP.findall(bodies[name]))
+        return op in _SENT or any(communicates(*found) for found in inner)
+
+    for body in bodies.values():
+        earlier: dict[str, set[str]] = {}  # For each op, those that communicate and precede it.
+        is_plain: dict[str, bool] = {}
+        for line in filter(None, map(_OP.match, body.splitlines())):
+            name, (_, op, rest) = re.findall(r"%[\w.-]+", line[0])[0], line.groups()
+            operands = re.findall(r"%[\w.-]+", rest.partition(")")[0])
+            earlier[name] = set().union(*(earlier[x] for x in operands))
+            if communicates(op, rest):
+                others = [x for x in is_plain if x not in earlier[name]]
+                is_plain[name] = op in _SENT
+                pairs += [(x, name) for x in others if not (is_plain[x] and is_plain[name])]
+                earlier[name].add(name)
+    return pairs

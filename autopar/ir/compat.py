@@ -109,6 +109,12 @@ def has_side_effects(eqn: JaxprEqn) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
+def named_axes(eqn: JaxprEqn) -> tuple[str, ...]:
+    """The mesh axes of a collective or an `axis_index`. Other equations have none."""
+    axes = eqn.params.get("axis_name", eqn.params.get("axes", ()))
+    return tuple(a for a in (axes if isinstance(axes, tuple) else (axes,)) if isinstance(a, str))
+
+
 def no_ambient_mesh() -> contextlib.AbstractContextManager[Any]:
     """A context that suspends the user's `jax.set_mesh`."""
     if jax.sharding.get_abstract_mesh().empty:

@@ -97,8 +97,13 @@ def _wait_for(x: Any, signal: jax.Array) -> Any:
     An optimization barrier would be simpler, but XLA:CPU 0.10 drops it, and on GPUs it costs more
     memory and overlap than the select does: see docs/performance.md.
     """
+    return jnp.where(true_after(signal), x, jnp.zeros_like(x))
+
+
+def true_after(signal: jax.Array) -> jax.Array:
+    """A scalar that is always true, but that XLA cannot compute before the float array `signal`."""
     entry = lax.slice(signal, [0] * signal.ndim, [1] * signal.ndim).reshape(())
-    return jnp.where((entry <= np.inf) | jnp.isnan(entry), x, jnp.zeros_like(x))
+    return (entry <= np.inf) | jnp.isnan(entry)
 
 
 def bind(op: Op, args: Sequence[Any], apply: Apply | None = None) -> Sequence[Any]:

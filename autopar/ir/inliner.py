@@ -24,7 +24,7 @@ from autopar.layout.constraint import Constraint
 
 # The call primitives to inline, and the param that holds each one's jaxpr. The step is already
 # differentiated, so custom derivative rules can be dropped.
-_CALLS = {
+CALLS = {
     "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
     "composite": "jaxpr",
@@ -160,8 +160,8 @@ class Inliner:
             return self._inline(compat.checkpoint_params(params)["jaxpr"], inputs, origin)
         if name == "jit":
             origin = dataclasses.replace(origin, call=object())
-        if name in _CALLS:
-            return self._inline(params[_CALLS[name]], inputs, origin)
+        if name in CALLS:
+            return self._inline(params[CALLS[name]], inputs, origin)
         if name == "custom_linear_solve":  # Its operands are four sets of constants, then b.
             lengths = params["const_lengths"]
             start = lengths.matvec + lengths.vecmat

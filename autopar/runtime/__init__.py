@@ -4,6 +4,7 @@ executable.py      the jobs as instructions over numbered buffers
 runner.py          compiles those instructions, and dispatches them
 compile.py         one job as a jitted `shard_map`, and JAX's cache on disk
 compiler_options.py  the options that make XLA overlap traffic with compute
+collective_order.py  keeps simulated devices from mixing up two collectives
 transfers.py       moves buffers between stages
 single_program.py  the other executor, which runs the step as one `shard_map`
 arrays.py          splits the user's arrays among stages, and joins them again

@@ -19,6 +19,7 @@ from autopar.ir.program import Value
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.runtime.arrays import sharding_of
+from autopar.runtime.collective_order import with_ordered_collectives
 from autopar.waiting import note, waiting, without_collections
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ def compile_all(
     return compiled
 
 
-def jit_job(job: JobProgram, has_flag: bool) -> Any:
+def jit_job(job: JobProgram, has_flag: bool, platforms: Sequence[str] = ()) -> Any:
     """A function from the job's buffers to its outputs, and perhaps a flag to wait on."""
     program = job.program
     input_attrs, output_attrs = program.input_attrs, [program.attrs[v] for v in program.outputs]
@@ -73,13 +74,22 @@ def jit_job(job: JobProgram, has_flag: bool) -> Any:
         [sharding_of(program.attrs[v], v.is_on_host) for v in side]
         for side in (program.inputs, program.outputs)
     )
-    return jit_on_shards(run, ins, outs + [flag] * has_flag, job.donated)
+    return jit_on_shards(run, ins, outs + [flag] * has_flag, job.donated, platforms)
 
 
 def jit_on_shards(
-    run: Callable[..., Any], ins: Sequence[Any], outs: Sequence[Any], donated: int = 0
+    run: Callable[..., Any],
+    ins: Sequence[Any],
+    outs: Sequence[Any],
+    donated: int = 0,
+    platforms: Sequence[str] = (),
 ) -> Any:
-    """`run` as a function of each device's shards, which donates its first inputs."""
+    """`run` as a function of each device's shards, which donates its first inputs.
+
+    It will be lowered for `platforms`, by default for this machine's.
+    """
+    if outs[0].mesh.size > 1 and "cpu" in (platforms or [jax.devices()[0].platform]):
+        run = with_ordered_collectives(run)
     # The primitives were traced outside `shard_map`, so they carry no types for it to check.
     mapped = jax.shard_map(
         run,

@@ -17,6 +17,7 @@ import numpy as np
 import autopar as ap
 from autopar.compiler.spmd import collective_matmul
 from autopar.rewrites.attention import blockwise
+from benchmarks.hlo import unordered_collectives
 from tests.compiling import start_devices
 from tests.fuzz.cases import make_case
 from tests.oracle import ROOT, assert_replicas_agree
@@ -33,6 +34,8 @@ def worst_error(case, flags=None):
         plan = step.plan(*case.args)
         flags.update(rewrite.flag for rewrite in plan.rewrites)
         flags.update(["coupled"] * ("Examples interact" in str(plan)))
+    for executable in step.compile(*case.args).values():
+        assert not (pairs := unordered_collectives(executable.as_text())), f"unordered {pairs}"
     found = step(*case.args)
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True))

@@ -22,7 +22,7 @@ def test_every_primitive_is_accounted_for():
     modules = jax.lax, jax.lax.linalg, jax.extend.core.primitives, jax.extend.random
     found = (value for module in modules for value in vars(module).values())
     primitives = {value.name for value in found if isinstance(value, jax.extend.core.Primitive)}
-    read_away = {*inliner._CALLS, *inliner._IDENTITIES, *refs.ACCESSES}
+    read_away = {*inliner.CALLS, *inliner._IDENTITIES, *refs.ACCESSES}
     read_away |= {"custom_linear_solve", "remat2", "reshard", "sharding_constraint"}
     excused = {name for names in REASONS.values() for name in names.split()}
     assert len(primitives) > 150 and excused.isdisjoint(registry._registry)

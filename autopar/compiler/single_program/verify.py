@@ -20,8 +20,8 @@ def verify_branches(jaxpr: Any, choosing: Collection[str], in_branch: bool = Fal
     devices that run one take the same side.
     """
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
-        name, axes = eqn.primitive.name, eqn.params.get("axis_name", eqn.params.get("axes", ()))
-        crosses = any(axis in choosing for axis in (axes if isinstance(axes, tuple) else (axes,)))
+        name, axes = eqn.primitive.name, compat.named_axes(eqn)
+        crosses = any(axis in choosing for axis in axes)
         spans_axes = name != "axis_index" and not eqn.params.get("axis_index_groups")
         if in_branch and (name == "ppermute" or (crosses and spans_axes)):
             refuse_in_branch(Origin(tracebacks=(eqn.source_info.traceback,)).source, name, axes)

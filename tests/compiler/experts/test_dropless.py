@@ -123,13 +123,16 @@ def test_an_accelerator_sends_only_the_real_rows(monkeypatch):
             out = jnp.where(is_real[:, None], rows[starts[me] + at], out)
         return out
 
+    def ragged_on_cpu(*args, cpu, default, choose=lax.platform_dependent):
+        return choose(*args, cpu=default if default.__name__ == "ragged" else cpu, default=default)
+
     def step():
         return ap.parallelize(fn, ap.make_mesh(ep=4), strategy={"auto": {"hardware": "h100"}})
 
     fn = gradient_step(loss_of(by_inverse))
     assert "ragged_all_to_all" in str(step().plan(EVEN, X).program(0).jaxpr)
     monkeypatch.setattr(lax, "ragged_all_to_all", emulated)
-    monkeypatch.setattr(lax, "platform_dependent", lambda x, cpu, default: default(x))
+    monkeypatch.setattr(lax, "platform_dependent", ragged_on_cpu)
     for params in EVEN, SKEWED:
         assert_same(step()(params, X), jax.jit(fn)(params, X))
 

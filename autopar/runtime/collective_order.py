@@ -1,0 +1,160 @@
+"""Makes simulated devices run a program's collectives one after another.
+
+XLA:CPU starts a collective as soon as the one before has started. A plain one blocks, but a loop or
+a branch with collectives inside may still be running. Devices pair their collectives only by the
+group and the channel, and JAX gives all of them one channel. So a collective inside a loop can be
+paired with one outside it, which crashes the process or gives wrong numbers.
+
+The order is a data dependency, since XLA:CPU drops optimization barriers. A boolean *token*, which
+is always true, is computed from each collective's result, and selects the next one's operand.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from autopar.ir import compat
+from autopar.ir.evaluate import true_after
+from autopar.ir.inliner import CALLS
+from autopar.ir.program import is_key
+
+_Results = tuple[Any, Sequence[Any]]
+"""The token, and the outputs."""
+
+
+def with_ordered_collectives(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, a function of one device's shards. It changes only if control flow has collectives."""
+    inlined = jax.jit(run, inline=True)
+
+    @functools.wraps(run)
+    def ordered(*shards: Any) -> Any:
+        jaxpr = inlined.trace(*shards).jaxpr
+        if not _communicates_in_control_flow(jaxpr):
+            return inlined(*shards)
+        return tuple(_run(jaxpr, np.True_, shards)[1])
+
+    return ordered
+
+
+def _inner_eqns(eqn: JaxprEqn) -> list[JaxprEqn]:
+    return [inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns]
+
+
+def _communicates(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a collective or holds one. `axis_index` has an axis, but no operand."""
+    return bool(eqn.invars and compat.named_axes(eqn)) or any(map(_communicates, _inner_eqns(eqn)))
+
+
+def _communicates_in_control_flow(jaxpr: Any) -> bool:
+    return any(
+        _communicates_in_control_flow(eqn.params[CALLS[eqn.primitive.name]])
+        if eqn.primitive.name in CALLS
+        else any(map(_communicates, _inner_eqns(eqn)))
+        for eqn in compat.open_jaxpr(jaxpr)[0].eqns
+    )
+
+
+def _run(jaxpr: Any, token: Any, args: Sequence[Any]) -> _Results:
+    """Evaluates `jaxpr`, and threads `token` through the equations that communicate."""
+    jaxpr, consts = compat.open_jaxpr(jaxpr)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        operands, info = [read(atom) for atom in eqn.invars], eqn.source_info
+        scopes = source_info_util.current_name_stack() + info.name_stack
+        with source_info_util.user_context(info.traceback, name_stack=scopes), eqn.ctx.manager:
+            if _communicates(eqn):
+                token, results = _RULES.get(eqn.primitive.name, _collective)(eqn, token, operands)
+            else:
+                results = _bind(eqn, operands)
+        env.update(zip(eqn.outvars, results, strict=True))
+    return token, [read(atom) for atom in jaxpr.outvars]
+
+
+def _bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def _collective(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+    results = _bind(eqn, [_after(token, x) for x in args])
+    for result in results:
+        if 0 not in result.shape:
+            token = _token_of(result)
+    return token, results
+
+
+@functools.partial(jax.jit, inline=True)
+def _after(token: Any, x: Any) -> Any:
+    """`x`. The other side of the select is no constant, or XLA could fold it for a constant `x`."""
+    if is_key(x.dtype):
+        data = _after(token, jax.random.key_data(x))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return lax.select(token, x, lax.full_like(x, token))
+
+
+@jax.jit
+def _token_of(x: Any) -> Any:
+    """An export has one program for all platforms, and the others need no order."""
+    numbers = jnp.real(jax.random.key_data(x) if is_key(x.dtype) else x).astype(np.float32)
+    token = true_after(numbers)
+    return lax.platform_dependent(cpu=lambda: token, default=lambda: np.True_)
+
+
+def _call(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+    return _run(eqn.params[CALLS[eqn.primitive.name]], token, args)
+
+
+def _scan(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+    start, count = compat.scan_arity(eqn.params)
+    consts, init, stacked = args[:start], args[start : start + count], args[start + count :]
+
+    def body(state: _Results, xs: Sequence[Any]) -> tuple[_Results, Sequence[Any]]:
+        token, results = _run(eqn.params["jaxpr"], state[0], [*consts, *state[1], *xs])
+        return (token, results[:count]), results[count:]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    (token, final), ys = lax.scan(body, (token, init), stacked, **options)
+    return token, [*final, *ys]
+
+
+def _while(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+    """A loop's test cannot return a token, so it runs before the loop and at the body's end."""
+    params = eqn.params
+    start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def tested(token: Any, carry: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
+        token, (goes_on,) = _run(params["cond_jaxpr"], token, [*args[:start], *carry])
+        return goes_on, token, list(carry)
+
+    def body(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
+        _, token, carry = state
+        return tested(*_run(params["body_jaxpr"], token, [*args[start:end], *carry]))
+
+    _, token, final = lax.while_loop(lambda state: state[0], body, tested(token, args[end:]))
+    return token, final
+
+
+def _cond(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+    """Binds the primitive itself, since `lax.switch` would drop its other params."""
+    index, *operands = args
+    branches = tuple(
+        jax.make_jaxpr(functools.partial(_run, branch))(token, operands)
+        for branch in eqn.params["branches"]
+    )
+    params = eqn.params | {"branches": branches}
+    token, *results = eqn.primitive.bind(index, token, *operands, **params)
+    return token, results
+
+
+_RULES = {"scan": _scan, "while": _while, "cond": _cond, **dict.fromkeys(CALLS, _call)}

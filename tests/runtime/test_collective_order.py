@@ -1,0 +1,129 @@
+"""The race itself is rare, so these read the order off the compiled program."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import autopar as ap
+from autopar.runtime.compile import jit_on_shards
+from benchmarks.hlo import unordered_collectives
+from tests.fuzz.run import is_good, verdicts
+from tests.oracle import assert_same, gradient_step, normal, parallel
+
+RING = [(i, (i + 1) % 4) for i in range(4)]
+
+
+def mixed(x):
+    return jnp.tanh(lax.psum(x, "dp"))
+
+
+def scan(x, length=3, **options):
+    return lax.scan(lambda c, _: (mixed(c), c), x, length=length, **options)[1].sum(0)
+
+
+def summing_test(x):
+    return lax.while_loop(lambda c: lax.psum(jnp.abs(c).sum(), "dp") < 99, lambda c: 2 * c, x)
+
+
+def branch(x):
+    return lax.cond(lax.pmax(x.max(), "dp") > 0, mixed, jnp.cos, x)
+
+
+CONTROL_FLOW = {
+    "scan": scan,
+    "scan with a remainder": lambda x: scan(x, length=5, unroll=2, reverse=True),
+    "while": lambda x: lax.while_loop(
+        lambda c: c[0] < 3, lambda c: (c[0] + 1, mixed(c[1])), (0, x)
+    )[1],
+    "while's test": summing_test,
+    "cond": branch,
+    "in a call": jax.jit(scan),
+    "nested": lambda x: lax.scan(lambda c, _: (scan(c) + branch(-c), None), x, length=2)[0],
+}
+
+
+def passed_key(x):
+    key = jax.random.fold_in(jax.random.key(0), lax.axis_index("dp"))
+    return jax.random.uniform(lax.ppermute(key, "dp", RING), x.shape)
+
+
+OTHERS = {
+    "another loop": scan,
+    "a constant": lambda x: lax.ppermute(jnp.zeros(x.shape), "dp", RING) + x,
+    "booleans": lambda x: lax.ppermute(x > 0, "dp", RING),
+    "complex numbers": lambda x: lax.psum(x * 1j, "dp").imag,
+    "a key": passed_key,
+    "no numbers": lambda x: lax.ppermute(x / 0 * jnp.arange(3), "dp", RING),
+}
+
+
+def on_shards(run, platforms=()):
+    rows = NamedSharding(ap.make_mesh(dp=4).to_jax(), P("dp"))
+    return jit_on_shards(run, [rows] * 2, [rows] * 2, platforms=platforms)
+
+
+@pytest.mark.parametrize(
+    ("loop", "other"),
+    [(name, "another loop") for name in CONTROL_FLOW] + [("scan", name) for name in [*OTHERS][1:]],
+)
+def test_no_collective_can_run_beside_control_flow_that_has_some(loop, other):
+    def run(x, y):
+        return CONTROL_FLOW[loop](x), OTHERS[other](y)
+
+    args = normal(8, 3), normal(8, 3, seed=1)
+    ordered = on_shards(run).lower(*args).compile()
+    assert unordered_collectives(on_shards(run, ["cuda"]).lower(*args).compile().as_text())
+    assert not unordered_collectives(ordered.as_text())
+    apart = [on_shards(lambda x, y, i=i: (run(x, y)[i], x), ["cuda"])(*args)[0] for i in range(2)]
+    for found, expected in zip(ordered(*args), apart, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_a_program_without_collectives_in_control_flow_is_unchanged():
+    def run(x, y):
+        return mixed(lax.scan(lambda c, _: (c * c, None), x, length=3)[0]), mixed(y)
+
+    args = normal(8, 3), normal(8, 3)
+    assert on_shards(run).lower(*args).as_text() == on_shards(run, ["tpu"]).lower(*args).as_text()
+
+
+def two_towers(params, batch):
+    def tower(x, weights):
+        return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, weights)[0]
+
+    return jnp.mean(tower(batch, params["left"]) * tower(batch, params["right"]))
+
+
+TOWERS = {"left": normal(3, 8, 8) / 3, "right": normal(3, 8, 8, seed=1) / 3}
+
+
+@pytest.mark.parametrize("executor", ["jobs", "single_program"])
+def test_two_scanned_towers_take_turns(executor):
+    fn, args = gradient_step(two_towers), (TOWERS, normal(8, 8))
+    strategy = {"pipeline": {"accumulate_steps": 2, "executor": executor}}
+    shardings = {"params.*": P(None, "tp")}
+    step = ap.parallelize(fn, ap.make_mesh(dp=2, tp=2), strategy=strategy, shardings=shardings)
+    assert_same(step(*args), jax.jit(fn)(*args))
+    assert not [x for c in step.compile(*args).values() for x in unordered_collectives(c.as_text())]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_an_export_has_the_order_on_cpus_alone(tmp_path, platform):
+    args = TOWERS, normal(8, 8)
+    step = parallel(two_towers, shardings={"params.*": P(None, "tp")}, tp=2)
+    ap.export(step, *args, path=tmp_path / "towers")
+    assert_same(ap.load_exported(tmp_path / "towers")(*args), jax.jit(two_towers)(*args))
+    (file,) = tmp_path.rglob("*.stablehlo")
+    exported = jax.export.deserialize(bytearray(file.read_bytes()))
+    shardings = exported.in_shardings_jax(ap.make_mesh(tp=2).to_jax())
+    traced = jax.jit(exported.call, in_shardings=shardings).trace(*exported.in_avals)
+    text = traced.lower(lowering_platforms=(platform,)).compile().as_text()
+    assert bool(unordered_collectives(text)) == (platform == "cuda")
+
+
+def test_the_random_program_that_crashed():
+    assert is_good(verdicts([5521])[5521])
