@@ -119,14 +119,15 @@ def unordered_collectives(text: str) -> list[tuple[str, str]]:
 
     for body in bodies.values():
         earlier: dict[str, set[str]] = {}  # For each op, those that communicate and precede it.
-        is_plain: dict[str, bool] = {}
+        communicating: dict[str, str] = {}  # The kind of each op so far that communicates.
         for line in filter(None, map(_OP.match, body.splitlines())):
             name, (_, op, rest) = re.findall(r"%[\w.-]+", line[0])[0], line.groups()
             operands = re.findall(r"%[\w.-]+", rest.partition(")")[0])
             earlier[name] = set().union(*(earlier[x] for x in operands))
             if communicates(op, rest):
-                others = [x for x in is_plain if x not in earlier[name]]
-                is_plain[name] = op in _SENT
-                pairs += [(x, name) for x in others if not (is_plain[x] and is_plain[name])]
+                for other, kind in communicating.items():
+                    if other not in earlier[name] and not (op in _SENT and kind in _SENT):
+                        pairs.append((other, name))
+                communicating[name] = op
                 earlier[name].add(name)
     return pairs

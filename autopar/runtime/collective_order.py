@@ -1,12 +1,13 @@
 """Makes simulated devices run a program's collectives one after another.
 
-XLA:CPU starts a collective as soon as the one before has started. A plain one blocks, but a loop or
-a branch with collectives inside may still be running. Devices pair their collectives only by the
-group and the channel, and JAX gives all of them one channel. So a collective inside a loop can be
-paired with one outside it, which crashes the process or gives wrong numbers.
+XLA:CPU starts independent ops without waiting. A collective outside control flow blocks until it is
+done, but a loop or a branch with collectives inside does not. Devices pair their collectives only
+by the group and the channel, and JAX gives all of them one channel. So a collective inside a loop
+can be paired with one outside it, which crashes the process or gives wrong numbers.
 
 The order is a data dependency, since XLA:CPU drops optimization barriers. A boolean *token*, which
-is always true, is computed from each collective's result, and selects the next one's operand.
+is always true, is computed from each collective's result. The next collective's operands pass
+through a `select` on it. The price is that XLA no longer merges these collectives.
 """
 
 import functools
@@ -25,13 +26,12 @@ from autopar.ir.evaluate import true_after
 from autopar.ir.inliner import CALLS
 from autopar.ir.program import is_key
 
-_Results = tuple[Any, Sequence[Any]]
-"""The token, and the outputs."""
+_TokenAndValues = tuple[Any, Sequence[Any]]
 
 
 def with_ordered_collectives(run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, a function of one device's shards. It changes only if control flow has collectives."""
-    inlined = jax.jit(run, inline=True)
+    """Orders the collectives of `run`, a function of shards, if a loop or a branch holds any."""
+    inlined = jax.jit(run, inline=True)  # Caches the trace, so that `run` is traced once.
 
     @functools.wraps(run)
     def ordered(*shards: Any) -> Any:
@@ -53,15 +53,17 @@ def _communicates(eqn: JaxprEqn) -> bool:
 
 
 def _communicates_in_control_flow(jaxpr: Any) -> bool:
-    return any(
-        _communicates_in_control_flow(eqn.params[CALLS[eqn.primitive.name]])
-        if eqn.primitive.name in CALLS
-        else any(map(_communicates, _inner_eqns(eqn)))
-        for eqn in compat.open_jaxpr(jaxpr)[0].eqns
-    )
+    """Whether a loop or a branch holds a collective. A call counts as its own equations."""
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        if eqn.primitive.name in CALLS:
+            if _communicates_in_control_flow(eqn.params[CALLS[eqn.primitive.name]]):
+                return True
+        elif any(map(_communicates, _inner_eqns(eqn))):
+            return True
+    return False
 
 
-def _run(jaxpr: Any, token: Any, args: Sequence[Any]) -> _Results:
+def _run(jaxpr: Any, token: Any, args: Sequence[Any]) -> _TokenAndValues:
     """Evaluates `jaxpr`, and threads `token` through the equations that communicate."""
     jaxpr, consts = compat.open_jaxpr(jaxpr)
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
@@ -86,17 +88,21 @@ def _bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     return result if eqn.primitive.multiple_results else [result]
 
 
-def _collective(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+def _collective(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:
+    """Orders a collective. Any other equation without a rule is ordered as a whole."""
     results = _bind(eqn, [_after(token, x) for x in args])
     for result in results:
-        if 0 not in result.shape:
-            token = _token_of(result)
+        if 0 not in result.shape:  # An empty array has no entry to depend on.
+            token = _token_after(result)
     return token, results
 
 
 @functools.partial(jax.jit, inline=True)
 def _after(token: Any, x: Any) -> Any:
-    """`x`. The other side of the select is no constant, or XLA could fold it for a constant `x`."""
+    """Returns `x`, made to depend on `token`.
+
+    The unused side is built from `token`, since XLA folds a select between equal constants.
+    """
     if is_key(x.dtype):
         data = _after(token, jax.random.key_data(x))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
@@ -104,23 +110,24 @@ def _after(token: Any, x: Any) -> Any:
 
 
 @jax.jit
-def _token_of(x: Any) -> Any:
-    """An export has one program for all platforms, and the others need no order."""
+def _token_after(x: Any) -> Any:
+    """A token that depends on `x`. Off the CPU it is a constant, so an export's selects fold."""
     numbers = jnp.real(jax.random.key_data(x) if is_key(x.dtype) else x).astype(np.float32)
     token = true_after(numbers)
     return lax.platform_dependent(cpu=lambda: token, default=lambda: np.True_)
 
 
-def _call(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+def _call(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:
     return _run(eqn.params[CALLS[eqn.primitive.name]], token, args)
 
 
-def _scan(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+def _scan(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:
     start, count = compat.scan_arity(eqn.params)
     consts, init, stacked = args[:start], args[start : start + count], args[start + count :]
 
-    def body(state: _Results, xs: Sequence[Any]) -> tuple[_Results, Sequence[Any]]:
-        token, results = _run(eqn.params["jaxpr"], state[0], [*consts, *state[1], *xs])
+    def body(state: _TokenAndValues, xs: Sequence[Any]) -> tuple[_TokenAndValues, Sequence[Any]]:
+        token, carry = state
+        token, results = _run(eqn.params["jaxpr"], token, [*consts, *carry, *xs])
         return (token, results[:count]), results[count:]
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
@@ -128,24 +135,25 @@ def _scan(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
     return token, [*final, *ys]
 
 
-def _while(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
-    """A loop's test cannot return a token, so it runs before the loop and at the body's end."""
+def _while(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:
+    """The predicate cannot return a token, so it runs before the loop and at the body's end."""
     params = eqn.params
     start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-    def tested(token: Any, carry: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
+    def with_predicate(token: Any, carry: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
         token, (goes_on,) = _run(params["cond_jaxpr"], token, [*args[:start], *carry])
         return goes_on, token, list(carry)
 
     def body(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
         _, token, carry = state
-        return tested(*_run(params["body_jaxpr"], token, [*args[start:end], *carry]))
+        return with_predicate(*_run(params["body_jaxpr"], token, [*args[start:end], *carry]))
 
-    _, token, final = lax.while_loop(lambda state: state[0], body, tested(token, args[end:]))
+    init = with_predicate(token, args[end:])
+    _, token, final = lax.while_loop(lambda state: state[0], body, init)
     return token, final
 
 
-def _cond(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _Results:
+def _cond(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:
     """Binds the primitive itself, since `lax.switch` would drop its other params."""
     index, *operands = args
     branches = tuple(

@@ -18,6 +18,7 @@ from autopar.ir import compat
 from autopar.ir.program import Value
 from autopar.layout.attrs import attr_of
 from autopar.layout.dist_attr import TensorDistAttr
+from autopar.rewrites.attention.kernels import is_portable
 from autopar.runtime.arrays import sharding_of
 from autopar.runtime.collective_order import with_ordered_collectives
 from autopar.waiting import note, waiting, without_collections
@@ -57,7 +58,7 @@ def compile_all(
     return compiled
 
 
-def jit_job(job: JobProgram, has_flag: bool, platforms: Sequence[str] = ()) -> Any:
+def jit_job(job: JobProgram, has_flag: bool) -> Any:
     """A function from the job's buffers to its outputs, and perhaps a flag to wait on."""
     program = job.program
     input_attrs, output_attrs = program.input_attrs, [program.attrs[v] for v in program.outputs]
@@ -74,21 +75,14 @@ def jit_job(job: JobProgram, has_flag: bool, platforms: Sequence[str] = ()) -> A
         [sharding_of(program.attrs[v], v.is_on_host) for v in side]
         for side in (program.inputs, program.outputs)
     )
-    return jit_on_shards(run, ins, outs + [flag] * has_flag, job.donated, platforms)
+    return jit_on_shards(run, ins, outs + [flag] * has_flag, job.donated)
 
 
 def jit_on_shards(
-    run: Callable[..., Any],
-    ins: Sequence[Any],
-    outs: Sequence[Any],
-    donated: int = 0,
-    platforms: Sequence[str] = (),
+    run: Callable[..., Any], ins: Sequence[Any], outs: Sequence[Any], donated: int = 0
 ) -> Any:
-    """`run` as a function of each device's shards, which donates its first inputs.
-
-    It will be lowered for `platforms`, by default for this machine's.
-    """
-    if outs[0].mesh.size > 1 and "cpu" in (platforms or [jax.devices()[0].platform]):
+    """`run` as a function of each device's shards, which donates its first inputs."""
+    if outs[0].mesh.size > 1 and (is_portable() or jax.devices()[0].platform == "cpu"):
         run = with_ordered_collectives(run)
     # The primitives were traced outside `shard_map`, so they carry no types for it to check.
     mapped = jax.shard_map(

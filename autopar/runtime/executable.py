@@ -84,11 +84,11 @@ class Executable:
     on_host: Sequence[int] = ()
     counters: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
-    def jit(self, run: Instruction, has_flag: bool = False, platforms: Sequence[str] = ()) -> Any:
+    def jit(self, run: Instruction, has_flag: bool = False) -> Any:
         """The function of an instruction, with its layouts, and perhaps a flag to wait on."""
         function = self.functions[run.function]
         if isinstance(function, JobProgram):
-            return jit_job(function, has_flag, platforms)
+            return jit_job(function, has_flag)
         ins = [sharding_of(self.buffers[i].attr) for i in run.inputs]
         outs = [sharding_of(self.buffers[i].attr) for i in run.outputs]
 

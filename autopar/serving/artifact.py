@@ -124,7 +124,7 @@ class Writer:
             types = [executable.buffers[i].struct(symbols) for i in run.inputs]
             try:
                 with compat.no_ambient_mesh(), _without_tracebacks(), waiting("exporting"):
-                    jitted = executable.jit(run, platforms=self._platforms)
+                    jitted = executable.jit(run)
                     exported = jax.export.export(jitted, platforms=self._platforms)(*types)
                 data = exported.serialize()
             except (NotImplementedError, ValueError) as error:

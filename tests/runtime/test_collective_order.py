@@ -1,5 +1,7 @@
 """The race itself is rare, so these read the order off the compiled program."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +27,7 @@ def scan(x, length=3, **options):
     return lax.scan(lambda c, _: (mixed(c), c), x, length=length, **options)[1].sum(0)
 
 
-def summing_test(x):
+def psum_in_predicate(x):
     return lax.while_loop(lambda c: lax.psum(jnp.abs(c).sum(), "dp") < 99, lambda c: 2 * c, x)
 
 
@@ -39,7 +41,7 @@ CONTROL_FLOW = {
     "while": lambda x: lax.while_loop(
         lambda c: c[0] < 3, lambda c: (c[0] + 1, mixed(c[1])), (0, x)
     )[1],
-    "while's test": summing_test,
+    "while's predicate": psum_in_predicate,
     "cond": branch,
     "in a call": jax.jit(scan),
     "nested": lambda x: lax.scan(lambda c, _: (scan(c) + branch(-c), None), x, length=2)[0],
@@ -51,34 +53,40 @@ def passed_key(x):
     return jax.random.uniform(lax.ppermute(key, "dp", RING), x.shape)
 
 
-OTHERS = {
+NEIGHBOURS = {
     "another loop": scan,
     "a constant": lambda x: lax.ppermute(jnp.zeros(x.shape), "dp", RING) + x,
     "booleans": lambda x: lax.ppermute(x > 0, "dp", RING),
     "complex numbers": lambda x: lax.psum(x * 1j, "dp").imag,
     "a key": passed_key,
-    "no numbers": lambda x: lax.ppermute(x / 0 * jnp.arange(3), "dp", RING),
+    "NaN and inf": lambda x: lax.ppermute(x / 0 * jnp.arange(3), "dp", RING),
 }
 
 
-def on_shards(run, platforms=()):
+def on_shards(run):
     rows = NamedSharding(ap.make_mesh(dp=4).to_jax(), P("dp"))
-    return jit_on_shards(run, [rows] * 2, [rows] * 2, platforms=platforms)
+    return jit_on_shards(run, [rows] * 2, [rows] * 2)
+
+
+def without_order(run):
+    with mock.patch("autopar.runtime.compile.with_ordered_collectives", lambda run: run):
+        return on_shards(run)
 
 
 @pytest.mark.parametrize(
     ("loop", "other"),
-    [(name, "another loop") for name in CONTROL_FLOW] + [("scan", name) for name in [*OTHERS][1:]],
+    [(name, "another loop") for name in CONTROL_FLOW]
+    + [("scan", name) for name in [*NEIGHBOURS][1:]],
 )
 def test_no_collective_can_run_beside_control_flow_that_has_some(loop, other):
     def run(x, y):
-        return CONTROL_FLOW[loop](x), OTHERS[other](y)
+        return CONTROL_FLOW[loop](x), NEIGHBOURS[other](y)
 
     args = normal(8, 3), normal(8, 3, seed=1)
     ordered = on_shards(run).lower(*args).compile()
-    assert unordered_collectives(on_shards(run, ["cuda"]).lower(*args).compile().as_text())
+    assert unordered_collectives(without_order(run).lower(*args).compile().as_text())
     assert not unordered_collectives(ordered.as_text())
-    apart = [on_shards(lambda x, y, i=i: (run(x, y)[i], x), ["cuda"])(*args)[0] for i in range(2)]
+    apart = [without_order(lambda x, y, i=i: (run(x, y)[i], x))(*args)[0] for i in range(2)]
     for found, expected in zip(ordered(*args), apart, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
@@ -88,7 +96,7 @@ def test_a_program_without_collectives_in_control_flow_is_unchanged():
         return mixed(lax.scan(lambda c, _: (c * c, None), x, length=3)[0]), mixed(y)
 
     args = normal(8, 3), normal(8, 3)
-    assert on_shards(run).lower(*args).as_text() == on_shards(run, ["tpu"]).lower(*args).as_text()
+    assert on_shards(run).lower(*args).as_text() == without_order(run).lower(*args).as_text()
 
 
 def two_towers(params, batch):
@@ -111,18 +119,33 @@ def test_two_scanned_towers_take_turns(executor):
     assert not [x for c in step.compile(*args).values() for x in unordered_collectives(c.as_text())]
 
 
+def exported_hlo(folder, platform):
+    """An export's one program, lowered for `platform`, and compiled for two simulated devices."""
+    (file,) = folder.rglob("*.stablehlo")
+    exported = jax.export.deserialize(bytearray(file.read_bytes()))
+    shardings = exported.in_shardings_jax(ap.make_mesh(tp=2).to_jax())
+    traced = jax.jit(exported.call, in_shardings=shardings).trace(*exported.in_avals)
+    return traced.lower(lowering_platforms=(platform,)).compile().as_text()
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_an_export_has_the_order_on_cpus_alone(tmp_path, platform):
     args = TOWERS, normal(8, 8)
     step = parallel(two_towers, shardings={"params.*": P(None, "tp")}, tp=2)
     ap.export(step, *args, path=tmp_path / "towers")
     assert_same(ap.load_exported(tmp_path / "towers")(*args), jax.jit(two_towers)(*args))
-    (file,) = tmp_path.rglob("*.stablehlo")
-    exported = jax.export.deserialize(bytearray(file.read_bytes()))
-    shardings = exported.in_shardings_jax(ap.make_mesh(tp=2).to_jax())
-    traced = jax.jit(exported.call, in_shardings=shardings).trace(*exported.in_avals)
-    text = traced.lower(lowering_platforms=(platform,)).compile().as_text()
-    assert bool(unordered_collectives(text)) == (platform == "cuda")
+    assert bool(unordered_collectives(exported_hlo(tmp_path, platform))) == (platform == "cuda")
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_an_export_made_on_a_gpu_has_the_order(tmp_path, monkeypatch, micro_batches):
+    gpu_jax = mock.Mock(wraps=jax, devices=lambda: [mock.Mock(platform="gpu")])
+    monkeypatch.setattr("autopar.runtime.compile.jax", gpu_jax)
+    strategy = {"pipeline": {"accumulate_steps": micro_batches}}
+    shardings = {"params.*": P(None, "tp")}
+    step = ap.parallelize(two_towers, ap.make_mesh(tp=2), strategy=strategy, shardings=shardings)
+    ap.export(step, TOWERS, normal(8, 8), path=tmp_path / "towers")
+    assert not unordered_collectives(exported_hlo(tmp_path, "cpu"))
 
 
 def test_the_random_program_that_crashed():
