@@ -14,7 +14,7 @@ from autopar.layout.attrs import entry_of, spans_of
 from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.placements import Partial, Shape, Split
 from autopar.layout.topology import is_distributed
-from autopar.resharding.shards import Axes, all_reduce, summed
+from autopar.resharding.shards import Axes, all_reduce, summed, with_wide_integers
 
 
 class ReshardFunction(abc.ABC):
@@ -153,7 +153,8 @@ class _AxisMove(ReshardFunction):
     ) -> jax.Array:
         sides = _sides(src, dst)
         assert sides is not None
-        return self.move(x, changed_axes(src, dst), *sides, dst.local_shape(shape))
+        axes, local = changed_axes(src, dst), dst.local_shape(shape)
+        return with_wide_integers(lambda x: self.move(x, axes, *sides, local), x)
 
 
 def _slice(x: jax.Array, axes: Axes, src: None, dst: Run, local: Shape) -> jax.Array:

@@ -17,6 +17,7 @@ from autopar.layout.dist_attr import TensorDistAttr
 from autopar.layout.mesh import ProcessMesh, merge_meshes
 from autopar.layout.placements import Shape
 from autopar.resharding.functions import ReshardFunction
+from autopar.resharding.shards import with_wide_integers
 
 
 def _division(attr: TensorDistAttr) -> Hashable:
@@ -103,6 +104,10 @@ def send_shards(
     x: jax.Array, senders: Mapping[int, int], mesh: ProcessMesh, others_keep: bool = True
 ) -> jax.Array:
     """Gives each device its sender's `x`. With `others_keep`, one that has none keeps its own."""
+
+    def permuted(pairs: list[tuple[int, int]]) -> jax.Array:
+        return with_wide_integers(lambda x: lax.ppermute(x, mesh.dim_names, pairs), x)
+
     position = {device: i for i, device in enumerate(mesh.process_ids)}
     # A permute lets each device send once, so a broadcast takes several rounds.
     rounds, sent = collections.defaultdict(list), collections.Counter[int]()
@@ -110,11 +115,11 @@ def send_shards(
         rounds[sent[sender]].append((position[sender], position[receiver]))
         sent[sender] += 1
     if len(rounds) == 1 and not others_keep:
-        return lax.ppermute(x, mesh.dim_names, rounds[0])
+        return permuted(rounds[0])
     result = x
     for pairs in rounds.values():
         receives = np.isin(np.arange(mesh.size), [receiver for _, receiver in pairs])
-        arrived = lax.ppermute(x, mesh.dim_names, pairs)
+        arrived = permuted(pairs)
         result = jnp.where(jnp.asarray(receives)[lax.axis_index(mesh.dim_names)], arrived, result)
     return result
 

@@ -60,6 +60,13 @@ def count_below(ends: jax.Array, attr: TensorDistAttr, shape: Shape, dim: int) -
     return ends
 
 
+def with_wide_integers(collective: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Runs a collective. 2-bit integers travel as bytes, or XLA:CPU writes past their array."""
+    if x.dtype in (jnp.int2, jnp.uint2):
+        return collective(x.astype(np.int8)).astype(x.dtype)
+    return collective(x)
+
+
 def all_reduce(x: jax.Array, axes: Axes, kind: str) -> jax.Array:
     """Reduces over mesh axes in the tensor's own dtype."""
     if kind in ("sum", "avg"):

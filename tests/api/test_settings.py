@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import autopar as ap
-from tests.oracle import assert_same, mlp, mlp_loss, normal, parallel, training
+from tests.oracle import assert_same, mlp, mlp_loss, normal, parallel, run_script, training
 
 LAYOUTS = {
     "dp": {"dp": 2},
@@ -139,9 +139,9 @@ def test_weak_types_are_kept(layout):
 
 
 @each_layout
-@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
+@pytest.mark.parametrize("dtype", ["int2", "int4", "uint4", "uint2", "float4_e2m1fn"])
 @pytest.mark.wide(2)
-def test_4_bit_weights(layout, dtype):
+def test_weights_of_2_and_4_bits(layout, dtype):
     def fn(qs, ws, batch):
         def loss(ws):
             h = batch
@@ -154,6 +154,33 @@ def test_4_bit_weights(layout, dtype):
     qs = [(abs(normal(8, 8, seed=i)) * 2).astype("int8").astype(jnp.dtype(dtype)) for i in (0, 1)]
     step, expected = parallel(fn, **layout), jax.jit(fn)(qs, WS, X)
     assert_same(step(step(qs, WS, X)[0], WS, X), expected)
+
+
+def test_2_bit_integers_move_between_devices():
+    """In a process of its own, since XLA's collectives can corrupt the heap."""
+    script = """
+        import jax, jax.numpy as jnp, numpy as np, autopar as ap
+        from jax.sharding import PartitionSpec as P
+
+        ap.simulate_devices(4)
+        mesh = ap.make_mesh(x=2, tp=2)
+
+        def fn(q):
+            specs = P(), P(None, "tp"), P("x")
+            shardings = [jax.NamedSharding(mesh.to_jax(), spec) for spec in specs]
+            return [jax.lax.with_sharding_constraint(q, s) for s in shardings], q[np.array([7, 0])]
+
+        step = ap.parallelize(fn, mesh, shardings={"q": P("tp")})
+        for dtype in jnp.int2, jnp.uint2:
+            q = np.random.default_rng(0).integers(0, 4, (8, 8)).astype(dtype)
+            moved, rows = step(q)
+            kinds = {c.kind for c in step.plan(q).collectives}
+            assert {"all_gather", "all_to_all", "permute"} <= kinds, kinds
+            for found, expected in [(x, q) for x in moved] + [(rows, q[[7, 0]])]:
+                assert found.dtype == dtype and np.array_equal(found, expected)
+        print("equal")
+    """
+    assert "equal" in run_script(script)
 
 
 def test_4_bit_arguments_of_an_export(tmp_path):
