@@ -98,7 +98,10 @@ def group_around(flow: Flow, seed: Value, at: TileDim, large: Collection[Value])
             continue
         large_produced[value] = None
         for user, operand in flow.uses[value]:
-            enter(user, operand, made)
+            # A result's identity at a later site needs the whole value, so a loop there would only
+            # compute it again.
+            if user.name != primitives.IDENTITY or user.site == producer.site:
+                enter(user, operand, made)
     return TileGroup(dims, large_produced, large_inputs)
 
 

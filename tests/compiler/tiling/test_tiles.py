@@ -106,6 +106,21 @@ def test_one_loop_makes_the_value_and_the_gradients(name):
     assert max(map(np.prod, local_shapes(plan.program(0).jaxpr))) <= 2 * 4096 * 2048 / 16
 
 
+def test_a_tiled_value_that_the_step_returns_is_computed_once():
+    """A second copy would also round differently from the one that the other stages receive."""
+
+    def loss_fn(p, batch):
+        shares = jax.nn.softmax(losses.logits(p, batch))
+        return (shares**2).sum(), shares
+
+    fn, args = jax.grad(loss_fn, has_aux=True), losses.arguments()
+    step = tiled(fn, pp=2)
+    assert_same(step(*args), jax.jit(fn)(*args))
+    plan = step.plan(*args)
+    assert plan.rewrites
+    assert total_flops(plan) == matmul_flops(jax.make_jaxpr(fn)(*args).jaxpr)
+
+
 @pytest.mark.parametrize("level", ["attention", "layers", "auto"])
 @pytest.mark.parametrize("name", ["plain", "capped_with_z_loss", "sigmoid_attention"])
 @pytest.mark.wide(2)
