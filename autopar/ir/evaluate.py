@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from autopar.ir import primitives
 from autopar.ir.origin import Role
@@ -126,8 +127,8 @@ def bind_verbatim(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         return bind_primitive(op, args)
 
 
-def bind_primitive(op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    assert op.primitive is not None, f"{op.name} has no primitive"
+def bind_primitive(op: Op | JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    assert op.primitive is not None, f"{op} has no primitive"
     result = op.primitive.bind(*args, **op.primitive.get_bind_params(dict(op.params)))
     return result if op.primitive.multiple_results else [result]
 

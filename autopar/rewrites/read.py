@@ -15,6 +15,7 @@ from jax.extend.core import jaxprs_in_params
 
 from autopar.ir import compat, primitives
 from autopar.ir.edit import prune
+from autopar.ir.evaluate import bind_primitive
 from autopar.ir.origin import Origin
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.reader import read_jaxpr, value_of
@@ -80,7 +81,7 @@ def _is_relu(eqn: Any) -> bool:
         return False
 
     def own(x: Any) -> Any:
-        return eqn.primitive.bind(x, **eqn.primitive.get_bind_params(eqn.params))[0]
+        return bind_primitive(eqn, [x])[0]
 
     def text(fn: Any) -> str:
         return str(jax.make_jaxpr(lambda x, dx: jax.jvp(fn, [x], [dx]))(aval, aval))

@@ -22,7 +22,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from autopar.ir import compat
-from autopar.ir.evaluate import true_after
+from autopar.ir.evaluate import bind_primitive, true_after
 from autopar.ir.inliner import CALLS
 from autopar.ir.program import is_key
 
@@ -78,19 +78,14 @@ def _run(jaxpr: Any, token: Any, args: Sequence[Any]) -> _TokenAndValues:
             if _communicates(eqn):
                 token, results = _RULES.get(eqn.primitive.name, _collective)(eqn, token, operands)
             else:
-                results = _bind(eqn, operands)
+                results = bind_primitive(eqn, operands)
         env.update(zip(eqn.outvars, results, strict=True))
     return token, [read(atom) for atom in jaxpr.outvars]
 
 
-def _bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
-
-
 def _collective(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:
     """Orders a collective. Any other equation without a rule is ordered as a whole."""
-    results = _bind(eqn, [_after(token, x) for x in args])
+    results = bind_primitive(eqn, [_after(token, x) for x in args])
     for result in results:
         if 0 not in result.shape:  # An empty array has no entry to depend on.
             token = _token_after(result)
