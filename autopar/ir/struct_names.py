@@ -6,6 +6,7 @@ So is every op under torchax, whose scopes name single operations, such as `line
 
 import collections
 import dataclasses
+import functools
 import posixpath
 import re
 import sys
@@ -119,6 +120,7 @@ def _layer_name(path: str) -> str:
     return f"/{first}" + "".join(f"_{key}" if key.isdigit() else f"/{key}" for key in keys) + "/"
 
 
+@functools.lru_cache(maxsize=1024)
 def _common_prefix(*names: str) -> str:
     return names[0] if len(set(names)) == 1 else posixpath.commonpath(names).rstrip("/") + "/"
 

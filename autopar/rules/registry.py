@@ -1,8 +1,10 @@
 """The rule of each primitive, by name."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
-from autopar.ir.program import Op
+from autopar.ir.program import Op, Value
 from autopar.rules.rule import Rule
 
 RuleMaker = Callable[[Op], Rule | None]
@@ -23,3 +25,23 @@ def rule_for(op: Op) -> Rule | None:
     """The rule of an op, or `None` if it can only run whole."""
     make_rule = _registry.get(op.name)
     return make_rule(op) if make_rule else None
+
+
+def shared_by_layers(make_rule: RuleMaker) -> RuleMaker:
+    """Makes one rule for all the ops with equal params and types, as in identical layers.
+
+    They then share its `FactorMap` too, with all that propagation has worked out there. The params
+    must be hashable, and `make_rule` may read only the op's name, params, shapes and dtypes.
+    """
+
+    @functools.lru_cache(maxsize=1024)
+    def of_types(name: str, params: Any, count: int, *types: Any) -> Rule | None:
+        values = tuple(Value(*x) for x in types)
+        return make_rule(Op(name, values[:count], values[count:], dict(params)))
+
+    @functools.wraps(make_rule)
+    def shared(op: Op) -> Rule | None:
+        types = [(value.shape, value.dtype) for value in op.inputs + op.outputs]
+        return of_types(op.name, tuple(op.params.items()), len(op.inputs), *types)
+
+    return shared

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar.rules.registry import rule_for
 from tests.oracle import assert_same, normal, parallel, traffic
 from tests.resharding.pieces import random_attr
 from tests.rules.cases import CASES, Index
@@ -44,3 +45,13 @@ def test_a_minor_dimension_keeps_its_split_through_a_reshape():
         return (x.reshape(-1, 4) * 2).reshape(x.shape)
 
     assert not traffic(parallel(fn, shardings={"x": P(None, "tp")}, tp=2).plan(normal(3, 8, 4)))
+
+
+def test_ops_share_a_rule_only_if_their_params_and_types_are_equal():
+    def sums(x, y, short, complex_x):
+        return x.sum(0), y.sum(0), x.sum(1), short.sum(0), x.max(0), complex_x.max(0)
+
+    args = normal(4, 4), normal(4, 4), normal(2, 4), normal(4, 4).astype(np.complex64)
+    ops = parallel(sums).plan(*args).program(0).ops
+    rules = [rule_for(op) for op in ops if op.name.startswith("reduce_")]
+    assert len(rules) == 6 and rules[0] is rules[1] and len({*rules}) == 5
