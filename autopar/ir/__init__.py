@@ -24,6 +24,7 @@ From JAX and back:
     annotation.py       the primitive that carries a sharding constraint
     custom_call.py      the primitive that carries a function and its sharding rule
     evaluate.py         a `Program` -> JAX calls
+    outlining.py        the same, with identical layers as calls of one function
     settings.py         JAX's configuration flags
     compat.py           what differs between JAX releases
 
@@ -34,7 +35,7 @@ Analyses:
     repeats.py          which forward ops a loop repeats from an earlier one
     constants.py        running, while planning, what depends on no input
     folding.py          constant folding
-    fingerprint.py      a hash of a program
+    fingerprint.py      a hash of a program, and a key for an op
 
 Edits:
     edit.py             `Builder`, `rewrite` and `prune`, on which most passes are built

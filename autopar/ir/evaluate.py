@@ -1,8 +1,9 @@
 """Runs a `Program` by binding its primitives, like `eval_jaxpr`. Under a trace, a jaxpr results."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,67 +20,73 @@ REPLICATED_COND = "replicated_cond"
 """The named scope that marks the IR's `cond`s, in which all devices take the same branch."""
 
 Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
+Signals = Mapping[Op, Sequence[Value]]
+"""For each `FENCE`, the values that it waits for."""
 
 
 def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) -> list[Any]:
     """Runs `program` on `args` and returns its outputs. `apply` runs one op; `bind` by default."""
-    apply = apply or bind
-    env: dict[Value, Any] = dict(zip(program.inputs, args, strict=True))
+    env = dict(zip(program.inputs, args, strict=True))
+    run_ops(program.ops, env, apply or bind, fence_signals(program))
+    return read_values(program.outputs, env)
 
-    signals = _Signals() if any(op.name == primitives.FENCE for op in program.ops) else None
 
-    def read(value: Value) -> Any:
-        return value.data if isinstance(value, Constant) and value not in env else env[value]
+def read_values(values: Sequence[Value], env: Mapping[Value, Any]) -> list[Any]:
+    return [v.data if isinstance(v, Constant) and v not in env else env[v] for v in values]
 
-    for checkpoint, group in itertools.groupby(program.ops, lambda op: op.origin.checkpoint):
-        ops = list(group)
+
+def checkpoint_groups(ops: Iterable[Op]) -> Iterator[list[Op]]:
+    """Groups consecutive ops that recompute one `jax.checkpoint`. Any other op is on its own."""
+    return (list(group) for _, group in itertools.groupby(ops, lambda x: x.origin.checkpoint or x))
+
+
+def run_ops(ops: Iterable[Op], env: dict[Value, Any], apply: Apply, signals: Signals) -> None:
+    """Runs `ops` on the arrays in `env`, and adds their results to it."""
+    for group in checkpoint_groups(ops):
+        originals = {}
         # The ops that recompute a `jax.checkpoint` read their inputs through a barrier. Otherwise
         # XLA's CSE would merge them with the forward pass.
-        originals = {v: env[v] for op in ops for v in op.inputs if v in env} if checkpoint else {}
+        if group[0].origin.checkpoint:
+            originals = {v: env[v] for op in group for v in op.inputs if v in env}
         if originals:
             guarded = lax.optimization_barrier(list(originals.values()))
             env.update(zip(originals, guarded, strict=True))
-        for op in ops:
-            operands = [read(value) for value in op.inputs]
-            if signals and op.name == primitives.FENCE:
-                results: Sequence[Any] = [signals.fenced(op, *operands)]
+        for op in group:
+            operands = read_values(op.inputs, env)
+            if op in signals:
+                awaited = [originals.get(value, env[value]) for value in signals[op]]
+                results: Sequence[Any] = [functools.reduce(_wait_for, awaited, *operands)]
             else:
                 results = apply(op, operands)
             env.update(zip(op.outputs, results, strict=True))
-            if signals:
-                signals.note(op, results)
         env.update(originals)
-    return [read(value) for value in program.outputs]
 
 
-class _Signals:
-    """Records the results that a `FENCE` waits for: a matmul, and the reduce-scatters before it.
+def fence_signals(program: Program) -> Signals:
+    """A fence waits for the first float result of a matmul, and of the reduce-scatters before it.
 
     Nothing else reads a reduce-scatter's result until the end of the program. Without the wait, XLA
     would delay it and hold the unsharded gradient until then.
     """
-
-    def __init__(self) -> None:
-        self._matmuls: list[tuple[int, Any]] = []
-        self._scatters: collections.deque[tuple[int, Any]] = collections.deque()
-
-    def note(self, op: Op, results: Sequence[Any]) -> None:
-        """Records an op's first float result if the op is a matmul or a reduce-scatter."""
+    if not any(op.name == primitives.FENCE for op in program.ops):
+        return {}
+    signals: dict[Op, list[Value]] = {}
+    # Each value is listed with the number of matmuls before it.
+    matmuls, scatters = list[tuple[int, Value]](), collections.deque[tuple[int, Value]]()
+    for op in program.ops:
         is_scatter = op.name == primitives.RESHARD and op.params["func"].kind == "reduce_scatter"
-        if is_scatter or primitives.has_matmul(op):
-            floats = [x for x in results if x.size and jnp.issubdtype(x.dtype, np.floating)]
+        if op.name == primitives.FENCE:
+            signals[op] = []
+            if signal := signal_for(op, matmuls):
+                position, matmul = signal
+                while scatters and scatters[0][0] <= position:
+                    signals[op].append(scatters.popleft()[1])
+                signals[op].append(matmul)
+        elif is_scatter or primitives.has_matmul(op):
+            floats = [v for v in op.outputs if v.size and jnp.issubdtype(v.dtype, np.floating)]
             if floats:
-                signals = self._scatters if is_scatter else self._matmuls
-                signals.append((len(self._matmuls), floats[0]))
-
-    def fenced(self, fence: Op, x: Any) -> Any:
-        """Returns `x`, made to depend on the results that `fence` waits for."""
-        if (signal := signal_for(fence, self._matmuls)) is None:
-            return x
-        position, matmul = signal
-        while self._scatters and self._scatters[0][0] <= position:
-            x = _wait_for(x, self._scatters.popleft()[1])
-        return _wait_for(x, matmul)
+                (scatters if is_scatter else matmuls).append((len(matmuls), floats[0]))
+    return signals
 
 
 def signal_for(fence: Op, matmuls: Sequence[Any]) -> Any:

@@ -6,18 +6,18 @@ import enum
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from autopar.ir import primitives
-from autopar.ir.program import Constant, Program, Value, is_key
+from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.layout.attrs import entries_of
 
 _dtype_name = functools.cache(str)
-_Scalar = str | int | float | complex | np.generic | np.dtype | enum.Enum | None
+_Scalar = str | int | float | complex | np.generic | np.dtype | enum.Enum
 
 
 def fingerprint(program: Program, across_processes: bool = False) -> str:
@@ -30,27 +30,49 @@ def fingerprint(program: Program, across_processes: bool = False) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def op_signature(op: Op) -> Hashable:
+    """A key that two laid-out ops share only if they compute the same function of their operands.
+
+    Constant operands are part of the function. As in `fingerprint`, sites and source lines are not.
+    """
+    types = [
+        (v.shape, v.dtype, v.weak_type, isinstance(v, Constant) and _contents(v))
+        for v in op.inputs + op.outputs
+    ]
+    regions = map(fingerprint, op.regions)
+    return _operation(op, False), op.primitive, op.dist_attr, len(op.inputs), *types, *regions
+
+
+def _contents(constant: Constant) -> bytes:
+    data = jax.random.key_data(constant.data) if is_key(constant.dtype) else constant.data
+    return np.asarray(data).tobytes()
+
+
+def _operation(op: Op, across_processes: bool) -> Hashable:
+    """What an op does, apart from its operands, types and regions."""
+    # A sharding constraint's params are skipped, since the layouts already reflect them.
+    given = {} if op.name == primitives.ANNOTATE else op.params
+    params = sorted([(key, _param(value, across_processes)) for key, value in given.items()])
+    draws = any(is_key(v.dtype) for v in op.inputs) and op.origin.threefry_partitionable
+    func = op.params["func"].name if op.name in primitives.RESHARDS else None
+    return op.name, func, draws, *params
+
+
 def _lines(program: Program, across_processes: bool) -> Iterator[str]:
     """Yields the text to hash: a line per op, with values numbered in order of appearance."""
     numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
 
     def name(value: Value) -> Any:
         if isinstance(value, Constant):
-            data = jax.random.key_data(value.data) if is_key(value.dtype) else value.data
-            return value.shape, _dtype_name(value.dtype), np.asarray(data).tobytes()
+            return value.shape, _dtype_name(value.dtype), _contents(value)
         attr = program.attrs.get(value)
         layout = attr and (attr.mesh.shape, entries_of(attr))
         return numbers[value], value.shape, _dtype_name(value.dtype), layout
 
     yield str([name(value) for value in program.inputs])
     for op in program.ops:
-        # A sharding constraint's params are skipped, since the layouts already reflect them.
-        given = {} if op.name == primitives.ANNOTATE else op.params
-        params = sorted((key, _param(value, across_processes)) for key, value in given.items())
         barrier = op.origin.checkpoint and numbers[op.origin.checkpoint]
-        draws = any(is_key(v.dtype) for v in op.inputs) and op.origin.threefry_partitionable
-        func = op.params["func"].name if op.name in primitives.RESHARDS else None
-        yield str((op.name, func, params, barrier, draws, [*map(name, op.inputs + op.outputs)]))
+        yield str((_operation(op, across_processes), barrier, [*map(name, op.inputs + op.outputs)]))
         for region in op.regions:
             yield from _lines(region, across_processes)
     yield str([name(value) for value in program.outputs])
@@ -58,6 +80,8 @@ def _lines(program: Program, across_processes: bool) -> Iterator[str]:
 
 def _param(value: Any, across_processes: bool) -> str:
     """The text that stands for one param in the hash."""
+    if value is None or type(value) is int:  # Most params are, and this test is quick.
+        return repr(value)
     if isinstance(value, frozenset):
         value = sorted(value, key=str)
     if isinstance(value, tuple | list):

@@ -19,6 +19,7 @@ PINNED = "pinned_host"
 """JAX's memory kind for arrays that are offloaded to the host."""
 
 
+@functools.cache
 def is_key(dtype: Any) -> bool:
     """Whether `dtype` is a PRNG key type, which NumPy and most arithmetic do not support."""
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)

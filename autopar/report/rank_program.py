@@ -9,9 +9,10 @@ import jax
 
 from autopar.compiler.jobs.execution import Execution
 from autopar.compiler.jobs.programs import by_round
-from autopar.compiler.spmd.lower import run_on_shards
+from autopar.compiler.spmd.lower import apply_to_shards
 from autopar.errors import MeshError
 from autopar.ir import compat, primitives
+from autopar.ir.evaluate import evaluate
 from autopar.ir.printing import program_text
 from autopar.ir.program import Op, Program
 from autopar.ir.settings import is_wide, own_settings
@@ -62,7 +63,8 @@ class RankProgram:
                 "sizes, so its ops form no single jaxpr. Read step.compile(...) instead."
             )
         with own_settings(is_wide(program)), compat.no_ambient_mesh():
-            return jax.make_jaxpr(lambda *xs: run_on_shards(local, xs), axis_env=axes)(*shards)
+            trace = jax.make_jaxpr(lambda *xs: evaluate(local, xs, apply_to_shards), axis_env=axes)
+            return trace(*shards)
 
     def __repr__(self) -> str:
         return program_text(self._program)

@@ -16,6 +16,7 @@ import numpy as np
 
 import autopar as ap
 from autopar.compiler.spmd import collective_matmul
+from autopar.ir import outlining
 from autopar.rewrites.attention import blockwise
 from benchmarks.hlo import unordered_collectives
 from tests.compiling import start_devices
@@ -79,7 +80,7 @@ def is_good(text):
 
 def work(seeds):
     start_devices()
-    blockwise._BLOCK = collective_matmul.CHUNKS = 2
+    blockwise._BLOCK = collective_matmul.CHUNKS = outlining._SHORTEST = 2
     for seed in seeds:
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:

@@ -12,7 +12,8 @@ from autopar.compiler.spmd.user_shard_map import emulate_shard_map
 from autopar.errors import ProgramError
 from autopar.ir import primitives
 from autopar.ir.custom_call import CustomCall
-from autopar.ir.evaluate import bind, evaluate
+from autopar.ir.evaluate import bind
+from autopar.ir.outlining import evaluate_outlined
 from autopar.ir.program import Op, Program
 from autopar.layout.attrs import padded_dims
 from autopar.layout.mesh import EXPERT_AXIS
@@ -35,10 +36,10 @@ COMBINE: dict[str, Any] = {
 
 def run_on_shards(program: Program, shards: Sequence[Any]) -> list[Any]:
     """Computes this device's shards of the outputs from its shards of the inputs."""
-    return evaluate(program, shards, _apply)
+    return evaluate_outlined(program, shards, apply_to_shards)
 
 
-def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+def apply_to_shards(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     """Runs one op on shards. autopar's own ops are implemented here, and JAX's are bound."""
     dist = op.dist
     shapes = [attr.local_shape(v.shape) for v, attr in zip(op.outputs, dist.results, strict=True)]
@@ -71,7 +72,7 @@ def _apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
             return [lax.dynamic_update_index_in_dim(parts, part, index, op.params["dim"])]
     attrs = (*dist.operands, *dist.results)
     if op.regions or op.primitive is None or all(attr.is_replicated for attr in attrs):
-        return bind(op, args, _apply)
+        return bind(op, args, apply_to_shards)
     results = _apply_sharded(op, args, shapes)
     if [jnp.shape(result) for result in results] != shapes:
         raise ProgramError(

@@ -1,0 +1,109 @@
+"""Identical layers are lowered once, and layers that only look alike are not taken for equal."""
+
+import collections
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import autopar as ap
+from autopar.compiler.spmd import lower
+from autopar.ir.evaluate import evaluate
+from tests.oracle import assert_exact, assert_same, gradient_step, mlp, parallel
+
+TABLES = np.linspace(0.5, 1.5, 32, dtype=np.float32).reshape(2, 16)
+
+
+def block(x, layer):
+    """It has enough ops to be worth a call."""
+    h = x - x.mean(-1, keepdims=True)
+    h *= jax.lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-3)
+    return x + jax.nn.gelu(h @ layer["w"] + layer["b"])
+
+
+def step_of(layer_fn):
+    """`layer_fn` takes the activations so far, the layer's weights and its number."""
+
+    def loss(params, batch):
+        xs = [batch["x"]]
+        for i, layer in enumerate(params):
+            xs.append(layer_fn(xs, layer, i))
+        return jnp.mean((xs[-1] - batch["y"]) ** 2)
+
+    return gradient_step(loss)
+
+
+def plain(xs, layer, i):
+    return block(xs[-1], layer)
+
+
+@pytest.mark.parametrize("executor", ["jobs", "single_program"])
+def test_a_deeper_model_lowers_no_more_matmuls(executor, monkeypatch):
+    lowered, apply = [], lower.apply_to_shards
+
+    def counting(op, args):
+        lowered[-1] += op.name == "dot_general"
+        return apply(op, args)
+
+    monkeypatch.setattr(lower, "apply_to_shards", counting)
+    for depth in (12, 24):
+        lowered.append(0)
+        options = {"executor": executor}
+        assert_exact(step_of(plain), *mlp(depth), micro=2, options=options, pp=2, dp=2)
+    assert 0 < lowered[1] == lowered[0] < 3 * 12
+
+
+def twice(fn, x):
+    return jax.lax.fori_loop(0, 2, lambda _, x: fn(x), x)
+
+
+# What most layers do, and what one in their midst does instead.
+NEAR_COPIES = {
+    "scalar": (lambda x, xs: x * 0.5, lambda x, xs: x * 0.75),
+    "sign of zero": (
+        lambda x, xs: x + jnp.arctan2(0.0, x - 9),
+        lambda x, xs: x + jnp.arctan2(-0.0, x - 9),
+    ),
+    "table": (lambda x, xs: x * TABLES[0], lambda x, xs: x * TABLES[1]),
+    "param": (lambda x, xs: jnp.tanh(x) ** 3, lambda x, xs: jnp.tanh(x) ** 5),
+    "operand order": (lambda x, xs: x - jnp.sin(x), lambda x, xs: jnp.sin(x) - x),
+    "skip": (lambda x, xs: x - xs[-1] / 2, lambda x, xs: x - xs[-2] / 2),
+    "body": (lambda x, xs: twice(jnp.sin, x), lambda x, xs: twice(jnp.cos, x)),
+    "layout": (
+        lambda x, xs: jax.lax.with_sharding_constraint(x, jax.P("dp", None)),
+        lambda x, xs: jax.lax.with_sharding_constraint(x, jax.P(None, "dp")),
+    ),
+}
+
+
+@pytest.mark.parametrize("difference", NEAR_COPIES)
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_layer_that_differs_keeps_its_own_ops(difference, is_checkpointed):
+    def layer_fn(xs, layer, i):
+        def run(xs, layer):
+            return NEAR_COPIES[difference][i == 3](block(xs[-1], layer), xs)
+
+        return (jax.checkpoint(run) if is_checkpointed else run)(xs[-2:], layer)
+
+    with jax.set_mesh(jax.make_mesh((1,), ("dp",), (jax.sharding.AxisType.Auto,))):
+        expected = jax.jit(step_of(layer_fn))(*mlp(7))
+    assert_same(parallel(step_of(layer_fn), dp=2)(*mlp(7)), expected)
+
+
+@pytest.mark.parametrize(
+    "layer_fn", [plain, lambda xs, layer, i: jax.checkpoint(block)(xs[-1], layer)]
+)
+def test_xla_compiles_the_same_program_as_without_calls(layer_fn, monkeypatch):
+    """FSDP's fences wait for the matmuls of earlier layers, and so reach across the calls."""
+    args, found = mlp(8, width=128), []
+    for evaluator in (lower.evaluate_outlined, evaluate):
+        monkeypatch.setattr(lower, "evaluate_outlined", evaluator)
+        strategy = {"auto": {"memory_limit": 1e9}}
+        step = ap.parallelize(step_of(layer_fn), ap.make_mesh(fsdp=2), strategy=strategy)
+        assert any(op.name == "fence" for op in step.plan(*args).program(0).ops)
+        (compiled,) = step.lower(*args).compile()._executables.values()
+        ops = collections.Counter(re.findall(r"= (\w+\[.*?\])\S* ([a-z-]+)\(", compiled.as_text()))
+        found.append((ops, compiled.memory_analysis().temp_size_in_bytes))
+    assert found[0] == found[1]
