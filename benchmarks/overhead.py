@@ -114,6 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parts = ["dispatch", "planning", "first-step"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3, help="of planning and of the first step")
+    parser.add_argument("--layers", type=int, default=24, help="of the first step's models")
     args = parser.parse_args(argv)
     ap.simulate_devices(STAGES)
     console.print(f"Llama with AdamW, {STAGES} stages, {MICRO_BATCHES} micro-batches")
@@ -129,12 +130,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         headings = "layers", "trace alone", *Timing.HEADINGS, "per layer", "/ trace"
         show("Tracing and planning, ms", headings, [planning(n, args.rounds) for n in (8, 24, 80)])
     if "first-step" in args.parts:
-        llama, blocks = small_llama(128, 24, 256), Workload(24, 64, 16)
+        llama, blocks = small_llama(128, args.layers, 256), Workload(args.layers, 64, 16)
         for name, fn, arguments in (
             ("Llama", llama.step, llama.arguments(MICRO_BATCHES, 32)),
             ("narrow blocks in plain JAX", train_step, (blocks.params(), blocks.batch())),
         ):
-            headings = "24 layers", "trace", "plan", "lower and compile", "run", "/ jax.jit, cold"
+            depth = f"{args.layers} layers"
+            headings = depth, "trace", "plan", "lower and compile", "run", "/ jax.jit, cold"
             rows = first_step(fn, arguments, args.rounds)
             show(f"Seconds to the end of the first step: {name}", headings, rows)
 
