@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
 
 import autopar as ap
 from autopar.ir import compat
@@ -113,6 +115,15 @@ def mlp_loss(params, batch):
 def sgd_step(params, batch):
     loss, grads = jax.value_and_grad(mlp_loss)(params, batch)
     return jax.tree.map(lambda w, g: w - 0.1 * g, params, grads), loss
+
+
+def scaling(factor):
+    """Each call makes another primitive, with the same name."""
+    primitive = Primitive("scale")
+    primitive.def_abstract_eval(lambda x: x)
+    ad.deflinear(primitive, lambda cotangent: [primitive.bind(cotangent)])
+    mlir.register_lowering(primitive, mlir.lower_fun(lambda x: x * factor, multiple_results=False))
+    return primitive.bind
 
 
 def run_script(source, timeout=240):

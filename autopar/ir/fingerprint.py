@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.ir import primitives
+from autopar.ir import compat, primitives
 from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.layout.attrs import entries_of
 
@@ -23,8 +23,8 @@ _Scalar = str | int | float | complex | np.generic | np.dtype | enum.Enum
 def fingerprint(program: Program, across_processes: bool = False) -> str:
     """A hash of the program's ops, types and layouts, ignoring devices, sites and source lines.
 
-    An opaque param, such as a function, is hashed by identity. With `across_processes`, where
-    identities mean nothing, only its type is hashed.
+    A primitive or an opaque param, such as a function, is hashed by identity. With
+    `across_processes`, where identities mean nothing, only its name or type is hashed.
     """
     text = "\n".join(_lines(program, across_processes))
     return hashlib.sha256(text.encode()).hexdigest()
@@ -35,17 +35,20 @@ def op_signature(op: Op) -> Hashable:
 
     Constant operands are part of the function. As in `fingerprint`, sites and source lines are not.
     """
-    types = [
-        (v.shape, v.dtype, v.weak_type, isinstance(v, Constant) and _contents(v))
+    tensors = [
+        (v.shape, v.dtype, v.weak_type, _digest(v) if isinstance(v, Constant) else None)
         for v in op.inputs + op.outputs
     ]
     regions = map(fingerprint, op.regions)
-    return _operation(op, False), op.primitive, op.dist_attr, len(op.inputs), *types, *regions
+    return _operation(op, False), op.dist_attr, len(op.inputs), *tensors, *regions
 
 
-def _contents(constant: Constant) -> bytes:
-    data = jax.random.key_data(constant.data) if is_key(constant.dtype) else constant.data
-    return np.asarray(data).tobytes()
+def _digest(constant: Constant) -> bytes:
+    data = constant.data
+    if is_key(constant.dtype):
+        with compat.right_now():
+            data = jax.random.key_data(data)
+    return hashlib.sha256(np.asarray(data).tobytes()).digest()
 
 
 def _operation(op: Op, across_processes: bool) -> Hashable:
@@ -55,7 +58,8 @@ def _operation(op: Op, across_processes: bool) -> Hashable:
     params = sorted([(key, _param(value, across_processes)) for key, value in given.items()])
     draws = any(is_key(v.dtype) for v in op.inputs) and op.origin.threefry_partitionable
     func = op.params["func"].name if op.name in primitives.RESHARDS else None
-    return op.name, func, draws, *params
+    primitive = None if across_processes else id(op.primitive)  # Two may have the same name.
+    return op.name, primitive, func, draws, *params
 
 
 def _lines(program: Program, across_processes: bool) -> Iterator[str]:
@@ -64,7 +68,7 @@ def _lines(program: Program, across_processes: bool) -> Iterator[str]:
 
     def name(value: Value) -> Any:
         if isinstance(value, Constant):
-            return value.shape, _dtype_name(value.dtype), _contents(value)
+            return value.shape, _dtype_name(value.dtype), _digest(value)
         attr = program.attrs.get(value)
         layout = attr and (attr.mesh.shape, entries_of(attr))
         return numbers[value], value.shape, _dtype_name(value.dtype), layout

@@ -99,7 +99,7 @@ class Numbering:
             self._known[op.outputs[0]] = self.of(op.inputs[0])
         elif not op.regions or self._meaning(op):
             params = self._meaning(op) or tuple(op.params.items())
-            key = op.name, params, tuple(map(self.of, op.inputs)), scope
+            key = op.name, op.primitive, params, tuple(map(self.of, op.inputs)), scope
             with contextlib.suppress(TypeError):  # An unhashable param leaves the op unique.
                 self._known.update({v: self._numbers[key, i] for i, v in enumerate(op.outputs)})
 

@@ -11,13 +11,13 @@ import pytest
 import autopar as ap
 from autopar.compiler.spmd import lower
 from autopar.ir.evaluate import evaluate
-from tests.oracle import assert_exact, assert_same, gradient_step, mlp, parallel
+from tests.oracle import assert_exact, assert_same, gradient_step, mlp, parallel, scaling
 
 TABLES = np.linspace(0.5, 1.5, 32, dtype=np.float32).reshape(2, 16)
 
 
 def block(x, layer):
-    """It has enough ops to be worth a call."""
+    """A layer that is long enough to be outlined."""
     h = x - x.mean(-1, keepdims=True)
     h *= jax.lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-3)
     return x + jax.nn.gelu(h @ layer["w"] + layer["b"])
@@ -59,7 +59,17 @@ def twice(fn, x):
     return jax.lax.fori_loop(0, 2, lambda _, x: fn(x), x)
 
 
-# What most layers do, and what one in their midst does instead.
+def noise(seed):
+    """The key is a constant in the body of a loop that calls this."""
+    key = jax.random.key(seed)
+    return jax.jit(lambda x: x + jax.random.normal(key, x.shape))
+
+
+def in_loops(usual, other):
+    return lambda x, xs: twice(usual, x), lambda x, xs: twice(other, x)
+
+
+# What most layers do, and what layer 3 does instead.
 NEAR_COPIES = {
     "scalar": (lambda x, xs: x * 0.5, lambda x, xs: x * 0.75),
     "sign of zero": (
@@ -70,7 +80,9 @@ NEAR_COPIES = {
     "param": (lambda x, xs: jnp.tanh(x) ** 3, lambda x, xs: jnp.tanh(x) ** 5),
     "operand order": (lambda x, xs: x - jnp.sin(x), lambda x, xs: jnp.sin(x) - x),
     "skip": (lambda x, xs: x - xs[-1] / 2, lambda x, xs: x - xs[-2] / 2),
-    "body": (lambda x, xs: twice(jnp.sin, x), lambda x, xs: twice(jnp.cos, x)),
+    "body": in_loops(jnp.sin, jnp.cos),
+    "primitive": in_loops(scaling(0.5), scaling(0.75)),
+    "key": in_loops(noise(0), noise(1)),
     "layout": (
         lambda x, xs: jax.lax.with_sharding_constraint(x, jax.P("dp", None)),
         lambda x, xs: jax.lax.with_sharding_constraint(x, jax.P(None, "dp")),

@@ -26,6 +26,7 @@ from tests.oracle import (
     mlp_loss,
     normal,
     parallel,
+    scaling,
     sgd_step,
     traffic,
     training,
@@ -182,6 +183,17 @@ def test_like_stages_share_their_branches_and_idle_ticks_have_none():
         (loop,) = plan._lowered.single.loops
         taken = sum((loop.table[..., loop.columns[c]] > 0).sum() for c, _ in loop.switches)
         assert taken == 8 * (2 * stages - 1)
+
+
+def test_stages_share_no_branch_if_their_primitives_only_have_the_same_name():
+    scalings = [scaling(factor) for factor in (1.0, 2.0, 3.0, 0.5)]
+
+    def loss_fn(params, batch):
+        pairs = zip(scalings, params, strict=True)
+        return mlp_loss([layer | {"w": scale(layer["w"])} for scale, layer in pairs], batch)
+
+    step = gradient_step(loss_fn)
+    assert_same(single(step, 2, pp=4)(*mlp()), jax.jit(step)(*mlp()))
 
 
 def swapped(params, batch):
