@@ -1,7 +1,6 @@
 """Runs a `Program` by binding its primitives, like `eval_jaxpr`. Under a trace, a jaxpr results."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -32,12 +31,14 @@ def evaluate(program: Program, args: Sequence[Any], apply: Apply | None = None) 
 
 
 def read_values(values: Sequence[Value], env: Mapping[Value, Any]) -> list[Any]:
+    """The array for each value: from `env`, or a constant's own data."""
     return [v.data if isinstance(v, Constant) and v not in env else env[v] for v in values]
 
 
 def checkpoint_groups(ops: Iterable[Op]) -> Iterator[list[Op]]:
     """Groups consecutive ops that recompute one `jax.checkpoint`. Any other op is on its own."""
-    return (list(group) for _, group in itertools.groupby(ops, lambda x: x.origin.checkpoint or x))
+    groups = itertools.groupby(ops, lambda op: op.origin.checkpoint or op)  # No two ops are equal.
+    return (list(group) for _, group in groups)
 
 
 def run_ops(ops: Iterable[Op], env: dict[Value, Any], apply: Apply, signals: Signals) -> None:
@@ -54,16 +55,17 @@ def run_ops(ops: Iterable[Op], env: dict[Value, Any], apply: Apply, signals: Sig
         for op in group:
             operands = read_values(op.inputs, env)
             if op in signals:
-                awaited = [originals.get(value, env[value]) for value in signals[op]]
-                results: Sequence[Any] = [functools.reduce(_wait_for, awaited, *operands)]
+                (x,) = operands
+                for value in signals[op]:  # It waits for the op itself, and not for the barrier.
+                    x = _wait_for(x, originals.get(value, env[value]))
+                env[op.outputs[0]] = x
             else:
-                results = apply(op, operands)
-            env.update(zip(op.outputs, results, strict=True))
+                env.update(zip(op.outputs, apply(op, operands), strict=True))
         env.update(originals)
 
 
 def fence_signals(program: Program) -> Signals:
-    """A fence waits for the first float result of a matmul, and of the reduce-scatters before it.
+    """Maps each fence to the results that it waits for: a matmul's, and earlier reduce-scatters'.
 
     Nothing else reads a reduce-scatter's result until the end of the program. Without the wait, XLA
     would delay it and hold the unsharded gradient until then.
@@ -72,13 +74,14 @@ def fence_signals(program: Program) -> Signals:
         return {}
     signals: dict[Op, list[Value]] = {}
     # Each value is listed with the number of matmuls before it.
-    matmuls, scatters = list[tuple[int, Value]](), collections.deque[tuple[int, Value]]()
+    matmuls: list[tuple[int, Value]] = []
+    scatters: collections.deque[tuple[int, Value]] = collections.deque()
     for op in program.ops:
         is_scatter = op.name == primitives.RESHARD and op.params["func"].kind == "reduce_scatter"
         if op.name == primitives.FENCE:
             signals[op] = []
-            if signal := signal_for(op, matmuls):
-                position, matmul = signal
+            if awaited := signal_for(op, matmuls):
+                position, matmul = awaited
                 while scatters and scatters[0][0] <= position:
                     signals[op].append(scatters.popleft()[1])
                 signals[op].append(matmul)

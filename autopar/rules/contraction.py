@@ -6,7 +6,7 @@ from typing import Any
 
 from autopar.ir.program import Op
 from autopar.layout.placements import Shape
-from autopar.rules.registry import register_rule, shared_by_layers
+from autopar.rules.registry import cached_rule, register_rule
 from autopar.rules.rule import Factor, Rule, factors, keeping
 
 
@@ -18,7 +18,7 @@ def _bilinear(op: Op, operands: list[Any], result: list[Any], **more: Any) -> Ru
 
 
 @register_rule("dot_general")
-@shared_by_layers
+@cached_rule
 def _dot(op: Op) -> Rule:
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = op.params["dimension_numbers"]
     lhs, rhs = (factors(value.shape) for value in op.inputs)

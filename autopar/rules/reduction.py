@@ -1,7 +1,7 @@
 """Rules for ops that combine or reorder the elements along some dimensions."""
 
 from autopar.ir.program import Op
-from autopar.rules.registry import register_rule, shared_by_layers
+from autopar.rules.registry import cached_rule, register_rule
 from autopar.rules.rule import Rule, factors, keeping
 
 _COMBINED_BY = {
@@ -19,7 +19,7 @@ def _linear(op: Op) -> list[set[int]]:
 
 
 @register_rule(*_COMBINED_BY, "argmax", "argmin", "reduce_prod", "reduce_xor")
-@shared_by_layers
+@cached_rule
 def _reduce(op: Op) -> Rule:
     operand = op.inputs[0]
     dims = factors(operand.shape)

@@ -27,21 +27,21 @@ def rule_for(op: Op) -> Rule | None:
     return make_rule(op) if make_rule else None
 
 
-def shared_by_layers(make_rule: RuleMaker) -> RuleMaker:
+def cached_rule(make_rule: RuleMaker) -> RuleMaker:
     """Makes one rule for all the ops with equal params and types, as in identical layers.
 
-    They then share its `FactorMap` too, with all that propagation has worked out there. The params
-    must be hashable, and `make_rule` may read only the op's name, params, shapes and dtypes.
+    They also share its `FactorMap`, and that map's caches. The params must be hashable, and
+    `make_rule` may read only the op's name, params, shapes and dtypes.
     """
 
     @functools.lru_cache(maxsize=1024)
-    def of_types(name: str, params: Any, count: int, *types: Any) -> Rule | None:
-        values = tuple(Value(*x) for x in types)
-        return make_rule(Op(name, values[:count], values[count:], dict(params)))
+    def rule_of(name: str, params: Any, num_inputs: int, *types: Any) -> Rule | None:
+        values = tuple(Value(shape, dtype) for shape, dtype in types)
+        return make_rule(Op(name, values[:num_inputs], values[num_inputs:], dict(params)))
 
     @functools.wraps(make_rule)
-    def shared(op: Op) -> Rule | None:
+    def cached(op: Op) -> Rule | None:
         types = [(value.shape, value.dtype) for value in op.inputs + op.outputs]
-        return of_types(op.name, tuple(op.params.items()), len(op.inputs), *types)
+        return rule_of(op.name, tuple(op.params.items()), len(op.inputs), *types)
 
-    return shared
+    return cached

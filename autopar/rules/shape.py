@@ -7,19 +7,19 @@ from typing import Any
 from autopar.ir import primitives
 from autopar.ir.program import Op
 from autopar.layout.placements import Shape
-from autopar.rules.registry import register_rule, shared_by_layers
+from autopar.rules.registry import cached_rule, register_rule
 from autopar.rules.rule import Factor, Rule, factors, keeping, result_shape
 
 
 @register_rule("transpose")
-@shared_by_layers
+@cached_rule
 def _transpose(op: Op) -> Rule:
     dims = factors(op.inputs[0].shape)
     return Rule([dims], [[dims[d] for d in op.params["permutation"]]], linear_in=[{0}])
 
 
 @register_rule("broadcast_in_dim")
-@shared_by_layers
+@cached_rule
 def _broadcast(op: Op) -> Rule:
     dims = factors(op.outputs[0].shape)
     sources = zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True)
@@ -28,7 +28,7 @@ def _broadcast(op: Op) -> Rule:
 
 
 @register_rule("squeeze", "unstack")
-@shared_by_layers
+@cached_rule
 def _drop_dims(op: Op) -> Rule:
     dims = factors(op.inputs[0].shape)
     dropped = op.params["dimensions"] if op.name == "squeeze" else [op.params["axis"]]
@@ -44,7 +44,7 @@ def _stack(op: Op) -> Rule:
 
 
 @register_rule("reshape")
-@shared_by_layers
+@cached_rule
 def _reshape(op: Op) -> Rule:
     old, new = op.inputs[0].shape, op.outputs[0].shape
     order = op.params["dimensions"] or range(len(old))
@@ -84,7 +84,7 @@ def _shared_factors(*shapes: Sequence[int]) -> list[list[tuple[Factor, ...]]]:
 
 
 @register_rule("concatenate", "split")
-@shared_by_layers
+@cached_rule
 def _join_or_split(op: Op) -> Rule:
     joining = op.name == "concatenate"
     parts, at = (op.inputs, op.params["dimension"]) if joining else (op.outputs, op.params["axis"])
@@ -118,7 +118,7 @@ def _reverse(op: Op) -> Rule:
 
 
 @register_rule("pad")
-@shared_by_layers
+@cached_rule
 def _pad(op: Op) -> Rule:
     touched = [d for d, config in enumerate(op.params["padding_config"]) if any(config)]
     dims = keeping(factors(op.inputs[0].shape), touched)
@@ -131,7 +131,7 @@ def _uncut_dims(whole: Shape, part: Shape) -> list[Any]:
 
 
 @register_rule("slice")
-@shared_by_layers
+@cached_rule
 def _slice(op: Op) -> Rule:
     dims = _uncut_dims(op.inputs[0].shape, op.outputs[0].shape)
 

@@ -80,7 +80,7 @@ def is_good(text):
 
 def work(seeds):
     start_devices()
-    blockwise._BLOCK = collective_matmul.CHUNKS = outlining._SHORTEST = 2
+    blockwise._BLOCK = collective_matmul.CHUNKS = outlining._MIN_BLOCK_OPS = 2
     for seed in seeds:
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:
