@@ -37,7 +37,7 @@ _UNIQUE = chr(0)
 _CONTINUED = chr(1)
 
 
-class _Block(NamedTuple):
+class _OpBlock(NamedTuple):
     """Consecutive ops, with the values that they read from earlier ops and leave to later ones.
 
     Blocks with equal keys compute the same function of their inputs.
@@ -67,7 +67,7 @@ def evaluate_outlined(program: Program, args: Sequence[Any], apply: Apply) -> li
     return read_values(program.outputs, env)
 
 
-def _jitted(block: _Block, apply: Apply, signals: Signals) -> Callable[..., list[Any]]:
+def _jitted(block: _OpBlock, apply: Apply, signals: Signals) -> Callable[..., list[Any]]:
     def layer(*args: Any) -> list[Any]:
         env = dict(zip(block.inputs, args, strict=True))
         run_ops(block.ops, env, apply, signals)
@@ -76,7 +76,7 @@ def _jitted(block: _Block, apply: Apply, signals: Signals) -> Callable[..., list
     return jax.jit(layer)
 
 
-def _blocks(program: Program, signals: Signals) -> Iterator[_Block]:
+def _blocks(program: Program, signals: Signals) -> Iterator[_OpBlock]:
     """Divides all the ops into blocks."""
     text = _encode(program.ops)
     reads = [(*op.inputs, *signals.get(op, ())) for op in program.ops]
@@ -93,7 +93,7 @@ def _blocks(program: Program, signals: Signals) -> Iterator[_Block]:
         wiring = tuple(tuple(map(numbers.get, values)) for values in (*reads[start:end], outputs))
         # A unique op gets a key that no other block has.
         key = start if text[start] == _UNIQUE else (text[start:end], wiring)
-        yield _Block(ops, inputs, outputs, key)
+        yield _OpBlock(ops, inputs, outputs, key)
 
 
 def _encode(ops: Sequence[Op]) -> str:
