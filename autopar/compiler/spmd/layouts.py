@@ -72,6 +72,8 @@ class Layouts:
                 self.graph, axis, entries, taken, kinds, micro_batches
             )
             taken[axis] = propagations[axis].choices
+        for propagation in propagations.values():
+            propagation.yield_to_constraints(constraints)
         for axis, propagation in propagations.items():
             if axis.role == SEQUENCE_AXIS:
                 balance_attention(propagation, taken)

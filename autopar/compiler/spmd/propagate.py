@@ -266,6 +266,16 @@ class Propagation:
             return True
         return self.axis.name is not None and (lookups or node.op.name in primitives.MATMULS)
 
+    def yield_to_constraints(self, constrained: Iterable[Node]) -> None:
+        """Undoes this axis's choice at each node where another's constraint takes the same place.
+
+        A constraint such as `P("tp", UNCONSTRAINED)` leaves `dp` free, and `dp` propagates first.
+        """
+        for node in constrained:
+            choice = self.choices.get(node)
+            if choice and node not in self._seeds and not self._fits(node, choice):
+                del self.choices[node]
+
     def can_change(self, node: Node, choice: FactorChoice) -> bool:
         """Whether a decided node could switch to `choice`. A constrained node cannot."""
         return node not in self._seeds and self._fits(node, choice)

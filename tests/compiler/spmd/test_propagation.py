@@ -2,12 +2,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
-from tests.oracle import assert_exact, gradient_step, mlp, normal, parallel, sgd_step, traffic
+from tests.oracle import (
+    assert_exact,
+    assert_same,
+    gradient_step,
+    mlp,
+    mlp_apply,
+    normal,
+    parallel,
+    sgd_step,
+    traffic,
+)
 
 X, UP, DOWN, BIAS = normal(8, 6), normal(6, 12), normal(12, 6), normal(12)
 
@@ -86,3 +97,17 @@ def test_the_compiler_adds_no_collectives_of_its_own():
 def test_a_partial_sum_is_reduced_before_it_is_divided_by_zero():
     batch = np.array([1, 0], np.float32)
     assert_exact(lambda d, batch: jnp.minimum(batch.sum() / d, 5), 0.0, batch, dp=2)
+
+
+@pytest.mark.parametrize("axes", [{"dp": 2}, {"fsdp": 2}, {"dp": 2, "fsdp": 2}], ids=str)
+def test_an_open_constraint_wins_the_dimension_that_the_batch_reached_first(axes):
+    def loss_fn(params, batch):
+        h = mlp_apply(params[:2], batch["x"])
+        h = lax.with_sharding_constraint(h, P("tp", P.UNCONSTRAINED))
+        return jnp.mean(mlp_apply(params[2:], h) ** 2)
+
+    step, args = parallel(gradient_step(loss_fn), tp=2, **axes), mlp()
+    plain = gradient_step(lambda params, batch: jnp.mean(mlp_apply(params, batch["x"]) ** 2))
+    assert_same(step(*args), jax.jit(plain)(*args))
+    constrained = [op for op in step.plan(*args).program(0).ops if op.name == "annotate"]
+    assert constrained and all(op.dist.results[0].dims_mapping[0][0] == "tp" for op in constrained)
