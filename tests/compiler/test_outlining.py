@@ -104,6 +104,20 @@ def test_a_layer_that_differs_keeps_its_own_ops(difference, is_checkpointed):
     assert_same(parallel(step_of(layer_fn), dp=2)(*mlp(7)), expected)
 
 
+def test_a_layer_whose_weight_is_split_along_another_axis_keeps_its_own_collectives():
+    def fn(scales, x, gather=lambda x: x):
+        for scale in scales:
+            x = jax.nn.gelu(jax.nn.gelu(x) * gather(scale))
+        return x
+
+    def gathering(scales, x):
+        return fn(scales, x, lambda scale: ap.reshard(scale, mesh, jax.P()))
+
+    mesh, args = ap.make_mesh(a=2, b=2), ([*np.tile(TABLES[0], (7, 1))], 4 * TABLES)
+    shardings = {f"scales.{i}": jax.P("b" if i == 3 else "a") for i in range(7)}
+    assert_same(ap.parallelize(gathering, mesh, shardings=shardings)(*args), jax.jit(fn)(*args))
+
+
 @pytest.mark.parametrize(
     "layer_fn", [plain, lambda xs, layer, i: jax.checkpoint(block)(xs[-1], layer)]
 )

@@ -111,3 +111,17 @@ def test_an_open_constraint_wins_the_dimension_that_the_batch_reached_first(axes
     assert_same(step(*args), jax.jit(plain)(*args))
     constrained = [op for op in step.plan(*args).program(0).ops if op.name == "annotate"]
     assert constrained and all(op.dist.results[0].dims_mapping[0][0] == "tp" for op in constrained)
+
+
+@pytest.mark.filterwarnings("ignore:.*matmuls stay whole")
+def test_a_weight_keeps_its_own_axis_on_the_dimension_that_fsdp_reached_first():
+    def loss_fn(w, batch, pin=lambda x: x):
+        return jnp.mean(jnp.tanh(pin(batch) @ w) ** 2)
+
+    def pinned(w, batch):
+        return loss_fn(w, batch, lambda x: lax.with_sharding_constraint(x, P(None, "fsdp")))
+
+    args = normal(8, 3), normal(4, 8)
+    step = parallel(gradient_step(pinned), shardings={"params": P("tp")}, tp=2, fsdp=2)
+    assert_same(step(*args), jax.jit(gradient_step(loss_fn))(*args))
+    assert step.place(*args)[0].sharding.spec[0] == ("tp", "fsdp")
