@@ -52,6 +52,13 @@ def free_values(body: Program) -> list[Value]:
     return [v for v in used if v not in body.producers and not isinstance(v, Constant)]
 
 
+def extract(whole: Program, ops: Sequence[Op], outputs: Sequence[Value]) -> Program:
+    """Makes a program of `ops`. Its inputs are their free values, laid out as in `whole`."""
+    part = Program((), tuple(ops), tuple(outputs))
+    inputs = tuple(free_values(part))
+    return part.replace(inputs=inputs, input_attrs=tuple(whole.attrs[value] for value in inputs))
+
+
 def draws(program: Program, leading: Collection[Shape]) -> list[Value]:
     """The random arrays whose `shape[:1]` is in `leading`, such as per-example dropout noise."""
     ops = (op for op in program.ops if op.name == "threefry2x32" or op.name.startswith("random_"))

@@ -11,7 +11,8 @@ import numpy as np
 from autopar.cost.ops import local_bytes
 from autopar.cost.seconds import job_seconds
 from autopar.ir import primitives
-from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.dataflow import extract
+from autopar.ir.program import Op, Program, Value
 from autopar.ir.site import JobKind, Phase, Site
 from autopar.options.hardware import Hardware
 from autopar.schedules.schedule import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Duration, Job
@@ -141,11 +142,8 @@ def _compiled_part(whole: Program, group: Sequence[Op], exported: set[Value]) ->
     """
     by_executor = primitives.TRANSFERS | {primitives.MICRO_BATCH}
     ops = tuple(op for op in group if op.name not in by_executor)
-    made = dict.fromkeys(value for op in ops for value in op.outputs)
-    used = dict.fromkeys(value for op in ops for value in op.inputs)
-    inputs = tuple(v for v in used if v not in made and not isinstance(v, Constant))
-    outputs = tuple(value for value in made if value in exported)
-    return Program(inputs, ops, outputs, tuple(whole.attrs[value] for value in inputs))
+    outputs = [value for op in ops for value in op.outputs if value in exported]
+    return extract(whole, ops, outputs)
 
 
 def fuse_jobs(program: Program, segment: int) -> Program:

@@ -10,8 +10,9 @@ from autopar.compiler.tiling.scans import runs_of, scans_for
 from autopar.cost.memory import temporary_bytes
 from autopar.cost.ops import matmul_flops
 from autopar.cost.oversized import TileSizes, oversized
+from autopar.ir.dataflow import extract
 from autopar.ir.printing import type_text
-from autopar.ir.program import Constant, Op, Program, Value
+from autopar.ir.program import Op, Program, Value
 from autopar.ir.replace import Replacement, replaced
 from autopar.rewrites.build import TILE, Rewrite, record
 
@@ -177,11 +178,7 @@ def _tile_size(flow: Flow, loop: TileLoop, sizes: TileSizes) -> int:
 
 def _peak_bytes(flow: Flow, ops: Sequence[Op], results: Sequence[Value]) -> int:
     """The peak bytes of the temporaries of `ops` on one device, without operands and `results`."""
-    made = {value for op in ops for value in op.outputs}
-    read = (v for op in ops for v in op.inputs if v not in made and not isinstance(v, Constant))
-    inputs = tuple(dict.fromkeys(read))
-    attrs = tuple(flow.program.attrs[value] for value in inputs)
-    return temporary_bytes(Program(inputs, tuple(ops), tuple(results), attrs), on_cpu=False)
+    return temporary_bytes(extract(flow.program, ops, results), on_cpu=False)
 
 
 def _best(tilings: Sequence[_Tiling], sizes: TileSizes) -> _Tiling:
