@@ -17,7 +17,7 @@ from autopar.ir.program import Constant, Op, Program, Value, is_key
 from autopar.layout.attrs import entries_of
 
 _dtype_name = functools.cache(str)
-_Scalar = str | int | float | complex | np.generic | np.dtype | enum.Enum
+_Scalar = str | int | float | complex | np.generic | np.dtype | enum.Enum | None
 
 
 def fingerprint(program: Program, across_processes: bool = False) -> str:
@@ -84,8 +84,6 @@ def _lines(program: Program, across_processes: bool) -> Iterator[str]:
 
 def _param(value: Any, across_processes: bool) -> str:
     """The text that stands for one param in the hash."""
-    if value is None or type(value) is int:  # Most params are, and this test is quick.
-        return repr(value)
     if isinstance(value, frozenset):
         value = sorted(value, key=str)
     if isinstance(value, tuple | list):
