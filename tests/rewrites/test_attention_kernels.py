@@ -228,6 +228,18 @@ def test_a_plan_for_other_hardware_names_its_kernel_and_still_runs_here(hardware
     assert_same(step(*args), jax.jit(fn)(*args), 2e-2)
 
 
+@pytest.mark.parametrize("position", [None, (3, 0), (3, 4), (515, 515), (598, 599)], ids=str)
+def test_a_mask_with_one_wrong_position_is_not_taken_for_causal(position, monkeypatch):
+    """These rows are not among the sampled ones. The last two are in a block that is not full."""
+    cudnn_stand_in.install(monkeypatch)
+    rows, keys = np.arange(600)[:, None], np.arange(600)
+    row, key = position or (-1, -1)
+    fn = masked(lambda back: (back >= 0) ^ (jnp.asarray(rows == row) & jnp.asarray(keys == key)))
+    step = ap.parallelize(fn, ap.make_mesh(dp=1), strategy={"build": {FLAG: True}})
+    (rewrite,) = step.plan(*arrays("bfloat16", length=600)).rewrites
+    assert ("it has a causal mask" in rewrite.what) == (position is None)
+
+
 @pytest.mark.parametrize(
     ("axes", "kv_heads", "local"),
     [({"dp": 2, "tp": 2}, 2, (2, 2)), ({"pp": 2, "fsdp": 2}, 4, (2, 4)), ({"tp": 4}, 1, (4, 1))],
