@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 
 from autopar.ir.program import PINNED
 from autopar.layout.attrs import across_stages
@@ -91,7 +91,8 @@ def stand_in(like: jax.ShapeDtypeStruct, is_on_host: bool) -> jax.ShapeDtypeStru
     """`like` as an argument to plan for, which gives its memory kind and no layout."""
     if not is_on_host:
         return like
-    return like.update(sharding=SingleDeviceSharding(jax.local_devices()[0], memory_kind=PINNED))
+    host = make_single_device_sharding(jax.local_devices()[0], memory_kind=PINNED)
+    return like.update(sharding=host)
 
 
 def sharding_of(attr: TensorDistAttr, is_on_host: bool = False) -> NamedSharding:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from autopar.ir import compat, effects
 from autopar.ir.effects import Effect
@@ -38,7 +38,7 @@ class Effects:
                 jax.effects_barrier()
                 self._fire(*gather(list(values)))
             else:
-                first = SingleDeviceSharding(jax.local_devices()[0])
+                first = make_single_device_sharding(jax.local_devices()[0])
                 self._later(*exchange(values, [first] * len(values)))
 
     def _fire(self, *values: Any) -> None:

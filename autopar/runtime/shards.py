@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from autopar.ir import compat
 from autopar.ir.program import PINNED, is_key
@@ -89,7 +89,9 @@ def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
         leaf = leaf if _is_at_hand(leaf, wanted) else to_host(leaf)
     kind, devices = sharding.memory_kind, _local_devices(sharding)
     local = [
-        jax.device_put(unshared(_read(leaf, wanted[d])), SingleDeviceSharding(d, memory_kind=kind))
+        jax.device_put(
+            unshared(_read(leaf, wanted[d])), make_single_device_sharding(d, memory_kind=kind)
+        )
         for d in devices
     ]
     return assemble(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding), local)

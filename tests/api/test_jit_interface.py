@@ -41,7 +41,7 @@ def test_with_no_mesh_that_of_the_shardings_is_used():
     [
         lambda: own(),
         lambda: own(("model", "data")),
-        lambda: jax.sharding.SingleDeviceSharding(jax.devices()[7]),
+        lambda: jax.sharding.make_single_device_sharding(jax.devices()[7]),
     ],
 )
 def test_out_shardings_hold_for_a_pipeline(target):
