@@ -230,7 +230,7 @@ def test_a_plan_for_other_hardware_names_its_kernel_and_still_runs_here(hardware
 
 @pytest.mark.parametrize("position", [None, (3, 0), (3, 4), (515, 515), (598, 599)], ids=str)
 def test_a_mask_with_one_wrong_position_is_not_taken_for_causal(position, monkeypatch):
-    """These rows are not among the sampled ones. The last two are in a block that is not full."""
+    """Rows 3, 515 and 598 are not sampled, and 515 and 598 lie in the last, partial block."""
     cudnn_stand_in.install(monkeypatch)
     rows, keys = np.arange(600)[:, None], np.arange(600)
     row, key = position or (-1, -1)

@@ -100,7 +100,7 @@ def _row_count(masks: Sequence[Any]) -> int:
 
 
 def _map_rows(fn: Callable[[Any, list[Any]], Any], masks: Sequence[Any]) -> Any:
-    """Maps `fn` over blocks of rows, so that no mask is built whole. It gets their numbers too."""
+    """Calls `fn(row_indices, mask_rows)` on each block of rows, so that no mask is built whole."""
     rows = _row_count(masks)
     size = min(rows, _ROWS_AT_ONCE)
 
@@ -118,10 +118,19 @@ def shift_and_slope(before: Formula, masks: Sequence[Any]) -> tuple[Any, Any]:
     return jax.jvp(lambda x: exact(x, *masks)[0], [score], [tangent])
 
 
-def _positions(
+class _Positions(NamedTuple):
+    """What the formula does to the score at each position."""
+
+    is_open: Any
+    is_shut: Any
+    is_scaled: Any
+    shift: Any
+    slope: Any
+
+
+def _classify(
     before: Formula, scale: Any, cap: Any, masks: Sequence[Any], columns: int
-) -> tuple[Any, ...]:
-    """For each position: whether it is open, shut and scaled, and then its shift and its slope."""
+) -> _Positions:
     shape = (*jnp.broadcast_shapes((1, 1), *(x.shape for x in masks))[:-1], columns)
     shift, slope = (jnp.broadcast_to(x, shape) for x in shift_and_slope(before, masks))
     is_shut, is_scaled = shift <= _SHUT, abs(slope - scale) <= 1e-5 * scale
@@ -130,11 +139,11 @@ def _positions(
         for point in (0.5, -2.0):
             score = jnp.full([1] * len(shape), point * cap / scale, "float32")
             is_open &= abs(before.unrounded()(score, *masks)[0] / cap - np.tanh(point)) < 1e-5
-    return is_open, is_shut, is_scaled, shift, slope
+    return _Positions(is_open, is_shut, is_scaled, shift, slope)
 
 
 def _summary(before: Formula, scale: Any, cap: Any, masks: Sequence[Any], columns: int) -> Rows:
-    is_open, is_shut, is_scaled, shift, slope = _positions(before, scale, cap, masks, columns)
+    is_open, is_shut, is_scaled, shift, slope = _classify(before, scale, cap, masks, columns)
     keys, along = jnp.arange(columns), dict[str, Any](axis=-1, keepdims=True)
     first = jnp.where(is_open, keys, columns).min(**along)
     last = jnp.where(is_open, keys, -1).max(**along)
@@ -245,11 +254,11 @@ def _band(found: Rows, at: np.ndarray, columns: int) -> Band | None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _is_band(before: Formula, form: AttentionForm, columns: int, masks: Sequence[Any]) -> Any:
-    """Whether all rows fit the band, as the sampled ones do. It is 4 times as fast as `rows_of`."""
+    """Whether every row is open inside `form.band` and shut outside it. `_band` only samples."""
 
     def fits(at: Any, cut: Sequence[Any]) -> Any:
         assert form.band is not None
-        is_open, is_shut, *_ = _positions(before, form.scale, form.cap, cut, columns)
+        is_open, is_shut, *_ = _classify(before, form.scale, form.cap, cut, columns)
         (first, last), keys = form.band.span(at[:, None], columns), jnp.arange(columns)
         return jnp.where((first <= keys) & (keys <= last), is_open, is_shut).all()
 
