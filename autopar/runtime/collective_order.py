@@ -15,16 +15,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from autopar.ir import compat
-from autopar.ir.evaluate import bind_primitive, true_after
+from autopar.ir.evaluate import bind_primitive
 from autopar.ir.inliner import CALLS
-from autopar.ir.program import is_key
+from autopar.runtime.tokens import after, token_after
 
 _TokenAndValues = tuple[Any, Sequence[Any]]
 
@@ -85,31 +84,11 @@ def _run(jaxpr: Any, token: Any, args: Sequence[Any]) -> _TokenAndValues:
 
 def _collective(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:
     """Orders a collective. Any other equation without a rule is ordered as a whole."""
-    results = bind_primitive(eqn, [_after(token, x) for x in args])
+    results = bind_primitive(eqn, [after(token, x) for x in args])
     for result in results:
         if 0 not in result.shape:  # An empty array has no entry to depend on.
-            token = _token_after(result)
+            token = token_after(result)
     return token, results
-
-
-@functools.partial(jax.jit, inline=True)
-def _after(token: Any, x: Any) -> Any:
-    """Returns `x`, made to depend on `token`.
-
-    The unused side is built from `token`, since XLA folds a select between equal constants.
-    """
-    if is_key(x.dtype):
-        data = _after(token, jax.random.key_data(x))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return lax.select(token, x, lax.full_like(x, token))
-
-
-@jax.jit
-def _token_after(x: Any) -> Any:
-    """A token that depends on `x`. Off the CPU it is a constant, so an export's selects fold."""
-    numbers = jnp.real(jax.random.key_data(x) if is_key(x.dtype) else x).astype(np.float32)
-    token = true_after(numbers)
-    return lax.platform_dependent(cpu=lambda: token, default=lambda: np.True_)
 
 
 def _call(eqn: JaxprEqn, token: Any, args: Sequence[Any]) -> _TokenAndValues:

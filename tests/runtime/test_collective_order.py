@@ -119,6 +119,42 @@ def test_two_scanned_towers_take_turns(executor):
     assert not [x for c in step.compile(*args).values() for x in unordered_collectives(c.as_text())]
 
 
+def linear_chain(params, batch):
+    def tower(x, weights):
+        return lax.scan(lambda h, w: (h @ w, None), x, weights)[0]
+
+    return tower(tower(batch, params["left"]), params["right"])
+
+
+def energy(fn):
+    return lambda x: jnp.sum(fn(x) ** 2)
+
+
+TRANSFORMS = {
+    "jvp": lambda fn, x: jax.jvp(fn, [x], [x[::-1]]),
+    "value_and_grad": lambda fn, x: jax.value_and_grad(energy(fn))(x),
+    "linear_transpose": lambda fn, x: jax.linear_transpose(fn, x)(normal(8, 8, seed=1)),
+    "vmap": lambda fn, x: jax.vmap(fn, 1)(jnp.stack([x, x[::-1]], 1)),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_packed_step_with_tokens_can_be_transformed(transform):
+    strategy, shardings = {"pipeline": {"accumulate_steps": 2}}, {"params.*": P(None, "tp")}
+    step = ap.parallelize(linear_chain, ap.make_mesh(tp=2), strategy=strategy, shardings=shardings)
+    params, batch = step.pack(TOWERS, normal(8, 8))
+    found = TRANSFORMS[transform](lambda x: step.packed(params, x), batch)
+    assert_same(found, TRANSFORMS[transform](lambda x: linear_chain(TOWERS, x), normal(8, 8)))
+
+
+def test_a_batched_predicate_gives_a_batch_of_tokens():
+    def run(x, y):
+        return mixed(branch(x)), y
+
+    args = normal(2, 8, 3) - np.float32([0, 9])[:, None, None], normal(2, 8, 3)
+    assert_same(jax.vmap(on_shards(run))(*args), jax.vmap(without_order(run))(*args))
+
+
 def exported_hlo(folder, platform):
     """An export's one program, lowered for `platform`, and compiled for two simulated devices."""
     (file,) = folder.rglob("*.stablehlo")
