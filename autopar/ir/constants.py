@@ -1,13 +1,14 @@
 """Computes, while planning, the values that depend on no input, such as fixed indices."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from autopar.ir import compat
+from autopar.ir.dataflow import backward_slice
 from autopar.ir.edit import prune
 from autopar.ir.evaluate import evaluate
 from autopar.ir.fingerprint import fingerprint
@@ -17,22 +18,20 @@ T = TypeVar("T")
 _MOST_REMEMBERED = 256
 
 
-def constant_ops(program: Program) -> list[Op]:
-    """The ops whose operands are all constants, or results of such ops."""
-    found, known = [], set[Value]()
+def constant_producers(program: Program) -> dict[Value, Op]:
+    """Maps each value that is computed from constants alone to its op."""
+    found: dict[Value, Op] = {}
     for op in program.ops:
-        if all(isinstance(value, Constant) or value in known for value in op.inputs):
-            found.append(op)
-            known.update(op.outputs)
+        if all(isinstance(value, Constant) or value in found for value in op.inputs):
+            found.update(dict.fromkeys(op.outputs, op))
     return found
 
 
-def formula(ops: Sequence[Op], inputs: Sequence[Value], result: Value) -> Program:
-    """Those of `ops` that compute `result` from `inputs`, as a program."""
+def formula(producers: Mapping[Value, Op], inputs: Sequence[Value], result: Value) -> Program:
+    """The ops that compute `result` from `inputs`, as a program."""
     stops = set(inputs)
-    return prune(
-        Program(tuple(inputs), tuple(op for op in ops if stops.isdisjoint(op.outputs)), (result,))
-    )
+    ops = backward_slice(producers, [result], lambda op: stops.isdisjoint(op.outputs))
+    return prune(Program(tuple(inputs), tuple(ops), (result,)))
 
 
 def at_once(program: Program) -> Callable[..., np.ndarray]:

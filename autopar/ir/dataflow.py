@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from jax.dtypes import float0
@@ -43,6 +43,25 @@ def ancestors(ops: Sequence[Op], is_root: Callable[[Op], bool]) -> set[Op]:
         if is_root(op) or not needed.isdisjoint(op.outputs):
             found.add(op)
             needed.update(op.inputs)
+    return found
+
+
+def backward_slice(
+    producers: Mapping[Value, Op], values: Iterable[Value], accepts: Callable[[Op], bool]
+) -> list[Op]:
+    """The ops that compute `values`, operands first, back to those that `accepts` refuses.
+
+    Unlike `ancestors` it visits no other op, and so suits a pass that slices every layer.
+    """
+    found: list[Op] = []
+    seen: set[Op] = set()
+    pending: list[Value | Op] = [*values]  # An op is taken once its operands, above it, are done.
+    while pending:
+        if isinstance(item := pending.pop(), Op):
+            found.append(item)
+        elif (op := producers.get(item)) and op not in seen and accepts(op):
+            seen.add(op)
+            pending += op, *op.inputs
     return found
 
 

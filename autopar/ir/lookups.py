@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autopar.ir.constants import at_once, constant_ops, formula, remembered
+from autopar.ir.constants import at_once, constant_producers, formula, remembered
 from autopar.ir.dataflow import zero_values
 from autopar.ir.edit import Builder, prune, rewrite
 from autopar.ir.program import Constant, Op, Program, Value
@@ -42,8 +42,7 @@ def lookups_as_repeats(program: Program, wanted: Callable[[Op], bool]) -> Progra
     names = ("gather", "scatter", "scatter-add", "tile")
     if not any(op.name in names and wanted(op) for op in program.ops):
         return program
-    fixed, zeros, changed = constant_ops(program), zero_values(program), []
-    known = {value for op in fixed for value in op.outputs}
+    fixed, zeros, changed = constant_producers(program), zero_values(program), []
 
     def repeat_of(op: Op) -> _Repeat | None:
         if op.name == "tile":
@@ -51,7 +50,7 @@ def lookups_as_repeats(program: Program, wanted: Callable[[Op], bool]) -> Progra
             return _Repeat(dims[0], op.params["reps"][dims[0]], True) if len(dims) == 1 else None
         indices = op.inputs[1]
         if (dim := _looked_up_dim(op)) is None or not (
-            isinstance(indices, Constant) or indices in known
+            isinstance(indices, Constant) or indices in fixed
         ):
             return None
         rows = op.inputs[0].shape[dim]

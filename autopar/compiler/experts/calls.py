@@ -10,7 +10,7 @@ from autopar.compiler.experts.routing import EXPERTS, ROWS, Experts
 from autopar.compiler.experts.sorts import RAGGED_DOT, Routing, find_routings, is_uniform
 from autopar.ir import primitives
 from autopar.ir.custom_call import CustomCall, Exchange, custom_call_p
-from autopar.ir.dataflow import free_values, use_counts
+from autopar.ir.dataflow import backward_slice, free_values, use_counts
 from autopar.ir.edit import Builder, prune
 from autopar.ir.lookups import lookups_as_repeats
 from autopar.ir.origin import Role
@@ -18,6 +18,7 @@ from autopar.ir.paired_scans import at_every_depth
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.replace import Replacement, replaced
 from autopar.layout.mesh import EXPERT_AXIS
+from autopar.rewrites.uses import Uses
 
 
 def unsort_experts(program: Program, recomputes: bool) -> Program:
@@ -35,10 +36,10 @@ def _unsorted(program: Program, recomputes: bool) -> Program:
     if not any(op.name == RAGGED_DOT for op in program.ops):
         return program
     live = prune(program.with_ops(map(_without_sorted_hint, program.ops)))
-    routings = list(find_routings(live))
+    routings, graph = list(find_routings(live)), Uses(live)
 
     def rewritten(needed: Collection[Value]) -> Program | None:
-        changes = [x for one in routings for x in _replacements(live, one, recomputes, needed)]
+        changes = [x for one in routings for x in _replacements(graph, one, recomputes, needed)]
         new, accepted = replaced(live, changes)
         return new if changes and len(accepted) == len(changes) else None
 
@@ -60,14 +61,14 @@ def _without_sorted_hint(op: Op) -> Op:
 
 
 def _replacements(
-    program: Program, routing: Routing, recomputes: bool, needed: Collection[Value]
+    graph: Uses, routing: Routing, recomputes: bool, needed: Collection[Value]
 ) -> Iterator[Replacement]:
     """The sorts become identities, and the ragged dots of each pass one call."""
     for sort in routing.sorts:
         pairs = zip(sort.inputs, sort.outputs, strict=True)
         yield Replacement("", [sort], [_same(x, y, sort) for x, y in pairs])
     for value, fill in routing.fills.items():
-        builder = Builder(op := program.producers[value])
+        builder = Builder(op := graph.producers[value])
         if len(op.outputs) == 1:
             full = builder.call(functools.partial(jnp.full, value.shape, fill, value.dtype), [])
             yield Replacement("", [op], [*builder.ops, _same(full, value, op)])
@@ -78,19 +79,19 @@ def _replacements(
         sort = next(
             (x for x in reversed(routing.sorts) if x.role is dots[0].role), routing.sorts[0]
         )
-        body = _body(program, routing, dots, recomputes)
-        exchange = Exchange(EXPERT_AXIS, ROWS, EXPERTS, laps=_laps(program, sort.inputs[0]))
+        body = _body(graph, routing, dots, recomputes)
+        exchange = Exchange(EXPERT_AXIS, ROWS, EXPERTS, laps=_laps(graph, sort.inputs[0]))
         yield Replacement("", dots, [_call(body, routing, sort.inputs[0], dots[0], exchange)])
 
 
-def _laps(program: Program, chosen: Value) -> int:
+def _laps(graph: Uses, chosen: Value) -> int:
     """How many times the rows run through the tokens.
 
     That is k if the top-k choices are flattened from `[k, tokens]`, and 1 if from `[tokens, k]`.
     """
-    flatten = program.producers.get(chosen)
+    flatten = graph.producers.get(chosen)
     before = (
-        program.producers.get(flatten.inputs[0]) if flatten and flatten.name == "reshape" else None
+        graph.producers.get(flatten.inputs[0]) if flatten and flatten.name == "reshape" else None
     )
     return before.outputs[0].shape[0] if before and before.name == "transpose" else 1
 
@@ -99,30 +100,34 @@ def _same(value: Value, result: Value, like: Op) -> Op:
     return Op(primitives.IDENTITY, (value,), (result,), origin=like.origin, site=like.site)
 
 
-def _body(program: Program, routing: Routing, dots: Sequence[Op], recomputes: bool) -> Program:
+def _body(graph: Uses, routing: Routing, dots: Sequence[Op], recomputes: bool) -> Program:
     """The `dots`, with the ops that lead to them from ragged dots, and the broadcasts they read."""
     own = {(dot.role, dot.origin.is_recomputed) for dot in dots}
     after, inside = set[Value](), set[Op]()
-    for op in program.ops:
+    for op in graph.in_order({*routing.dots, *(graph.producers[v] for v in routing.rows)}):
         is_dot, is_rows = op in routing.dots, op.outputs[0] in routing.rows
-        has_rows = op.outputs[0].shape[:1] == dots[0].inputs[0].shape[:1]
         if is_dot:
             is_inside = recomputes or (op.role, op.origin.is_recomputed) in own
-        elif is_rows:
-            is_inside = not after.isdisjoint(op.inputs)
         else:
-            is_inside = has_rows and is_uniform(op.outputs[0], program.producers)
+            is_inside = is_rows and not after.isdisjoint(op.inputs)
         if is_inside:
             inside.add(op)
-        if is_rows and (is_dot or op in inside):
+        if is_rows and (is_dot or is_inside):
             after.update(op.outputs)
+
+    def belongs(op: Op) -> bool:
+        if op in routing.dots or op.outputs[0] in routing.rows:
+            return op in inside
+        has_rows = op.outputs[0].shape[:1] == dots[0].inputs[0].shape[:1]
+        return has_rows and is_uniform(op.outputs[0], graph.producers)
+
     counts = Value(dots[0].inputs[2].shape, dots[0].inputs[2].dtype)
+    results = tuple(dot.outputs[0] for dot in dots)
     ops = (
         op.replace(inputs=(*op.inputs[:2], counts)) if op in routing.dots else op
-        for op in program.ops
-        if op in inside
+        for op in graph.in_order(backward_slice(graph.producers, results, belongs))
     )
-    body = prune(Program((), tuple(ops), tuple(dot.outputs[0] for dot in dots)))
+    body = prune(Program((), tuple(ops), results))
     return body.replace(
         inputs=(*(value for value in free_values(body) if value is not counts), counts)
     )

@@ -16,7 +16,7 @@ import numpy as np
 
 from autopar.compiler.experts.indices import Follows, counts_experts, how_it_follows
 from autopar.ir import primitives
-from autopar.ir.constants import constant_ops, formula
+from autopar.ir.constants import constant_producers, formula
 from autopar.ir.dataflow import free_values
 from autopar.ir.edit import Builder
 from autopar.ir.program import Constant, Op, Program, Value
@@ -59,7 +59,7 @@ def find_routings(program: Program) -> Iterator[Routing]:
     equals, groups = first_equals(program), collections.defaultdict(list)
     for op in filter(_sorts_integers, program.ops):
         groups[equals.get(op.inputs[0], op.inputs[0])].append(op)
-    fixed = constant_ops(program)
+    fixed = constant_producers(program)
     for sorts in groups.values():
         if len(sorts) == 1 or all(op.params["is_stable"] for op in sorts):
             tracker = _Tracker(program, Routing(sorts), fixed, equals)
@@ -91,18 +91,21 @@ class _Tracker:
 
     Attributes:
         indices: The values that are functions of the permutation alone.
-        formulas: The ops that compute those from `order`, which stands for the permutation.
+        producers: The ops that compute those from `order`, which stands for the permutation.
         tried: What each of them does, once that was needed.
     """
 
     def __init__(
-        self, program: Program, routing: Routing, fixed: Sequence[Op], equals: Mapping[Value, Value]
+        self,
+        program: Program,
+        routing: Routing,
+        fixed: Mapping[Value, Op],
+        equals: Mapping[Value, Value],
     ) -> None:
         self.program, self.routing, self.equals = program, routing, equals
-        self.fixed = {value for op in fixed for value in op.outputs}
+        self.fixed, self.producers = fixed, dict(fixed)
         self.order = Value(routing.sorts[0].inputs[0].shape, np.dtype(np.int32))
-        self.indices, self.formulas = set[Value](), Builder()
-        self.formulas.ops += fixed
+        self.indices = set[Value]()
         self.tried: dict[Value, Follows] = {}
 
     def run(self) -> bool:
@@ -114,7 +117,7 @@ class _Tracker:
             elif rows.isdisjoint(op.inputs) and indices.isdisjoint(op.inputs):
                 continue
             elif all(value in indices or self._is_fixed(value) for value in op.inputs):
-                indices.update(self.formulas.add(op))
+                self._add_indices([op])
             elif op.regions or not self._add(op):
                 return False
         return not any(map(self._has_order, self.program.outputs))
@@ -122,11 +125,17 @@ class _Tracker:
     def _is_fixed(self, value: Value) -> bool:
         return isinstance(value, Constant) or value in self.fixed
 
+    def _add_indices(self, ops: Sequence[Op]) -> None:
+        """Records `ops`, of which the last computes indices."""
+        self.producers.update({value: op for op in ops for value in op.outputs})
+        self.indices.update(ops[-1].outputs)
+
     def _add_sort(self, op: Op) -> None:
         for operand, result in zip(op.inputs, op.outputs, strict=True):
             if self._is_fixed(operand):
-                taken = self.formulas.call(lambda x, order: x[order], [operand, self.order], op)
-                self.indices.update(self.formulas.add(Op(primitives.IDENTITY, (taken,), (result,))))
+                builder = Builder(op)
+                taken = builder.call(lambda x, order: x[order], [operand, self.order])
+                self._add_indices([*builder.ops, Op(primitives.IDENTITY, (taken,), (result,))])
             else:
                 self.routing.rows.add(result)
 
@@ -134,9 +143,7 @@ class _Tracker:
         if value not in self.indices:
             return Follows.ORDER if value in self.routing.rows else Follows.NOTHING
         if value not in self.tried:
-            self.tried[value], fill = how_it_follows(
-                formula(self.formulas.ops, [self.order], value)
-            )
+            self.tried[value], fill = how_it_follows(formula(self.producers, [self.order], value))
             if fill is not None:
                 self.routing.fills[value] = fill
         return self.tried[value]
@@ -220,7 +227,7 @@ class _Tracker:
             chosen = op.inputs[0]
         first = self.equals.get(chosen, chosen)
         same = [first, *(value for value, original in self.equals.items() if original is first)]
-        sizes = formula(self.program.ops, same, dot.inputs[2])
+        sizes = formula(self.program.producers, same, dot.inputs[2])
         read = free_values(sizes)
         if len(read) != 1 or read[0] not in same:
             return False
