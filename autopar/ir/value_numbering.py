@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeGuard
 
 import jax
@@ -45,6 +45,14 @@ def first_equals(program: Program) -> dict[Value, Value]:
             original = first.setdefault(numbering.of(value), value)
             if original is not value:
                 found[value] = original
+    return found
+
+
+def later_equals(equals: Mapping[Value, Value]) -> dict[Value, list[Value]]:
+    """Inverts `first_equals`: gives any value its duplicates, in the program's order, or none."""
+    found: dict[Value, list[Value]] = collections.defaultdict(list)
+    for value, first in equals.items():
+        found[first].append(value)
     return found
 
 

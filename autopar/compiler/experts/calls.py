@@ -36,7 +36,7 @@ def _unsorted(program: Program, recomputes: bool) -> Program:
     if not any(op.name == RAGGED_DOT for op in program.ops):
         return program
     live = prune(program.with_ops(map(_without_sorted_hint, program.ops)))
-    routings, graph = list(find_routings(live)), Uses(live)
+    routings = list(find_routings(graph := Uses(live)))
 
     def rewritten(needed: Collection[Value]) -> Program | None:
         changes = [x for one in routings for x in _replacements(graph, one, recomputes, needed)]

@@ -8,6 +8,7 @@ still multiplies a row by its own expert.
 
 import collections
 import dataclasses
+import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,9 +20,10 @@ from autopar.ir import primitives
 from autopar.ir.constants import constant_producers, formula
 from autopar.ir.dataflow import free_values
 from autopar.ir.edit import Builder
-from autopar.ir.program import Constant, Op, Program, Value
-from autopar.ir.value_numbering import first_equals
+from autopar.ir.program import Constant, Op, Value
+from autopar.ir.value_numbering import first_equals, later_equals
 from autopar.layout.placements import Partial, Split
+from autopar.rewrites.uses import Uses
 from autopar.rules.factor_map import factor_map
 from autopar.rules.indexing import Lookup
 from autopar.rules.registry import rule_for
@@ -54,15 +56,15 @@ class Routing:
     fills: dict[Value, Any] = dataclasses.field(default_factory=dict)
 
 
-def find_routings(program: Program) -> Iterator[Routing]:
+def find_routings(graph: Uses) -> Iterator[Routing]:
     """The routings among the program's own ops."""
-    equals, groups = first_equals(program), collections.defaultdict(list)
-    for op in filter(_sorts_integers, program.ops):
+    equals, groups = first_equals(graph.program), collections.defaultdict(list)
+    for op in filter(_sorts_integers, graph.ops):
         groups[equals.get(op.inputs[0], op.inputs[0])].append(op)
-    fixed = constant_producers(program)
+    fixed, copies = constant_producers(graph.program), later_equals(equals)
     for sorts in groups.values():
         if len(sorts) == 1 or all(op.params["is_stable"] for op in sorts):
-            tracker = _Tracker(program, Routing(sorts), fixed, equals)
+            tracker = _Tracker(graph, Routing(sorts), fixed, equals, copies)
             if tracker.run() and tracker.routing.dots:
                 yield tracker.routing
 
@@ -97,12 +99,13 @@ class _Tracker:
 
     def __init__(
         self,
-        program: Program,
+        graph: Uses,
         routing: Routing,
         fixed: Mapping[Value, Op],
         equals: Mapping[Value, Value],
+        copies: Mapping[Value, Sequence[Value]],
     ) -> None:
-        self.program, self.routing, self.equals = program, routing, equals
+        self.graph, self.routing, self.equals, self.copies = graph, routing, equals, copies
         self.fixed, self.producers = fixed, dict(fixed)
         self.order = Value(routing.sorts[0].inputs[0].shape, np.dtype(np.int32))
         self.indices = set[Value]()
@@ -110,17 +113,29 @@ class _Tracker:
 
     def run(self) -> bool:
         """Fills in the routing. Returns whether the step's results are free of the order."""
-        rows, indices = self.routing.rows, self.indices
-        for op in self.program.ops:
+        for op in self._readers():
             if op in self.routing.sorts:
                 self._add_sort(op)
-            elif rows.isdisjoint(op.inputs) and indices.isdisjoint(op.inputs):
-                continue
-            elif all(value in indices or self._is_fixed(value) for value in op.inputs):
+            elif all(value in self.indices or self._is_fixed(value) for value in op.inputs):
                 self._add_indices([op])
             elif op.regions or not self._add(op):
                 return False
-        return not any(map(self._has_order, self.program.outputs))
+        results = filter(self._is_tracked, self.graph.program.outputs)
+        return not any(map(self._has_order, results))
+
+    def _readers(self) -> Iterator[Op]:
+        """The sorts, and the ops that read a value once it is tracked, in the program's order."""
+        graph, seen = self.graph, {*self.routing.sorts}
+        pending = sorted(graph.position[op] for op in seen)
+        while pending:
+            yield (op := graph.ops[heapq.heappop(pending)])
+            for value in filter(self._is_tracked, op.outputs):
+                for user in filter(None, {*graph.users[value]} - seen):
+                    seen.add(user)
+                    heapq.heappush(pending, graph.position[user])
+
+    def _is_tracked(self, value: Value) -> bool:
+        return value in self.routing.rows or value in self.indices
 
     def _is_fixed(self, value: Value) -> bool:
         return isinstance(value, Constant) or value in self.fixed
@@ -155,7 +170,7 @@ class _Tracker:
         """Whether the sort permutes its rows, or they are all the same."""
         is_plain = not self._has_order(value)
         return Follows.ORDER in self._follows(value) or (
-            is_plain and is_uniform(value, self.program.producers)
+            is_plain and is_uniform(value, self.graph.producers)
         )
 
     def _add(self, op: Op) -> bool:
@@ -221,13 +236,13 @@ class _Tracker:
         if rule_for(dot) is None or tuple(numbers.lhs_ragged_dimensions) != (0,):
             return False
         chosen = self.routing.sorts[0].inputs[0]
-        while (op := self.program.producers.get(chosen)) and op.name in _REARRANGING:
+        while (op := self.graph.producers.get(chosen)) and op.name in _REARRANGING:
             if op.outputs[0].dtype.itemsize < 4 or op.inputs[0].dtype.kind not in "iu":
                 break
             chosen = op.inputs[0]
         first = self.equals.get(chosen, chosen)
-        same = [first, *(value for value, original in self.equals.items() if original is first)]
-        sizes = formula(self.program.producers, same, dot.inputs[2])
+        same = [first, *self.copies[first]]
+        sizes = formula(self.graph.producers, same, dot.inputs[2])
         read = free_values(sizes)
         if len(read) != 1 or read[0] not in same:
             return False
@@ -237,7 +252,7 @@ class _Tracker:
         """False for the positions that `top_k`, `argmax` or `argsort` give, and picks of them."""
         if isinstance(value, Constant):
             return bool(np.any(np.asarray(value.data) < 0))
-        op = self.program.producers.get(value)
+        op = self.graph.producers.get(value)
         if op is None or value.dtype.kind == "u":
             return value.dtype.kind != "u"
         if op.name in ("argmax", "argmin", "iota") or (

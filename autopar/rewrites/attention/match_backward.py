@@ -17,7 +17,7 @@ from autopar.ir.edit import Builder, prune
 from autopar.ir.origin import Role
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.replace import Replacement, replaced
-from autopar.ir.value_numbering import first_equals
+from autopar.ir.value_numbering import first_equals, later_equals
 from autopar.rewrites.attention import kernels
 from autopar.rewrites.attention.blockwise import Attention
 from autopar.rewrites.attention.kernel_choice import Target
@@ -68,7 +68,8 @@ def _fused(program: Program, least_scores: int, target: Target, unfit: str | Non
         primal = Program((), tuple(op for op in program.ops if op in forward), ())
         if found := list(find_attentions(Uses(primal), least_scores)):
             graph, equals, live = Uses(program), first_equals(program), _live(program)
-            halves = (_Halves(graph, one, equals, live) for one in found)
+            copies = later_equals(equals)
+            halves = (_Halves(graph, one, equals, copies, live) for one in found)
             replacements = [new for one in halves for new in one.replacements(target, unfit)]
             program = replaced(program, replacements)[0] if replacements else program
     return program
@@ -82,12 +83,17 @@ class _Halves:
     """One attention, and all that the step computes from its scores."""
 
     def __init__(
-        self, graph: Uses, found: Found, equals: Mapping[Value, Value], live: set[Value]
+        self,
+        graph: Uses,
+        found: Found,
+        equals: Mapping[Value, Value],
+        copies: Mapping[Value, Sequence[Value]],
+        live: set[Value],
     ) -> None:
         self._graph, self._found, self._equals, self._live = graph, found, equals, live
-        scores, labels = found.scores
-        copies = [v for v, first in equals.items() if first is scores]
-        self._entries = [scores, *(v for v in copies if graph.producers[v].origin.is_recomputed)]
+        self._copies, (scores, labels) = copies, found.scores
+        recomputed = (v for v in copies[scores] if graph.producers[v].origin.is_recomputed)
+        self._entries = [scores, *recomputed]
         self._labels = dict.fromkeys(self._entries, labels)
         self._inside = self._propagate_labels()
         self._probe = Probe(graph, found, equals, self._labels)
@@ -246,7 +252,7 @@ class _Halves:
             cotangent = arranged(cotangent, labels, found.result_layout)
             return kernels.backward(attention, wanted, given[:count], given[count:], cotangent)
 
-        builder, inputs = Builder(like), self._as_recomputed([v for v, _ in found.inputs], like)
+        builder, inputs = Builder(like), [self._as_recomputed(v, like) for v, _ in found.inputs]
         again = builder.call_all(lambda *xs: found.arranged(xs), inputs)
         pairs = zip(inputs, found.inputs, arrays, again, strict=True)
         own = [first if now is value else anew for now, (value, _), first, anew in pairs]
@@ -256,16 +262,16 @@ class _Halves:
             builder.ops += _defining(one, gradient, found.layouts[one.position])
         return builder.ops
 
-    def _as_recomputed(self, values: Sequence[Value], like: Op) -> list[Value]:
+    def _as_recomputed(self, value: Value, like: Op) -> Value:
         """Where `jax.checkpoint` offloads or recomputes an input, backward reads that copy."""
-        latest = {
-            self._first(value): value
-            for op in self._graph.ops[: self._graph.position[like]]
-            if op.name == primitives.OFFLOAD
-            or (op.origin.is_recomputed and op.origin.checkpoint is like.origin.checkpoint)
-            for value in op.outputs
-        }
-        return [latest.get(self._first(value), value) for value in values]
+        first, position = self._first(value), self._graph.position
+        for copy in reversed([first, *self._copies[first]]):
+            op = self._graph.producers.get(copy)
+            if op and position[op] < position[like]:
+                is_own = op.origin.is_recomputed and op.origin.checkpoint is like.origin.checkpoint
+                if is_own or op.name == primitives.OFFLOAD:
+                    return copy
+        return value
 
 
 def _defining(one: _Exit, value: Value, layout: Labels) -> list[Op]:
