@@ -41,7 +41,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "lt": lambda _, x, y: x < y,
     "mul": lambda _, x, y: x * y,
     "reshape": _reshape,
-    "select_n": lambda _, which, *cases: np.choose(which.astype(int), cases),
+    "select_n": lambda _, which, *cases: np.choose(which.astype(int), cases, mode="clip"),
     "sqrt": lambda _, x: np.sqrt(x),
     "squeeze": _reshape,
     "sub": lambda _, x, y: x - y,

@@ -201,3 +201,8 @@ def test_a_kernel_may_give_the_padding_to_the_last_expert(name, monkeypatch):
     original = routing.bind
     monkeypatch.setattr(routing, "bind", bind)
     assert_exact(gradient_step(loss_of(SPELLINGS[name])), EVEN, X, ep=4)
+
+
+def test_a_constant_selector_past_the_last_case_takes_the_last():
+    fn = loss_of(lambda w, x: by_inverse(w, x) * lax.select_n(jnp.int32(2), 1.0, 2.0))
+    assert_exact(fn, EVEN[:1], X, ep=2)
