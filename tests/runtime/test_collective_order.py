@@ -140,11 +140,17 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_a_packed_step_with_tokens_can_be_transformed(transform):
-    strategy, shardings = {"pipeline": {"accumulate_steps": 2}}, {"params.*": P(None, "tp")}
-    step = ap.parallelize(linear_chain, ap.make_mesh(tp=2), strategy=strategy, shardings=shardings)
+    """The weights are gathered along `dp`, so they too wait for tokens."""
+    step = parallel(linear_chain, micro=2, shardings={"params.*": P(None, "dp", "tp")}, dp=2, tp=2)
     params, batch = step.pack(TOWERS, normal(8, 8))
     found = TRANSFORMS[transform](lambda x: step.packed(params, x), batch)
     assert_same(found, TRANSFORMS[transform](lambda x: linear_chain(TOWERS, x), normal(8, 8)))
+
+
+def test_a_packed_step_can_be_mapped_over_nothing():
+    step = parallel(linear_chain, shardings={"params.*": P(None, "tp")}, tp=2)
+    params, _ = step.pack(TOWERS, normal(8, 8))
+    assert jax.vmap(lambda x: step.packed(params, x))(jnp.zeros((0, 8, 8))).shape == (0, 8, 8)
 
 
 def test_a_batched_predicate_gives_a_batch_of_tokens():
