@@ -49,13 +49,15 @@ def ancestors(ops: Sequence[Op], is_root: Callable[[Op], bool]) -> set[Op]:
 def backward_slice(
     producers: Mapping[Value, Op], values: Iterable[Value], accepts: Callable[[Op], bool]
 ) -> list[Op]:
-    """The ops that compute `values`, operands first, back to those that `accepts` refuses.
+    """The ops that compute `values`, in topological order.
 
-    Unlike `ancestors` it visits no other op, and so suits a pass that slices every layer.
+    The walk stops at, and leaves out, any op for which `accepts` is false. Unlike `ancestors` it
+    visits no other op, and so suits a pass that slices every layer.
     """
     found: list[Op] = []
     seen: set[Op] = set()
-    pending: list[Value | Op] = [*values]  # An op is taken once its operands, above it, are done.
+    # Each op is pushed under its operands, so it is popped after their producers.
+    pending: list[Value | Op] = [*values]
     while pending:
         if isinstance(item := pending.pop(), Op):
             found.append(item)

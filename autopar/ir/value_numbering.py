@@ -48,9 +48,9 @@ def first_equals(program: Program) -> dict[Value, Value]:
     return found
 
 
-def later_equals(equals: Mapping[Value, Value]) -> dict[Value, list[Value]]:
-    """Inverts `first_equals`: gives any value its duplicates, in the program's order, or none."""
-    found: dict[Value, list[Value]] = collections.defaultdict(list)
+def later_equals(equals: Mapping[Value, Value]) -> collections.defaultdict[Value, list[Value]]:
+    """Maps each first value to its duplicates, in program order. Other keys give an empty list."""
+    found = collections.defaultdict(list)
     for value, first in equals.items():
         found[first].append(value)
     return found

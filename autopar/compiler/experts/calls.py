@@ -36,7 +36,8 @@ def _unsorted(program: Program, recomputes: bool) -> Program:
     if not any(op.name == RAGGED_DOT for op in program.ops):
         return program
     live = prune(program.with_ops(map(_without_sorted_hint, program.ops)))
-    routings = list(find_routings(graph := Uses(live)))
+    graph = Uses(live)
+    routings = list(find_routings(graph))
 
     def rewritten(needed: Collection[Value]) -> Program | None:
         changes = [x for one in routings for x in _replacements(graph, one, recomputes, needed)]
@@ -103,21 +104,21 @@ def _same(value: Value, result: Value, like: Op) -> Op:
 def _body(graph: Uses, routing: Routing, dots: Sequence[Op], recomputes: bool) -> Program:
     """The `dots`, with the ops that lead to them from ragged dots, and the broadcasts they read."""
     own = {(dot.role, dot.origin.is_recomputed) for dot in dots}
-    after, inside = set[Value](), set[Op]()
+    from_dots, row_ops = set[Value](), set[Op]()
     for op in graph.in_order({*routing.dots, *(graph.producers[v] for v in routing.rows)}):
         is_dot, is_rows = op in routing.dots, op.outputs[0] in routing.rows
         if is_dot:
             is_inside = recomputes or (op.role, op.origin.is_recomputed) in own
         else:
-            is_inside = is_rows and not after.isdisjoint(op.inputs)
+            is_inside = is_rows and not from_dots.isdisjoint(op.inputs)
         if is_inside:
-            inside.add(op)
+            row_ops.add(op)
         if is_rows and (is_dot or is_inside):
-            after.update(op.outputs)
+            from_dots.update(op.outputs)
 
-    def belongs(op: Op) -> bool:
+    def is_in_body(op: Op) -> bool:
         if op in routing.dots or op.outputs[0] in routing.rows:
-            return op in inside
+            return op in row_ops
         has_rows = op.outputs[0].shape[:1] == dots[0].inputs[0].shape[:1]
         return has_rows and is_uniform(op.outputs[0], graph.producers)
 
@@ -125,7 +126,7 @@ def _body(graph: Uses, routing: Routing, dots: Sequence[Op], recomputes: bool) -
     results = tuple(dot.outputs[0] for dot in dots)
     ops = (
         op.replace(inputs=(*op.inputs[:2], counts)) if op in routing.dots else op
-        for op in graph.in_order(backward_slice(graph.producers, results, belongs))
+        for op in graph.in_order(backward_slice(graph.producers, results, is_in_body))
     )
     body = prune(Program((), tuple(ops), results))
     return body.replace(

@@ -61,7 +61,8 @@ def find_routings(graph: Uses) -> Iterator[Routing]:
     equals, groups = first_equals(graph.program), collections.defaultdict(list)
     for op in filter(_sorts_integers, graph.ops):
         groups[equals.get(op.inputs[0], op.inputs[0])].append(op)
-    fixed, copies = constant_producers(graph.program), later_equals(equals)
+    fixed = constant_producers(graph.program)
+    copies = later_equals(equals)
     for sorts in groups.values():
         if len(sorts) == 1 or all(op.params["is_stable"] for op in sorts):
             tracker = _Tracker(graph, Routing(sorts), fixed, equals, copies)
@@ -93,8 +94,9 @@ class _Tracker:
 
     Attributes:
         indices: The values that are functions of the permutation alone.
-        producers: The ops that compute those from `order`, which stands for the permutation.
-        tried: What each of them does, once that was needed.
+        index_producers: The op of each index and constant. A sort is replaced by a lookup in
+            `order`, which stands for the permutation.
+        tried: What each index does, once that was needed.
     """
 
     def __init__(
@@ -106,7 +108,8 @@ class _Tracker:
         copies: Mapping[Value, Sequence[Value]],
     ) -> None:
         self.graph, self.routing, self.equals, self.copies = graph, routing, equals, copies
-        self.fixed, self.producers = fixed, dict(fixed)
+        self.fixed = fixed
+        self.index_producers = dict(fixed)
         self.order = Value(routing.sorts[0].inputs[0].shape, np.dtype(np.int32))
         self.indices = set[Value]()
         self.tried: dict[Value, Follows] = {}
@@ -124,15 +127,19 @@ class _Tracker:
         return not any(map(self._has_order, results))
 
     def _readers(self) -> Iterator[Op]:
-        """The sorts, and the ops that read a value once it is tracked, in the program's order."""
+        """The sorts, and the ops that read a tracked value, in program order.
+
+        The caller must record each op's results before it asks for the next op.
+        """
         graph, seen = self.graph, {*self.routing.sorts}
         pending = sorted(graph.position[op] for op in seen)
         while pending:
             yield (op := graph.ops[heapq.heappop(pending)])
             for value in filter(self._is_tracked, op.outputs):
-                for user in filter(None, {*graph.users[value]} - seen):
-                    seen.add(user)
-                    heapq.heappush(pending, graph.position[user])
+                for user in graph.users[value]:
+                    if user is not None and user not in seen:
+                        seen.add(user)
+                        heapq.heappush(pending, graph.position[user])
 
     def _is_tracked(self, value: Value) -> bool:
         return value in self.routing.rows or value in self.indices
@@ -142,7 +149,7 @@ class _Tracker:
 
     def _add_indices(self, ops: Sequence[Op]) -> None:
         """Records `ops`, of which the last computes indices."""
-        self.producers.update({value: op for op in ops for value in op.outputs})
+        self.index_producers.update({value: op for op in ops for value in op.outputs})
         self.indices.update(ops[-1].outputs)
 
     def _add_sort(self, op: Op) -> None:
@@ -158,7 +165,8 @@ class _Tracker:
         if value not in self.indices:
             return Follows.ORDER if value in self.routing.rows else Follows.NOTHING
         if value not in self.tried:
-            self.tried[value], fill = how_it_follows(formula(self.producers, [self.order], value))
+            of_order = formula(self.index_producers, [self.order], value)
+            self.tried[value], fill = how_it_follows(of_order)
             if fill is not None:
                 self.routing.fills[value] = fill
         return self.tried[value]

@@ -91,7 +91,8 @@ class _Halves:
         live: set[Value],
     ) -> None:
         self._graph, self._found, self._equals, self._live = graph, found, equals, live
-        self._copies, (scores, labels) = copies, found.scores
+        self._copies = copies
+        scores, labels = found.scores
         recomputed = (v for v in copies[scores] if graph.producers[v].origin.is_recomputed)
         self._entries = [scores, *recomputed]
         self._labels = dict.fromkeys(self._entries, labels)
@@ -268,8 +269,9 @@ class _Halves:
         for copy in reversed([first, *self._copies[first]]):
             op = self._graph.producers.get(copy)
             if op and position[op] < position[like]:
-                is_own = op.origin.is_recomputed and op.origin.checkpoint is like.origin.checkpoint
-                if is_own or op.name == primitives.OFFLOAD:
+                is_same_checkpoint = op.origin.checkpoint is like.origin.checkpoint
+                is_recomputed = op.origin.is_recomputed and is_same_checkpoint
+                if is_recomputed or op.name == primitives.OFFLOAD:
                     return copy
         return value
 
