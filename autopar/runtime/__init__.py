@@ -5,6 +5,7 @@ runner.py          compiles those instructions, and dispatches them
 compile.py         one job as a jitted `shard_map`, and JAX's cache on disk
 compiler_options.py  the options that make XLA overlap traffic with compute
 collective_order.py  keeps simulated devices from mixing up two collectives
+tokens.py          the ops that make one collective wait for another
 transfers.py       moves buffers between stages
 single_program.py  the other executor, which runs the step as one `shard_map`
 arrays.py          splits the user's arrays among stages, and joins them again
